@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# RPC lets a model spread over machines. Add a GPU backend here: make run BACKEND=-DGGML_CUDA=ON
+BACKEND ?=
+export CMAKE_ARGS ?= -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(BACKEND)
+
+.PHONY: run setup test lint types docs
+
+run: setup
+	$(BIN)/tokenglass chat $(if $(ARGS),$(ARGS),--starter)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	@echo "The first install compiles llama.cpp, which takes about 10 minutes on two cores."
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	touch $@
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+
+# mypy cannot follow setuptools' package-dir mapping, so it gets the namespace as a folder of links.
+types: setup
+	mkdir -p build/types/tokenglass
+	for p in cli tui diagnostics engine configs; do ln -sfn ../../../$$p build/types/tokenglass/$$p; done
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p tokenglass
+
+docs: setup
+	$(BIN)/python scripts/reference.py > docs/reference.md

@@ -1,0 +1,1 @@
+"""Traces, detectors, doctor checks, comparisons and benchmarks."""

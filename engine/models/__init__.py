@@ -1,0 +1,1 @@
+"""Find, download, read and convert model files."""

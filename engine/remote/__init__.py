@@ -1,0 +1,1 @@
+"""Other runtimes, through their OpenAI-compatible endpoint."""
