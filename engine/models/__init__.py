@@ -1,1 +1,1 @@
-"""Find, download, read and convert model files."""
+"""Model files: reading their headers, finding them, downloading them and converting them."""
