@@ -1,0 +1,68 @@
+"""Sentences whose words run together."""
+
+import re
+from collections.abc import Iterator
+
+from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, excerpt
+
+# Latin, Greek and Cyrillic: scripts that always put spaces between words.
+_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏΆ-ԯ]"
+_LONG_WORD = re.compile(f"(?<!{_LETTER}){_LETTER}{{16}}|\\A{_LETTER}{{16}}")
+_WORD = re.compile(f"{_LETTER}+")
+_CODE = re.compile(r"[_=@\\{}<>\[\]|^~]|/.*/|\w\(\)|#\w|www\.|[a-z]\.[a-z]|[^\0-ԯ‐-…]")
+_HUMP = re.compile("[a-z][A-Z]")
+_CLAUSE = re.compile(rf"{_LETTER}{{3}}(?:,|[.!?:]\n*(?![a-z])){_LETTER}{{2}}")
+_ENGLISH = re.compile(
+    "[Tt]he|and|[Yy]ou|that|with|[Tt]his|for|have|from|are|was|will|can|not|which|when|what|how|into|about"
+    "|would|isa|of|ing[ait]|ed(?:to|in|by|on)|to(?:be|get|make|use|help)|[Ii]tis"
+)
+_REACH = 200
+
+
+class MissingSpaces(Detector):
+    kind = "missing_spaces"
+    cause = "Tokens were decoded one at a time by a decoder that strips the space at the start of each."
+    advice = "Decode with the earlier tokens as context, or join the tokens' bytes; `tokenglass tokenize` shows them."
+    explained_by = ("marker_leak", "mojibake", "repetition")
+
+    def __init__(self) -> None:
+        self._open = False
+
+    def scan(self, window: Window) -> Iterator[Hit]:
+        text = window.text
+        word = next(window.matches(_LONG_WORD), None)
+        was_open, self._open = self._open, False
+        if word is None and not was_open:
+            return
+        at = word.start() if word else window.lo
+        if window.fenced(at) or window.quoted(at):
+            return
+        start = max(text.rfind(" ", 0, at) + 1, at - _REACH)
+        end = text.find(" ", at)
+        end = len(text) if end < 0 else end
+        # The words that border a run of whole lines belong to healthy lines.
+        if text[start - 1 : start] == " ":
+            start = text.find("\n", start, at) + 1 or start
+        if end < len(text):
+            end = max(text.rfind("\n", at, end), 0) or end
+        whole_lines = " " not in text[start - 1 : start] + text[end : end + 1] or start <= 1
+        if _runs_together(text[start:end], whole_lines):
+            self._open = end > window.hi
+            yield Hit(start, end, f"Words run together without spaces: {excerpt(text[start:end])}.")
+
+
+def _runs_together(text: str, whole_lines: bool) -> bool:
+    """Compounds, identifiers and sequences are long too, but have neither a sentence's small words nor its clauses."""
+    words = _WORD.findall(text)
+    letters = sum(map(len, words))
+    if letters < 28 or letters < 11 * len(words) or letters < 0.75 * len(text) or _CODE.search(text):
+        return False
+    if sum(map(str.isupper, text)) > 0.2 * letters or len(_HUMP.findall(text)) > letters / 10:
+        return False
+    sentence = whole_lines and any(mark in text for mark in ".!?")
+    if sentence and letters >= 45 and _CLAUSE.search(text):
+        return True
+    if text.count("\n") > letters / 22 and not sentence:
+        return False
+    english = _ENGLISH.findall(text)
+    return len(set(english)) >= (2 if sentence else 4) and len(english) >= letters / 30

@@ -1,0 +1,131 @@
+"""One token, a phrase or a paragraph repeated back to back."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, excerpt, topic
+
+MAX_PERIOD = 4000
+_PROBE = 24
+_STRIDE = 32
+
+Bar = tuple[tuple[int, int], ...]
+
+
+class Limits(NamedTuple):
+    """Pairs of (copies, characters), any of which is enough. A loop seldom recovers, so `at_end` asks for less."""
+
+    anywhere: Bar
+    at_end: Bar
+    runaway: Bar
+
+
+_PROSE = Limits(((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (20, 60), (30, 30)), ((8, 2000), (60, 1000)))
+_VERSE = Limits(((20, 500),), ((6, 600), (9, 160)), ((64, 4000),))
+_SONG = Limits(((40, 1000),), ((20, 500),), ())
+_SYMBOL = Limits(((200, 200),), ((40, 60),), ((1000, 2000),))
+_BLANK = Limits(((250, 2000),), ((50, 200),), ((500, 4000),))
+_CODE = Limits(((100, 4000),), ((12, 400), (6, 1000)), ())
+_FILLER = Limits((), ((50, 600),), ())
+
+_LIST_NUMBER = re.compile(r"(?<=\n)\d{1,4}(?=[.)] )")
+_WORD = re.compile(r"[^\W\d_]+")
+_SYNTAX = re.compile(r"[\[\]{}=<>_\\\t]|\w\(|[;,]\n |\n  |;\n|\d:\d\d|\w[/.][a-z]|\",|\b(?:INFO|WARN|ERROR|DEBUG)")
+_RULE = re.compile(r"[-=_*#~+.·•…—–^/\\|:<>\s\u2500-\u25ff]+")
+_NUMBER_SO_FAR = re.compile(r"\d[.,]?\d*\Z")
+_ARRAY_SO_FAR = re.compile(r"[\[{(=]\s*\S{0,12}\Z")
+_SEQUENCE_SO_FAR = re.compile(r"[A-Za-z0-9+/]{12}\Z")
+_SONG_TOPIC = topic(r"chorus|refrain|verse\b|lyrics|outro|song|chant|mantra|\w+ times:|estribillo|副歌|サビ|припев")
+
+
+@dataclass
+class _Run:
+    unit: str
+    start: int
+    end: int
+    limits: Limits | None = None
+
+    def reaches(self, bar: Bar) -> bool:
+        length = self.end - self.start
+        return any(length >= max(characters, copies * len(self.unit)) for copies, characters in bar)
+
+
+class Repetition(Detector):
+    kind = "repetition"
+    cause = "The model is in a loop: sampling is too narrow for it, or the runtime computed the prompt wrongly."
+    advice = "Run `tokenglass why` to tell which. If it is sampling, raise --temp or --repeat-penalty."
+
+    def __init__(self) -> None:
+        self.runaway = False
+        self._history = ""
+        self._run: _Run | None = None
+
+    def scan(self, window: Window) -> Iterator[Hit]:
+        # The items of a looping list differ only in their numbers.
+        first = max(0, window.lo - 5)
+        text = _LIST_NUMBER.sub(lambda number: "1" * len(number[0]), window.text[first : window.hi + 6])
+        for lo in range(window.lo, window.hi, _STRIDE):
+            hi = min(lo + _STRIDE, window.hi)
+            self._history = self._history[-2 * MAX_PERIOD :] + text[lo - first : hi - first]
+            position = window.offset + hi
+            if self._run:
+                self._extend(self._run, position)
+                yield from self._judge(self._run, window)
+            if not self._run or self._run.end < position:
+                self._run = self._find(position)
+                if self._run:
+                    yield from self._judge(self._run, window)
+
+    def _find(self, position: int) -> _Run | None:
+        """The run that ends here: the distance to the last copy of the newest characters is its period."""
+        history, size = self._history, len(self._history)
+        earlier = history.rfind(history[-_PROBE:], max(0, size - _PROBE - MAX_PERIOD), size - 1)
+        if earlier < 0:
+            return None
+        period, start = size - _PROBE - earlier, earlier
+        for step in (256, 16, 1):
+            while start >= step and history[start - step : start] == history[start - step + period : start + period]:
+                start -= step
+        return _Run(history[start : start + period], position - size + start, position)
+
+    def _extend(self, run: _Run, position: int) -> None:
+        new, period = position - run.end, len(run.unit)
+        seen, expected = self._history[-new:], self._history[-new - period : -period]
+        run.end += new if seen == expected else next(i for i in range(new) if seen[i] != expected[i])
+
+    def _judge(self, run: _Run, window: Window) -> Iterator[Hit]:
+        copies = (run.end - run.start) // len(run.unit)
+        if copies < 3:
+            return
+        start, end = run.start - window.offset, run.end - window.offset
+        limits = run.limits = run.limits or _limits(run.unit, max(0, start), window)
+        self.runaway |= run.reaches(limits.runaway)
+        at_end = window.last and len(window.text[end:].strip()) <= 3 and not window.text[end:].strip(" \n.…")
+        if run.reaches(limits.anywhere) or (at_end and run.reaches(limits.at_end)):
+            yield Hit(start, end, f"{excerpt(run.unit.strip() or run.unit)} repeats over and over.")
+
+
+def _limits(unit: str, start: int, window: Window) -> Limits:
+    """How much repetition is healthy depends on what is repeated, and where."""
+    before = window.text[max(0, start - 40) : start]
+    words, twice = _WORD.findall(unit), unit * 2
+    if unit.isspace():
+        return _BLANK
+    if not words:
+        number = any(map(str.isdigit, unit)) and (not unit.isdigit() or _NUMBER_SO_FAR.search(before))
+        zeros = unit == "0" and before
+        drawn = _RULE.fullmatch(unit) or "\n" in unit or "|" in unit
+        return _FILLER if number or zeros or drawn or window.fenced(start) else _SYMBOL
+    if unit.isascii() and unit.isalnum():
+        bases = len(unit) > 1 and not unit.upper().strip("ACGTU")
+        if bases or (before and unit in ("A", "F", "f", "x", "X")) or _SEQUENCE_SO_FAR.search(before + unit[0]):
+            return _FILLER if unit != "G" or not before[-12:].strip("ACGT") else _PROSE
+    if "|" in unit or (len(set(words)) < 3 and _ARRAY_SO_FAR.search(before)):
+        return _FILLER
+    if window.fenced(start + len(unit)) or _SYNTAX.search(twice) or ("," in unit and " " not in unit):
+        return _CODE if len(set(words)) >= 2 and (" " in unit or "(" in unit) else _FILLER
+    if window.discusses(_SONG_TOPIC):
+        return _SONG if len(unit) > 1 else _SYMBOL
+    return _VERSE if "\n" in unit and max(map(len, twice.split("\n"))) <= 60 else _PROSE
