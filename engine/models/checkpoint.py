@@ -1,0 +1,61 @@
+"""A Hugging Face checkpoint folder: which of its files matter, and its JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import MIB, read_text
+
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+POOLING = "1_Pooling/config.json"
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    POOLING,
+    SHARD_INDEX,
+)
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The file's top-level object (or list); an empty one if there is no such file."""
+    if not path.is_file():
+        return kind()
+    try:
+        value = json.loads(read_text(path, limit=256 * MIB))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise InputError(f"{path} holds the wrong kind of JSON value")
+    return value
+
+
+def weight_names(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).is_file() or not (folder / SHARD_INDEX).is_file():
+        return [WEIGHTS]
+    shards = read_json(folder / SHARD_INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise InputError(f"{folder / SHARD_INDEX} does not list shards in its own folder")
+    return sorted(set(names))
+
+
+def missing_files(folder: Path) -> list[str]:
+    names = ["config.json", "tokenizer.json", *weight_names(folder)]
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def is_encoder(folder: Path) -> bool:
+    return bool(read_json(folder / "config.json").get("model_type") == "bert")
+
+
+def stamp(folder: Path) -> dict[str, list[int]]:
+    """Changes whenever a file that the conversion reads does."""
+    files = {name: folder / name for name in (*SMALL_FILES, *weight_names(folder))}
+    return {name: [file.stat().st_size, file.stat().st_mtime_ns] for name, file in files.items() if file.is_file()}

@@ -1,0 +1,9 @@
+"""How slow work on a model file reports back."""
+
+from collections.abc import Callable
+
+Progress = Callable[[str, int, int], None]  # label, done, total (0 if unknown)
+
+
+def silent(label: str, done: int, total: int) -> None:
+    pass
