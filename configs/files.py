@@ -1,7 +1,8 @@
-"""Reading the text files that users hand over."""
+"""Reading and writing the user's text files."""
 
 import io
 import sys
+import tempfile
 from pathlib import Path
 
 from tokenglass.configs.errors import InputError
@@ -25,3 +26,19 @@ def read_text(path: Path | None, limit: int = 16 * MIB) -> str:
         raise InputError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file whole, so that a full disk or a kill leaves the old contents."""
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as folder:
+            draft = Path(folder, "draft")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,191 @@
+"""The typed events of a reply. The TUI, `run`, traces, detectors and `bench` all read this one stream.
+
+A reply is Loaded, Prompt, then Batch and Token events, then Done. Progress, Notice and Log come at any point.
+Times are milliseconds since the request, stamped where the work happens. None means "not measured".
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "context", "loop", "cancelled"]
+
+
+@dataclass
+class Progress:
+    label: str
+    done: int = 0
+    total: int = 0  # 0 if unknown
+
+
+@dataclass
+class Notice:
+    """Something the user should be told, such as a setting that could not be honoured."""
+
+    text: str
+
+
+@dataclass
+class Log:
+    """A line of llama.cpp's own log."""
+
+    level: Literal["debug", "info", "warn", "error"]
+    text: str
+
+
+@dataclass
+class Memory:
+    """Bytes on one device."""
+
+    device: str
+    weights: int = 0
+    cache: int = 0
+    compute: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.compute
+
+
+@dataclass
+class Offload:
+    requested: int | str
+    layers: int
+    total: int  # the blocks, plus one for the output layer
+    placement: list[str]  # the device of each layer
+    note: str | None = None  # why `layers` is not what was requested
+
+    def spans(self) -> dict[str, str]:
+        """Each device's layers, such as {"CPU": "0-18", "RPC0": "19-30"}."""
+        found = {d: [i for i, device in enumerate(self.placement) if device == d] for d in self.placement}
+        return {device: f"{at[0]}-{at[-1]}" if len(at) > 1 else str(at[0]) for device, at in found.items()}
+
+
+@dataclass
+class Loaded:
+    """The model and runtime as obtained. An endpoint leaves out whatever it does not expose."""
+
+    name: str
+    source: str  # the GGUF's path, or the endpoint's URL
+    remote: bool = False
+    fingerprint: str | None = None
+    architecture: str | None = None
+    quantisation: str | None = None
+    size: int | None = None
+    build: str | None = None
+    context: int | None = None
+    threads: int | None = None
+    batch: int | None = None
+    ubatch: int | None = None
+    flash_attn: bool | None = None
+    watch: str = "off"
+    kv_bytes: int | None = None
+    offload: Offload | None = None
+    memory: list[Memory] = field(default_factory=list)
+    special_tokens: list[str] = field(default_factory=list)  # those that the template uses or that end a turn
+    load_ms: float | None = None
+
+
+class Step(NamedTuple):
+    """One call to llama_decode: the cache is cut back to `start`, then `tokens` enter."""
+
+    start: int
+    tokens: list[int]
+    outputs: int  # how many of the last tokens gave logits
+
+
+@dataclass
+class Prompt:
+    request: int  # counts the requests that this context has served, from 1
+    seed: int | None
+    text: str | None = None
+    ids: list[int] | None = None
+    cached: int | None = None
+    miss: str | None = None  # why the rest of the cache was not reused
+    dropped: int = 0  # the oldest messages after the system prompt that no longer fit
+    prefix: str = ""  # the start of the reply, when it is continued or branched
+    prefix_ids: list[int] = field(default_factory=list)
+    thinking: bool = False  # the template has already opened a reasoning block
+    history: list[Step] = field(default_factory=list)  # rebuilds the context's state before this request
+    probabilities: str = "the model's logits, before penalties, truncation and temperature"
+
+
+@dataclass
+class Reading:
+    """A tensor's values as llama.cpp computed them."""
+
+    name: Literal["embeddings", "per_layer"]
+    source: str  # a graph node, or "layer_input": llama.cpp's copy, whose values are read but whose shape is assumed
+    shape: list[int]  # rows, then width
+    norm: float | None  # None if not finite
+    fingerprint: str
+    matches: bool | None  # whether the rows are the submitted tokens' own; None if there is nothing to compare with
+    fault: str | None = None
+
+
+@dataclass
+class Batch:
+    """One micro-batch. `readings` and `layer_norms` come from the graph; the rest is what was submitted."""
+
+    request: int
+    phase: Literal["prefill", "decode", "draft"]
+    start: int  # position of the first token
+    tokens: list[int]
+    time: float = 0.0
+    kv_used: int = 0  # read from the cache after the call
+    readings: list[Reading] = field(default_factory=list)
+    layer_norms: list[float | None] = field(default_factory=list)  # None where not finite
+
+
+class Alternative(NamedTuple):
+    id: int | None
+    text: str
+    logprob: float
+    final: float | None = None  # the chance of being drawn, after the whole chain
+    fate: str = ""  # the stages that moved or removed it, such as "penalties" or "dry, top_p"
+
+
+@dataclass
+class Token:
+    """One sampled token and the decode buffers after it. From an endpoint, one chunk, with no id."""
+
+    id: int | None
+    piece: str | None  # as the vocabulary spells it
+    raw: str  # hex
+    text: str  # what was emitted
+    time: float
+    pending: str = ""  # hex: bytes of a character that is not whole yet
+    held: str = ""  # text that could still begin a stop string
+    invalid: bool = False  # bytes that are not UTF-8 became U+FFFD
+    logprob: float | None = None
+    entropy: float | None = None  # nats
+    top: list[Alternative] = field(default_factory=list)
+    drafted: bool = False
+    non_finite: int = 0  # logits that were NaN or +inf
+
+
+@dataclass
+class Done:
+    finish_reason: FinishReason
+    time: float
+    text: str = ""  # what the buffers still held
+    cut_character: bool = False  # the reply ended inside a character
+    non_finite: bool = False  # no logit was finite, so nothing could be sampled
+    kv_used: int | None = None
+    prefill_ms: float | None = None
+    drafted: int = 0
+    accepted: int = 0
+    # What an endpoint reports about itself. Locally these are counted from the events.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    tokens_per_second: float | None = None
+
+
+@dataclass
+class Failed:
+    """Takes the place of Done in a trace when the engine or server failed."""
+
+    message: str
+
+
+Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Done | Failed

@@ -1,0 +1,18 @@
+"""What this machine offers the decoder."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+
+@cache
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota: spare threads spin and slow it."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

@@ -1,0 +1,93 @@
+"""Reading tensors out of the running graph, and rows out of the model file to compare them with."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenglass.engine.models.header import Tensor
+from tokenglass.engine.native.lib import INT, POINTER, SIZE, TEXT, ggml, llama, type_id
+
+Floats = NDArray[np.float32]
+
+
+def floats_at(address: int, count: int) -> Floats:
+    """A view of memory that llama.cpp owns."""
+    memory: Any = (ctypes.c_float * count).from_address(address)
+    return np.frombuffer(memory, np.float32)
+
+
+class _Node(ctypes.Structure):
+    """The first fields of ggml_tensor."""
+
+    _fields_ = [("type", INT), ("buffer", POINTER), ("ne", ctypes.c_int64 * 4)]
+
+
+class _Traits(ctypes.Structure):
+    """The first fields of ggml_type_traits."""
+
+    _fields_ = [
+        ("name", TEXT),
+        ("block", ctypes.c_int64),
+        ("interleave", ctypes.c_int64),
+        ("size", SIZE),
+        ("quantised", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, POINTER, POINTER, ctypes.c_int64)),
+    ]
+
+
+class Tap:
+    """A cb_eval callback. While `read` is set, it gets the name and rows of each node in `names` once computed."""
+
+    def __init__(self) -> None:
+        self.names: set[bytes] = set()
+        self.read: Callable[[str, Floats], None] | None = None
+        name_of = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", llama._lib))  # keeps the GIL: runs for every node
+
+        def on_node(node: int, asking: bool, _: Any) -> bool:
+            if asking:
+                return name_of(node) in self.names
+            if self.read and (values := _values(node)) is not None:
+                self.read(name_of(node).decode(), values)
+            return True
+
+        self.callback = llama.ggml_backend_sched_eval_callback(on_node)
+
+
+def _values(node: int) -> Floats | None:
+    head = _Node.from_address(node)
+    if head.type != llama.GGML_TYPE_F32 or not ggml("ggml_is_contiguous", ctypes.c_bool, POINTER)(node):
+        return None
+    width, *others = head.ne
+    values = np.empty((others[0] * others[1] * others[2], width), np.float32)
+    if values.size:
+        ggml("ggml_backend_tensor_get", None, POINTER, POINTER, SIZE, SIZE)(node, values.ctypes.data, 0, values.nbytes)
+    return values
+
+
+class Table:
+    """A tensor in the model file, read as rows of floats by ggml's own dequantisers."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.width = tensor.shape[0]
+        self.count = int(np.prod(tensor.shape[1:]))
+        self._stride = tensor.nbytes // max(1, self.count)
+        self._offset = tensor.offset
+        with tensor.file.open("rb") as file:
+            self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        number = type_id(tensor.type)
+        traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
+        self._to_float = traits.to_float if traits else None
+        self.readable = tensor.type == "F32" or bool(self._to_float)
+
+    def rows(self, indices: Sequence[int]) -> Floats:
+        starts = [self._offset + index * self._stride for index in indices]
+        data = b"".join([self._file[start : start + self._stride] for start in starts])
+        if not self._to_float:
+            return np.frombuffer(data, np.float32).reshape(len(indices), self.width)
+        values = np.empty((len(indices), self.width), np.float32)
+        self._to_float(data, values.ctypes.data, values.size)
+        return values

@@ -1,0 +1,103 @@
+"""A loaded model: its weights, where they went and what kind of model it is."""
+
+import ctypes
+import math
+import os
+import re
+from collections.abc import Callable
+
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.engine.events import Log
+from tokenglass.engine.models.header import Header
+from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native.devices import Device
+from tokenglass.engine.native.lib import POINTER, captured, llama, reason
+from tokenglass.engine.native.vocab import Vocab
+
+_PLACED = re.compile(r"layer +(\d+) assigned to device ([^,]+),")
+_BUFFER = re.compile(r": +(\S+) +(model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+_ALLOCATION = re.compile(r"alloc|out of memory", re.IGNORECASE)
+
+
+class OutOfMemory(EngineError):
+    """A buffer could not be allocated."""
+
+
+def failure(doing: str, log: list[Log]) -> Exception:
+    full = any(line.level == "error" and _ALLOCATION.search(line.text) for line in log)
+    return (OutOfMemory if full else InputError)(f"llama.cpp cannot {doing}: {reason(log)}")
+
+
+def buffers(log: list[Log], devices: list[Device]) -> list[tuple[str, str, int]]:
+    """Device, kind and bytes of each buffer that the log reports. Pinned and mapped host memory count as CPU."""
+    found = []
+    for match in filter(None, (_BUFFER.search(line.text) for line in log)):
+        found.append((owner(match[1], devices), match[2], round(float(match[3]) * 2**20)))
+    return found
+
+
+def owner(buffer: str, devices: list[Device]) -> str:
+    """The device behind a buffer type such as CUDA0, MTL0_Mapped, CUDA_Host or RPC0[host:port]."""
+    if remote := re.fullmatch(r"RPC(\d+)\[(.*)\]", buffer):  # the number counts devices within that server
+        return [device.name for device in devices if device.description == remote[2]][int(remote[1])]
+    return next((device.name for device in devices if device.name == buffer.split("_")[0]), "CPU")
+
+
+def _shares(text: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
+    try:
+        shares = [float(part) for part in re.split("[,/]", text)]
+    except ValueError:
+        shares = []
+    if not shares or not 0 < sum(shares) < math.inf or min(shares) < 0:
+        raise InputError(f"--tensor-split takes shares such as 3,1, not {text!r}")
+    if len(shares) > len(devices):
+        raise InputError(f"--tensor-split has {len(shares)} shares, but {len(devices)} devices are in use")
+    return (ctypes.c_float * hardware.most_devices())(*shares)
+
+
+class Model:
+    """With `simulate`, llama.cpp plans every buffer and allocates none."""
+
+    def __init__(
+        self,
+        header: Header,
+        devices: list[Device],
+        layers: int,
+        split: str | None = None,
+        *,
+        simulate: bool = False,
+        progress: Callable[[float], bool] = lambda _: True,
+    ) -> None:
+        if not header.tensors:
+            raise InputError(f"{header.path} holds only a vocabulary, with no weights")
+        params = llama.llama_model_default_params()
+        self._arrays = hardware.pointers(devices), _shares(split, devices) if split else None  # llama.cpp keeps both
+        params.devices, params.tensor_split = ctypes.cast(self._arrays[0], POINTER), self._arrays[1]
+        params.n_gpu_layers = layers if devices else 0
+        params.progress_callback = llama.llama_progress_callback(lambda done, _: progress(done))
+        if simulate:
+            params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
+        with captured(quiet=simulate) as log:
+            self.pointer = llama.llama_model_load_from_file(os.fsencode(header.files[0]), params)
+        if not self.pointer:
+            raise failure(f"load {header.path}", log)
+
+        self.header, self.devices, self.simulated = header, devices, simulate
+        self.vocab = Vocab(self.pointer)
+        self.layers: int = llama.llama_model_n_layer(self.pointer)
+        self.width: int = llama.llama_model_n_embd(self.pointer)
+        self.trained_context: int = llama.llama_model_n_ctx_train(self.pointer)
+        self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
+        self.recurrent: bool = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
+        self.generates: bool = (
+            header.get("attention.causal", "bert" not in header.architecture)
+            and not llama.llama_model_has_encoder(self.pointer)
+            and not llama.llama_model_is_diffusion(self.pointer)
+        )
+        placed = {int(match[1]): match[2] for line in log if (match := _PLACED.search(line.text))}
+        self.placement = [placed[layer] for layer in sorted(placed)]
+        self.buffers = buffers(log, devices)
+
+    def close(self) -> None:
+        llama.llama_model_free(self.pointer)
+        self.pointer = None

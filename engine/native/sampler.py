@@ -1,0 +1,160 @@
+"""llama.cpp's samplers in its default order, applied one stage at a time so that each one's effect can be seen."""
+
+import ctypes
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenglass.configs.schema import Settings
+from tokenglass.engine.native.graph import Floats
+from tokenglass.engine.native.lib import TEXT, llama
+from tokenglass.engine.native.vocab import Vocab
+
+ALTERNATIVES = 10
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_DRY_BREAKERS = (b"\n", b":", b'"', b"*")
+_COLUMNS = 512
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: float
+    entropy: float
+    top: list[tuple[int, float, float, str]]  # id, log-probability, chance after the chain, fate
+    non_finite: int
+
+
+def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` largest logits, largest first."""
+    if count * 2 <= _COLUMNS <= len(logits):
+        # The count-th largest column maximum is a threshold that few logits pass: far cheaper than a partition.
+        maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        maxima.sort()
+        ids = (logits >= maxima[-count]).nonzero()[0]
+    else:
+        ids = np.arange(len(logits))
+    return ids.take(np.argsort(-logits[ids], kind="stable")[:count])
+
+
+class Sampler:
+    """`history` is the prompt, which the penalties count as llama.cpp's own tools do."""
+
+    def __init__(self, vocab: Vocab, settings: Settings, seed: int, history: Iterable[int], context: int) -> None:
+        s = settings
+        window, dry_window = (context if n < 0 else min(n, context) for n in (s.repeat_last_n, s.dry_penalty_last_n))
+        self._penalties: list[tuple[str, Any]] = []
+        if window and (s.repeat_penalty != 1 or s.frequency_penalty or s.presence_penalty):
+            strengths = s.repeat_penalty, s.frequency_penalty, s.presence_penalty
+            self._penalties.append(("penalties", llama.llama_sampler_init_penalties(vocab.size, window, *strengths)))
+        if dry_window and s.dry_multiplier:
+            shape = s.dry_multiplier, s.dry_base, s.dry_allowed_length, dry_window
+            breakers = (TEXT * len(_DRY_BREAKERS))(*_DRY_BREAKERS)
+            self._penalties.append(
+                ("dry", llama.llama_sampler_init_dry(vocab.pointer, *shape, breakers, len(breakers)))
+            )
+        self._cuts: list[tuple[str, Any]] = []
+        if s.top_k:
+            self._cuts.append(("top_k", llama.llama_sampler_init_top_k(s.top_k)))
+        if s.top_p < 1:
+            self._cuts.append(("top_p", llama.llama_sampler_init_top_p(s.top_p, 1)))
+        if s.min_p:
+            self._cuts.append(("min_p", llama.llama_sampler_init_min_p(s.min_p, 1)))
+        # Dividing by a tinier temperature overflows, and it would mean greedy anyway.
+        self._draw = [llama.llama_sampler_init_temp(s.temperature * (s.temperature > 1e-6))]
+        self._draw.append(llama.llama_sampler_init_dist(seed))
+
+        self._banned = sorted({*vocab.suppressed, *(vocab.enders if s.ignore_eos else ())})
+        # When top-k is the first stage, the tokens beyond it cannot matter, and the chain is spared them.
+        narrow = 0 < s.top_k <= _COLUMNS // 4 and not self._penalties
+        self._shortlist = max(s.top_k + len(self._banned), ALTERNATIVES) if narrow else 0
+        self._all = np.arange(vocab.size, dtype=np.int32)
+        self._candidates = np.zeros(vocab.size, _CANDIDATE)
+        self._ids, self._logits, self._chances = (self._candidates[name] for name in ("id", "logit", "p"))
+        self._array = llama.llama_token_data_array(self._candidates.ctypes.data_as(llama.llama_token_data_p))
+        self._reference = ctypes.pointer(self._array)
+        self._shifted, self._weights = np.empty(vocab.size, np.float32), np.empty(vocab.size, np.float32)
+        for token in history if self._penalties else ():
+            self._accept(token)
+
+    def close(self) -> None:
+        for sampler in [stage for _, stage in self._penalties + self._cuts] + self._draw:
+            llama.llama_sampler_free(sampler)
+
+    def sample(self, logits: Floats) -> Choice | None:
+        """Draw a token. Logits that are NaN or +inf are left out and counted; None if no other is left."""
+        peak, non_finite = logits.max(), 0
+        if not math.isfinite(peak):
+            usable = np.isfinite(logits)
+            usable[self._banned] = False
+            if not usable.any():
+                return None
+            non_finite = int((~(logits < np.inf)).sum())
+            logits = np.where(usable, logits, np.float32(-1e30))
+            peak = logits.max()
+
+        np.subtract(logits, peak, out=self._shifted)
+        np.maximum(self._shifted, np.float32(-80), out=self._shifted)  # below this, exp makes slow denormals
+        total = float(np.exp(self._shifted, out=self._weights).sum())
+        offset = float(peak) + math.log(total)
+        entropy = max(0.0, math.log(total) - float(self._weights @ self._shifted) / total)
+
+        order = likeliest(logits, self._shortlist or ALTERNATIVES)
+        top = order[:ALTERNATIVES]
+        fates = self._apply(logits, order if self._shortlist else None, top)
+        token = int(self._ids[self._array.selected])
+        self._accept(token)
+        chances = self._chances_of(top)
+        logprobs = [round(max(logit - offset, -1e30), 5) for logit in logits[top].tolist()]
+        described = list(zip(top.tolist(), logprobs, chances, fates.values(), strict=True))
+        return Choice(token, round(float(logits[token]) - offset, 5), round(entropy, 5), described, non_finite)
+
+    def distribution(self) -> dict[int, float]:
+        """What the last token was drawn from."""
+        size = self._array.size
+        return {i: p for i, p in zip(self._ids[:size].tolist(), self._chances[:size].tolist(), strict=True) if p > 0}
+
+    def _apply(self, logits: Floats, shortlist: NDArray[np.intp] | None, top: NDArray[np.intp]) -> dict[int, str]:
+        """Run the chain, and return what it did to each of the `top` tokens."""
+        fates = dict.fromkeys(top.tolist(), "")
+        if shortlist is None:
+            size = len(logits)
+            self._ids[:], self._logits[:] = self._all, logits
+            self._logits[self._banned] = -np.inf
+        else:
+            if self._banned:
+                shortlist = np.array([token for token in shortlist.tolist() if token not in self._banned])
+            size = len(shortlist)
+            self._ids[:size], self._logits[:size] = shortlist, logits[shortlist]
+        self._array.size, self._array.selected, self._array.sorted = size, -1, False
+        alive = fates.keys() - self._banned
+        fates.update(dict.fromkeys(fates.keys() - alive, "banned"))
+
+        for name, stage in self._penalties:  # these keep the order, so a token's id is still its index
+            before = self._logits[top]
+            llama.llama_sampler_apply(stage, self._reference)
+            for token in top[self._logits[top] != before].tolist():
+                fates[token] += f", {name}" if fates[token] else name
+        for name, stage in self._cuts:
+            llama.llama_sampler_apply(stage, self._reference)
+            if self._array.size < size:
+                size = self._array.size
+                for token in (removed := alive.difference(self._ids[:size].tolist())):
+                    fates[token] += f", {name}" if fates[token] else name
+                alive -= removed
+        for stage in self._draw:
+            llama.llama_sampler_apply(stage, self._reference)
+        return fates
+
+    def _chances_of(self, top: NDArray[np.intp]) -> list[float]:
+        left = self._candidates[: self._array.size]
+        if len(left) > _COLUMNS:
+            left = left[np.isin(left["id"], top)]
+        chances = {token: chance for token, _, chance in left.tolist()}
+        return [round(chances.get(token, 0.0), 6) for token in top.tolist()]
+
+    def _accept(self, token: int) -> None:
+        for _, stage in self._penalties:
+            llama.llama_sampler_accept(stage, token)

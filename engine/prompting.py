@@ -1,0 +1,149 @@
+"""From messages to the token ids of a prompt that fits the context."""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import read_text
+from tokenglass.configs.schema import Settings
+from tokenglass.engine import template
+from tokenglass.engine.request import Message
+
+if TYPE_CHECKING:
+    from tokenglass.engine.native.vocab import Vocab
+
+_REPLY_ROOM = 1024  # tokens kept free for the reply when old turns are dropped; at most a quarter of the context
+
+
+@dataclass
+class Rendered:
+    text: str
+    ids: list[int]
+    dropped: int = 0
+
+
+class Prompter:
+    def __init__(self, vocab: "Vocab", metadata: dict[str, Any]) -> None:
+        self.vocab = vocab
+        self._own = metadata.get("tokenizer.chat_template")
+
+    def source(self, settings: Settings) -> str:
+        if settings.template:
+            return read_text(Path(settings.template).expanduser(), template.SIZE_LIMIT)
+        if not self._own or not isinstance(self._own, str):
+            raise InputError("the model has no chat template: use --raw, or give one with --chat-template-file")
+        return self._own
+
+    def markers(self, settings: Settings) -> list[str]:
+        """The special tokens that structure a chat with this model."""
+        source = str(self._own or "") if settings.raw else self.source(settings)
+        ends = {self.vocab.bos, *self.vocab.enders}
+        return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
+
+    @cached_property
+    def _special(self) -> str:
+        return "|".join(map(re.escape, sorted(self.vocab.specials, key=len, reverse=True))) or "(?!)"
+
+    def build(self, messages: list[Message], settings: Settings) -> Rendered:
+        vocab = self.vocab
+        if settings.raw:
+            text = "".join(message.content for message in messages)
+            ids = vocab.encode(text, parse_special=settings.special)
+        else:
+            text, ids = self._chat(messages, settings)
+        if vocab.add_bos and vocab.bos >= 0 and ids[:1] != [vocab.bos]:
+            ids.insert(0, vocab.bos)
+        if not ids:
+            raise InputError("the prompt is empty")
+        return Rendered(text, ids)
+
+    def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, list[int]]:
+        vocab = self.vocab
+        bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
+        source, typed = self.source(settings), "\n".join(message.content for message in messages)
+        if not re.search(self._special, typed):
+            text = template.render(source, messages, bos=bos, eos=eos, thinking=settings.thinking)
+            return text, vocab.encode(text, parse_special=True)
+
+        # Special-token text inside a message is marked through the template, and then tokenised as plain text.
+        taken = set(typed + source)
+        mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
+        marked = [Message(m.role, re.sub(f"(?={self._special})", mark, m.content)) for m in messages]
+        text = template.render(source, marked, bos=bos, eos=eos, thinking=settings.thinking)
+        parts = re.split(f"(?<!{mark})({self._special})", text)
+        specials = [vocab.specials[part] for part in parts[1::2]]
+        ids: list[int] = []
+        for index, plain in enumerate(parts[::2]):
+            if index and vocab.attribute(specials[index - 1], "RSTRIP"):
+                plain = plain.lstrip()
+            if index < len(specials) and vocab.attribute(specials[index], "LSTRIP"):
+                plain = plain.rstrip()
+            ids += vocab.encode(plain.replace(mark, "")) + specials[index : index + 1]
+        return text.replace(mark, ""), ids
+
+    def fit(self, messages: list[Message], settings: Settings, context: int, taken: int = 0) -> Rendered:
+        """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room."""
+        head = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+        wanted = settings.max_tokens if settings.max_tokens > 0 else _REPLY_ROOM
+        room = context - taken - min(wanted, _REPLY_ROOM, context // 4)
+
+        # Cuts lie about a quarter of the context apart, counted from the start of the conversation. So the cut stays
+        # where it is for several turns, and those turns reuse the cache.
+        before = [0, *accumulate(len(message.content) + 16 for message in messages)]
+        turns = [index for index in range(head + 1, len(messages)) if messages[index].role == "user"]
+        first_in_stretch = {(before[index] - before[head]) // context: index for index in reversed([head, *turns])}
+        cuts = sorted({*first_in_stretch.values(), *turns[-1:]})
+
+        @cache
+        def from_cut(cut: int) -> Rendered:
+            rendered = self.build(messages[:head] + messages[cut:], settings)
+            return Rendered(rendered.text, rendered.ids, cut - head)
+
+        def fits(cut: int) -> bool:
+            hopeless = before[-1] - before[cut] > 64 * context  # spares tokenising a very long history
+            return not hopeless and len(from_cut(cut).ids) <= room
+
+        rendered = from_cut(cuts[0 if fits(head) else bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+        if (needed := len(rendered.ids) + taken) >= context:
+            raise InputError(
+                f"the prompt needs {needed} tokens and the context holds {context}, which leaves none for a reply: "
+                "shorten it or raise -c"
+            )
+        return rendered
+
+    def unspellable(self, text: str) -> list[str]:
+        """Characters whose bytes the vocabulary lacks. The tokenizer drops those bytes without a word."""
+        lost = []
+        for char in sorted(char for char in set(text) if not " " <= char <= "~" and not char.isspace()):
+            spelt = b"".join(map(self.vocab.bytes_of, self.vocab.encode(char))).strip(b" ")
+            if not spelt or (len(spelt) < len(char.encode()) and not spelt.decode(errors="ignore")):
+                lost.append(char)
+        return lost
+
+    def aligned(self, ids: list[int], cached: list[int]) -> list[int]:
+        """The same text, spelt with the cache's tokens where it can be.
+
+        A sampled reply need not be split the way the tokenizer would split it, and that would cost its whole cache.
+        """
+        special = set(self.vocab.specials.values())
+        new = old = 0
+        agreed = (0, 0)
+        ours = theirs = b""
+        while ours.startswith(theirs) or theirs.startswith(ours):
+            if ours == theirs:
+                while new < len(ids) and old < len(cached) and ids[new] == cached[old]:
+                    new, old = new + 1, old + 1
+                agreed, ours, theirs = (new, old), b"", b""
+            tokens, at = (ids, new) if len(ours) <= len(theirs) else (cached, old)
+            if at == len(tokens) or tokens[at] in special or not (data := self.vocab.bytes_of(tokens[at])):
+                break
+            if tokens is ids:
+                ours, new = ours + data, new + 1
+            else:
+                theirs, old = theirs + data, old + 1
+        return cached[: agreed[1]] + ids[agreed[0] :]

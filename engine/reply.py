@@ -1,0 +1,128 @@
+"""A reply and its figures, accumulated from events."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Notice, Prompt, Token
+
+
+@dataclass
+class Reply:
+    """Valid at every moment of a stream. A figure that is not known is None."""
+
+    loaded: Loaded | None = None
+    prompt: Prompt | None = None
+    batches: list[Batch] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    done: Done | None = None
+    error: str | None = None
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Token():
+                self.tokens.append(event)
+            case Batch():
+                self.batches.append(event)
+            case Loaded():
+                self.loaded = event
+            case Prompt():
+                self.prompt = event
+            case Notice():
+                self.notices.append(event.text)
+            case Done():
+                self.done = event
+            case Failed():
+                self.error = event.message
+
+    @property
+    def text(self) -> str:
+        start, end = self.prompt.prefix if self.prompt else "", self.done.text if self.done else ""
+        return start + "".join([token.text for token in self.tokens]) + end
+
+    @property
+    def ids(self) -> list[int] | None:
+        """The sampled tokens, with the one that ended the reply."""
+        return None if self.remote else [token.id for token in self.tokens if token.id is not None]
+
+    @property
+    def remote(self) -> bool:
+        return self.loaded is not None and self.loaded.remote
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.done.finish_reason if self.done else None
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        if self.prompt and self.prompt.ids is not None:
+            return len(self.prompt.ids)
+        return self.done.prompt_tokens if self.done else None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        if self.prompt and self.prompt.cached is not None:
+            return self.prompt.cached
+        return self.done.cached_tokens if self.done else None
+
+    @property
+    def completion_tokens(self) -> int | None:
+        if self.remote:
+            return self.done.completion_tokens if self.done else None
+        return len(self.tokens)
+
+    @property
+    def ttft_ms(self) -> float | None:
+        return self.tokens[0].time if self.tokens else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        if self.done and self.done.tokens_per_second is not None:
+            return self.done.tokens_per_second
+        span = self.tokens[-1].time - self.tokens[0].time if self.tokens else 0
+        count = self.completion_tokens
+        return (count - 1) / span * 1000 if count and count > 1 and span > 0 else None
+
+    @property
+    def prefill_per_second(self) -> float | None:
+        elapsed = self.done.prefill_ms if self.done else self.ttft_ms
+        if not elapsed or self.prompt_tokens is None or self.cached_tokens is None:
+            return None
+        return (self.prompt_tokens - self.cached_tokens) / elapsed * 1000
+
+    @property
+    def gaps_ms(self) -> list[float]:
+        """Inter-token latency. From an endpoint these are gaps between chunks."""
+        return [later.time - earlier.time for earlier, later in pairwise(self.tokens)]
+
+    @property
+    def kv_used(self) -> int | None:
+        if self.done:
+            return self.done.kv_used
+        return self.batches[-1].kv_used if self.batches else self.cached_tokens
+
+    def figures(self) -> dict[str, Any]:
+        """Everything but the text and the ids, with the keys of `run --json`."""
+        loaded = self.loaded or Loaded("", "")
+        offload = {key: getattr(loaded.offload, key, None) for key in ("requested", "layers", "total", "note")}
+        offload["devices"] = loaded.offload.spans() if loaded.offload else None
+        return {
+            "model": loaded.name,
+            "finish_reason": self.finish_reason,
+            "seed": self.prompt.seed if self.prompt else None,
+            "usage": {
+                "prompt_tokens": self.prompt_tokens,
+                "cached_tokens": self.cached_tokens,
+                "completion_tokens": self.completion_tokens,
+            },
+            "ttft_ms": self.ttft_ms,
+            "tokens_per_second": self.tokens_per_second,
+            "prefill_tokens_per_second": self.prefill_per_second,
+            "kv": {"used": self.kv_used, "capacity": loaded.context, "bytes": loaded.kv_bytes},
+            "offload": offload,
+            "draft": {"drafted": self.done.drafted, "accepted": self.done.accepted} if self.done else None,
+            "dropped_messages": self.prompt.dropped if self.prompt else 0,
+            "notices": self.notices,
+            "error": self.error,
+        }

@@ -1,0 +1,129 @@
+"""The embedding path: what really entered the model, checked against the tokens that were submitted."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from tokenglass.engine.events import Batch, Reading
+from tokenglass.engine.models.header import Header
+from tokenglass.engine.native.context import Context
+from tokenglass.engine.native.graph import Floats, Table
+
+# Architectures whose graphs let llama.cpp copy out the first layer's input. Asking any other aborts the process.
+_COPIES_INPUT = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "granite", "lfm2", "gpt-oss"}
+_INPUT_NODES = ("inp_scaled", "embd")  # some graphs rename the node
+_PER_LAYER_NODE = "inp_per_layer_selected"
+_TABLES = {"embeddings": "token_embd.weight", "per_layer": "per_layer_token_embd.weight"}
+_SAME_DIRECTION = 0.999  # a cosine, since some models scale the row
+
+
+def _has_per_layer(header: Header) -> bool:
+    return any(tensor.name == _TABLES["per_layer"] for tensor in header.tensors)
+
+
+def level(header: Header, asked: str) -> str:
+    """auto is on where it is nearly free, and for a per-layer input, which is where stale input has been seen."""
+    if asked != "auto":
+        return asked
+    return "embeddings" if header.architecture in _COPIES_INPUT or _has_per_layer(header) else "off"
+
+
+def needs_tap(header: Header, level: str) -> bool:
+    free = header.architecture in _COPIES_INPUT and not _has_per_layer(header)
+    return level == "layers" or (level == "embeddings" and not free)
+
+
+def _norm(values: Floats) -> float | None:
+    flat = values.reshape(-1)
+    norm = math.sqrt(flat @ flat)
+    return round(norm, 4) if math.isfinite(norm) else None
+
+
+class Watch:
+    """Decodes through a context and describes each micro-batch."""
+
+    def __init__(self, context: Context, level: str) -> None:
+        self.context, self.level = context, level
+        header = context.model.header
+        tensors = {tensor.name: tensor for tensor in header.tensors}
+        rotated = any("hadamard" in key for key in header.metadata)  # such a table is not what enters the graph
+        tables = {name: Table(tensors[key]) for name, key in _TABLES.items() if key in tensors}
+        self._tables = {name: table for name, table in tables.items() if table.readable and not rotated}
+        self._nodes: dict[str, list[Floats]] = defaultdict(list)
+        self._norms: dict[int, list[float | None]] = defaultdict(list)
+        self._last: dict[str, Floats] = {}
+        self._names = {name.encode() for name in (*_INPUT_NODES, _PER_LAYER_NODE) if level != "off"}
+        if level == "layers":
+            self._names |= {b"l_out-%d" % layer for layer in range(context.model.layers)}
+        if level != "off" and not context.tap:
+            context.copy_inputs()
+
+    def _read(self, name: str, values: Floats) -> None:
+        if name.startswith("l_out-"):  # the last layer has only the rows that give logits
+            self._norms[int(name[6:])].append(_norm(values) if values.size else -1)
+        else:
+            self._nodes[name].append(values)
+
+    def decode(
+        self, tokens: Sequence[int], outputs: int, request: int, phase: Literal["prefill", "decode", "draft"]
+    ) -> list[Batch]:
+        context, count = self.context, len(tokens)
+        start = len(context.tokens)
+        if context.tap:
+            self._nodes.clear()
+            self._norms.clear()
+            context.tap.names, context.tap.read = self._names, self._read
+        context.decode(tokens, outputs)
+
+        sizes = [min(context.ubatch, count - at) for at in range(0, count, context.ubatch)]
+        source = next((name for name in _INPUT_NODES if name in self._nodes), "layer_input")
+        inputs = self._nodes.get(source, [])
+        if sum(map(len, inputs)) == count:
+            sizes = [len(rows) for rows in inputs]
+        elif self.level != "off" and not context.tap:
+            rows = context.copied_inputs(count)
+            inputs = [rows[at : at + context.ubatch] for at in range(0, count, context.ubatch)]
+        per_layer = self._nodes.get(_PER_LAYER_NODE, [])
+
+        batches, at, used = [], 0, context.used
+        for index, size in enumerate(sizes):
+            batch = Batch(request, phase, start + at, list(tokens[at : at + size]), kv_used=used)
+            if index < len(inputs):
+                batch.readings.append(self._check("embeddings", source, inputs[index], batch))
+            if index < len(per_layer):
+                batch.readings.append(self._check("per_layer", _PER_LAYER_NODE, per_layer[index], batch))
+            for norms in self._norms.values():
+                batch.layer_norms += [norm for norm in norms[index : index + 1] if norm != -1]
+            batches.append(batch)
+            at += size
+        return batches
+
+    def _check(self, name: Literal["embeddings", "per_layer"], source: str, rows: Floats, batch: Batch) -> Reading:
+        table = self._tables.get(name)
+        if name == "per_layer" and table and rows.size % table.width == 0:
+            rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
+        reading = Reading(name, source, list(rows.shape), _norm(rows), f"{zlib.crc32(rows.data):08x}", None)
+        if not table or table.width != rows.shape[1] or reading.norm is None:
+            return reading
+        if len(rows) != len(batch.tokens):
+            reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
+        else:
+            own = table.rows(batch.tokens)
+            agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
+            wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
+            if wrong.any():
+                first = int(wrong.argmax())
+                reading.fault = (
+                    f"{wrong.sum()} of {len(rows)} rows are not the submitted tokens' own, "
+                    f"the first at position {batch.start + first}"
+                )
+                if name in self._last and np.array_equal(rows[first], self._last[name]):
+                    reading.fault += ", which repeats the last row of the call before"
+        reading.matches = reading.fault is None
+        if len(rows):
+            self._last[name] = rows[-1].copy()
+        return reading

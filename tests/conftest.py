@@ -1,0 +1,73 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tokenglass.engine import Engine
+from tokenglass.engine.models.locate import resolve
+from tokenglass.engine.models.stores import EMBEDDER, STARTER
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A new TOKENGLASS_HOME for every test."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("TOKENGLASS_HOME", str(folder))
+    return folder
+
+
+def converted(spec):
+    """Converted models are kept in build/ between runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
+        return resolve(spec)
+
+
+@pytest.fixture(scope="session")
+def starter():
+    return converted(STARTER)
+
+
+@pytest.fixture(scope="session")
+def starter_f16():
+    return converted(f"{STARTER}:f16")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return converted(EMBEDDER)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def threads():
+    """Two threads spin against each other on a busy machine; TEST_THREADS=1 avoids that."""
+    return int(os.environ.get("TEST_THREADS", 2))
+
+
+@pytest.fixture(scope="session")
+def shared_engine(starter, threads):
+    with Engine(model=str(starter), threads=threads, context=1024, max_tokens=24) as engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(shared_engine):
+    """The starter model with an empty cache. The worker is shared, to save loading it."""
+    settings = shared_engine.settings
+    shared_engine.reset()
+    yield shared_engine
+    shared_engine.settings = settings

@@ -1,0 +1,18 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
+
+
+def cli(*arguments, stdin="", **options):
+    """Run the installed command. The result has `.json` if --json was given and something was printed."""
+    data = stdin if isinstance(stdin, bytes) else stdin.encode()
+    result = subprocess.run([TOKENGLASS, *map(str, arguments)], input=data, capture_output=True, timeout=300, **options)
+    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+    assert "Traceback" not in result.stderr, result.stderr
+    result.json = json.loads(result.stdout) if "--json" in arguments and result.stdout else None
+    return result
