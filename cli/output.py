@@ -1,0 +1,103 @@
+"""Data to stdout; progress and messages to stderr."""
+
+import json
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tokenglass.configs.display import one_line, visible
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from tokenglass.engine.events import Event
+
+
+def say(message: str) -> None:
+    print(visible(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    """ASCII only, so that no text inside can drive a terminal. Dataclasses become objects."""
+    print(json.dumps(value, default=vars, indent=2 if sys.stdout.isatty() else None), flush=True)
+
+
+def show(*renderables: "RenderableType") -> None:
+    """Print with rich. Markup is off; outside text must still pass through `visible` or `one_line`."""
+    from rich.console import Console
+
+    class Plain(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with 1, which here means that a fault was found
+
+    console = Plain(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+    for renderable in renderables:
+        console.print(renderable)
+
+
+class Status:
+    """A listener that shows notices and progress: one live line on a terminal, otherwise a line per slow step."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._label, self._began, self._first = "", 0.0, 0
+        self._shown, self._told = False, set[str]()
+
+    def __call__(self, event: "Event") -> None:
+        from tokenglass.engine.events import Notice, Progress
+
+        if isinstance(event, Progress):
+            self.progress(event.label, event.done, event.total)
+        elif isinstance(event, Notice) and event.text not in self._told:
+            self._told.add(event.text)
+            self.clear()
+            say(f"note: {event.text}")
+
+    def progress(self, label: str, done: int = 0, total: int = 0) -> None:
+        now = time.monotonic()
+        if label != self._label or done < self._first:
+            self._label, self._began, self._first = label, now, done
+        elapsed, line = now - self._began, label
+        if total:
+            filled = min(20, 20 * done // total)
+            line += f"  {'━' * filled}{'┄' * (20 - filled)} {done / total:4.0%}"
+            if elapsed > 1 and done > self._first:
+                line += f"  about {elapsed * (total - done) / (done - self._first):.0f} s left"
+        if self._live:
+            print(f"\r{one_line(line, shutil.get_terminal_size().columns - 1)}\x1b[K", end="", file=sys.stderr)
+            self._shown = True
+        elif elapsed > 1 and (step := f"{label} {4 * done // total if total else ''}") not in self._told:
+            self._told.add(step)
+            say(line)
+
+    def clear(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = False
+
+    def __enter__(self) -> "Status":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+
+@contextmanager
+def first_interrupt(action: Callable[[], None]) -> Iterator[list[int]]:
+    """The first Ctrl+C calls `action` and is noted in the list; a second one interrupts as usual."""
+    seen: list[int] = []
+
+    def handle(number: int, _: object) -> None:
+        seen.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        action()
+
+    before = signal.signal(signal.SIGINT, handle)
+    try:
+        yield seen
+    finally:
+        signal.signal(signal.SIGINT, before)

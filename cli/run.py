@@ -1,0 +1,88 @@
+"""`tokenglass run`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenglass.cli.options import EVERYTHING, Json, with_settings
+from tokenglass.cli.output import Status, first_interrupt, print_json, say
+from tokenglass.configs.display import visible
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs.files import read_text
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Message, Request, connect
+from tokenglass.engine.events import Done, Event, Log, Token
+from tokenglass.engine.request import PROMPT_LIMIT, read_messages
+
+_ENDINGS = {
+    "context": "the reply ended because the context is full; raise -c",
+    "loop": "the reply was stopped because it was looping; --no-stop-loops lets it run",
+}
+
+
+@with_settings(*EVERYTHING)
+def command(
+    settings: Settings,
+    prompt: Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")] = None,
+    file: Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")] = None,
+    messages: Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")] = None,
+    as_json: Json = False,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
+) -> None:
+    """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
+    history = read_messages(messages) if messages else []
+    parts = [read_text(file, PROMPT_LIMIT)] if file else []
+    if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
+        if sys.stdin.isatty():
+            say("Type the prompt, then press Ctrl+D.")
+        parts.append(read_text(None, PROMPT_LIMIT))
+    elif prompt is not None:
+        parts.append(prompt)
+    if parts:
+        text = "\n\n".join(parts if settings.raw else [part.rstrip("\n") for part in parts])
+        if not (text if settings.raw else text.strip()):
+            raise InputError("the prompt is empty")
+        history.append(Message("user", text))
+
+    recording = Recording(request=Request(history, settings))
+    with connect(settings) as backend, Status() as status, first_interrupt(backend.cancel) as interrupted:
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Token | Done) and not as_json:
+                status.clear()
+                print(visible(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+            elif isinstance(event, Log) and verbose:
+                status.clear()
+                say(event.text)
+            else:
+                status(event)
+
+        try:
+            record(backend, recording, listen)
+        except EngineError:
+            if recording.prompt:
+                _finish(recording, as_json, verbose)
+            raise
+    _finish(recording, as_json, verbose)
+    if interrupted:
+        raise typer.Exit(130)
+
+
+def _finish(recording: Recording, as_json: bool, verbose: bool) -> None:
+    if as_json:
+        print_json(recording.report())
+        return
+    if not recording.text.endswith("\n"):
+        print(flush=True)
+    if recording.finish_reason in _ENDINGS:
+        say(f"note: {_ENDINGS[recording.finish_reason]}")
+    for finding in recording.findings:
+        say(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause} {finding.advice}")
+    if verbose:
+        from tokenglass.diagnostics.trace_report import summary
+
+        say(summary(recording))

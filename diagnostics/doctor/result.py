@@ -1,0 +1,31 @@
+"""What a check reports."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenglass.configs.errors import InputError
+
+GROUPS = (
+    *("file", "weights", "tokenizer", "detokenizer", "template"),
+    *("quality", "length", "state", "backend", "sampler", "embedding"),
+)
+
+
+@dataclass
+class Result:
+    status: Literal["pass", "warn", "fail", "skip"]
+    summary: str  # one sentence; for a skip, the reason
+    evidence: dict[str, Any] = field(default_factory=dict)  # JSON values: what was measured
+    advice: str = ""
+    id: str = ""  # group.name; the runner fills this in, and the time
+    seconds: float = 0.0
+
+
+def selected(ids: Iterable[str], only: Sequence[str]) -> list[str]:
+    """The checks that --only names, by group or by id."""
+    ids = list(ids)
+    for name in only:
+        if name not in GROUPS and name not in ids:
+            raise InputError(f"there is no check or group {name!r}; the groups are {', '.join(GROUPS)}")
+    return [each for each in ids if not only or each in only or each.split(".")[0] in only]

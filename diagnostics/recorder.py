@@ -1,0 +1,39 @@
+"""Running a request with the detectors on and a trace being written."""
+
+from contextlib import closing
+
+from tokenglass.configs.errors import EngineError
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.traces import TraceWriter
+from tokenglass.engine.base import Backend, Listener, ignore
+from tokenglass.engine.events import Done, Event, Failed, Notice
+
+
+def record(backend: Backend, recording: Recording, listener: Listener = ignore) -> Recording:
+    """Fill `recording` with the reply to its request, and pass each event on.
+
+    If this raises EngineError, the recording and its trace keep the partial reply.
+    """
+    settings = recording.request.settings
+    stop_loops, looped = settings.stop_loops and not settings.ignore_eos, False
+
+    def take(event: Event) -> None:
+        recording.add(event)
+        problem = writer.write(event)
+        listener(event)
+        if problem:
+            take(Notice(problem))
+
+    with closing(TraceWriter(recording)) as writer, closing(backend.generate(recording.request)) as events:
+        try:
+            for event in events:
+                if isinstance(event, Done) and looped and event.finish_reason != "stop":
+                    event.finish_reason = "loop"
+                take(event)
+                if stop_loops and not looped and recording.runaway:
+                    looped = True
+                    backend.cancel()
+        except EngineError as error:
+            take(Failed(str(error)))
+            raise
+    return recording

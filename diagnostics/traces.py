@@ -1,0 +1,140 @@
+"""Trace files: a header line, then one event per line. docs/formats.md describes them."""
+
+import json
+import os
+import secrets
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, get_args
+
+from tokenglass.configs import paths
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import MIB, read_text
+from tokenglass.configs.schema import SPECS, Settings
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
+from tokenglass.engine.request import Message, Request
+
+VERSION = 1
+SIZE_LIMIT = 512 * MIB
+_EVENTS = {kind.__name__.lower(): kind for kind in get_args(Event)}
+_encode = json.JSONEncoder(default=vars, separators=(",", ":"), check_circular=False).encode
+
+
+class TraceWriter:
+    """Writes each line as it comes, so a kill loses at most the last one. A fault ends the trace, not the reply."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording, settings = recording, recording.request.settings
+        self._limit = self._room = round(settings.trace_limit_mb * 1e6)
+        self._active = settings.trace
+        self._file: BinaryIO | None = None
+        self._early: list[dict[str, Any]] = []  # until there is a prompt: a refused request leaves no trace
+
+    def write(self, event: Event) -> str | None:
+        """Returns a message if the trace had to end."""
+        if not self._active or isinstance(event, Progress) or (isinstance(event, Log) and event.level == "info"):
+            return None
+        self._early.append({"type": type(event).__name__.lower(), **vars(event)})
+        if not self._file and not isinstance(event, Prompt | Failed):
+            return None
+        try:
+            if not self._file:
+                self._open()
+            self._append(self._early)
+            self._early = []
+        except OSError as error:
+            self._active = False
+            return f"The trace {'ends here' if self._file else 'was not written'}: {error.strerror or error}."
+        return None
+
+    def _open(self) -> None:
+        now, folder = datetime.now(UTC), paths.traces_dir()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        path = folder / f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
+        self._file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        self._recording.trace = path
+        header = {"type": "trace", "version": VERSION, "created": now.isoformat(), **vars(self._recording.request)}
+        self._early.insert(0, header)
+
+    def _append(self, records: list[dict[str, Any]]) -> None:
+        assert self._file
+        for record in records:
+            line = _encode(record).encode() + b"\n"
+            self._room -= len(line)
+            if self._room < 0:
+                raise OSError("it reached --trace-limit-mb")
+            self._file.write(line)
+        self._file.flush()
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError), self._file:
+                if self._active:
+                    self._append([{"type": "finding", **vars(finding)} for finding in self._recording.findings])
+            prune(self._limit)
+
+
+def stored() -> list[Path]:
+    """The traces, newest first."""
+    return sorted(paths.traces_dir().glob("[0-9]*-[0-9]*-[0-9]*-????.jsonl"), reverse=True)
+
+
+def prune(limit: int) -> None:
+    for path in stored():
+        with suppress(OSError):  # another instance may be pruning too
+            limit -= path.stat().st_size
+            if limit < 0:
+                path.unlink()
+
+
+def find(name: str | None) -> Path:
+    """A trace by path, by part of its name, or the newest."""
+    if name and Path(name).exists():
+        return Path(name)
+    matches = [path for path in stored() if name in (None, "last") or str(name) in path.name]
+    if not matches:
+        raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
+    return matches[0]
+
+
+@cache
+def _validator(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind).validate_python
+
+
+def load(path: Path) -> Recording:
+    """Feed a trace's events again, up to its last whole line."""
+    *lines, last = read_text(path, SIZE_LIMIT).split("\n")
+    with suppress(ValueError, RecursionError):
+        lines += [last] if json.loads(last) else []
+    recording = None
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line) if line.strip() else None
+            if record is not None and recording is None:
+                recording = _begin(path, record)
+            elif record is not None and recording and record["type"] in _EVENTS:
+                recording.add(_validator(_EVENTS[record["type"]])(record))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            fault = f"is damaged at line {number}" if recording else "is not a Tokenglass trace"
+            raise InputError(f"{path} {fault}") from None
+    if recording is None:
+        raise InputError(f"{path} is not a Tokenglass trace")
+    if not recording.done and recording.error is None:
+        recording.add(Failed("the trace ends before the reply did"))
+    return recording
+
+
+def _begin(path: Path, header: dict[str, Any]) -> Recording:
+    if header["type"] != "trace":
+        raise ValueError
+    if header["version"] > VERSION:
+        raise InputError(f"{path} is a version {header['version']} trace; this Tokenglass reads up to {VERSION}")
+    settings = Settings(**{name: value for name, value in header["settings"].items() if name in SPECS})
+    messages = [Message(message["role"], message["content"]) for message in header["messages"]]
+    return Recording(request=Request(messages, settings, header["prefix"], header["prefix_ids"]), trace=path)
