@@ -105,7 +105,8 @@ def _weights(config: Config, query: int, key: int, head_size: int) -> dict[str, 
 def _interleave(weight: Floats, head_size: int) -> Floats:
     """transformers rotates a head's row i with row i + half; llama.cpp rotates neighbouring rows."""
     within_head = np.arange(head_size).reshape(2, -1).T.ravel()
-    return weight[(np.arange(0, len(weight), head_size)[:, None] + within_head).ravel()]
+    rows = np.arange(0, len(weight), head_size)[:, None] + within_head
+    return np.take(weight, rows.ravel(), axis=0)
 
 
 def _llama3_divisors(rope: Rope, base: float, head_size: int) -> Floats:

@@ -34,7 +34,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     tensors = {}
     for path in (folder / name for name in weight_names(folder)):
         try:
-            with safe_open(path, "numpy") as checked, path.open("rb") as file:  # type: ignore[no-untyped-call]
+            with safe_open(path, "numpy") as checked, path.open("rb") as file:
                 table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 for name in checked.offset_keys():
                     entry = table[name]

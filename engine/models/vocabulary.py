@@ -55,7 +55,7 @@ class Vocabulary:
     def metadata(self, architecture: str, size: int) -> Metadata:
         keys = self._wordpiece() if architecture == "bert" else self._byte_level()
         tokens, types = self._tokens(size, wordpiece=architecture == "bert")
-        keys |= {"tokens": tokens, "token_type": types} | self._special_ids(size)
+        keys = {**keys, "tokens": tokens, "token_type": types, **self._special_ids(size)}
         return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | self._chat_template()
 
     def verify(self, gguf: Path) -> None:
