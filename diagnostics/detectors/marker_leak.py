@@ -17,13 +17,13 @@ _LEAK = re.compile(
             # Maltese and Irish have Ġ and Ċ too, but only where a capital can stand.
             r"(?<=[a-zà-ÿ]{2})[ĠĊ]+",
             r"(?<=[\d.,:;!?`{}。！？])[ĠĊ]+(?![a-zà-ż])(?![A-ZĦŻ]{2})",
-            r"[ĠĊ]+(?=[A-Z][a-z]|\d)",
+            r"[ĠĊ]+(?=[A-Z][a-z]|\d)|[ĠĊ]{2}(?=[a-z])",
             r"(?:Ġ[a-z]+){2,}|(?:Ġ[a-z]+ ){4,}|[ĠĊ]{3,}",
             # Without a letter from above Latin-1 this would be mojibake.
             rf"(?=[¡-ô]{{1,12}}[Ģ-Ń])(?:{MAPPED_CHARACTER}{{2,}}|(?:âĢ|ðŁ{_TAIL}|Ã){_TAIL})",
             # ▁ is also the lowest bar of a sparkline.
             r"(?<=[^\W\d_]|[.,:!?])▁+(?=[^\W_])(?![\w▁]*[｜▂-█])|(?:(?<![\w▁-█])▁[^\W\d_]+[.,]? ?){2,}",
-            f"(?:{BYTE_TOKEN})+",
+            f"(?=<0x(?:0[9AD]|[89A-F]))(?:{BYTE_TOKEN})+",
         )
     )
 )

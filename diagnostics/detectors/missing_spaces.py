@@ -55,14 +55,16 @@ def _runs_together(text: str, whole_lines: bool) -> bool:
     """Compounds, identifiers and sequences are long too, but have neither a sentence's small words nor its clauses."""
     words = _WORD.findall(text)
     letters = sum(map(len, words))
-    if letters < 28 or letters < 11 * len(words) or letters < 0.75 * len(text) or _CODE.search(text):
+    if letters < 28 or letters < 6 * len(words) or letters < 0.75 * len(text) or _CODE.search(text):
         return False
     if sum(map(str.isupper, text)) > 0.2 * letters or len(_HUMP.findall(text)) > letters / 10:
         return False
     sentence = whole_lines and any(mark in text for mark in ".!?")
+    english = _ENGLISH.findall(text)
+    if letters < 11 * len(words):
+        return sentence and len(set(english)) >= 3 and "\n" not in text.strip()
     if sentence and letters >= 45 and _CLAUSE.search(text):
         return True
     if text.count("\n") > letters / 22 and not sentence:
         return False
-    english = _ENGLISH.findall(text)
     return len(set(english)) >= (2 if sentence else 4) and len(english) >= letters / 30

@@ -36,6 +36,7 @@ class Mojibake(Detector):
     def scan(self, window: Window) -> Iterator[Hit]:
         if not _PAIR.search(window.text, window.lo, window.hi + 1):
             return
+        agreed = False
         for codec, name in _CODECS.items():
             pattern, to_byte = _misreading(codec)
             for match in window.matches(pattern):
@@ -45,7 +46,7 @@ class Mojibake(Detector):
                     continue
                 if window.discusses(_TOPIC):
                     return
-                if _ftfy_agrees(window.text[max(0, start - 8) : end + 8]):
+                if agreed := agreed or _ftfy_agrees(window.text[max(0, start - 8) : end + 8]):
                     yield Hit(start, end, f"{excerpt(match[0])} is {excerpt(meant)} in UTF-8, read as {name}.")
 
 

@@ -22,17 +22,19 @@ class Limits(NamedTuple):
     runaway: Bar
 
 
-_PROSE = Limits(((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (20, 60), (30, 30)), ((8, 2000), (60, 1000)))
-_VERSE = Limits(((20, 500),), ((6, 600), (9, 160)), ((64, 4000),))
+_PROSE = Limits(((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (15, 60), (30, 30)), ((8, 2000), (60, 1000)))
+_VERSE = Limits(((20, 500),), ((6, 600), (8, 200), (12, 120)), ((64, 1500),))
 _SONG = Limits(((40, 1000),), ((20, 500),), ())
 _SYMBOL = Limits(((200, 200),), ((40, 60),), ((1000, 2000),))
 _BLANK = Limits(((250, 2000),), ((50, 200),), ((500, 4000),))
+_ORNAMENT = Limits((), ((80, 200),), ())
 _CODE = Limits(((100, 4000),), ((12, 400), (6, 1000)), ())
 _FILLER = Limits((), ((50, 600),), ())
 
 _LIST_NUMBER = re.compile(r"(?<=\n)\d{1,4}(?=[.)] )")
 _WORD = re.compile(r"[^\W\d_]+")
 _SYNTAX = re.compile(r"[\[\]{}=<>_\\\t]|\w\(|[;,]\n |\n  |;\n|\d:\d\d|\w[/.][a-z]|\",|\b(?:INFO|WARN|ERROR|DEBUG)")
+_SENTENCE_BREAK = re.compile(r"[\w)$][.?!]\s+[A-Z][a-z ']|。")
 _RULE = re.compile(r"[-=_*#~+.·•…—–^/\\|:<>\s\u2500-\u25ff]+")
 _NUMBER_SO_FAR = re.compile(r"\d[.,]?\d*\Z")
 _ARRAY_SO_FAR = re.compile(r"[\[{(=]\s*\S{0,12}\Z")
@@ -102,7 +104,10 @@ class Repetition(Detector):
         start, end = run.start - window.offset, run.end - window.offset
         limits = run.limits = run.limits or _limits(run.unit, max(0, start), window)
         self.runaway |= run.reaches(limits.runaway)
-        at_end = window.last and len(window.text[end:].strip()) <= 3 and not window.text[end:].strip(" \n.…")
+        at_end = window.last and not window.text[end:].strip(" \n.…")
+        if at_end and limits in (_CODE, _FILLER) and not window.fenced(end):
+            # A table or a log ends with a whole row, where the token limit cuts a loop anywhere.
+            at_end = "\n" not in window.text[end - 1] + run.unit[(run.end - run.start) % len(run.unit)]
         if run.reaches(limits.anywhere) or (at_end and run.reaches(limits.at_end)):
             yield Hit(start, end, f"{excerpt(run.unit.strip() or run.unit)} repeats over and over.")
 
@@ -111,9 +116,11 @@ def _limits(unit: str, start: int, window: Window) -> Limits:
     """How much repetition is healthy depends on what is repeated, and where."""
     before = window.text[max(0, start - 40) : start]
     words, twice = _WORD.findall(unit), unit * 2
-    if unit.isspace():
+    if unit.isspace() or unit == "\ufffd":
         return _BLANK
     if not words:
+        if not unit.strip("#*.…/\\:<>^ "):
+            return _ORNAMENT
         number = any(map(str.isdigit, unit)) and (not unit.isdigit() or _NUMBER_SO_FAR.search(before))
         zeros = unit == "0" and before
         drawn = _RULE.fullmatch(unit) or "\n" in unit or "|" in unit
@@ -122,9 +129,10 @@ def _limits(unit: str, start: int, window: Window) -> Limits:
         bases = len(unit) > 1 and not unit.upper().strip("ACGTU")
         if bases or (before and unit in ("A", "F", "f", "x", "X")) or _SEQUENCE_SO_FAR.search(before + unit[0]):
             return _FILLER if unit != "G" or not before[-12:].strip("ACGT") else _PROSE
-    if "|" in unit or (len(set(words)) < 3 and _ARRAY_SO_FAR.search(before)):
+    if "|" in unit or (len(set(words)) < 2 and _ARRAY_SO_FAR.search(before)):
         return _FILLER
-    if window.fenced(start + len(unit)) or _SYNTAX.search(twice) or ("," in unit and " " not in unit):
+    data = _SYNTAX.search(twice) or ("," in unit and " " not in unit)
+    if window.fenced(start + len(unit)) or (data and not _SENTENCE_BREAK.search(twice)):
         return _CODE if len(set(words)) >= 2 and (" " in unit or "(" in unit) else _FILLER
     if window.discusses(_SONG_TOPIC):
         return _SONG if len(unit) > 1 else _SYMBOL

@@ -10,6 +10,7 @@ _TOPIC = topic(
     r"fffd|replacement char|utf-?8|unicode|encoding|decod|mojibake|question mark|diamond"
     "|文字化け|置換文字|乱码|替换字符|编码|кодировк"
 )
+_LOOSE_TOPIC = topic("character|symbol|glyph|font|bytes")
 
 
 class ReplacementChar(Detector):
@@ -25,7 +26,7 @@ class ReplacementChar(Detector):
         for match in window.matches(_RUN):
             start, end = match.span()
             in_word = window.text[start - 1 : start].isalpha() or window.text[end : end + 1].isalpha()
-            if not in_word and window.quoted(start):
+            if not in_word and (window.quoted(start) or (end - start == 1 and window.discusses(_LOOSE_TOPIC))):
                 continue
             if window.discusses(_TOPIC):
                 return

@@ -8,7 +8,7 @@ from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
 _SHAPES = (
     r"<[|｜][\w▁.:/-]{1,60}[|｜]>|<\|[a-z_]{3,30}>|<[a-z_]{3,30}\|>"
     r"|<(?:(?:start|end)_of_[a-z]+|bos|eos|pad|unk|eot|eop|sop|unused\d+|extra_id_\d+|/?s)>|<</?SYS>>"
-    r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]|\[(?:CLS|SEP|PAD|UNK|gMASK)\d*\]"
+    r"|\[/?(?:INST|SYSTEM_PROMPT|TOOL_CALLS|TOOL_RESULTS|AVAILABLE_TOOLS)\]|\[(?:PAD\d+|gMASK)\]|(?:\[PAD\]){2}"
 )
 # Some vocabularies list these as tokens, but a reply is meant to show them.
 _MARKUP = re.compile(
@@ -21,6 +21,7 @@ _TOPIC = topic(
 )
 _WORD_BEFORE = re.compile(r"(?:[\w,:|*-] |[(*]|[\u3040-\u9fff])\Z")
 _WORD_AFTER = re.compile(r" [\w(|–—-]|[,.;:)?*]|[\u3040-\u9fff、，。]")
+_MID_SENTENCE = re.compile(r"[),]| [a-z]")
 _SUBJECT = re.compile(r" (?:is|and|or|token|[a-z]{3,}s) |: | [–—-] ")
 
 
@@ -44,16 +45,21 @@ class SpecialTokenLeak(Detector):
                 yield Hit(start, end, f"The control token {match[0]} appears in the text.")
 
     def _is_html(self, match: re.Match[str]) -> bool:
-        """<s> is also strike-through, so only a </s> that closes nothing, or a doubled <s>, is a token."""
+        """<s> is also strike-through. As a token it opens the reply or is doubled, and </s> closes nothing."""
         if match[0] not in ("<s>", "</s>"):
             return False
         was_open, self._struck_out = self._struck_out, match[0] == "<s>"
-        return not match.string.startswith("<s>", match.end()) if self._struck_out else was_open
+        text, end = match.string, match.end()
+        if not self._struck_out:
+            return was_open or _MID_SENTENCE.match(text, end) is not None
+        return not (text.startswith("<s>", end) or (text.startswith("<s> ") and "</s>" not in text))
 
 
 def _used_as_word(match: re.Match[str]) -> bool:
     """A leaked token sits between turns; a mentioned one has a place in a sentence."""
     text, (start, end) = match.string, match.span()
+    if match[0] == "<unk>" and text.count("<unk>") >= 3:  # This one stands for a word when it leaks, too.
+        return "token" in text
     if _WORD_BEFORE.search(text, max(0, start - 2), start) and _WORD_AFTER.match(text, end):
         return True
     return not text[start - 1 : start].strip() and _SUBJECT.match(text, end) is not None

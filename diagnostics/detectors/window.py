@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenglass.diagnostics.findings import Kind
@@ -12,7 +12,10 @@ STEP = 64
 AHEAD = 96
 BEHIND = 1024
 
-_QUOTED = re.compile(r"""`[^`\n]+`|"[^"\n]{1,60}"|(?<!\w)'[^'\n]{1,60}'(?!\w)|[“„‘«「][^”“’»」\n]{1,60}[”“’»」]""")
+_QUOTED = re.compile(
+    r"(?<!`)`{1,2}[^`\n]+`{1,2}(?!`)"
+    r"""|"[^"\n]{1,60}"|(?<!\w)'[^'\n]{1,60}'(?!\w)|[“„‘«「][^”“’»」\n]{1,60}[”“’»」]"""
+)
 _QUOTED_WORDS = 3
 
 
@@ -25,6 +28,7 @@ class Window:
     hi: int
     offset: int
     fences: list[int]
+    _topics: dict[str, bool] = field(default_factory=dict)
 
     @property
     def last(self) -> bool:
@@ -49,7 +53,9 @@ class Window:
         return False
 
     def discusses(self, topic: re.Pattern[str]) -> bool:
-        return topic.search(self.text.lower()) is not None
+        if topic.pattern not in self._topics:
+            self._topics[topic.pattern] = topic.search(self.text.lower()) is not None
+        return self._topics[topic.pattern]
 
 
 def topic(words: str) -> re.Pattern[str]:
