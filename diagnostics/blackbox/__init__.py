@@ -1,0 +1,1 @@
+"""Checks of another runtime that need only its OpenAI-compatible endpoint."""

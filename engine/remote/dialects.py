@@ -1,0 +1,94 @@
+"""What each kind of server accepts beyond OpenAI's fields, and the request body that follows from that."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.schema import SPECS, Settings
+from tokenglass.engine.request import Request
+
+# The settings that OpenAI's API lacks, each with the value at which leaving it out changes nothing.
+_EXTENSIONS = {
+    **{name: SPECS[name].default for name in SPECS if name.startswith(("repeat_", "dry_"))},
+    **{"top_k": 0, "min_p": 0.0, "ignore_eos": False, "thinking": "auto"},
+}
+_ALWAYS = ("top_k", "min_p", "repeat_penalty")  # sent even when off, because servers have defaults of their own
+_LOCAL = ("template", "special", "watch")
+_STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    fields: dict[str, str]  # each setting's field
+    continuation: dict[str, bool] | None = None  # the fields that make it continue an assistant message
+    fresh: dict[str, bool] = field(default_factory=dict)  # the fields that bypass its prompt cache
+
+
+def _fields(*names: str, **renamed: str) -> dict[str, str]:
+    return {name: "chat_template_kwargs" if name == "thinking" else name for name in names} | renamed
+
+
+LLAMA = Dialect("llama-server", _fields(*_EXTENSIONS), {}, {"cache_prompt": False})
+UNKNOWN = Dialect("this server", LLAMA.fields, None, LLAMA.fresh)
+BY_OWNER = {  # the `owned_by` of /v1/models
+    "llamacpp": LLAMA,
+    "vllm": Dialect(
+        "vLLM",
+        _fields("top_k", "min_p", "ignore_eos", "thinking", repeat_penalty="repetition_penalty"),
+        {"continue_final_message": True, "add_generation_prompt": False},
+    ),
+    "library": Dialect("Ollama", {}),
+    "organization_owner": Dialect("LM Studio", _fields("top_k", "repeat_penalty")),
+}
+
+
+@dataclass
+class Call:
+    path: str
+    required: dict[str, Any]
+    optional: dict[str, Any]  # a reply is still worth having without these
+
+
+def build(request: Request, dialect: Dialect, seed: int, logprobs: int, stream: bool) -> Call:
+    settings = request.settings
+    required: dict[str, Any] = {"stream": stream, **{name: getattr(settings, name) for name in _STANDARD[:2]}}
+    required |= {name: value for name in (*_STANDARD[2:], "stop") if (value := getattr(settings, name))}
+    optional: dict[str, Any] = {"seed": seed, **({"stream_options": {"include_usage": True}} if stream else {})}
+    for name, key in dialect.fields.items():
+        if (value := getattr(settings, name)) != _EXTENSIONS[name] or name in _ALWAYS:
+            optional[key] = {"enable_thinking": value == "on"} if name == "thinking" else value
+    if settings.max_tokens >= 0:
+        required["max_tokens"] = settings.max_tokens
+    if request.prefix_ids and not request.prefix:
+        raise InputError("an endpoint cannot continue a reply from token ids")
+
+    if settings.raw or request.prompt_ids is not None:
+        text = "".join(message.content for message in request.with_system()) + request.prefix
+        required["prompt"] = request.prompt_ids or text
+        required.setdefault("max_tokens", None)  # left out, it means 16 here
+        return Call("/completions", required, optional | ({"logprobs": logprobs} if logprobs else {}))
+
+    required["messages"] = [vars(message) for message in request.with_system()]
+    if request.prefix:
+        if dialect.continuation is None:
+            raise InputError(f"{dialect.name} has no known way to continue a reply; llama-server and vLLM have")
+        required["messages"].append({"role": "assistant", "content": request.prefix})
+        required |= dialect.continuation
+    scores = {"logprobs": True, "top_logprobs": logprobs} if logprobs else {}
+    return Call("/chat/completions", required, optional | scores)
+
+
+def unsent(settings: Settings, dialect: Dialect) -> list[str]:
+    """A sentence for each reason that settings will not take effect."""
+    changed = [name for name, value in settings.values().items() if value != SPECS[name].default]
+    local = [name for name in changed if name in _LOCAL or SPECS[name].group in ("Runtime", "Offload")]
+    active = [name for name, off in _EXTENSIONS.items() if getattr(settings, name) != off]
+    reasons = {
+        "Not sent, because they apply only to a local model": local,
+        f"Not sent, because {dialect.name} ignores them": [name for name in active if name not in dialect.fields],
+        "Sent, but not part of OpenAI's API, so this server may ignore them": [
+            name for name in active if name in changed and dialect is UNKNOWN
+        ],
+    }
+    return [f"{reason}: {', '.join(names)}." for reason, names in reasons.items() if names]

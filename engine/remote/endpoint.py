@@ -1,0 +1,191 @@
+"""Another runtime, through its OpenAI-compatible API."""
+
+import re
+import secrets
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from tokenglass.configs.errors import EngineError
+from tokenglass.configs.schema import Settings
+from tokenglass.engine.base import Backend, Listener, ignore
+from tokenglass.engine.events import Event, Loaded, Notice, Prompt, Token
+from tokenglass.engine.process import Interrupted
+from tokenglass.engine.remote import dialects, wire
+from tokenglass.engine.remote.chunks import Assembler, dig, finite, listed, whole
+from tokenglass.engine.remote.errors import Refused, TooLong
+from tokenglass.engine.remote.served import Served, discover
+from tokenglass.engine.remote.transport import Switch, Transport
+from tokenglass.engine.request import Request
+
+__all__ = ["Endpoint", "TooLong"]
+
+
+class Endpoint(Backend):
+    """`load`, `embed` and `count` raise Interrupted if they are cancelled."""
+
+    logprobs = 5  # alternatives to ask for with each token; 0 asks for none, which spares the server that work
+
+    def __init__(self, settings: Settings | None = None, **values: Any) -> None:
+        super().__init__(settings, **values)
+        self._switch = Switch()
+        self._open: tuple[object, Transport, Served] | None = None
+        self._rejected: list[tuple[str, Any]] = []  # fields, with the value that was refused
+        self._requests, self._fresh = 0, False
+
+    @property
+    def cancels(self) -> int:
+        """How often `cancel` was called, for work that spans several calls."""
+        return self._switch.count
+
+    @property
+    def dialect(self) -> dialects.Dialect:
+        return self._begin(self.settings)[1].dialect
+
+    def _begin(self, settings: Settings) -> tuple[Transport, Served]:
+        self._switch.begin()
+        key, opened = settings.values("Model"), self._open
+        if opened is None or opened[0] != key:
+            self._release()
+            with ExitStack() as stack:
+                transport = Transport(settings, self._switch)
+                stack.callback(transport.close)
+                opened = self._open = key, transport, discover(transport, settings.model)
+                stack.pop_all()
+            self._rejected = []
+        return opened[1:]
+
+    def load(self, listener: Listener = ignore) -> Loaded:
+        _, served = self._begin(self.settings)
+        listener(served.loaded)
+        if served.notice:
+            listener(Notice(served.notice))
+        return served.loaded
+
+    def generate(
+        self,
+        request: Request,
+        *,
+        stream: bool = True,
+        extra: dict[str, Any] | None = None,
+        assembler: Assembler | None = None,
+    ) -> Generator[Event, None, None]:
+        """`extra` fields go into the body as they are. The caller's `assembler` keeps what events leave out."""
+        assembler = assembler or Assembler()
+        try:
+            transport, served = self._begin(request.settings)
+            yield served.loaded
+            notices = [served.notice, *dialects.unsent(request.settings, served.dialect)]
+            yield from map(Notice, filter(None, notices))
+            with ExitStack() as stack:
+                reads = yield from self._send(stack, transport, served, request, stream, extra or {})
+                yield from _read(reads, transport, assembler)
+            yield from _conclude(assembler, served.loaded)
+        except Interrupted:
+            pass
+        yield assembler.end()
+
+    def _send(
+        self, stack: ExitStack, transport: Transport, served: Served, request: Request, stream: bool, extra: Any
+    ) -> Generator[Event, None, Iterator[wire.Read]]:
+        """Post the request, without the optional fields that the server rejects."""
+        seed = secrets.randbelow(2**31) if request.settings.seed in (None, -1) else request.settings.seed or 0
+        call = dialects.build(request, served.dialect, seed, self.logprobs, stream)
+        wanted = call.optional | (served.dialect.fresh if self._fresh else {})
+        kept = {key: value for key, value in wanted.items() if (key, value) not in self._rejected}
+        while True:
+            body = {"model": served.loaded.name, **call.required, **kept, **extra}
+            try:
+                reads = stack.enter_context(transport.open(transport.base + call.path, body))
+                break
+            except Refused as error:
+                if not (blamed := _blamed(error, kept, extra)):
+                    raise
+                kept = {key: value for key, value in kept.items() if key not in blamed}
+        if dropped := [key for key in wanted if key not in kept]:
+            self._rejected += [item for key in dropped if (item := (key, wanted[key])) not in self._rejected]
+            yield Notice(f"The server rejected the request until these were left out: {', '.join(dropped)}.")
+        self._requests, self._fresh = self._requests + 1, False
+        prompt = Prompt(self._requests, kept.get("seed"), prefix=request.prefix)
+        prompt.probabilities = "as the server reports them"
+        yield prompt
+        return reads
+
+    def embed(self, texts: list[str]) -> tuple[list[list[float]], int | None]:
+        """A vector per text, in order, and the tokens that the server says it read. Raises TooLong."""
+        transport, served = self._begin(self.settings)
+        answer = transport.fetch(f"{transport.base}/embeddings", {"model": served.loaded.name, "input": texts})
+        rows = sorted(listed(answer.get("data")), key=lambda row: whole(dig(row, "index")) or 0)
+        vectors = [listed(dig(row, "embedding")) for row in rows]
+        if len(vectors) != len(texts):
+            raise EngineError(f"the server returned {len(vectors)} embeddings for {len(texts)} texts")
+        if any(not v or len(v) != len(vectors[0]) or None in map(finite, v) for v in vectors):
+            raise EngineError("the server returned embeddings that are not equally long lists of finite numbers")
+        return vectors, whole(dig(answer, "usage", "prompt_tokens")) or None
+
+    def count(self, text: str) -> int | None:
+        """Tokens in a text, without special ones, or None if the server has no /tokenize."""
+        transport, served = self._begin(self.settings)
+        body = {"model": served.loaded.name, "content": text, "prompt": text, "add_special_tokens": False}
+        try:
+            tokens = transport.fetch(f"{transport.root}/tokenize", body).get("tokens")
+        except Refused:
+            return None
+        return len(tokens) if isinstance(tokens, list) else None
+
+    def cancel(self) -> None:
+        self._switch.cancel()
+
+    def reset(self) -> None:
+        """The next request bypasses the server's prompt cache, where the server offers that."""
+        self._fresh = True
+
+    def close(self) -> None:
+        self.cancel()
+        self._release()
+
+    def _release(self) -> None:
+        opened, self._open = self._open, None
+        if opened:
+            opened[1].close()
+
+
+def _blamed(error: Refused, optional: dict[str, Any], extra: dict[str, Any]) -> list[str]:
+    """The optional fields to leave out after this error: those it names, or all if it only says "unknown field"."""
+    if isinstance(error, TooLong) or error.status not in (400, 422, 500, 501):
+        return []
+    said = set(re.findall(r"\w+", error.detail))
+    if said & {"logprobs", "top_logprobs"}:
+        said |= {"logprobs", "top_logprobs"}
+    vague = re.search(r"unknown|unrecogni|unexpected|unsupported|extra|additional", error.detail, re.IGNORECASE)
+    everything = vague and error.status < 500 and not said & extra.keys()
+    return [key for key in optional if key in said] or (list(optional) if everything else [])
+
+
+def _read(reads: Iterator[wire.Read], transport: Transport, assembler: Assembler) -> Iterator[Token]:
+    waiting: list[Token] = []
+    ended = False
+    try:
+        for record, time in wire.records(reads, transport.secret):
+            ended = record is None
+            waiting += assembler.take(record or {}, time)
+            yield from transport.secret.release(waiting)
+        if not ended:
+            raise EngineError(wire.CUT)
+    except (EngineError, Interrupted) as error:
+        if assembler.finish is None or isinstance(error, Refused):  # otherwise the reply is whole, if not its usage
+            yield from waiting
+            raise
+    yield from waiting
+
+
+def _conclude(assembler: Assembler, loaded: Loaded) -> Iterator[Notice]:
+    done, finish = assembler.done, assembler.finish
+    if not assembler.answered:
+        raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
+    full = loaded.context and (done.prompt_tokens or 0) + (done.completion_tokens or 0) >= loaded.context
+    done.finish_reason = "stop" if finish != "length" else "context" if full else "length"
+    if finish not in ("stop", "length"):
+        yield Notice(f"The server ended the reply with {f'finish_reason {finish!r}' if finish else 'no reason'}.")
+    if assembler.tool_calls:
+        yield Notice("The reply holds tool calls, which are not shown.")
