@@ -3,11 +3,13 @@
 import json
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, get_args
 
 from tokenglass.configs import paths
 from tokenglass.configs.errors import InputError
@@ -23,14 +25,43 @@ _EVENTS = {kind.__name__.lower(): kind for kind in get_args(Event)}
 _encode = json.JSONEncoder(default=vars, separators=(",", ":"), check_circular=False).encode
 
 
+class TraceFile:
+    """A new trace that only its owner can read. Raises OSError when it cannot be written or reaches the size limit."""
+
+    def __init__(self, settings: Settings, header: dict[str, Any]) -> None:
+        self._limit = self._room = round(settings.trace_limit_mb * 1e6)
+        now, folder = datetime.now(UTC), paths.traces_dir()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.path = folder / f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
+        self._file = open(self.path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        self._header = [{"type": "trace", "version": VERSION, "created": now.isoformat(), **header}]
+
+    def append(self, records: Iterable[dict[str, Any]]) -> None:
+        header, self._header = self._header, []
+        for record in chain(header, records):
+            line = _encode(record).encode() + b"\n"
+            self._room -= len(line)
+            if self._room < 0:
+                raise OSError("it reached --trace-limit-mb")
+            self._file.write(line)
+        self._file.flush()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        prune(self._limit)
+
+
+def trouble(file: TraceFile | None, error: OSError) -> str:
+    return f"The trace {'ends here' if file else 'was not written'}: {error.strerror or error}."
+
+
 class TraceWriter:
     """Writes each line as it comes, so a kill loses at most the last one. A fault ends the trace, not the reply."""
 
     def __init__(self, recording: Recording) -> None:
-        self._recording, settings = recording, recording.request.settings
-        self._limit = self._room = round(settings.trace_limit_mb * 1e6)
-        self._active = settings.trace
-        self._file: BinaryIO | None = None
+        self._recording, self._active = recording, recording.request.settings.trace
+        self._file: TraceFile | None = None
         self._early: list[dict[str, Any]] = []  # until there is a prompt: a refused request leaves no trace
 
     def write(self, event: Event) -> str | None:
@@ -42,39 +73,20 @@ class TraceWriter:
             return None
         try:
             if not self._file:
-                self._open()
-            self._append(self._early)
+                self._file = TraceFile(self._recording.request.settings, vars(self._recording.request))
+                self._recording.trace = self._file.path
+            self._file.append(self._early)
             self._early = []
         except OSError as error:
             self._active = False
-            return f"The trace {'ends here' if self._file else 'was not written'}: {error.strerror or error}."
+            return trouble(self._file, error)
         return None
-
-    def _open(self) -> None:
-        now, folder = datetime.now(UTC), paths.traces_dir()
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        path = folder / f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
-        self._file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        self._recording.trace = path
-        header = {"type": "trace", "version": VERSION, "created": now.isoformat(), **vars(self._recording.request)}
-        self._early.insert(0, header)
-
-    def _append(self, records: list[dict[str, Any]]) -> None:
-        assert self._file
-        for record in records:
-            line = _encode(record).encode() + b"\n"
-            self._room -= len(line)
-            if self._room < 0:
-                raise OSError("it reached --trace-limit-mb")
-            self._file.write(line)
-        self._file.flush()
 
     def close(self) -> None:
         if self._file:
-            with suppress(OSError), self._file:
+            with suppress(OSError), closing(self._file):
                 if self._active:
-                    self._append([{"type": "finding", **vars(finding)} for finding in self._recording.findings])
-            prune(self._limit)
+                    self._file.append({"type": "finding", **vars(finding)} for finding in self._recording.findings)
 
 
 def stored() -> list[Path]:
@@ -98,6 +110,14 @@ def find(name: str | None) -> Path:
     if not matches:
         raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
     return matches[0]
+
+
+def kind(path: Path) -> str:
+    """Either "embedding" or "reply"; `load` explains a file that is neither."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError), path.open("rb") as file:
+        if json.loads(file.readline(MIB)).get("kind") == "embedding":
+            return "embedding"
+    return "reply"
 
 
 @cache
@@ -130,11 +150,17 @@ def load(path: Path) -> Recording:
     return recording
 
 
-def _begin(path: Path, header: dict[str, Any]) -> Recording:
+def check_header(path: Path, header: dict[str, Any]) -> None:
     if header["type"] != "trace":
         raise ValueError
     if header["version"] > VERSION:
         raise InputError(f"{path} is a version {header['version']} trace; this Tokenglass reads up to {VERSION}")
+
+
+def _begin(path: Path, header: dict[str, Any]) -> Recording:
+    check_header(path, header)
+    if header.get("kind") == "embedding":
+        raise InputError(f"{path} is an embedding trace, which holds no reply; `tokenglass trace show` prints it")
     settings = Settings(**{name: value for name, value in header["settings"].items() if name in SPECS})
     messages = [Message(message["role"], message["content"]) for message in header["messages"]]
     return Recording(request=Request(messages, settings, header["prefix"], header["prefix_ids"]), trace=path)
