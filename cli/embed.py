@@ -37,8 +37,10 @@ def command(
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write the vectors to a .npy file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """The model is all-MiniLM-L6-v2 unless -m names another. Here -c is the most tokens in a chunk, and -c, -b and
-    -ub follow from the model when unset."""
+    """The model is all-MiniLM-L6-v2 unless -m names another. Here -c is the most tokens in a chunk.
+
+    Unset, -c, -b and -ub follow from the model.
+    """
     if output and (output.suffix.lower() != ".npy" or output.is_dir() or not output.parent.is_dir()):
         raise InputError(f"-o takes a .npy file in a folder that exists, not {output}")
     sources = files or ([] if text else ["-"])

@@ -70,7 +70,7 @@ def _window(asked: int | None, served: int | None) -> int:
     if served and window > served:
         raise InputError(f"-c {window} is beyond the server's context of {served}")
     if window < SHORTEST:
-        raise InputError(f"chunks of {window} tokens are too short: an endpoint needs {SHORTEST} or more")
+        raise InputError(f"a chunk size of {window} is too short: an endpoint needs {SHORTEST} tokens or more")
     return window
 
 

@@ -62,7 +62,7 @@ def derive(model: Model, settings: Settings, pooling: Pooling | None) -> tuple[L
         window = most
         notes.append(f"Chunks hold {most} tokens, not {usual}, so that each fits in {flag} {most}.")
     if window < special + LEAST_TEXT:
-        raise InputError(f"chunks of {window} tokens are too short: {name} needs {special + LEAST_TEXT} or more")
+        raise InputError(f"a chunk size of {window} is too short: {name} needs {special + LEAST_TEXT} tokens or more")
     if usual < window and usual < LONGEST_DEFAULT:
         notes.append(f"{name} was tuned on {usual} tokens; vectors of longer chunks may be worse.")
 
