@@ -1,0 +1,72 @@
+"""`tokenglass conversations`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from tokenglass.cli.options import Json
+from tokenglass.cli.output import print_json, say, show
+from tokenglass.configs.display import one_line, visible
+from tokenglass.configs.files import write_text
+from tokenglass.engine.conversation_store import Store
+
+app = typer.Typer(no_args_is_help=True)
+Id = Annotated[str, typer.Argument(metavar="ID", help="A conversation's id, the start of one, or `last`.")]
+
+
+@app.command("list")
+def list_all(as_json: Json = False) -> None:
+    """List the conversations, newest first."""
+    search([], as_json)
+
+
+@app.command()
+def search(words: Annotated[list[str], typer.Argument(help="Words, in any case.")], as_json: Json = False) -> None:
+    """List those whose title or messages hold every word."""
+    found = Store().search(" ".join(words))
+    if as_json:
+        print_json(found)
+    elif found:
+        table = Table("ID", "Updated", "Messages", "Title", box=None, pad_edge=False)
+        for each in found:
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
+            table.add_row(each.id, when, str(each.messages), one_line(each.title))
+        show(table)
+    else:
+        say("No conversation matches." if words else "There are no conversations yet.")
+
+
+@app.command()
+def export(
+    name: Id = "last",
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="A file; .json implies --json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="OpenAI-style messages instead of Markdown.")] = False,
+) -> None:
+    """Print the current branch of a conversation."""
+    conversation = Store().load(name)
+    text = conversation.as_json() if as_json else conversation.as_markdown()
+    if output and as_json:
+        write_text(output, text)
+    elif output:
+        conversation.export(output)
+    else:
+        print(visible(text) if sys.stdout.isatty() else text, end="")
+
+
+@app.command()
+def rename(name: Id, title: str) -> None:
+    """Give a conversation another title."""
+    store = Store()
+    store.rename(store.find(name), title)
+
+
+@app.command()
+def delete(names: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+    """Delete conversations, with all their branches. Their traces stay."""
+    store = Store()
+    for key in [store.find(name) for name in names]:
+        store.delete(key)

@@ -1,0 +1,79 @@
+"""Looking inside the model. The screens are imported when they are first asked for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tokenglass.configs.errors import InputError
+from tokenglass.engine import reasoning
+from tokenglass.engine.conversations import Entry
+from tokenglass.tui import resuming
+from tokenglass.tui.actions.messages import redo
+
+if TYPE_CHECKING:
+    from tokenglass.tui.screens.chat import Chat
+
+
+async def tokens(chat: Chat, _: str) -> None:
+    from tokenglass.tui.screens.inspector import Inspector
+
+    session, entry = chat.session, chat.message("assistant")
+    if entry is session.live and session.recording:
+        found = list(session.recording.tokens)
+    else:
+        found = await session.archive.call(lambda store: store.tokens(entry))
+    if not found:
+        raise InputError("no tokens were recorded for this reply")
+    if not (picked := await chat.app.push_screen_wait(Inspector(session, entry, found))):
+        return
+    index, choice = picked
+    loaded = session.runner.loaded
+    markers = "".join(marker for pair in reasoning.MARKERS for marker in pair)
+    if loaded and choice.text in loaded.special_tokens and choice.text not in markers:  # the turn ends here
+        session.require_idle()
+        start = resuming.branching(entry, found, index, choice._replace(text=""), loaded)
+        kept = {key: entry.details.get(key) for key in ("model", "fingerprint", "opener", "settings")}
+        details = {**kept, "finish_reason": "stop", "starts": start.starts}
+        session.conversation.add(Entry("assistant", start.shown, entry.parent, details=details, tokens=start.tokens))
+        session.save()
+    else:
+        await redo(chat, entry.parent, resuming.branching(entry, found, index, choice, loaded))
+
+
+async def prompt(chat: Chat, _: str) -> None:
+    """For the selected reply, or else for the next one."""
+    from tokenglass.tui.room import next_request
+    from tokenglass.tui.screens.prompt import PromptView
+
+    session = chat.session
+    session.require_idle()
+    if session.settings.url:
+        raise InputError("the prompt is unavailable: an endpoint renders it itself")
+    request, title = next_request(session, chat.composer), "The next prompt"
+    if chat.transcript.selected:
+        request = replace(request, messages=session.conversation.messages(chat.message("assistant").parent))
+        title = "The prompt for this reply, with the present settings"
+    if not (preview := await session.runner.ask(lambda engine: engine.preview(request))):
+        raise InputError("the model is not loaded")
+    chat.app.push_screen(PromptView(session, title, preview))
+
+
+def why(chat: Chat, _: str) -> None:
+    from tokenglass.tui.screens.why import Why
+
+    chat.session.require_idle()
+    chat.app.push_screen(Why(chat.session, chat.message("assistant")))
+
+
+def doctor(chat: Chat, words: str) -> None:
+    from tokenglass.tui.screens.doctor import Doctor
+
+    chat.session.require_idle()
+    chat.app.push_screen(Doctor(chat.session, [word for word in words.split() if word != "quick"], "quick" in words))
+
+
+def log(chat: Chat, _: str) -> None:
+    from tokenglass.tui.screens.log import NativeLog
+
+    chat.app.push_screen(NativeLog(chat.session))

@@ -1,0 +1,166 @@
+"""Choosing the model and the settings."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tokenglass.configs.display import size
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.schema import SPECS, Spec, find
+from tokenglass.tui.session import Session
+
+if TYPE_CHECKING:
+    from tokenglass.tui.screens.chat import Chat
+
+_LEVELS = {"off": "Read nothing", "embeddings": "The input embeddings", "layers": "Also every layer; about 10% slower"}
+_TINY = (
+    "This is the starter model. It is tiny: quick, but often wrong. "
+    "For better answers, try /model ggml-org/Qwen3.5-0.8B-GGUF (under 1 GB), or Ctrl+L for more."
+)
+
+
+def spelt(value: Any) -> str:
+    """A setting's value as it would be typed."""
+    if isinstance(value, tuple) or "\n" in str(value):
+        return json.dumps(value, ensure_ascii=False) if value else "unset"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def parsed(spec: Spec, text: str) -> Any:
+    if text in ("", "default", "unset"):
+        return spec.default
+    if not spec.bounds and text[0] in '["':  # JSON gives several stop strings, or one with a newline
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+    return text
+
+
+def options(spec: Spec) -> tuple[str, ...]:
+    return ("true", "false") if spec.type is bool else spec.choices
+
+
+async def change(chat: Chat, text: str) -> None:
+    name, _, value = text.removeprefix("parameter ").replace("=", " ", "=" in text.split()[0]).partition(" ")
+    spec, session = find(name), chat.session
+    if not value.strip():
+        return show(chat, name)
+    if await session.configure(session.settings.changed({spec.name: parsed(spec, value.strip())})):
+        session.say(f"{spec.name} = {spelt(getattr(session.settings, spec.name))}")
+
+
+def names(_: str, session: Session) -> Iterator[tuple[str, str]]:
+    for name, value in session.settings.values().items():
+        yield name, f"{spelt(value)[:20]:<9} {SPECS[name].help}"
+
+
+def assignments(typed: str, session: Session) -> Iterator[tuple[str, str]]:
+    name, space, _ = typed.partition(" ")
+    if not space:
+        yield from ((f"{each} ", help) for each, help in names(typed, session))
+    elif name in SPECS:
+        yield from ((f"{name} {value}", "") for value in options(SPECS[name]))
+
+
+def show(chat: Chat, name: str) -> None:
+    session, loaded = chat.session, chat.session.runner.loaded
+    if name:
+        spec = find(name)
+        return session.say(
+            f"{spec.name} = {spelt(getattr(session.settings, spec.name))}\n{spec.help} Takes {spec.accepts}."
+        )
+    rows = []
+    if loaded:
+        facts = loaded.name, loaded.architecture, loaded.quantisation, loaded.size and size(loaded.size), loaded.build
+        rows += [" · ".join(fact for fact in facts if fact), loaded.source]
+    for group in ("Runtime", "Offload", "Sampling", "Prompt", "Recording"):
+        pairs = (f"{key}={spelt(value)[:60]}" for key, value in session.settings.values(group).items())
+        rows.append(f"{group}: {'  '.join(pairs)}")
+    session.say("\n".join(rows))
+
+
+async def form(chat: Chat, _: str) -> None:
+    from tokenglass.tui.screens.settings import SettingsForm
+
+    screen = SettingsForm(chat.session)
+    await chat.app.push_screen_wait(screen)
+    await chat.session.configure(chat.session.settings.changed(screen.changes))
+
+
+async def system(chat: Chat, text: str) -> None:
+    session = chat.session
+    if text:
+        await session.configure(session.settings.changed(system=None if text == "off" else text))
+    session.say(f"System prompt: {session.settings.system}" if session.settings.system else "No system prompt is set.")
+
+
+async def preset(chat: Chat, name: str) -> None:
+    from tokenglass.configs import loader
+
+    values = loader.read(loader.preset_file(name))
+    if await chat.session.configure(chat.session.settings.changed(values)):
+        chat.session.say(f"Preset {name}: " + "  ".join(f"{key}={spelt(value)}" for key, value in values.items()))
+
+
+def presets(typed: str, _: Session) -> Iterator[tuple[str, str]]:
+    from tokenglass.configs import loader
+
+    return ((name, "") for name in loader.presets())
+
+
+async def watch(chat: Chat, level: str) -> None:
+    session, order = chat.session, list(_LEVELS)
+    if not (loaded := session.runner.loaded) or loaded.remote:
+        raise InputError("only a loaded local model can be watched")
+    level = level or order[(order.index(loaded.watch) + 1) % len(order)]
+    if await session.configure(session.settings.changed(watch=level)):
+        chat.tell(f"Watching: {level}.")
+
+
+def levels(typed: str, _: Session) -> Iterator[tuple[str, str]]:
+    yield from _LEVELS.items()
+
+
+async def model(chat: Chat, name: str) -> None:
+    session = chat.session
+    session.require_idle()
+    url = session.settings.url if name else None
+    if not name:
+        from tokenglass.tui.screens.models import Models
+
+        choice = await chat.app.push_screen_wait(Models(session))
+        name = choice.spec if choice else ""
+    if name and await session.configure(session.settings.changed(model=name, url=url)):
+        _warn_if_tiny(session)
+
+
+async def reload(chat: Chat, _: str) -> None:
+    session = chat.session
+    session.require_idle()
+    if engine := session.runner.engine:
+        await session.runner.run(session.settings, lambda *_: engine.close())
+    await session.load()
+
+
+async def begin(chat: Chat, starter: bool) -> None:
+    """Load the model that was asked for, or else the last one; failing both, the starter or the user's pick."""
+    from tokenglass.engine.models.stores import STARTER
+
+    session = chat.session
+    if not (session.settings.model or session.settings.url):
+        known = session.conversation.model, await session.archive.attempt(lambda store: store.last_model())
+        present = (each for each in known if each and (os.path.exists(each) or not os.path.isabs(each)))
+        if not (name := next(present, STARTER if starter else None)):
+            return await model(chat, "")
+        session.settings = session.settings.changed(model=name)
+    if await session.load():
+        _warn_if_tiny(session)
+
+
+def _warn_if_tiny(session: Session) -> None:
+    if "SmolLM2-135M" in (session.settings.model or "") and not session.conversation.entries:
+        session.say(_TINY)

@@ -1,0 +1,133 @@
+"""Every command, once. Keys, completion, the palette and the help screen derive from this table."""
+
+import difflib
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from inspect import isawaitable
+from typing import TYPE_CHECKING
+
+from tokenglass.configs.errors import InputError
+from tokenglass.tui.actions import conversations, insight, messages, settings, view
+from tokenglass.tui.session import Session
+from tokenglass.tui.widgets.completions import Completion
+
+if TYPE_CHECKING:
+    from tokenglass.tui.screens.chat import Chat
+
+
+@dataclass(frozen=True)
+class Command:
+    usage: str  # the name, then any argument: in brackets if it may be left out
+    help: str
+    run: "Callable[[Chat, str], Awaitable[None] | None]"
+    key: str = ""  # works anywhere in the chat
+    letter: str = ""  # works on the selected message
+    values: Callable[[str, Session], Iterable[tuple[str, str]]] | None = None  # arguments to offer, with their help
+
+    @property
+    def name(self) -> str:
+        return self.usage.partition(" ")[0]
+
+    @property
+    def needs_argument(self) -> bool:
+        return self.usage.partition(" ")[2][:1].isupper()
+
+
+GROUPS = {
+    "Messages": (
+        Command("regen", "Write the reply again, as a new version", messages.regenerate, "ctrl+r", "r"),
+        Command("continue", "Let the reply go on from where it ended", messages.resume, letter="c"),
+        Command("edit", "Change your message, as a new version", messages.edit, letter="e"),
+        Command("prev", "Show the previous version of a message", messages.previous, letter="left,h"),
+        Command("next", "Show the next version of a message", messages.following, letter="right,l"),
+        Command("copy", "Copy the message", messages.copy, letter="y"),
+        Command("code [N]", "Copy a code block of the reply", messages.copy_code, letter="Y"),
+        Command("file PATH", "Attach a text file to your message", messages.attach, values=messages.files),
+        Command("editor", "Write your message in $EDITOR", messages.editor, "ctrl+g"),
+    ),
+    "Inside the model": (
+        Command("tokens", "Inspect the reply's tokens, and branch from one", insight.tokens, "ctrl+t", "t"),
+        Command("prompt", "Show the exact prompt", insight.prompt, letter="p"),
+        Command("why", "Explain the reply", insight.why, "f5", "w"),
+        Command("doctor [quick|ID…]", "Check this model with these settings", insight.doctor),
+        Command("diagnostics", "Show or hide the decode buffers and embedding path", view.diagnostics, "f3"),
+        Command("watch [LEVEL]", "Choose what is read from the graph", settings.watch, "f6", values=settings.levels),
+        Command("log", "Show llama.cpp's log", insight.log),
+    ),
+    "Model and settings": (
+        Command("model [MODEL]", "Switch model", settings.model, "ctrl+l"),
+        Command("set NAME VALUE", "Change a setting", settings.change, values=settings.assignments),
+        Command("show [NAME]", "Show the model and the settings", settings.show, values=settings.names),
+        Command("settings", "Open the settings form", settings.form, "f4"),
+        Command("system [TEXT|off]", "Show or set the system prompt", settings.system),
+        Command("preset NAME", "Use a preset", settings.preset, values=settings.presets),
+        Command("reload", "Start the engine again", settings.reload),
+    ),
+    "Conversations": (
+        Command("clear", "Start a new conversation with an empty cache", conversations.clear, "ctrl+n"),
+        Command("open [WORDS]", "Search, resume, rename and delete conversations", conversations.browse, "ctrl+o"),
+        Command("rename TITLE", "Name this conversation", conversations.rename),
+        Command("export [FILE]", "Write it as Markdown, or as messages to a .json file", conversations.export),
+    ),
+    "View": (
+        Command("panels", "Show or hide the panels", view.panels, "f2"),
+        Command("raw", "Switch between Markdown and the raw text", view.raw, letter="m"),
+        Command("fold", "Unfold or fold reasoning, or a long message", view.fold, letter="space"),
+        Command("theme", "Switch between dark and light", view.theme),
+        Command("help", "List the keys and commands", view.show_help, "f1", "question_mark"),
+        Command("bye", "Quit", view.leave, "ctrl+q"),
+    ),
+}
+TABLE = [command for group in GROUPS.values() for command in group]
+BY_NAME = {command.name: command for command in TABLE}
+_ALIASES = {"quit": "bye", "exit": "bye", "new": "clear", "resume": "open", "retry": "regen"}
+_FORM = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
+
+
+def key_label(key: str) -> str:
+    key = key.partition(",")[0]
+    return {"left": "←", "right": "→", "question_mark": "?"}.get(key, key.title() if len(key) > 1 else key)
+
+
+def is_command(text: str) -> bool:
+    return _FORM.fullmatch(text) is not None
+
+
+def named(text: str) -> Command | None:
+    match = _FORM.fullmatch(text)
+    return BY_NAME.get(_ALIASES.get(match[1], match[1])) if match else None
+
+
+def is_partial(text: str) -> bool:
+    """Whether a completion leaves more to type."""
+    return text.endswith((" ", "/"))
+
+
+def complete(text: str, session: Session) -> list[Completion]:
+    if not (match := _FORM.fullmatch(text)) or "\n" in text:
+        return []
+    if match[2] is None:
+        found = [command for command in TABLE if command.name.startswith(match[1])]
+        return [Completion(f"/{c.name}{' ' * c.needs_argument}", f"/{c.usage}", c.help) for c in found]
+    if not (command := named(text)) or not command.values:
+        return []
+    values = command.values(match[2], session)
+    return [Completion(f"/{command.name} {v}", v.strip(), help) for v, help in values if v.startswith(match[2])]
+
+
+async def execute(chat: "Chat", text: str) -> None:
+    word, *rest = text.split(maxsplit=1)
+    if not (command := named(text)):
+        close = difflib.get_close_matches(word[1:], BY_NAME, 1)
+        advice = f"did you mean /{close[0]}?" if close else "F1 lists them, and // starts a message with a slash"
+        raise InputError(f"there is no command {word}; {advice}")
+    if command.needs_argument and not rest:
+        chat.write(f"{word} ")
+        return
+    if rest and command.usage == command.name:
+        raise InputError(f"{word} takes nothing after it")
+    chat.composer.accept()
+    chat.write()
+    if isawaitable(result := command.run(chat, "".join(rest).strip())):
+        await result

@@ -1,0 +1,129 @@
+"""How one message looks in the transcript."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tokenglass.engine import reasoning
+from tokenglass.engine.conversations import Entry
+from tokenglass.tui.lines import Line, Part, counted, duration, hang, line, wrap
+from tokenglass.tui.session import sentence
+from tokenglass.tui.theme import Ink
+
+if TYPE_CHECKING:
+    from tokenglass.tui.markdown import Markdown
+
+_FOLD_LINES, _FOLD_CHARACTERS = 14, 4000  # a longer message of the user's is folded
+_ENDINGS = {
+    "length": "reached the token limit · /continue",
+    "context": "the context is full",
+    "loop": "stopped: it was looping",
+    "cancelled": "stopped · /continue",
+    None: "interrupted · /continue",
+}
+
+
+class Look(NamedTuple):
+    raw: bool
+    unfolded: bool
+    live: bool
+    version: tuple[int, int]  # which of how many
+
+
+class MessageLines:
+    def __init__(self, entry: Entry, width: int, ink: Ink) -> None:
+        self._entry, self._width, self._ink = entry, width, ink
+        self._markdown: Markdown | None = None
+        self._drawn: object = None
+        self._rows: list[Line] = []
+
+    def rows(self, look: Look) -> list[Line]:
+        entry = self._entry
+        if (state := (look, entry.content, entry.details)) != self._drawn:
+            body = self._reply(look) if entry.role == "assistant" else self._typed(look)
+            self._drawn, self._rows = state, [self._heading(look), *body]
+        return self._rows
+
+    def _heading(self, look: Look) -> Line:
+        entry, ink = self._entry, self._ink
+        if entry.role == "assistant":
+            name = entry.details.get("model") or "Assistant", ink.title
+        else:
+            name = "You" if entry.role == "user" else entry.role.title(), ink.user + ink.strong.without_color
+        return line(name, ("  ‹ {}/{} ›".format(*look.version) if look.version[1] > 1 else "", ink.muted))
+
+    def _typed(self, look: Look) -> Sequence[Line]:
+        text = self._entry.content
+        rows = self._plain(text if look.unfolded else text[:_FOLD_CHARACTERS])
+        if look.unfolded or (len(rows) <= _FOLD_LINES and len(text) <= _FOLD_CHARACTERS):
+            return rows
+        return [
+            *rows[: _FOLD_LINES - 4],
+            line((f"▸ {counted(len(text), 'character')} in all · /fold", self._ink.muted)),
+        ]
+
+    def _reply(self, look: Look) -> Iterator[Line]:
+        text, details, ink = self._entry.content, self._entry.details, self._ink
+        findings, shift = details.get("findings", []), len(details.get("opener", ""))
+        if look.raw or findings:  # a finding's span counts the characters as they were written
+            yield from self._plain(text, [(each["start"] + shift, each["end"] + shift) for each in findings])
+        else:
+            thought, answer, thinking = reasoning.split(text)
+            if thought or thinking:
+                yield from self._reasoning(
+                    thought, look.unfolded or (thinking and not look.live), thinking and look.live
+                )
+            if answer:
+                from tokenglass.tui.markdown import Markdown
+
+                self._markdown = self._markdown or Markdown(self._width, ink)
+                yield from self._markdown.render(answer, look.live)
+        for each in findings:
+            parts = (f"{each['kind']}  ", ink.bad), each["message"], (f" {each['cause']} {each['advice']}", ink.muted)
+            yield from hang(line(("▲ ", ink.bad)), wrap(self._width - 2, *parts))
+        for notice in details.get("notices", []):
+            yield from note_lines(notice, False, self._width, ink)
+        if error := details.get("error"):
+            yield from note_lines(f"{sentence(error)} Ctrl+R tries again.", True, self._width, ink)
+        if not look.live and details:
+            yield from wrap(self._width, *_figures(details, ink))
+
+    def _reasoning(self, thought: str, unfolded: bool, thinking: bool) -> Iterator[Line]:
+        ink = self._ink
+        title = f"{'▾' if unfolded else '▸'} {'Thinking' if thinking else 'Reasoning'}"
+        yield line((title, ink.keyword), (f" · {counted(len(thought.split()), 'word')}", ink.muted))
+        paragraphs = thought.split("\n") if unfolded else thought.split("\n")[-3:] if thinking else []
+        rows = [row for each in paragraphs for row in wrap(self._width - 2, (each, ink.muted))]
+        yield from (line(("│ ", ink.faint)) + row for row in (rows if unfolded else rows[-3:]))
+        yield ()
+
+    def _plain(self, text: str, marks: Sequence[tuple[int, int]] = ()) -> list[Line]:
+        rows: list[Line] = []
+        at = 0
+        for source in text.split("\n") if text else ():
+            cuts = sorted(
+                {0, len(source), *(edge - at for mark in marks for edge in mark if 0 < edge - at < len(source))}
+            )
+            parts: list[Part] = []
+            for start, end in zip(cuts, cuts[1:], strict=False):
+                marked = any(low <= at + start < high for low, high in marks)
+                parts.append((source[start:end], self._ink.fault) if marked else source[start:end])
+            rows += wrap(self._width, *parts)
+            at += len(source) + 1
+        return rows
+
+
+def note_lines(text: str, error: bool, width: int, ink: Ink) -> list[Line]:
+    style = ink.bad if error else ink.muted
+    return hang(line(("✗ " if error else "· ", style)), wrap(width - 2, (text, style)))
+
+
+def _figures(details: dict[str, Any], ink: Ink) -> list[Part]:
+    shown = []
+    if (count := details.get("usage", {}).get("completion_tokens")) is not None:
+        shown.append(counted(count, "token"))
+    if (speed := details.get("tokens_per_second")) is not None:
+        shown.append(f"{speed:.1f} tok/s")
+    if details.get("ttft_ms") is not None:
+        shown.append(f"first in {duration(details['ttft_ms'])}")
+    ending = "" if details.get("error") else _ENDINGS.get(details.get("finish_reason"), "")
+    return [(" · ".join(shown) + " · " * bool(shown and ending), ink.muted), (ending, ink.warn)]

@@ -1,0 +1,41 @@
+"""The input's token count against the room left in the context."""
+
+from textual.content import Content
+
+from tokenglass.configs.errors import InputError
+from tokenglass.engine import Engine, Message, Request
+from tokenglass.tui import commands
+from tokenglass.tui.lines import counted
+from tokenglass.tui.session import Session
+from tokenglass.tui.widgets.composer import Composer
+
+
+def next_request(session: Session, composer: Composer) -> Request:
+    """What Enter would send now."""
+    parent = composer.editing.parent if composer.editing else session.conversation.head
+    text = "" if commands.is_command(composer.text) else composer.message
+    return Request([*session.conversation.messages(parent), Message("user", text)], session.settings)
+
+
+async def room(session: Session, composer: Composer) -> Content | None:
+    """None while only a busy engine, or an endpoint, could count."""
+    if not (loaded := session.runner.loaded):
+        return None
+
+    def measure(engine: Engine) -> Content:
+        text = request.messages[-1].content
+        tokens = counted(engine.count(text), "token") + " · " if text else ""
+        try:
+            preview = engine.preview(request)
+        except InputError as error:
+            if "the context holds" not in str(error):
+                raise
+            return Content.styled(f"{tokens}too long for the context of {loaded.context:,}", "$error")
+        left = f"{tokens}{preview.capacity - preview.tokens:,} left"
+        return Content(f"{left} · without the oldest {preview.dropped}" if preview.dropped else left)
+
+    try:
+        request = next_request(session, composer)
+        return await session.runner.ask(measure)
+    except InputError:  # sending will say what is wrong
+        return None

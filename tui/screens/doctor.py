@@ -1,0 +1,42 @@
+"""The doctor's checks, as they finish."""
+
+from collections import Counter
+
+from textual.binding import Binding
+
+from tokenglass.diagnostics.doctor import report, runner
+from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.engine import Backend
+from tokenglass.engine.base import Listener
+from tokenglass.tui.lines import Line, line, rendered
+from tokenglass.tui.screens.inquiry import Inquiry
+from tokenglass.tui.session import Session
+
+
+class Doctor(Inquiry):
+    BINDINGS = [Binding("y", "copy")]
+    KEYS = ("↑↓", "scroll"), ("y", "copy as Markdown"), ("Esc", "stop, or back")
+    heading = "Doctor"
+    follow = True
+
+    def __init__(self, session: Session, only: list[str], quick: bool) -> None:
+        super().__init__(session)
+        self._only, self._quick = only, quick
+        self._results: list[Result] = []
+
+    def subheading(self) -> Line:
+        ink, counts = self.ink, Counter(result.status for result in list(self._results))
+        styles = {"fail": ink.bad, "warn": ink.warn, "pass": ink.good, "skip": ink.muted}
+        return line(*((f"{count} {status}  ", styles[status]) for status, count in sorted(counts.items())))
+
+    def work(self, backend: Backend, listener: Listener) -> None:
+        for result in runner.examine(backend, backend.settings, only=self._only, quick=self._quick, listener=listener):
+            self._results.append(result)
+            self.call_later(self.redraw)
+
+    def report(self, width: int) -> list[Line]:
+        return rendered(report.table(list(self._results)), width) if self._results else []
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(report.markdown(list(self._results), self.session.settings))
+        self.notify("Copied the report.")

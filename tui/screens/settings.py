@@ -1,0 +1,66 @@
+"""The settings form, generated from the schema. Its changes take effect together, when it closes."""
+
+from typing import Any
+
+from textual.binding import Binding
+
+from tokenglass.configs import loader
+from tokenglass.configs.display import one_line
+from tokenglass.configs.schema import SPECS, Settings, Spec
+from tokenglass.tui.actions.settings import options, parsed, spelt
+from tokenglass.tui.lines import Line, fit, line, spread
+from tokenglass.tui.screens.dialogs import Picker
+from tokenglass.tui.session import Session
+
+_FIRST = ("Sampling", "Prompt")  # the ones that change most often
+
+
+class SettingsForm(Picker[Spec]):
+    BINDINGS = [
+        Binding("ctrl+d", "save_default", priority=True),
+        Binding("ctrl+r", "save_preset"),
+        Binding("f4", "dismiss"),
+    ]
+    KEYS = ("Enter", "change"), ("Ctrl+D", "save as default"), ("Ctrl+R", "save as preset"), ("Esc", "apply")
+    heading = "Settings"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.changes: dict[str, Any] = {}
+
+    @property
+    def settings(self) -> Settings:
+        return self.session.settings.changed(self.changes)
+
+    async def find(self, words: str) -> list[Spec]:
+        self._values, wanted = self.settings.values(), words.lower()
+        specs = [s for s in SPECS.values() if wanted in f"{s.name} {' '.join(s.flags)} {s.group} {s.help}".lower()]
+        return sorted(specs, key=lambda spec: (wanted not in spec.name, spec.group not in _FIRST))
+
+    def label(self, item: Spec, width: int) -> Line:
+        ink, value = self.ink, self._values[item.name]
+        style = ink.muted if value == item.default else ink.accent
+        return spread(fit(line(item.name), 21) + line((spelt(value), style)), line((item.group, ink.muted)), width)
+
+    def describe(self, item: Spec) -> str:
+        return item.help
+
+    async def choose(self, item: Spec) -> None:
+        now, choices = spelt(self._values[item.name]), options(item)
+        help = f"{item.help} Takes {item.accepts}; empty restores the default."
+        text = choices[(choices.index(now) + 1) % len(choices)] if choices else await self.ask(item.name, now, help)
+        if text is not None and text != now:
+            self.changes[item.name] = item.check(parsed(item, text))
+
+    def action_save_default(self) -> None:
+        async def save() -> None:
+            self.notify(one_line(f"Saved to {loader.save_default(self.settings)}"), markup=False)
+
+        self.attempt(save())
+
+    def action_save_preset(self) -> None:
+        async def save() -> None:
+            if name := await self.ask("Preset name", help="A preset keeps the sampling and prompt settings."):
+                self.notify(one_line(f"Saved to {loader.save_preset(name, self.settings)}"), markup=False)
+
+        self.attempt(save())

@@ -1,0 +1,188 @@
+"""The state of a chat and what can be done to it. Widgets only read this, when `changed` tells them to."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs.schema import Settings
+from tokenglass.engine import Backend, Message, Request
+from tokenglass.engine.conversations import Conversation, Entry, lasting_model
+from tokenglass.engine.events import Event, Notice, Token
+from tokenglass.engine.process import Interrupted
+from tokenglass.tui.archive import Archive
+from tokenglass.tui.resuming import Start
+from tokenglass.tui.runner import Runner
+
+if TYPE_CHECKING:
+    from tokenglass.diagnostics.recording import Recording
+
+_SAVE_EVERY = 1.0  # seconds, while a reply streams
+
+
+@dataclass(eq=False)
+class Note:
+    """Something said to the user in the transcript. It is neither saved nor sent."""
+
+    text: str
+    after: str | None  # a message's id
+    error: bool = False
+
+
+class Session:
+    def __init__(
+        self, settings: Settings, connect: Callable[[Settings], Backend], conversation: Conversation | None = None
+    ) -> None:
+        self.changed: Callable[[], None] = lambda: None
+        self.settings, self.conversation = settings, conversation or Conversation()
+        self.runner = Runner(connect, lambda: self.changed())
+        self.archive = Archive(lambda text: self.say(text, error=True))
+        self.notes: list[Note] = []
+        self.live: Entry | None = None  # the reply being written
+        self.recording: Recording | None = None  # of the latest reply...
+        self.recorded: Entry | None = None  # ...which is this one
+        self._saved = 0.0
+
+    def say(self, text: str, error: bool = False) -> None:
+        self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]
+        self.changed()
+
+    def require_idle(self) -> None:
+        if self.live:
+            raise InputError("a reply is being written; Esc stops it")
+
+    async def load(self) -> bool:
+        notices: list[str] = []
+        settings, self.runner.loaded = self.settings, None
+        try:
+            self.runner.loaded = await self.runner.run(
+                settings,
+                lambda backend, listen: backend.load(listen),
+                lambda event: notices.append(event.text) if isinstance(event, Notice) else None,
+            )
+        except Interrupted:
+            self.say("Loading was stopped. The next message starts it again.")
+            return False
+        except (InputError, EngineError) as error:
+            self.say(sentence(error), error=True)
+            return False
+        for text in notices:
+            self.say(text)
+        self.changed()
+        if model := lasting_model(settings):
+            await self.archive.attempt(lambda store: store.remember_model(model))
+        return True
+
+    async def configure(self, settings: Settings) -> bool:
+        """Use other settings from the next reply on. If they need a load and it fails, the old ones come back."""
+        before, worked = self.settings, self.runner.loaded is not None
+        reload = _loading(before) != _loading(settings) and bool(settings.model or settings.url)
+        if reload:
+            self.require_idle()
+        self.settings = settings
+        self.changed()
+        if reload and not await self.load():
+            if worked and self.settings is settings:
+                self.settings = before
+                self.say("The earlier settings are back.")
+                await self.load()
+            return False
+        if settings.system != before.system:
+            self.save()
+        return True
+
+    async def open(self, conversation: Conversation) -> None:
+        """Turn to another conversation, with its system prompt and an empty cache."""
+        self.require_idle()
+        self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
+        if conversation.entries:
+            self.settings = self.settings.changed(system=conversation.system)
+        self.changed()
+        await self.runner.ask(lambda engine: engine.reset())
+
+    def save(self, *changed: Entry) -> None:
+        self._saved = time.monotonic()
+        self.conversation.use(self.settings)
+        self.archive.save(self.conversation, *changed)
+
+    async def reply(self, parent: str | None, start: Start | None = None, question: Message | None = None) -> bool:
+        """Write a reply, after adding `question`. False if it was refused, which leaves the conversation as it was."""
+        from tokenglass.diagnostics.recorder import record
+        from tokenglass.diagnostics.recording import Recording
+
+        self.require_idle()
+        conversation, start, loop = self.conversation, start or Start(), asyncio.get_running_loop()
+        head, added = conversation.head, list[Entry]()
+        if question:
+            added.append(conversation.add(Entry(question.role, question.content, parent)))
+            parent = conversation.head
+        request = Request(conversation.messages(parent), self.settings, start.text, start.ids)
+        entry = conversation.add(Entry("assistant", start.shown, parent, details={"starts": start.starts}))
+        recording = Recording(request=request)
+        self.live, self.recorded, self.recording = entry, entry, recording
+        self.save()
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Token) and len(recording.tokens) == 1:  # the first token waits for no timer
+                loop.call_soon_threadsafe(self.sync)
+                loop.call_soon_threadsafe(self.changed)
+
+        try:
+            await self.runner.run(request.settings, lambda backend, heard: record(backend, recording, heard), listen)
+        except Interrupted:
+            pass
+        except (InputError, EngineError) as error:
+            recording.error = str(error)
+            if isinstance(error, InputError) and not recording.prompt:
+                self.live = self.recorded = self.recording = None
+                await self._retract([entry, *added], head)
+                self.say(sentence(error), error=True)
+                return False
+        finally:
+            self._finish(start)
+        return True
+
+    async def _retract(self, entries: Sequence[Entry], head: str | None) -> None:
+        for entry in entries:
+            self.conversation.remove(entry)
+        self.conversation.head = head
+        self.save()
+        await self.archive.attempt(lambda store: store.retract(*entries))
+
+    def sync(self) -> None:
+        """Bring the live reply up to date with what the backend's thread has recorded."""
+        if self.live and (recording := self.recording):
+            findings, trace = [dict(vars(each)) for each in recording.findings], recording.trace
+            self.live.take(recording, recording.request.settings, findings=findings, trace=trace and str(trace))
+            if time.monotonic() - self._saved >= _SAVE_EVERY:
+                self.save(self.live)
+
+    def _finish(self, start: Start) -> None:
+        self.sync()
+        if self.live and (recording := self.recording):
+            entry, self.live = self.live, None
+            entry.details = {**entry.details, "finish_reason": recording.finish_reason or "cancelled"}
+            entry.tokens = start.inherited(recording) + recording.tokens
+            self.save(entry)
+            self.changed()
+
+    def close(self) -> list[Conversation]:
+        """Returns the conversations that could not be saved."""
+        self.changed = lambda: None
+        self.runner.close()
+        return self.archive.close()
+
+
+def _loading(settings: Settings) -> dict[str, object]:
+    """The settings that decide what is loaded."""
+    return {**settings.values("Model", "Runtime", "Offload"), "watch": settings.watch, "draft": None}
+
+
+def sentence(error: object) -> str:
+    """An error's text, to stand alone. Names of settings and files keep their case."""
+    text = str(error)
+    word = text.partition(" ")[0]
+    plain = word.isalpha() and not text.startswith(f"{word} (")
+    return (text[0].upper() + text[1:] if plain else text) + "." * (text[-1:] not in ".?!")

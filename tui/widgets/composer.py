@@ -1,0 +1,92 @@
+"""Where the user types: history, folded pastes and the keys that send."""
+
+import re
+from dataclasses import dataclass
+
+from textual import events
+from textual.binding import Binding
+from textual.message import Message
+from textual.widgets import TextArea
+
+from tokenglass.configs.display import one_line, visible
+from tokenglass.engine.conversations import Entry
+from tokenglass.tui.lines import counted
+
+_LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
+
+
+class Composer(TextArea):
+    BINDINGS = [Binding("ctrl+j,shift+enter,alt+enter", "newline")]
+
+    @dataclass
+    class Submitted(Message):
+        text: str
+
+    def __init__(self) -> None:
+        super().__init__(placeholder="Write a message, or / for commands", highlight_cursor_line=False)
+        self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
+        self.editing: Entry | None = None  # the message of which this is a new version
+        self.sent: list[str] = []
+        self._back, self._draft = 0, ""  # how far back in the history, and what was typed before going there
+        self._folded: dict[str, str] = {}
+
+    @property
+    def message(self) -> str:
+        """The text, with what its labels stand for."""
+        return re.sub(r"⟦[^⟦⟧]*⟧", lambda label: self._folded.get(label[0], label[0]), self.text)
+
+    @property
+    def browsing(self) -> bool:
+        return self._back > 0 and self.text == visible(self.sent[-self._back])
+
+    def fold(self, text: str, name: str) -> str:
+        """A short label that stands for a text until it is sent."""
+        name = re.sub("[⟦⟧]", "", one_line(name))
+        label = f"⟦{len(self._folded) + 1}: {name}, {counted(len(text.splitlines()), 'line')}⟧"
+        self._folded[label] = text
+        return label
+
+    def _typable(self, text: str, name: str) -> str:
+        """The editor is slow on a large text, and would send control characters straight to the terminal."""
+        large = len(text) > _LARGE_CHARACTERS or text.count("\n") > _LARGE_LINES
+        return self.fold(text, name) if large or visible(text) != text else text
+
+    def put(self, text: str) -> None:
+        self.text = self._typable(text, "text")
+        self.move_cursor(self.document.end)
+
+    def action_newline(self) -> None:
+        self.replace("\n", *self.selection, maintain_selection_offset=False)
+
+    async def _on_key(self, event: events.Key) -> None:
+        if event.key == "enter":
+            event.stop().prevent_default()
+            self.post_message(self.Submitted(self.message))
+
+    async def _on_paste(self, event: events.Paste) -> None:
+        event.stop().prevent_default()
+        text = self._typable(re.sub("\r\n?", "\n", event.text), "pasted")
+        self.replace(text, *self.selection, maintain_selection_offset=False)
+
+    def accept(self) -> None:
+        """The text was taken: remember it and start afresh."""
+        if self.sent[-1:] != [self.text]:
+            self.sent.append(self.text)
+        self.text, self._back, self.editing = "", 0, None
+
+    def action_cursor_up(self, select: bool = False) -> None:
+        if select or not self.navigator.is_first_wrapped_line(self.cursor_location):
+            super().action_cursor_up(select)
+        elif self._back < len(self.sent):
+            self._draft = self._draft if self._back else self.message
+            self._recall(1)
+
+    def action_cursor_down(self, select: bool = False) -> None:
+        if select or not self._back or not self.navigator.is_last_wrapped_line(self.cursor_location):
+            super().action_cursor_down(select)
+        else:
+            self._recall(-1)
+
+    def _recall(self, step: int) -> None:
+        self._back += step
+        self.put(self.sent[-self._back] if self._back else self._draft)
