@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import zip_longest
 from typing import Literal
 
 from tokenglass.configs.display import one_line
@@ -60,7 +60,7 @@ def difference(first: Answer, second: Answer) -> Difference:
     """Why two greedy replies to one prompt part, according to the logprobs where they do."""
     if first.whole.strip() == second.whole.strip():
         return "none"
-    at = len(commonprefix([first.whole, second.whole]))
+    at = next(index for index, (a, b) in enumerate(zip_longest(first.whole, second.whole)) if a != b)
     found: Difference = "unknown"
     for own, other in ((first, second), (second, first)):
         token, start = _token_at(own, at)
@@ -68,7 +68,8 @@ def difference(first: Answer, second: Answer) -> Difference:
             continue
         rest = other.whole[start:]
         rivals = [a for a in token.top if a.text != token.text and a.logprob != token.logprob]
-        taken = [a for a in rivals if (rest.startswith(a.text) if a.text else not rest)]
+        nameless = not rest[:2].isascii() or not rest  # servers spell end tokens and lone bytes in their own ways
+        taken = [a for a in rivals if nameless or (a.text and rest.startswith(a.text))]
         if any(abs(a.logprob - token.logprob) < TIE for a in taken):
             return "tie"
         if max(a.logprob for a in token.top) - token.logprob > TIE:

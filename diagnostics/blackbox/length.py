@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokenglass.configs.errors import EngineError
 from tokenglass.diagnostics.blackbox import prompts, reference
 from tokenglass.diagnostics.blackbox.answers import Answer, quote
-from tokenglass.diagnostics.blackbox.probe import Inconclusive, Probe
+from tokenglass.diagnostics.blackbox.probe import UNSURE, Inconclusive, Probe
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
@@ -117,8 +117,7 @@ def _bisect(probe: Probe, answers: dict[int, Answer]) -> Result:
     elif _degenerate(_ask(probe, good * 9 // 10, 1)) or not _degenerate(
         _ask(probe, min(longest + 8, bad * 11 // 10), 1)
     ):
-        advice = "This may be the model. --reference MODEL.gguf tells which."
-        return Result("warn", f"{summary}; another text does not break at that length.", evidence, advice)
+        return Result("warn", f"{summary}; another text does not break at that length.", evidence, UNSURE)
     advice = "Suspect the server's long prefills: try a smaller micro-batch, no flash attention, or its CPU backend."
     return Result("fail", f"{summary}.", evidence, advice)
 

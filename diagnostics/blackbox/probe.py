@@ -12,7 +12,7 @@ from tokenglass.diagnostics.blackbox.answers import Answer
 from tokenglass.diagnostics.blackbox.prompts import user
 from tokenglass.engine import reasoning
 from tokenglass.engine.base import Listener
-from tokenglass.engine.events import Progress
+from tokenglass.engine.events import Event, Progress
 from tokenglass.engine.local import Engine
 from tokenglass.engine.process import Interrupted
 from tokenglass.engine.remote.chunks import Assembler
@@ -23,6 +23,7 @@ from tokenglass.engine.request import Message, Request
 
 T = TypeVar("T")
 WAITS = (1.0, 2.0, 4.0)  # seconds before each new try at a server that is busy
+UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."
 _REASONING_ROOM = 768
 _EMBEDS_ONLY = re.compile("logits|embedding|not support", re.IGNORECASE)
 
@@ -47,6 +48,10 @@ class Probe:
     def proceed(self) -> None:
         if self.endpoint.cancels != self._cancels:
             raise Interrupted
+
+    def relay(self, event: Event) -> None:
+        self.proceed()
+        self.listener(event)
 
     def tell(self, detail: str) -> None:
         self.listener(Progress(f"{self.progress.label}: {detail}", self.progress.done, self.progress.total))

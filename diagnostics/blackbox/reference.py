@@ -55,13 +55,13 @@ def check(probe: Probe) -> Result:
         scored, theirs = score(probe, answer), answer.reply.prompt_tokens
         gaps += scored.gaps
         if found := scored.implausible:
-            summary = f"Token {found['index']} of {quote(answer.whole)} is implausible: {quote(found['token'])}"
+            summary = f"Token {found['first_token']} of {quote(answer.whole)} is implausible: {quote(found['token'])}"
             summary += f" where the reference expects {quote(found['expected'])}."
             evidence = {"prompt": answer.messages[-1].content[:200], "reply": answer.whole, **found}
             evidence |= {"prompt_tokens": theirs, "reference_prompt_tokens": scored.prompt_tokens}
             other = theirs and theirs != scored.prompt_tokens
             advice = f"The server's prompt has {theirs} tokens, not {scored.prompt_tokens}: compare the templates."
-            return Result("fail", summary, {**evidence, "first_token": found["index"]}, advice if other else _ADVICE)
+            return Result("fail", summary, evidence, advice if other else _ADVICE)
     evidence = {"tokens": len(gaps), "mean_nats_behind": round(fmean(gaps or [0]), 3)}
     if fmean(gaps or [0]) > _DRIFT:
         return Result("warn", "No token is implausible, but many are not the reference's choice.", evidence, _ADVICE)

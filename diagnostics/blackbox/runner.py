@@ -39,6 +39,7 @@ CHECKS: dict[str, Check] = {
     "length.truncation": length.truncation,
     "embedding.batch": embedding.batch,
     "embedding.long_input": embedding.long_input,
+    "state.lasting": state.lasting,
 }
 
 
@@ -59,7 +60,7 @@ def examine(
         probe = Probe(endpoint, settings, quick, listener)
         if reference:
             probe.reference = stack.enter_context(referee.engine(reference, settings))
-            probe.reference.load(lambda event: (probe.proceed(), listener(event)))
+            probe.reference.load(probe.relay)
         for done, name in enumerate(ids):
             probe.proceed()
             probe.progress, began = Progress(name, done, len(ids)), time.perf_counter()

@@ -1,6 +1,7 @@
 """Checks that the server honours sampling settings."""
 
 from collections import Counter
+from itertools import combinations
 from typing import Any
 
 from tokenglass.diagnostics.blackbox import prompts
@@ -19,17 +20,21 @@ def _warm(probe: Probe, prompt: str) -> None:
 
 
 def greedy(probe: Probe) -> Result:
+    def draw(value: int) -> Answer:
+        return probe.ask(prompts.STORY, max_tokens=16, seed=value, top_k=0, top_p=1, min_p=0)
+
     _warm(probe, prompts.STORY)
-    first, second = (probe.ask(prompts.STORY, max_tokens=16, seed=seed) for seed in (1, 2))
-    if difference(first, second) != "none":
-        answers = [first, second, *(probe.ask(prompts.STORY, max_tokens=16, seed=seed) for seed in (3, 4))]
-        texts = [answer.whole for answer in answers]
-        reasons = {difference(first, answer) for answer in answers}
-        if "sampled" in reasons or ("tie" not in reasons and len({text[:30] for text in texts}) == len(texts)):
-            return Result("fail", "At temperature 0, replies change with the seed.", {"replies": texts}, _PASS_IT_ON)
-        if "tie" not in reasons:
-            raise Inconclusive("Greedy replies vary, but nothing shows that sampling is the cause.")
-    return Result("pass", "At temperature 0, the seed makes no difference.")
+    answers = [draw(1), draw(2)]
+    if difference(*answers) == "none":
+        return Result("pass", "At temperature 0, the seed makes no difference.")
+    answers += [draw(3), draw(4)]
+    reasons = {difference(*pair) for pair in combinations(answers, 2)}
+    texts = [answer.whole for answer in answers]
+    if ("sampled" in reasons and len(set(texts)) > 2) or len({text[:30] for text in texts}) == len(texts):
+        return Result("fail", "At temperature 0, replies change with the seed.", {"replies": texts}, _PASS_IT_ON)
+    if reasons <= {"none", "tie"}:
+        return Result("pass", "At temperature 0, replies differ only at near ties.", {"replies": texts})
+    raise Inconclusive("Greedy replies vary, but nothing shows that sampling is the cause.")
 
 
 def seed(probe: Probe) -> Result:

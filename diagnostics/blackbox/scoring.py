@@ -1,11 +1,55 @@
 """The worker's job of following another runtime's reply under a local model."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tokenglass.configs.errors import EngineError
 from tokenglass.engine.host import Host
+from tokenglass.engine.native.graph import Floats
+from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.request import Request
+
+_LABEL = "Scoring under the reference"
+
+
+@dataclass
+class _Place:
+    """A position in the reply, and the reference's opinion there."""
+
+    vocab: Vocab
+    index: int
+    before: bytes
+    rest: bytes
+    behind: Floats  # each token's nats behind the likeliest
+
+    def piece(self, token: int) -> bytes:
+        """Servers trim the start of a reply."""
+        piece = self.vocab.bytes_of(token)
+        return piece if self.before or self.rest[:1].isspace() else piece.lstrip()
+
+    def longest(self, tokens: Iterable[int]) -> int | None:
+        """The token that spells most of what comes next."""
+        fitting = [token for token in map(int, tokens) if self._fits(token)]
+        return max(fitting, key=lambda t: (min(len(self.piece(t)), len(self.rest)), -self.behind[t]), default=None)
+
+    def _fits(self, token: int) -> bool:
+        piece = self.piece(token)
+        if not self.rest:  # they trim its end too
+            return self.vocab.ends_turn(token) or piece.isspace()
+        trimmed = not piece and self.index == 0 and self.behind[token] == 0 and not self.vocab.ends_turn(token)
+        return trimmed or (bool(piece) and (self.rest.startswith(piece) or piece.startswith(self.rest)))
+
+    def describe(self, token: int | None) -> dict[str, Any]:
+        return {
+            "first_token": self.index,
+            "offset": len(self.before.decode(errors="ignore")),
+            "token": (self.rest[:4] if token is None else self.vocab.bytes_of(token)).decode(errors="replace"),
+            "expected": self.vocab.bytes_of(int(self.behind.argmin())).decode(errors="replace"),
+            "nats_behind": None if token is None else round(float(self.behind[token]), 2),
+        }
 
 
 def follow(host: Host, request: Request, text: str, ended: bool, limit: float) -> dict[str, Any]:
@@ -18,45 +62,31 @@ def follow(host: Host, request: Request, text: str, ended: bool, limit: float) -
     ids = chat.prompter.fit(request.messages, request.settings, context.size).ids
     context.reset()
     for at in range(0, len(ids), context.batch):
-        host.progress("Scoring under the reference", at, len(ids))
+        host.progress(_LABEL, at, len(ids))
         context.decode(ids[at : at + context.batch])
     data, done, gaps = text.encode(), 0, list[float]()
-
-    def fits(token: int) -> bool:
-        piece = vocab.bytes_of(token)
-        if vocab.ends_turn(token):
-            return not data[done:].strip()
-        if not done and piece.strip():  # servers trim the start of a reply
-            piece = piece if data[:1].isspace() else piece.lstrip()
-        return bool(piece) and (data.startswith(piece, done) or (done < len(data) and piece.startswith(data[done:])))
-
+    found = last = None
     while (done < len(data) or ended) and len(context.tokens) < context.size:
-        host.progress("Scoring under the reference", len(ids), len(ids))
+        host.progress(_LABEL, len(ids), len(ids))
         logits = context.logits()
-        behind = logits.max() - logits
-        fitting = [token for token in map(int, np.flatnonzero(behind <= limit)) if fits(token)]
-        if not fitting and not done and not gaps and vocab.bytes_of(best := int(logits.argmax())).isspace():
-            gaps.append(0.0)
-            context.decode([best])
-            continue
-        if not fitting and not data[done:].strip() and data[done:]:
-            done = len(data)
-            continue
-        choices = fitting or [token for token in range(vocab.size) if fits(token)]
-        token = max(choices, key=lambda each: (len(vocab.bytes_of(each)), -behind[each]), default=None)
-        if token is None or not fitting:
-            found = {
-                "index": len(gaps),
-                "offset": len(data[:done].decode(errors="ignore")),
-                "token": (data[done : done + 4] if token is None else vocab.bytes_of(token)).decode(errors="replace"),
-                "expected": vocab.bytes_of(int(logits.argmax())).decode(errors="replace"),
-                "nats_behind": None if token is None else round(float(behind[token]), 2),
-            }
-            return {"prompt_tokens": len(ids), "gaps": gaps, "implausible": found}
-        gaps.append(float(min(behind[fitting])))
-        if vocab.ends_turn(token):
+        if not np.isfinite(logits.max()):
+            raise EngineError("its logits are not finite")
+        place = _Place(vocab, len(gaps), data[:done], data[done:], logits.max() - logits)
+        if (token := place.longest(np.flatnonzero(place.behind <= limit))) is None:
+            found = _culprit(place, last)
             break
-        piece = vocab.bytes_of(token)
-        done += len(piece if data.startswith(piece, done) or done else piece.lstrip())
+        gaps.append(float(place.behind[token]))
+        if not place.rest:
+            break
+        done, last = done + len(place.piece(token)), place
         context.decode([token])
-    return {"prompt_tokens": len(ids), "gaps": gaps, "implausible": None}
+    return {"prompt_tokens": len(ids), "gaps": gaps, "implausible": found}
+
+
+def _culprit(place: _Place, last: _Place | None) -> dict[str, Any]:
+    """The last token taken, such as a lone space, may be only the start of the implausible one."""
+    every = range(place.vocab.size)
+    token = last.longest(every) if last else None
+    if last and token is not None and len(place.before) < len(last.before) + len(last.piece(token)) and place.rest:
+        return last.describe(token)
+    return place.describe(place.longest(every if place.rest else place.vocab.enders))

@@ -4,24 +4,34 @@ from difflib import SequenceMatcher
 
 from tokenglass.diagnostics.blackbox import prompts
 from tokenglass.diagnostics.blackbox.answers import Answer, difference, quote
-from tokenglass.diagnostics.blackbox.probe import Inconclusive, Probe
+from tokenglass.diagnostics.blackbox.probe import UNSURE, Inconclusive, Probe
 from tokenglass.diagnostics.doctor.result import Result
 
 _ADVICE = "Input or cache left from an earlier request reaches the model. Until it is fixed, reload for each request."
 _SENTENCE = "Seven purple kites flew over the quiet harbour while the baker counted her loaves."
 
 
+def _first(probe: Probe) -> list[Answer]:
+    return [probe.ask(prompts.CAPITAL), probe.ask(prompts.echo(_SENTENCE))]
+
+
 def repeat(probe: Probe) -> Result:
-    subjects = [prompts.user(prompts.CAPITAL), prompts.echo(_SENTENCE)]
-    first = [probe.ask(subject) for subject in subjects]
-    pairs: list[tuple[Answer, Answer]] = []
+    first, pairs = probe.shared(_first), list[tuple[Answer, Answer]]()
     for turn, other in enumerate((prompts.recall(64), prompts.STORY)[: 1 if probe.quick else None]):
         probe.ask(other, max_tokens=8, temperature=1)
         for before in first:
             if turn:
                 probe.endpoint.reset()
             pairs.append((before, probe.ask(before.messages)))
+    return _compare(pairs)
 
+
+def lasting(probe: Probe) -> Result:
+    """The first requests once more, after everything else, for state that only long or many requests spoil."""
+    return _compare([(before, probe.ask(before.messages)) for before in probe.shared(_first)])
+
+
+def _compare(pairs: list[tuple[Answer, Answer]]) -> Result:
     reasons = [difference(*pair) for pair in pairs]
     for (before, after), reason in zip(pairs, reasons, strict=True):
         if reason == "real" or (reason in ("unknown", "sampled") and _changed_in_kind(before, after)):
@@ -32,7 +42,7 @@ def repeat(probe: Probe) -> Result:
     for (before, after), reason in zip(pairs, reasons, strict=True):
         if reason == "unknown" and before.whole[:12] != after.whole[:12]:
             summary = "A greedy reply changed after other requests; without logprobs, a near tie cannot be ruled out."
-            return Result("warn", summary, _evidence(before, after), "--reference MODEL.gguf tells which it is.")
+            return Result("warn", summary, _evidence(before, after), UNSURE)
     same = reasons.count("none")
     rest = "" if same == len(pairs) else "; the rest part as a prompt cache can make them"
     summary = f"{same} of {len(pairs)} greedy replies were the same after other requests{rest}."
@@ -63,7 +73,11 @@ def isolation(probe: Probe) -> Result:
         return Result("pass", "No reply held another request's word.", {"on_topic": own, "requests": len(words)})
     text = answers[0].whole
     if len(text) > 16 and not answers[0].broken and all(answer.whole == text for answer in answers):
-        others = [probe.ask(prompt, max_tokens=16).whole for prompt in (prompts.COUNT, prompts.echo(_SENTENCE))]
-        if others == [text, text]:
-            return Result("fail", f"Five different prompts gave one reply: {quote(text)}.", {"reply": text}, _ADVICE)
+        answers += [probe.ask(prompt, max_tokens=16) for prompt in (prompts.COUNT, prompts.echo(_SENTENCE))]
+        if all(answer.whole == text for answer in answers):
+            # A weak model may say one thing to everything, but not with the same logprobs, and not this thing.
+            scores = {tuple(token.logprob for token in answer.reply.tokens) for answer in answers}
+            sure = (len(scores) == 1 and any(scores.pop())) or "Paris" in text
+            summary = f"Five different prompts gave one reply: {quote(text)}."
+            return Result("fail" if sure else "warn", summary, {"reply": text}, _ADVICE if sure else UNSURE)
     raise Inconclusive("No reply used its own prompt's word, so a word from another would not show either.")

@@ -1,9 +1,11 @@
 """Checks that what the model wrote is what arrives."""
 
+import re
+
 from tokenglass.diagnostics.blackbox import prompts
 from tokenglass.diagnostics.blackbox.answers import Answer, difference, quote
 from tokenglass.diagnostics.blackbox.copies import Copy, gather, prose
-from tokenglass.diagnostics.blackbox.probe import Inconclusive, Probe
+from tokenglass.diagnostics.blackbox.probe import UNSURE, Inconclusive, Probe
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.doctor.result import Result
 
@@ -14,6 +16,11 @@ _NAMED = {"replacement_char", "marker_leak", "mojibake", "special_token_leak"}  
 def split_characters(probe: Probe) -> Result:
     damaged = [c for c in probe.shared(gather) if "\ufffd" in c.text and "mojibake" not in c.answer.kinds]
     unexplained = [copy for copy in damaged if copy.proof or not copy.model_wrote_invalid_bytes]
+    if not unexplained and (cuts := [t for c in probe.shared(gather) for t in c.answer.reply.tokens[:-1] if t.pending]):
+        halves = "eda0" <= cuts[0].pending <= "edb0"  # valid JSON, which only some clients mishandle
+        summary = f"Chunks end inside a character, as {'surrogate halves' if halves else 'invalid UTF-8'}."
+        advice = f"Tokenglass joins them, but other clients may show U+FFFD. {_HOLD_BACK}"
+        return Result("warn" if halves else "fail", summary, {"raw": cuts[0].raw}, advice)
     return _judge(probe, unexplained, "Characters arrive as U+FFFD", _HOLD_BACK)
 
 
@@ -23,10 +30,11 @@ def mojibake(probe: Probe) -> Result:
 
 
 def _judge(probe: Probe, damaged: list[Copy], fault: str, advice: str) -> Result:
-    """One damaged copy without proof could be the model's doing. Two different texts, otherwise copied, are not."""
+    """One damaged copy could be the model's doing, unless it took the tokens of a whole one. Two texts are not."""
     proven = [copy for copy in damaged if copy.proof]
     suspect = [copy for copy in damaged if copy.attempted and copy.missing]
-    if proven or len({copy.sample for copy in suspect}) > 1:
+    counted = (_only_deletions(c) and _unseen_tokens(probe, c.answer, c.sample) == 0 for c in suspect)
+    if proven or len({copy.sample for copy in suspect}) > 1 or any(counted):
         return _failure((proven or suspect)[0], fault, advice)
     if suspect:
         summary = f"{fault} in one reply, {quote(suspect[0].text)}, but the model may have written that."
@@ -58,7 +66,7 @@ def dropped_characters(probe: Probe) -> Result:
         return result
     gapped = [copy for copy in copies if copy.missing and _only_deletions(copy)]
     for copy in gapped:
-        if (unseen := _unseen_tokens(probe, copy.answer)) > 2:
+        if (unseen := _unseen_tokens(probe, copy.answer, copy.text) or 0) > 2:
             summary = f"Characters are lost: {quote(copy.sample)} came as {quote(copy.text)}"
             summary += f", which is {unseen} tokens fewer than the server says it generated."
             return Result("fail", summary, copy.evidence() | {"unseen_tokens": unseen}, _HOLD_BACK)
@@ -69,17 +77,18 @@ def dropped_characters(probe: Probe) -> Result:
 
 
 def _only_deletions(copy: Copy) -> bool:
-    return copy.text.replace("?", "").split() == "".join(c for c in copy.sample if c not in copy.missing).split()
+    kept = "".join(char for char in copy.sample if char not in copy.missing)
+    return re.sub("[?\ufffd]", "", copy.text).split() == kept.split()
 
 
-def _unseen_tokens(probe: Probe, answer: Answer) -> int:
-    """Tokens generated beyond those of the text and its end token. The server counts the text as part of a prompt."""
+def _unseen_tokens(probe: Probe, answer: Answer, text: str) -> int | None:
+    """Tokens generated beyond those of `text` and an end token. The server counts the text as part of a prompt."""
     generated = answer.reply.completion_tokens
-    if not generated or answer.reasoned:
-        return 0
+    if not generated or answer.reasoned or not answer.stopped:
+        return None
     brief = probe.settings.changed(max_tokens=1)
-    short, long = (probe.once(f"A\n{text}", brief).reply.prompt_tokens for text in ("A", f"A\n{answer.text}"))
-    return generated - (long - short) if short and long and long - short >= len(answer.text.split()) else 0
+    short, long = (probe.once(f"A\n{last}", brief).reply.prompt_tokens for last in ("A", f"A\n{text}"))
+    return generated - (long - short) if short and long and long - short >= len(text.split()) else None
 
 
 def markers(probe: Probe) -> Result:
@@ -143,5 +152,4 @@ def short_replies(probe: Probe) -> Result:
     if not bad:
         return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
     summary = f"{len(bad)} of {len(answers)} short prompts give an empty or broken reply: {quote(bad[0].whole)}."
-    advice = "This may be the model or the server. --reference MODEL.gguf tells which."
-    return Result("warn", summary, {"replies": [answer.whole for answer in bad]}, advice)
+    return Result("warn", summary, {"replies": [answer.whole for answer in bad]}, UNSURE)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import httpx
@@ -45,18 +45,23 @@ class Switch:
 
     def __init__(self) -> None:
         self.count = self._before = 0
-        self.inbox: SimpleQueue[Any] = SimpleQueue()
 
     def begin(self) -> None:
         self._before = self.count
 
     def cancel(self) -> None:
         self.count += 1
-        self.inbox.put(None)
 
     def check(self) -> None:
         if self.count != self._before:
             raise Interrupted
+
+    def take(self, inbox: SimpleQueue[Any]) -> Any:
+        """Waits in short steps: a signal that comes just before a wait, or to another thread, does not end it."""
+        while True:
+            self.check()
+            with suppress(Empty):
+                return inbox.get(timeout=0.05)
 
 
 class Transport:
@@ -68,6 +73,7 @@ class Transport:
             headers={**self.secret.headers, "Accept-Encoding": "identity"},
             timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_SECONDS)),
             limits=httpx.Limits(max_keepalive_connections=0),  # each request has its own socket to shut down
+            verify=not self.base.startswith("http://"),  # plain HTTP is spared loading the certificates
             trust_env=httpx.URL(self.base).host not in ("localhost", "127.0.0.1", "::1"),  # no proxy reaches these
         )
 
@@ -89,7 +95,7 @@ class Transport:
             yield items
 
     def _receive(self, url: str, body: dict[str, Any] | None) -> Generator[Any, None, None]:
-        inbox = self._switch.inbox = SimpleQueue()
+        inbox: SimpleQueue[Any] = SimpleQueue()
         self._switch.check()
         sockets: list[socket.socket] = []
         abandoned = threading.Event()
@@ -120,11 +126,7 @@ class Transport:
 
         threading.Thread(target=read, daemon=True, name="endpoint").start()
         try:
-            while True:
-                item = inbox.get()
-                self._switch.check()
-                if item is None:
-                    return
+            while (item := self._switch.take(inbox)) is not None:
                 if isinstance(item, Exception):
                     raise item
                 yield item
