@@ -30,6 +30,13 @@ class Flags:
 
         return loader.load(self.values, preset=self.preset, config=self.config)
 
+    def given(self) -> dict[str, Any]:
+        """Only what this command line sets, without the defaults and the user's file."""
+        from tokenglass.configs import loader
+
+        files = [self.preset and loader.preset_file(self.preset), self.config]
+        return {name: value for file in files if file for name, value in loader.read(file).items()} | self.values
+
 
 def _option(spec: Spec) -> tuple[Any, Any]:
     flags, kind, metavar = spec.flags, str, "|".join(spec.choices[:4]) + "|…" * (len(spec.choices) > 4)

@@ -30,13 +30,11 @@ def show(*renderables: "RenderableType") -> None:
     """Print with rich. Markup is off; outside text must still pass through `visible` or `one_line`."""
     from rich.console import Console
 
-    class Plain(Console):
-        def on_broken_pipe(self) -> None:
-            raise BrokenPipeError  # rich would exit with 1, which here means that a fault was found
-
-    console = Plain(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
-    for renderable in renderables:
-        console.print(renderable)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 140)
+    with console.capture() as captured:  # rich's own printing exits with 1 on a closed pipe, and pads every line
+        for renderable in renderables:
+            console.print(renderable)
+    print("\n".join(line.rstrip(" ") for line in captured.get().split("\n")), end="", flush=True)
 
 
 class Status:

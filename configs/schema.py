@@ -46,6 +46,8 @@ class Settings:
         "Type of the cached values. Quantised types need flash attention.")
     draft: Literal["lookup", "off"] = _setting("lookup", "Runtime", "--draft",
         "Draft tokens by looking them up in the context, and verify them in one batch.")
+    reuse_context: bool = _setting(True, "Runtime", "--reuse-context",
+        "Keep the context and its cache between requests. Off gives each request a new one.")
 
     gpu_layers: int | Literal["auto", "all"] = _setting("auto", "Offload", "-ngl --n-gpu-layers --gpu-layers",
         "Layers to offload: a number, all (or -1), or auto for as many as fit.", ge=-1, le=MOST)

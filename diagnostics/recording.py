@@ -87,14 +87,20 @@ class Recording(Reply):
         for finding in list(self._scanner.findings) if self._scanner else ():
             if finding.kind == "special_token_leak" and self._is_reasoning_marker(finding):
                 continue
-            if finding.kind == "replacement_char" and self._is_cut_end(finding):
+            if self._is_cut_end(finding):
                 cause = f"The reply ended ({self.finish_reason}) before the rest of this character's bytes came."
                 finding = replace(finding, cause=cause, advice="Nothing is broken. Continue the reply, or raise -n.")
             found.append(finding)
         return sorted(found, key=lambda finding: finding.start)
 
+    @property
+    def faults(self) -> list[Finding]:
+        """The findings, without a last character that only the end of the reply cut short."""
+        return [finding for finding in self.findings if not self._is_cut_end(finding)]
+
     def _is_cut_end(self, finding: Finding) -> bool:
-        return self.done is not None and self.done.cut_character and finding.start >= self._length - 1
+        cut = self.done is not None and self.done.cut_character
+        return cut and finding.kind == "replacement_char" and finding.start >= self._length - 1
 
     def _is_reasoning_marker(self, finding: Finding) -> bool:
         """Some models write their reasoning between control tokens, which is no leak."""

@@ -102,14 +102,14 @@ def prune(limit: int) -> None:
                 path.unlink()
 
 
-def find(name: str | None) -> Path:
-    """A trace by path, by part of its name, or the newest."""
+def find(name: str | None, kinds: tuple[str, ...] = ("reply",)) -> Path:
+    """A trace by path, by part of its name, or the newest of these kinds."""
     if name and Path(name).exists():
         return Path(name)
-    matches = [path for path in stored() if name in (None, "last") or str(name) in path.name]
-    if not matches:
-        raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
-    return matches[0]
+    for path in stored():
+        if kind(path) in kinds if name in (None, "last") else str(name) in path.name:
+            return path
+    raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
 
 
 def kind(path: Path) -> str:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 FLAGS = {"CUDA": "GGML_CUDA", "Metal": "GGML_METAL", "ROCm": "GGML_HIP", "Vulkan": "GGML_VULKAN"}
+_NVIDIA_NODES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux, and WSL
 _VENDORS = {"0x10de": ("NVIDIA", "CUDA"), "0x1002": ("AMD", "ROCm"), "0x8086": ("Intel", "Vulkan")}
 
 
@@ -35,4 +36,16 @@ def gpus_present(pci: Path = Path("/sys/bus/pci/devices")) -> dict[str, str]:
     return found
 
 
-_NVIDIA_NODES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # Linux, and WSL
+def advice(backends: list[str], kinds: list[str]) -> list[str]:
+    """What to do about a GPU or an RPC backend that a build with these backends and kinds of device cannot use."""
+    lines = []
+    for maker, backend in gpus_present().items() if not any("gpu" in kind for kind in kinds) else ():
+        if {"Metal": "MTL"}.get(backend, backend) in backends:
+            lines.append(f"This build has {backend}, but it found no {maker} device: check the driver.")
+        else:
+            lines.append(
+                f"This build cannot use the {maker} GPU. To build with {backend}:\n{reinstall_command(backend)}"
+            )
+    if "RPC" not in backends and not lines:
+        lines.append(f"This build has no RPC backend. To get one:\n{reinstall_command()}")
+    return lines

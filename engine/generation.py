@@ -19,7 +19,7 @@ from tokenglass.engine.request import Request
 
 def generate(host: Host, request: Request, history: list[Step] | None = None, cached: int | None = None) -> None:
     """`history` and `cached`, from a trace, first put a new context into the state that the request met then."""
-    if history is not None:
+    if history is not None or not request.settings.reuse_context:
         host.close_context()
     chat = host.chat(request.settings)
     host.emit(chat.loaded)

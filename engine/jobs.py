@@ -1,10 +1,15 @@
 """Small jobs that run in the worker."""
 
+from typing import Any
+
 from tokenglass.configs.schema import Settings
-from tokenglass.engine import generation, offload
-from tokenglass.engine.events import Loaded, Memory
+from tokenglass.engine import generation
+from tokenglass.engine.events import Loaded, Notice
 from tokenglass.engine.host import Host
+from tokenglass.engine.machine import usable_cores
+from tokenglass.engine.models.header import Header
 from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import lib
 from tokenglass.engine.preview import Preview, Span
 from tokenglass.engine.request import Request
 
@@ -13,6 +18,10 @@ def load(host: Host, settings: Settings) -> Loaded:
     loaded = host.chat(settings).loaded
     host.emit(loaded)
     return loaded
+
+
+def header(host: Host, settings: Settings) -> Header:
+    return host.header(settings)
 
 
 def reset(host: Host) -> None:
@@ -45,8 +54,13 @@ def device_memory(host: Host) -> dict[str, tuple[int, int]]:
     return {device.name: (device.free, device.total) for device in devices}
 
 
-def estimate(host: Host, settings: Settings) -> tuple[list[Memory], int]:
-    """The memory that these settings would take, and the layers that would be offloaded."""
-    header, devices = host.header(settings), hardware.chosen(settings)
-    layers = offload.wanted_layers(header, devices, settings)
-    return offload.estimate(header, devices, layers, settings), layers
+def devices(host: Host, rpc: str | None) -> dict[str, Any]:
+    found = hardware.local() + hardware.lent(rpc)
+    rows = [{key: value for key, value in vars(device).items() if key != "pointer"} for device in found]
+    return {"build": lib.build(), "backends": hardware.backends(), "devices": rows}
+
+
+def lend(host: Host, endpoint: str, names: str | None, threads: int | None) -> None:
+    lent = hardware.to_lend(names)
+    host.emit(Notice(f"Lending {', '.join(device.name for device in lent)} on {endpoint}."), now=True)
+    hardware.serve(endpoint, lent, threads or usable_cores())

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from contextlib import closing
+from typing import NamedTuple
 
 import psutil
 
@@ -25,12 +26,20 @@ def layer_count(header: Header) -> int:
     return blocks + 1 if isinstance(blocks, int) else 1
 
 
-def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> list[Memory]:
+class Plan(NamedTuple):
+    memory: list[Memory]  # the CPU's first
+    offload: Offload
+    context: int | None  # None for an encoder, whose buffers depend on its input
+
+
+def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> Plan:
     """llama.cpp plans the placement, cache and compute buffers without allocating; the file gives the weights."""
     with closing(Model(header, devices, layers, settings.tensor_split, simulate=True)) as model:
         memory = {name: Memory(name) for name in ("CPU", *(device.name for device in devices))}
+        report, length = obtained(model, settings), None
         if model.generates:
             with closing(Context(model, settings)) as context:
+                length = context.size
                 for planned in context.memory():
                     memory[planned.device].compute = planned.compute
                 for device, count in _cache_shares(context.log):
@@ -47,7 +56,7 @@ def estimate(header: Header, devices: list[Device], layers: int, settings: Setti
             homes = {"CPU", placement[-1]} if tied and tensor.name == "token_embd.weight" else {"CPU"}
         for home in homes:
             memory[home].weights += tensor.nbytes
-    return list(memory.values())
+    return Plan(list(memory.values()), report, length)
 
 
 def _cache_shares(log: list[Log]) -> list[tuple[str, int]]:
@@ -71,7 +80,7 @@ def fitting_layers(header: Header, devices: list[Device], settings: Settings) ->
     room = {device.name: _usable(device.free) for device in devices}
 
     def too_many(layers: int) -> bool:
-        return any(m.total > room[m.device] for m in estimate(header, devices, layers, settings) if m.device in room)
+        return any(m.total > room[m.device] for m in estimate(header, devices, layers, settings).memory[1:])
 
     total = layer_count(header)
     return total if not too_many(total) else max(0, bisect_left(range(total), True, lo=1, key=too_many) - 1)
@@ -88,7 +97,7 @@ def wanted_layers(header: Header, devices: list[Device], settings: Settings) -> 
 
 def host_shortage(header: Header, devices: list[Device], layers: int, settings: Settings) -> str | None:
     """Why the context cannot fit in this machine's memory. The system would kill the process, not refuse it."""
-    host, room = estimate(header, devices, layers, settings)[0], psutil.virtual_memory().available
+    host, room = estimate(header, devices, layers, settings).memory[0], psutil.virtual_memory().available
     if host.cache <= room + psutil.swap_memory().free:
         return None
     context = settings.context or header.get("context_length")

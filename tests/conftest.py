@@ -1,9 +1,11 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support import tiny as generated
 from tokenglass.engine import Engine
 from tokenglass.engine.models.locate import resolve
 from tokenglass.engine.models.stores import EMBEDDER, STARTER
@@ -42,6 +44,28 @@ def starter_f16():
 @pytest.fixture(scope="session")
 def minilm():
     return converted(EMBEDDER)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Makes a tiny model with random weights, and gives its path. See support/tiny.py."""
+
+    @functools.cache
+    def make(architecture="llama", **options):
+        return str(generated.write(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options))
+
+    return make
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Plants a fault in the graph of every worker that starts from now on. See scripts/faults."""
+
+    def set_fault(fault):
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "scripts" / "faults"))
+        monkeypatch.setenv("FAULT", fault)
+
+    return set_fault
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ class Context:
         self.tokens: list[int] = []
         self.journal: list[Step] = []
         self._cache = llama.llama_get_memory(self.pointer)
-        self._abort = llama.ggml_abort_callback(lambda _: cancelled())
+        self._abort = llama.ggml_abort_callback(lambda _: self.cancelled())
         self._never = llama.ggml_abort_callback()
 
         self._batch = llama.llama_batch_init(self.batch, 0, 1)

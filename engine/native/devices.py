@@ -4,6 +4,8 @@ import ctypes
 import socket
 from dataclasses import dataclass, field
 
+import psutil
+
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
 from tokenglass.engine.builds import reinstall_command
@@ -30,6 +32,8 @@ def _describe(pointer: int) -> Device:
     name, description = (ggml(f"ggml_backend_dev_{key}", TEXT, POINTER)(pointer) for key in ("name", "description"))
     backend = _backend_name(ggml("ggml_backend_dev_backend_reg", POINTER, POINTER)(pointer))
     kind = _KINDS.get(ggml("ggml_backend_dev_type", INT, POINTER)(pointer), "other")
+    if kind == "cpu":  # ggml calls all of the machine's memory free
+        free.value = psutil.virtual_memory().available
     return Device(name.decode(), description.decode(errors="replace"), backend, kind, free.value, total.value, pointer)
 
 

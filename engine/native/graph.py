@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,19 +75,29 @@ class Table:
         self.width = tensor.shape[0]
         self.count = int(np.prod(tensor.shape[1:]))
         self._stride = tensor.nbytes // max(1, self.count)
-        self._offset = tensor.offset
+        self._path, self._offset = tensor.file, tensor.offset
         with tensor.file.open("rb") as file:
             self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         number = type_id(tensor.type)
         traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
         self._to_float = traits.to_float if traits else None
-        self.readable = tensor.type == "F32" or bool(self._to_float)
+        self.readable = bool(self._stride) and (tensor.type == "F32" or bool(self._to_float))
 
     def rows(self, indices: Sequence[int]) -> Floats:
         starts = [self._offset + index * self._stride for index in indices]
-        data = b"".join([self._file[start : start + self._stride] for start in starts])
+        return self._floats(b"".join([self._file[start : start + self._stride] for start in starts]))
+
+    def blocks(self, size: int) -> Iterator[Floats]:
+        """The whole tensor, about `size` weights at a time."""
+        step = max(1, size // self.width)
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            for row in range(0, self.count, step):
+                yield self._floats(file.read(min(step, self.count - row) * self._stride))
+
+    def _floats(self, data: bytes) -> Floats:
         if not self._to_float:
-            return np.frombuffer(data, np.float32).reshape(len(indices), self.width)
-        values = np.empty((len(indices), self.width), np.float32)
+            return np.frombuffer(data, np.float32).reshape(-1, self.width)
+        values = np.empty((len(data) // self._stride, self.width), np.float32)
         self._to_float(data, values.ctypes.data, values.size)
         return values

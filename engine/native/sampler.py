@@ -36,7 +36,8 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
         ids = (logits >= maxima[-count]).nonzero()[0]
     else:
         ids = np.arange(len(logits))
-    return ids.take(np.argsort(-logits[ids], kind="stable")[:count])
+    order: NDArray[np.intp] = ids[(-logits[ids]).argsort(kind="stable")[:count]]
+    return order
 
 
 class Sampler:

@@ -45,6 +45,14 @@ class Vocab:
             count = llama.llama_tokenize(self.pointer, data, len(data), ids, len(ids), add_special, parse_special)
         return list(ids[:count])
 
+    def decode(self, ids: list[int]) -> str:
+        """llama.cpp's own one-shot decoding, which also tidies spaces."""
+        tokens, count = (llama.llama_token * len(ids))(*ids), -1
+        while count < 0:
+            buffer = ctypes.create_string_buffer(-count)
+            count = llama.llama_detokenize(self.pointer, tokens, len(ids), buffer, len(buffer), False, True)
+        return buffer.raw[:count].decode(errors="replace")
+
     def bytes_of(self, token: int) -> bytes:
         """What a token stands for. A control token gives its own text, so that none vanishes."""
         if token not in self._bytes:

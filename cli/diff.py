@@ -1,0 +1,80 @@
+"""`tokenglass diff`."""
+
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenglass.cli.options import LOCAL, Json, with_settings
+from tokenglass.cli.output import Status, print_json, show
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import read_text
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics import charts
+from tokenglass.diagnostics.divergence import REFERENCE
+from tokenglass.diagnostics.texts import PROSE
+from tokenglass.diagnostics.trace_report import grid
+from tokenglass.engine import Engine
+from tokenglass.engine.request import PROMPT_LIMIT
+
+_SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
+
+
+def _changes(text: str) -> dict[str, str]:
+    try:
+        words = [part for word in shlex.split(text) for part in word.split("=", 1)]
+        return dict(zip(words[::2], words[1::2], strict=True))
+    except ValueError:
+        raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
+
+
+@with_settings(*LOCAL)
+def command(
+    settings: Settings,
+    models: Annotated[list[str] | None, typer.Argument(help="Two models, A and B; or one, which is B to -m.")] = None,
+    a: Annotated[str, typer.Option("--a", help=_SIDE.format("A"))] = "",
+    b: Annotated[str, typer.Option("--b", help=_SIDE.format("B"))] = "",
+    file: Annotated[Path | None, typer.Option("-f", "--file", help="The text. Default: built-in prose.")] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="Compare at most this many tokens.")] = 320,
+    as_json: Json = False,
+) -> None:
+    """With one model and neither --a nor --b, A is the plain CPU reference and B is your settings."""
+    names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]
+    if not 1 <= len(names) <= 2:
+        raise InputError("give one model with -m, or two as arguments")
+    first = settings.changed(_changes(a) if a or b or len(names) > 1 else REFERENCE | {"ubatch": 32})
+    second = settings.changed(model=names[-1]).changed(_changes(b))
+    first = first.changed(model=names[0]).changed(_changes(a))
+    text = read_text(file, PROMPT_LIMIT) if file else PROSE
+    with Engine() as engine, Status() as status:
+        listener = status if file else lambda event: None if hasattr(event, "text") else status(event)
+        result = engine.call("tokenglass.diagnostics.diff:compare", first, second, text, tokens, listener=listener)
+    differing = [name for name, value in first.values().items() if value != getattr(second, name)]
+    for side, chosen in (("a", first), ("b", second)):
+        result[side] = {name: getattr(chosen, name) for name in differing}
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+
+
+def _show(result: dict[str, Any]) -> None:
+    width = min(100, shutil.get_terminal_size().columns)
+    rows = [(name, value, result["b"][name]) for name, value in result["a"].items()]
+    show(grid(["", "A", "B"], [*rows, ("perplexity", *result["perplexity"].values())]), "")
+    kl = ", ".join(f"{name} {'not finite' if value is None else value}" for name, value in result["kl"].items())
+    show(f"KL divergence over {result['tokens']} tokens: {kl}. The noise floor is {result['noise_floor']}.")
+    show(f"Same top token: {result['top_token_agreement']:.1%}.")
+    if result["diverges"]:
+        layer = "" if result["first_layer"] is None else f" and layer {result['first_layer']}"
+        show(f"They differ beyond noise, from token {result['first_token']}{layer}.")
+    else:
+        show("They agree within the noise.")
+    if result["first_bad_offloaded_layer"] is not None:
+        show(f"The difference appears once layer {result['first_bad_offloaded_layer']} is offloaded.")
+    ends = "token 0", str(result["tokens"] - 2)
+    show("", charts.columns("KL divergence by token", result["kl_by_token"], result["token_limit"], width, ends))
+    if result["error_by_layer"]:
+        show("", charts.by_layer(result["error_by_layer"], result["first_layer"], width))

@@ -1,0 +1,45 @@
+"""`tokenglass doctor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenglass.cli.options import Json, with_settings
+from tokenglass.cli.output import Status, print_json, say, show
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import write_text
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics.doctor import report as reports
+from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.engine import connect
+
+
+@with_settings("Model", "Runtime", "Offload", "Sampling", "Prompt")
+def command(
+    settings: Settings,
+    only: Annotated[list[str] | None, typer.Option(help="Groups or check ids to run, comma-separated.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Shorter probes, for big models.")] = False,
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer.json that the model must agree with.")] = None,
+    reference: Annotated[str | None, typer.Option(help="With --url: a local model to score the replies.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write a Markdown report to this file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Exits with 1 if a check fails."""
+    if (reference and not settings.url) or (tokenizer and settings.url):
+        raise InputError("--reference goes with --url, and --tokenizer with a local model")
+    names, results = [name.strip() for each in only or () for name in each.split(",")], []
+    with connect(settings) as backend, Status() as status:
+        for result in examine(backend, settings, names, quick, status, tokenizer=tokenizer, reference=reference):
+            results.append(result)
+            if not as_json:
+                status.clear()
+                show(reports.table([result]))
+    if as_json:
+        print_json({"model": settings.model, "checks": results})
+    else:
+        say(reports.tally(results))
+    if report:
+        write_text(report, reports.markdown(results, settings))
+    if any(result.status == "fail" for result in results):
+        raise typer.Exit(1)

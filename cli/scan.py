@@ -1,0 +1,55 @@
+"""`tokenglass scan`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenglass.cli.options import Json
+from tokenglass.cli.output import Status, print_json, say
+from tokenglass.configs.display import one_line, visible
+from tokenglass.configs.files import read_text
+from tokenglass.diagnostics import tokens
+from tokenglass.diagnostics.detectors import recover_markers, scan_text
+from tokenglass.engine import Engine
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="Text, or token ids if a vocabulary is given; - is stdin.")],
+    model: Annotated[str | None, typer.Option("-m", "--model", help="The model that the ids belong to.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Or its tokenizer.json.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Ids come in the groups that the runtime decoded: a JSON list of lists, or a group per line.
+
+    Exits with 1 if there is a finding.
+    """
+    text = read_text(None if str(file) == "-" else file)
+    source, more = tokenizer or model, dict[str, Any]()
+    groups = tokens.parse_groups(text)
+    findings = []
+    if source and groups:
+        with Engine() as engine, Status() as status:
+            regrouped = engine.call(tokens.regroup, source, groups, listener=status)
+        text, findings = regrouped.text, regrouped.cuts
+        more = {"text": text, "as_grouped": regrouped.as_grouped}
+    elif groups:
+        say("note: this looks like token ids; give -m or --tokenizer to decode them")
+    findings = sorted(findings + scan_text(text), key=lambda finding: finding.start)
+    if any(finding.kind == "marker_leak" for finding in findings):
+        more["recovered"] = recover_markers(text)
+
+    if as_json:
+        print_json({"findings": findings, **more})
+    else:
+        for finding in findings:
+            print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")
+            print(f"  in:    {one_line(text[max(0, finding.start - 20) : finding.end + 20], 100)}")
+            print(f"  cause: {finding.cause}\n  next:  {finding.advice}")
+        if not findings:
+            print("No findings.")
+        for key, title in (("as_grouped", "Group by group"), ("text", "The right text"), ("recovered", "Recovered")):
+            if key in more:
+                print(f"\n{title}:\n{visible(more[key])}")
+    if findings:
+        raise typer.Exit(1)

@@ -1,0 +1,105 @@
+"""`tokenglass trace`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokenglass.cli.options import LOCAL, Flags, Json, with_settings
+from tokenglass.cli.output import Status, print_json, say, show
+from tokenglass.configs.display import one_line, size, visible
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.files import write_text
+from tokenglass.diagnostics import embedding_trace, trace_report, traces
+from tokenglass.diagnostics.replay import replay
+from tokenglass.engine import Engine
+
+app = typer.Typer(no_args_is_help=True)
+Name = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
+_ROWS = 40
+
+
+def _entry(path: Path) -> dict[str, Any]:
+    entry: dict[str, Any] = {"id": path.stem, "path": str(path), "bytes": path.stat().st_size, "findings": []}
+    try:
+        if (kind := traces.kind(path)) == "embedding":
+            return entry | {"kind": kind, "finish_reason": None, "prompt": ""}
+        recording = traces.load(path)
+    except InputError as error:
+        return entry | {"kind": "damaged", "finish_reason": None, "prompt": str(error)}
+    asked = recording.request.messages[-1].content[:200] if recording.request.messages else ""
+    entry |= {"kind": kind, "finish_reason": recording.finish_reason or "failed", "prompt": asked}
+    return entry | {"findings": [finding.kind for finding in recording.findings]}
+
+
+@app.command("list")
+def list_(limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 20, as_json: Json = False) -> None:
+    """List the newest traces."""
+    stored = traces.stored()
+    entries = [_entry(path) for path in stored[:limit]]
+    if as_json:
+        print_json(entries)
+        return
+    rows = [
+        (e["id"], size(e["bytes"]), e["finish_reason"] or e["kind"], " ".join(e["findings"]), one_line(e["prompt"], 40))
+        for e in entries
+    ]
+    show(trace_report.grid(["trace", "size", "end", "findings", "prompt"], rows))
+    say(f"{len(entries)} of {len(stored)} traces")
+
+
+@app.command("show")
+def show_(
+    trace: Name = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every token and micro-batch.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a reply with its findings, decode buffers and embedding path."""
+    path = traces.find(trace, ("reply", "embedding"))
+    if traces.kind(path) == "embedding":
+        described = embedding_trace.describe(path)
+        print_json({"kind": "embedding", "text": described}) if as_json else print(described)
+        return
+    recording = traces.load(path)
+    if as_json:
+        parts = {"settings": recording.request.settings, "loaded": recording.loaded, "prompt": recording.prompt}
+        print_json(recording.report() | parts | {"decode": recording.tokens, "batches": recording.batches})
+        return
+    print(trace_report.summary(recording), visible(recording.text), sep="\n\n")
+    for finding in recording.findings:
+        print(one_line(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause}"))
+    first, batches = (0, recording.batches) if everything else trace_report.focus(recording, _ROWS)
+    tokens = recording.tokens if everything else recording.tokens[first : first + _ROWS]
+    show(f"\nDecode buffers ({len(tokens)} of {len(recording.tokens)})", trace_report.token_table(tokens, first))
+    if batches:
+        show(f"\nEmbedding path ({len(batches)} of {len(recording.batches)})", trace_report.batch_table(batches))
+
+
+@app.command()
+def export(
+    trace: Name = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Write here instead of stdout.")] = None,
+    no_text: Annotated[bool, typer.Option("--no-text", "--redact", help="Leave the conversation out.")] = False,
+) -> None:
+    """Write a Markdown bug report."""
+    report = trace_report.markdown(traces.load(traces.find(trace)), with_text=not no_text)
+    write_text(output, report) if output else print(report, end="")
+
+
+@app.command("replay")
+@with_settings(*LOCAL)
+def replay_(flags: Flags, trace: Name = None, as_json: Json = False) -> None:
+    """Run a reply again and report the first token that differs. Flags change the recorded settings."""
+    recording = traces.load(traces.find(trace))
+    with Engine() as engine, Status() as status:
+        result = replay(engine, recording, flags.given(), status)
+    at = result.first_difference
+    if as_json:
+        print_json(result)
+    elif at is None:
+        print(f"All {len(result.recorded)} tokens are the same.")
+    else:
+        print(f"Token {at} differs: {result.recorded[at]} then, {result.replayed[at : at + 1] or 'none'} now.")
+        print(f"then: {one_line(recording.text, 300)}\nnow:  {one_line(result.text, 300)}")
+    if result.changed:
+        say(f"note: changed since the recording: {', '.join(result.changed)}")

@@ -1,0 +1,31 @@
+"""`tokenglass why`."""
+
+import shutil
+from typing import Annotated
+
+import typer
+
+from tokenglass.cli.options import Json
+from tokenglass.cli.output import Status, print_json, show
+from tokenglass.diagnostics import traces, why_report
+from tokenglass.diagnostics.why import explain
+from tokenglass.engine import Engine
+
+
+def command(
+    trace: Annotated[
+        str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")
+    ] = None,
+    model: Annotated[str | None, typer.Option("-m", "--model", help="Where the model is now, if it has moved.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Exits with 1 unless the verdict is healthy."""
+    path = traces.find(trace)
+    with Engine() as engine, Status() as status:
+        explanation = explain(engine, traces.load(path), status, model)
+    if as_json:
+        print_json({**vars(explanation), "trace": str(path)})
+    else:
+        show(why_report.render(explanation, min(100, shutil.get_terminal_size().columns)))
+    if explanation.verdict != "healthy":
+        raise typer.Exit(1)

@@ -1,0 +1,95 @@
+"""One sample of one test, through the same path that a chat takes."""
+
+from dataclasses import dataclass, field
+
+from tokenglass.configs.errors import InputError
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics.bench.plan import Test
+from tokenglass.diagnostics.bench.scenario import Scenario, words
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Backend, Engine, Message, Request
+
+CHECKED_TOKENS = 32  # generated after a prompt test's warm-up, to see whether that prefill leads to garbage
+
+
+@dataclass
+class Sample:
+    replies: list[Recording] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)
+    garbage: bool = False
+    expected: list[bool] = field(default_factory=list)
+
+    def rate(self, *, prefill: bool) -> float | None:
+        """Tokens over time, across the replies for which both are known."""
+        parts = [
+            ((r.prompt_tokens or 0) - (r.cached_tokens or 0), r.prefill_per_second)
+            if prefill
+            else ((r.completion_tokens or 1) - 1, r.tokens_per_second)
+            for r in self.replies
+        ]
+        known = [(count, rate) for count, rate in parts if count and rate]
+        return sum(count for count, _ in known) / sum(count / rate for count, rate in known) if known else None
+
+    def add(self, reply: Recording, *, forced: bool) -> None:
+        """Text that is `forced` past its end repeats itself and starts new turns even when all is well."""
+        self.replies.append(reply)
+        last = [token.text for token in reply.tokens[-24:]]
+        stuck = len(last) == 24 and len(set(last)) <= 2
+        for finding in reply.faults:
+            broken = stuck if finding.kind == "repetition" else not (forced and finding.kind == "special_token_leak")
+            if broken or not forced:
+                self.findings.append(finding.kind)
+            self.garbage |= broken
+
+
+def take(backend: Backend, test: Test, settings: Settings, number: int, *, warm: bool, check: bool = False) -> Sample:
+    """Sample `number` uses that number as its seed unless one is set, so configurations do the same work."""
+    if settings.seed in (None, -1):
+        settings = settings.changed(seed=number)
+    if test.scenario:
+        return _scenario(backend, test.scenario, settings, warm)
+    length = max(2, test.n_gen) if test.n_gen else CHECKED_TOKENS if check else 1
+    settings = settings.changed(max_tokens=length, ignore_eos=True, draft="off", stop=())
+    depth, whole = _prompts(backend, test, settings, number)
+    if test.n_depth and (test.n_gen or not warm):  # this also cuts the last sample's tokens from the cache
+        record(backend, Recording(request=depth))
+    elif not warm:
+        backend.reset()
+    reply = record(backend, Recording(request=whole))
+    if reply.finish_reason == "context" and test.n_gen:
+        raise InputError(f"{test.name} does not fit in the context: raise -c")
+    sample = Sample()
+    sample.add(reply, forced=True)
+    return sample
+
+
+def _prompts(backend: Backend, test: Test, settings: Settings, number: int) -> tuple[Request, Request]:
+    """The request that fills the cache to the depth, and the one that is timed."""
+    count = test.n_depth + (test.n_prompt or 1)
+    if isinstance(backend, Engine):
+        ids = backend.call("tokenglass.diagnostics.bench.jobs:prose", settings, count)
+        return Request([], settings.changed(max_tokens=0), prompt_ids=ids[: test.n_depth]), Request(
+            [], settings, prompt_ids=ids
+        )
+    # An endpoint takes text, so lengths are near, not exact; the row has what the server counted. The sample's
+    # number keeps a server's prompt cache from answering.
+    before = words(test.n_depth * 6 // 7)
+    text = f"{before} {number}. {words(max(8, test.n_prompt * 6 // 7))}".strip()
+    return Request([Message("user", before)], settings.changed(max_tokens=1)), Request(
+        [Message("user", text)], settings
+    )
+
+
+def _scenario(backend: Backend, scenario: Scenario, settings: Settings, warm: bool) -> Sample:
+    sample, messages = Sample(), list[Message]()
+    for index, turn in enumerate(scenario.turn):
+        if turn.reset or not (index or warm):
+            backend.reset()
+            messages = []
+        messages.append(Message("user", turn.text))
+        reply = record(backend, Recording(request=Request(list(messages), settings.changed(turn.sampling))))
+        messages.append(Message("assistant", reply.text))
+        sample.add(reply, forced=False)
+        sample.expected += [turn.met_by(reply.text)] if turn.expect else []
+    return sample

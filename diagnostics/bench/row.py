@@ -1,0 +1,114 @@
+"""One configuration's samples of one test. docs/formats.md lists the keys."""
+
+import platform
+import statistics
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+
+from tokenglass.diagnostics.bench.measure import Sample
+from tokenglass.diagnostics.bench.plan import Configuration, Test
+from tokenglass.engine.events import Loaded
+
+VERSION = 1
+
+
+def spread(values: list[float]) -> dict[str, float | None]:
+    """A percentile is given only where at least one sample lies beyond it."""
+    cuts = statistics.quantiles(values, n=100, method="inclusive") if len(values) > 1 else []
+    found = {f"p{share}": cuts[share - 1] if len(values) * (100 - share) >= 100 else None for share in (95, 99)}
+    return {"median": statistics.median(values) if values else None, **found}
+
+
+def _mean(values: list[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+@dataclass
+class Row:
+    configuration: Configuration
+    test: Test
+    loaded: Loaded | None = None
+    prefill: list[float] = field(default_factory=list)
+    decode: list[float] = field(default_factory=list)
+    ttft: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    loads: list[float] = field(default_factory=list)
+    others: list[float] = field(default_factory=list)  # cores that other processes used during each sample
+    findings: Counter[str] = field(default_factory=Counter)
+    expected: list[bool] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    taken: int = 0
+    garbage: bool = False
+    memory: int | None = None
+    kl: float | None = None
+    error: str | None = None
+
+    def check(self, sample: Sample) -> None:
+        self.findings.update(sample.findings)
+        self.garbage |= sample.garbage
+
+    def add(self, sample: Sample) -> None:
+        self.check(sample)
+        self.taken += 1
+        self.expected += sample.expected
+        self.prefill += filter(None, [None if self.test.n_gen else sample.rate(prefill=True)])
+        self.decode += filter(None, [sample.rate(prefill=False)])
+        replies = sample.replies
+        self.ttft += [reply.ttft_ms for reply in replies if reply.ttft_ms is not None]
+        self.gaps += [round(gap, 3) for reply in replies for gap in reply.gaps_ms]
+        self.loaded = replies[-1].loaded
+        for name in ("prompt_tokens", "cached_tokens", "completion_tokens", "kv_used"):
+            counts = [getattr(reply, name) for reply in replies]
+            self.figures[name] = None if None in counts else max(counts) if name == "kv_used" else sum(counts)
+        self.figures["drafted"] = sum(reply.done.drafted for reply in replies if reply.done)
+        self.figures["accepted"] = sum(reply.done.accepted for reply in replies if reply.done)
+
+    def data(self) -> dict[str, Any]:
+        test, settings = self.test, self.configuration.settings(self.test)
+        loaded = self.loaded or Loaded(settings.model or "", "")
+        samples = self.prefill if test.n_prompt else self.decode
+        return {
+            "version": VERSION,
+            "model": loaded.name,
+            "test": test.name,
+            "n_prompt": test.n_prompt,
+            "n_gen": test.n_gen,
+            "n_depth": test.n_depth,
+            "swept": {name: getattr(settings, name) for name in self.configuration.swept},
+            "avg_ts": _mean(samples),
+            "stddev_ts": statistics.stdev(samples) if len(samples) > 1 else None,
+            "samples_ts": samples,
+            "prefill_ts": _mean(self.prefill),
+            "decode_ts": _mean(self.decode),
+            "ttft_ms": spread(self.ttft),
+            "itl_ms": spread(self.gaps),
+            "itl_between": "chunks" if loaded.remote else "tokens",
+            "load_ms": statistics.median(self.loads) if self.loads else None,
+            "peak_memory_bytes": self.memory,
+            "kv_capacity": loaded.context,
+            "kv_bytes": loaded.kv_bytes,
+            "offloaded_layers": loaded.offload.layers if loaded.offload else None,
+            **self.figures,
+            "findings": dict(self.findings),
+            "garbage": self.garbage,
+            "expected": {"met": sum(self.expected), "total": len(self.expected)} if self.expected else None,
+            "kl": self.kl,
+            "other_load": _mean(self.others),
+            "error": self.error,
+            "samples": {name: getattr(self, name) for name in ("prefill", "decode", "ttft", "gaps", "loads")},
+            "settings": settings.values("Model", "Runtime", "Offload", "Sampling"),
+            "environment": {
+                "date": datetime.now(UTC).isoformat(timespec="seconds"),
+                "tokenglass": version("tokenglass"),
+                "platform": platform.platform(),
+                "python": platform.python_version(),
+                "cpus": psutil.cpu_count(),
+                "memory_bytes": psutil.virtual_memory().total,
+                **{key: getattr(loaded, key) for key in ("build", "fingerprint", "quantisation", "threads", "ubatch")},
+            },
+        }

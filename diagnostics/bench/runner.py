@@ -1,0 +1,117 @@
+"""Taking the samples: configurations take turns, so that a slow spell of the machine falls on all of them."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics.bench import measure
+from tokenglass.diagnostics.bench.plan import Configuration, Test
+from tokenglass.diagnostics.bench.row import Row
+from tokenglass.engine import Backend, Engine, connect
+from tokenglass.engine.base import Listener, ignore
+from tokenglass.engine.events import Event, Notice, Progress
+
+
+class Bench:
+    """`rows` is valid at any moment, so an interruption loses only the sample in hand."""
+
+    def __init__(
+        self,
+        configurations: list[Configuration],
+        tests: list[Test],
+        *,
+        warm: bool = False,
+        warm_up: bool = True,
+        listener: Listener = ignore,
+    ) -> None:
+        self._groups = [[Row(configuration, test) for test in tests] for configuration in configurations]
+        self.rows = [row for group in self._groups for row in group]
+        self.refusal: InputError | None = None  # the first row that failed on bad input
+        self._warm, self._warm_up, self._listener = warm, warm_up or warm, listener
+        self._longest = max(test.n_depth + test.n_prompt + test.n_gen for test in tests) + measure.CHECKED_TOKENS
+        self._backend: Backend | None = None
+        self._serving: Configuration | None = None
+
+    def run(self, repetitions: int, rows: list[Row] | None = None) -> None:
+        """Take more samples of these rows, by default all."""
+        wanted = {id(row) for row in (self.rows if rows is None else rows)}
+        turns = [self._groups[:: -1 if number % 2 else 1] for number in range(repetitions)]
+        order = [row for groups in turns for group in groups for row in group if id(row) in wanted]
+        for done, row in enumerate(order):
+            if row.error is None:
+                self._listener(Progress("Measuring", done, len(order)))
+                self._guarded(row, self._sample)
+
+    def add_divergence(self) -> None:
+        for row in (row for row in self.rows if row.error is None):
+            self._listener(Progress("Comparing with the reference"))
+            same = [
+                other for other in self.rows if other.kl is not None and self._settings(other) == self._settings(row)
+            ]
+            row.kl = same[0].kl if same else None
+            if not same:
+                self._guarded(row, self._divergence)
+
+    def _settings(self, row: Row) -> Settings:
+        return row.configuration.settings(row.test, self._longest)
+
+    def _guarded(self, row: Row, work: Callable[[Row], None]) -> None:
+        try:
+            work(row)
+        except (EngineError, InputError) as error:
+            row.error = str(error)
+            self.refusal = self.refusal or (error if isinstance(error, InputError) else None)
+            self.close()
+
+    def _notices(self, event: Event) -> None:
+        if isinstance(event, Notice) or (isinstance(event, Progress) and event.label != "Loading the model"):
+            self._listener(event)
+
+    def _open(self, row: Row) -> tuple[Backend, bool]:
+        """Each configuration gets a new worker, so its load time and memory are its own."""
+        new = self._backend is None or self._serving is not row.configuration
+        if self._backend is None or new:
+            self.close()
+            self._backend, self._serving = connect(self._settings(row)), row.configuration
+        self._backend.settings = self._settings(row)
+        loaded = self._backend.load(self._notices)
+        for other in self.rows if new and loaded.load_ms is not None else ():
+            other.loads += [loaded.load_ms] if other.configuration is row.configuration and loaded.load_ms else []
+        return self._backend, new
+
+    def _sample(self, row: Row) -> None:
+        backend, new = self._open(row)
+        settings = backend.settings
+        if self._warm_up and (not row.taken or self._warm):
+            row.check(measure.take(backend, row.test, settings, 0, warm=False, check=True))
+        elif self._warm_up and new:  # enough to page the weights in
+            measure.take(backend, Test(n_gen=4), settings, 0, warm=False)
+        worker = backend.pid if isinstance(backend, Engine) else None
+        before, began = _others_time(worker), time.perf_counter()
+        row.add(measure.take(backend, row.test, settings, row.taken + 1, warm=self._warm))
+        if worker:
+            row.others.append(max(0.0, _others_time(worker) - before) / (time.perf_counter() - began))
+            with suppress(psutil.Error):
+                row.memory = max(row.memory or 0, psutil.Process(worker).memory_info().rss)
+
+    def _divergence(self, row: Row) -> None:
+        backend, _ = self._open(row)
+        assert isinstance(backend, Engine)
+        row.kl = backend.call("tokenglass.diagnostics.bench.jobs:divergence", backend.settings)
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
+        self._backend = None
+
+
+def _others_time(worker: int | None) -> float:
+    """CPU seconds used so far by everything but this benchmark, the hypervisor's share included."""
+    times, ours = psutil.cpu_times(), 0.0
+    with suppress(psutil.Error):
+        ours = sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in {None, worker})
+    return float(sum(getattr(times, name, 0.0) for name in ("user", "nice", "system", "steal")) - ours)

@@ -1,0 +1,60 @@
+"""A recorded reply, as calls that can be made again."""
+
+from typing import Any
+
+from tokenglass.configs.errors import InputError
+from tokenglass.diagnostics.divergence import REFERENCE
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.replay import recorded_settings
+from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.engine import Engine
+from tokenglass.engine.base import Listener
+from tokenglass.engine.events import Event, Progress, Step
+
+
+class Case:
+    def __init__(self, engine: Engine, recording: Recording, listener: Listener, model: str | None) -> None:
+        self.settings = recorded_settings(engine, recording, model, same_file=True)
+        assert recording.prompt and recording.prompt.ids and recording.loaded
+        self.engine, self.recording, self._listener = engine, recording, listener
+        self.loaded, self.prompt = recording.loaded, recording.prompt
+        self.prompt_ids = recording.prompt.ids
+        self.tokens = self.prompt_ids + (recording.ids or [])
+        self.first = len(self.prompt_ids) - 1  # the position whose logits gave the first token
+        self.broke_off = recording.error is not None or bool(recording.done and recording.done.non_finite)
+        self.last = len(self.tokens) - (1 if self.broke_off else 2)  # the last position that gave logits
+        if self.last < self.first:
+            raise InputError("that reply was stopped before its first token, so there is nothing to explain")
+        self.reference = self.settings.changed(REFERENCE, threads=None, batch=None, ubatch=32)
+        self.explanation = Explanation()
+        self._doing = ""
+
+    def doing(self, label: str) -> None:
+        self._doing = label
+        self._listener(Progress(label))
+
+    def listen(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._listener(Progress(self._doing, event.done, event.total))
+
+    def call(self, job: str, *arguments: Any) -> Any:
+        return self.engine.call(f"tokenglass.diagnostics.{job}", *arguments, listener=self.listen)
+
+    def note(self, step: str) -> None:
+        self.explanation.steps.append(step)
+
+    def as_recorded(self, last: int, *, fresh: bool = False, drafts: bool = True) -> list[Step]:
+        """The reply's own calls up to position `last`. On a fresh context the whole prompt is prefilled."""
+        cached = 0 if fresh else self.prompt.cached or 0
+        calls = [Step(b.start, b.tokens, len(b.tokens)) for b in self.recording.batches if b.phase != "prefill"]
+        if not drafts or self.broke_off:
+            calls = [Step(at, self.tokens[at : at + 1], 1) for at in range(self.first + 1, last + 1)]
+        return [Step(cached, self.prompt_ids[cached:], 1), *(call for call in calls if call.start <= last)]
+
+    def plainly(self, last: int, size: int) -> list[Step]:
+        """The same tokens in calls of `size`, with the start of the reply one token at a time."""
+        tokens, single = self.tokens[: last + 1], min(last + 1, self.first + 48)
+        prompt = [Step(at, tokens[at : min(at + size, self.first)], 0) for at in range(0, self.first, size)]
+        reply = [Step(at, tokens[at : at + 1], 1) for at in range(self.first, single)]
+        rest = [(at, tokens[at : at + size]) for at in range(single, last + 1, size)]
+        return prompt + reply + [Step(at, part, len(part)) for at, part in rest]

@@ -1,0 +1,27 @@
+"""What `why` concludes. The fields are the keys of `why --json`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy"]
+
+
+@dataclass
+class Explanation:
+    verdict: Verdict = "healthy"
+    summary: str = ""
+    advice: str = ""
+    setting: str | None = None
+    flag: str | None = None  # what avoids the fault
+    first_token: int | None = None  # counted in the reply, from 0
+    first_position: int | None = None  # counted in the context, from 0: it can lie in the prompt
+    first_layer: int | None = None
+    steps: list[str] = field(default_factory=list)  # what was tried, in order
+    kl_by_token: list[float | None] = field(default_factory=list)  # None where the logits were not finite
+    kl_limit: float | None = None
+    error_by_layer: list[float] = field(default_factory=list)  # the input, then each layer
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
+        self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting
+        return True

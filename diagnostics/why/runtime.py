@@ -1,0 +1,175 @@
+"""Whether the runtime computed a reply wrongly, and if so which setting, token and layer are to blame."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenglass.configs.errors import EngineError
+from tokenglass.diagnostics.divergence import CPU_ONLY, EXPECTED_LOSS, Divergence, Limits, Run, figure, lossy
+from tokenglass.diagnostics.why.case import Case
+from tokenglass.engine.machine import usable_cores
+
+_AFTER = 12  # tokens past the first divergence that each trial replays
+
+
+@dataclass
+class _Change:
+    setting: str
+    flag: str
+    values: dict[str, Any]
+
+
+class Runtime:
+    def __init__(self, case: Case) -> None:
+        self.case, self.found = case, case.explanation
+        self.reference: dict[int, Any] = {}
+        self.size, self.last = 32, case.last
+        self.limits = Limits(0, 0, 0)
+
+    def is_at_fault(self) -> bool:
+        case, found = self.case, self.found
+        case.doing("Measuring the noise floor")
+        self.limits = floor = case.call("forcing:limits", case.reference)
+        if lossy(case.settings):  # a quantised cache is meant to lose something
+            self.limits = Limits(EXPECTED_LOSS, 6 * EXPECTED_LOSS, floor.noise)
+        divergence = self._recorded()
+        if case.recording.faults and not self.limits.exceeded(divergence):
+            self.size = 1  # a fault in every batched prefill would be in that reference too
+            divergence = self._recorded()
+        found.kl_by_token = [figure(kl) for kl in divergence.kl.values()]
+        found.kl_limit = figure(self.limits.token)
+        found.evidence |= divergence.evidence() | self.limits.evidence()
+        stale = next((f for f in case.recording.faults if f.kind == "stale_input"), None)
+        if any(math.isnan(top.logprobs[0]) for top in self.reference.values()):
+            case.note("The reference's own logits are not finite.")
+            return False
+        how = "token by token" if self.size == 1 else "in small batches"
+        if self.limits.exceeded(divergence):
+            case.note(f"The recorded probabilities differ from the CPU reference, run {how}: {divergence}.")
+        elif stale or (case.recording.error and not self._diverges(_Change("", "", {}))):
+            case.note(stale.message if stale else "The recorded calls run to their end now.")
+            if not stale:
+                summary = f"The engine failed, and does not fail again on the same calls: {case.recording.error}."
+                return found.conclude("runtime", summary, "Look outside the model: memory, a kill, a lost server.")
+        elif not case.recording.error:
+            loss = " That much is the expected loss of a quantised cache." if floor.exceeded(divergence) else ""
+            case.note(f"The recorded probabilities agree with the CPU reference, run {how}: {divergence}.{loss}")
+            return False
+        if (position := self.limits.first(divergence)) is not None:
+            found.first_token, found.first_position = position - case.first, position
+            self.last = min(case.last, position + _AFTER)
+            self.reference = {at: top for at, top in self.reference.items() if at <= self.last}
+        return self._blame(stale is not None)
+
+    def _recorded(self) -> Divergence:
+        case = self.case
+        case.doing("Running the CPU reference")
+        self.reference = case.call("why.trials:reference", Run(case.reference, [], case.plainly(case.last, self.size)))
+        divergence: Divergence = case.call("why.trials:recorded", case.recording.tokens, case.first, self.reference)
+        if case.recording.done and case.recording.done.non_finite:
+            divergence.kl[case.last], divergence.same_top[case.last] = math.inf, False
+        return divergence
+
+    def _run(self, change: _Change) -> Run:
+        case, settings = self.case, self.case.settings.changed(change.values)
+        fresh = change.setting == "reuse_context"
+        plan = case.as_recorded(self.last, fresh=fresh, drafts=change.setting != "draft")
+        return Run(settings, [] if fresh else case.prompt.history, plan)
+
+    def _diverges(self, change: _Change) -> bool:
+        self.case.doing(f"Replaying with {change.flag or 'the recorded settings'}")
+        try:
+            return self.limits.exceeded(self.case.call("why.trials:trial", self._run(change), self.reference))
+        except EngineError as error:
+            self.case.note(f"With {change.flag or 'the recorded settings'}, {error}.")
+            return True
+
+    def _changes(self) -> Iterator[_Change]:
+        """Each setting that differs from the reference, moved to the reference's value."""
+        case, settings, loaded = self.case, self.case.settings, self.case.loaded
+        if settings.cache_type_k != "f16":
+            yield _Change("cache_type_k", "-ctk f16", {"cache_type_k": "f16"})
+        if settings.cache_type_v != "f16":
+            yield _Change("cache_type_v", "-ctv f16", {"cache_type_v": "f16"})
+        if len(loaded.memory) > 1:
+            yield _Change("gpu_layers", "--device none", CPU_ONLY)
+        if loaded.flash_attn:
+            also = "" if settings.cache_type_v == "f16" else " -ctv f16"
+            yield _Change("flash_attn", f"-fa off{also}", {"flash_attn": "off", "cache_type_v": "f16"})
+        if any(batch.phase == "draft" for batch in case.recording.batches):
+            yield _Change("draft", "--draft off", {})
+        if (loaded.ubatch or 0) > self.size:
+            yield _Change("ubatch", f"-ub {self.size}", {"ubatch": self.size})
+        if loaded.threads != usable_cores():
+            yield _Change("threads", f"-t {usable_cores()}", {"threads": None})
+        if case.prompt.history:
+            yield _Change("reuse_context", "--no-reuse-context", {})
+
+    def _blame(self, stale: bool) -> bool:
+        case, found = self.case, self.found
+        report = "It is a bug in the runtime: `tokenglass trace export` writes a report."
+        if not self._diverges(_Change("", "", {})):
+            if stale:
+                found.first_layer, found.flag = 0, "--no-reuse-context" if case.prompt.history else None
+                summary = "The runtime fed the model input that was not this request's."
+                return found.conclude("runtime", summary, report, "reuse_context" if found.flag else None)
+            summary = "The runtime computed this reply wrongly, but the same calls give the right result now."
+            return found.conclude("runtime", summary, "Suspect a race, the hardware, or a build that has changed.")
+        case.note("The recorded calls, with the earlier requests of that context, show the fault again.")
+        cures = []
+        for change in self._changes():
+            cured = not self._diverges(change)
+            case.note(f"With {change.flag}: {'right' if cured else 'still wrong'}.")
+            cures += [change] if cured else []
+        # A new context also prefills in other shapes, so it is blamed last unless the input was seen to be stale.
+        cures.sort(key=lambda cure: not (stale and cure.setting == "reuse_context"))
+        where = self._where()
+        if not cures:
+            found.flag = f"--device none -fa off -ctk f16 -ctv f16 -ub {self.size} --draft off --no-reuse-context"
+            summary = f"The runtime computed this reply wrongly{where}. No single setting avoids it."
+            return found.conclude("runtime", summary, f"The reference is right: {found.flag}. {report}")
+        flags = [self._mildest(cure) for cure in cures]
+        found.flag = flags[0]
+        found.evidence["avoided_by"] = flags
+        cause = {"reuse_context": "state left by an earlier request"}.get(cures[0].setting, cures[0].setting)
+        summary = f"The runtime computed this reply wrongly{where}. The cause is {cause}."
+        return found.conclude("runtime", summary, f"Avoid it with {' or '.join(flags)}. {report}", cures[0].setting)
+
+    def _mildest(self, cure: _Change) -> str:
+        """Bisect to the largest micro-batch, or the most offloaded layers, that still give the right result."""
+        loaded = self.case.loaded
+        if cure.setting == "ubatch":
+            sizes = [1 << power for power in range(24) if self.size <= 1 << power < (loaded.ubatch or 0)]
+            bad = bisect_left(sizes, True, lo=1, key=lambda n: self._diverges(_Change("", f"-ub {n}", {"ubatch": n})))
+            return f"-ub {sizes[bad - 1]}"
+        if cure.setting == "gpu_layers" and loaded.offload:
+            counts = range(loaded.offload.layers)
+            bad = bisect_left(counts, True, key=lambda n: self._diverges(_Change("", f"-ngl {n}", {"gpu_layers": n})))
+            if bad:  # layers are offloaded from the last one back
+                layer = loaded.offload.total - bad
+                self.case.note(f"The fault appears once layer {layer} is offloaded.")
+                self.found.evidence["first_bad_offloaded_layer"] = layer
+                self.found.first_layer = layer if self.found.first_layer is None else self.found.first_layer
+                return f"-ngl {bad - 1}"
+        return cure.flag
+
+    def _where(self) -> str:
+        case, found = self.case, self.found
+        case.doing("Comparing the layers")
+        good = Run(case.reference, [], case.plainly(self.last, self.size))
+        words = "" if found.first_token is None else f" from token {found.first_token} of the reply"
+        try:
+            parting = case.call(
+                "why.trials:parting", good, self._run(_Change("", "", {})), case.tokens[: self.last + 1]
+            )
+        except EngineError:
+            return words
+        found.error_by_layer, found.first_layer = parting.by_layer, parting.layer
+        if parting.layer is None:
+            case.note("With the graph being read, no layer differs: the fault is after them, or reading hides it.")
+            return words
+        found.first_position = parting.position
+        place = "in the input embeddings" if parting.at_input else f"at layer {parting.layer}"
+        return f"{words}: it first goes wrong {place}, at position {parting.position} of the context"

@@ -1,0 +1,65 @@
+"""The jobs that `why` runs in the worker."""
+
+import numpy as np
+
+from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics import forcing, layers
+from tokenglass.diagnostics.divergence import Divergence, Run
+from tokenglass.diagnostics.layers import Layers, Parting
+from tokenglass.engine.events import Token
+from tokenglass.engine.host import Host
+from tokenglass.engine.native.context import Context
+from tokenglass.engine.native.graph import Floats
+
+
+def _rows(host: Host, context: Context, run: Run, sketch: Layers | None = None) -> forcing.Rows:
+    calls = [step._replace(outputs=min(step.outputs, 1)) for step in run.history]
+    for index, step in enumerate(calls + run.plan):
+        if index % 8 == 0:
+            host.progress("Replaying", index, len(calls) + len(run.plan))
+        rows = list(forcing.run(context, [step], sketch))
+        yield from rows if index >= len(calls) else ()
+
+
+def reference(host: Host, run: Run) -> forcing.Reference:
+    return forcing.keep(_rows(host, host.context(run.settings), run))
+
+
+def trial(host: Host, run: Run, against: forcing.Reference) -> Divergence:
+    return forcing.compare(against, _rows(host, host.context(run.settings), run))
+
+
+def recorded(host: Host, tokens: list[Token], first: int, against: forcing.Reference) -> Divergence:
+    """How far the probabilities in the trace are from the reference. A trace has only the likeliest few, so any
+    other token is given the most it could have had, and the result is a lower bound."""
+    divergence = Divergence()
+    for position, token in enumerate(tokens, first):
+        if (top := against.get(position)) is None or not token.top:
+            continue
+        known = {alternative.id: alternative.logprob for alternative in token.top}
+        bound = np.minimum(top.logprobs, np.float32(token.top[-1].logprob))
+        theirs = np.array([known.get(each, most) for each, most in zip(top.ids.tolist(), bound, strict=True)])
+        divergence.kl[position] = np.inf if token.non_finite else forcing.kl_terms(top.logprobs, theirs)
+        divergence.same_top[position] = bool(token.top[0].id == top.ids[0])
+    return divergence
+
+
+def _sketch(host: Host, run: Run, length: int) -> Floats:
+    context = host.context(run.settings, tap=True)
+    sketch = Layers(context, length)
+    for _ in _rows(host, context, run, sketch):
+        pass
+    return sketch.sketches
+
+
+def parting(host: Host, good: Run, bad: Run, tokens: list[int]) -> Parting:
+    """The first layer and position at which the bad run leaves the good one."""
+    distance = layers.errors(_sketch(host, good, len(tokens)), _sketch(host, bad, len(tokens)))
+    return layers.parting(distance, noise(host, good.settings, tokens))
+
+
+def noise(host: Host, settings: Settings, tokens: list[int]) -> Floats:
+    """Layer by layer, the distance between batches and single tokens under healthy settings."""
+    start = tokens[: forcing.NOISE_TOKENS]
+    batched, single = (_sketch(host, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
+    return layers.errors(batched, single)

@@ -1,0 +1,34 @@
+"""The order in which causes are ruled out."""
+
+from tokenglass.configs.errors import InputError
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.why import causes
+from tokenglass.diagnostics.why.case import Case
+from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.diagnostics.why.runtime import Runtime
+from tokenglass.engine import Backend, Engine
+from tokenglass.engine.base import Listener, ignore
+
+
+def explain(
+    engine: Backend, recording: Recording, listener: Listener = ignore, model: str | None = None
+) -> Explanation:
+    """`model` is where the recorded model is now, if it has moved."""
+    if not isinstance(engine, Engine):
+        raise InputError("`why` needs a local model; for an endpoint, use `doctor --url` with --reference")
+    case = Case(engine, recording, listener, model)
+    found, seen = case.explanation, causes.symptom(recording)
+    case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")
+    if case.prompt.dropped:
+        case.note(f"The model did not see the {case.prompt.dropped} oldest messages, which no longer fit.")
+    if Runtime(case).is_at_fault() or causes.model_file(case):
+        return found
+    if not seen:
+        summary = "The runtime computed this reply correctly, the file is sound, and no detector fires."
+        found.conclude("healthy", summary, "This does not say that the reply is true or useful.")
+    elif not (causes.prompt(case) or causes.sampling(case)):
+        summary = f"The {seen} is the model's own: the runtime and file are right, and default sampling gives it too."
+        loops = any(finding.kind == "repetition" for finding in recording.faults)
+        advice = "Rephrase the prompt or use a larger model." + " --dry-multiplier 0.8 discourages loops." * loops
+        found.conclude("model", summary, advice)
+    return found

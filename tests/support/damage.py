@@ -1,0 +1,47 @@
+"""Damaged copies of a GGUF, made by overwriting its bytes."""
+
+import shutil
+import struct
+
+import numpy as np
+
+from tokenglass.engine.models.header import read_header
+
+
+def copy(source, folder):
+    return shutil.copyfile(source, folder / "damaged.gguf")
+
+
+def tensor(path, name):
+    """A tensor's bytes, writable, with a row for each of its rows."""
+    found = next(each for each in read_header(path).tensors if each.name == name)
+    data = np.memmap(path, np.uint8, "r+", found.offset, (found.nbytes,))
+    return data.reshape(int(np.prod(found.shape[1:])), -1)
+
+
+def value_at(path, key):
+    """The offset of a metadata value."""
+    with open(path, "rb") as file:
+        return file.read(4 << 20).index(struct.pack("<Q", len(key)) + key.encode()) + 8 + len(key) + 4
+
+
+def overwrite(path, offset, form, value):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(struct.pack(f"<{form}", value))
+
+
+def set_value(path, key, form, value):
+    overwrite(path, value_at(path, key), form, value)
+
+
+def set_token_type(path, token, kind):
+    overwrite(path, value_at(path, "tokenizer.ggml.token_type") + 12 + 4 * token, "i", kind)
+
+
+def unpermute(path, head_size=64):
+    """Put Q and K back in the row order of the safetensors, as a converter that forgot to permute would."""
+    for each in read_header(path).tensors:
+        if each.name.endswith(("attn_q.weight", "attn_k.weight")):
+            rows = np.memmap(path, np.uint8, "r+", each.offset, (each.shape[1], each.nbytes // each.shape[1]))
+            rows[:] = rows.reshape(-1, head_size // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape).copy()
