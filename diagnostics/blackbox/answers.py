@@ -47,7 +47,9 @@ class Answer:
 
     @property
     def broken(self) -> bool:
-        """A loop or gibberish. These replies are too short for the detectors to be sure of a loop."""
+        """A loop, gibberish or invalid bytes. These replies are too short for the detectors to be sure of a loop."""
+        if self.reply.error:
+            return True
         loop = max((len(match[0]) for match in _LOOP.finditer(self.whole[:2000])), default=0)
         return loop >= max(16, len(self.whole[:2000]) / 2) or bool(self.kinds & {"repetition", "gibberish"})
 

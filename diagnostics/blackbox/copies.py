@@ -44,7 +44,9 @@ class Copy:
     def proof(self) -> str | None:
         """How it is known that the model wrote something that did not arrive."""
         spelt, twin = self.answer.spelt.decode(errors="ignore"), self.twin.text
-        if self.forced and self.attempted and self.text != self.sample:
+        if not self.attempted or self.model_wrote_invalid_bytes:
+            return None
+        if self.forced and self.answer.stopped and self.text != self.sample:
             return "a grammar forced the model to write it"
         if any(char in spelt for char in self.missing) and self.answer.stopped:
             return "the server's own logprobs spell it"

@@ -25,6 +25,7 @@ T = TypeVar("T")
 WAITS = (1.0, 2.0, 4.0)  # seconds before each new try at a server that is busy
 UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."
 _REASONING_ROOM = 768
+_INVALID_BYTES = re.compile("Failed to parse.*\ufffd")  # llama-server, when the model writes invalid UTF-8
 _EMBEDS_ONLY = re.compile("logits|embedding|not support", re.IGNORECASE)
 
 
@@ -94,10 +95,15 @@ class Probe:
     def _gather(self, request: Request, stream: bool, extra: dict[str, Any] | None) -> Answer:
         reply, assembler = Reply(), Assembler()
         with closing(self.endpoint.generate(request, stream=stream, extra=extra, assembler=assembler)) as events:
-            for event in events:
-                reply.add(event)
-                if len(reply.tokens) > 16 * request.settings.max_tokens + 64:  # the server ignores the limit
-                    break
+            try:
+                for event in events:
+                    reply.add(event)
+                    if len(reply.tokens) > 16 * request.settings.max_tokens + 64:  # the server ignores the limit
+                        break
+            except Refused as error:
+                if not _INVALID_BYTES.match(error.detail):
+                    raise
+                reply.error = str(error)
         self.proceed()
         return Answer(request.messages, reply, bytes(assembler.spelt))
 

@@ -62,29 +62,32 @@ def seed(probe: Probe) -> Result:
 
 def max_tokens(probe: Probe) -> Result:
     limit = 4
-    answer = probe.once(prompts.COUNT, probe.settings.changed(max_tokens=limit))
+    answer = probe.once(prompts.SEA, probe.settings.changed(max_tokens=limit))
     count, evidence = answer.reply.completion_tokens, {"limit": limit, "reply": answer.whole}
     if (count or 0) > limit + 1 or len(answer.whole) > 16 * limit:
         return Result("fail", f"A limit of {limit} tokens gave {quote(answer.whole)}.", evidence, _PASS_IT_ON)
-    if answer.stopped and probe.ask(prompts.COUNT).whole.removeprefix(answer.whole).strip():
+    if answer.stopped and (more := probe.ask(prompts.SEA).whole).startswith(answer.whole) and more != answer.whole:
         summary = "A reply that the token limit cut is not reported with finish_reason length."
         return Result("warn", summary, evidence, "Clients cannot tell that this reply is incomplete.")
-    if answer.stopped:
-        raise Inconclusive("The model ended its reply before the limit.")
+    if answer.stopped or answer.reply.error:
+        raise Inconclusive("The reply ended before the limit.")
     return Result("pass", "A reply ends at the token limit, and says so.", evidence)
 
 
 def stop(probe: Probe) -> Result:
-    free = probe.ask(prompts.COUNT, max_tokens=20)
-    text = free.text
-    if len(text) < 12 or free.kinds or free.broken or not text.isascii() or " " not in text:
-        raise Inconclusive("The reply that stop strings would be taken from is too short or is damaged.")
-    middle = next((at for at in range(len(text) // 2, len(text)) if text[at].isalnum()), 0)
-    stops = [text[middle : middle + size].rstrip() for size in (5, 1)]  # across several tokens, and inside one
+    for prompt in (prompts.COUNT, prompts.SEA, prompts.STORY):
+        free = probe.ask(prompt, max_tokens=20)
+        text = free.text
+        if len(text) >= 16 and text.isascii() and " " in text and not (free.kinds or free.broken):
+            break
+    else:
+        raise Inconclusive("The replies that stop strings would be taken from are too short or are damaged.")
+    middle = next((at for at in range(len(text) // 2, len(text)) if text[at].isalnum()), -1)
+    stops = [text.rstrip()[middle:][:size].rstrip() for size in (5, 1)]  # across several tokens, and inside one
     held = 0
     for string, stream in [(stops[0], True), (stops[0], False), (stops[1], True)]:
         expected = text[: text.find(string)]
-        answer = probe.ask(prompts.COUNT, stream=stream, max_tokens=20, stop=("§never§", string))
+        answer = probe.ask(prompt, stream=stream, max_tokens=20, stop=("§never§", string))
         got = answer.text
         ran_on = got.startswith(expected) and got[len(expected) :].strip() and difference(free, answer) != "tie"
         if string in got or ran_on:

@@ -15,7 +15,7 @@ _NAMED = {"replacement_char", "marker_leak", "mojibake", "special_token_leak"}  
 
 def split_characters(probe: Probe) -> Result:
     damaged = [c for c in probe.shared(gather) if "\ufffd" in c.text and "mojibake" not in c.answer.kinds]
-    unexplained = [copy for copy in damaged if copy.proof or not copy.model_wrote_invalid_bytes]
+    unexplained = [copy for copy in damaged if not copy.model_wrote_invalid_bytes]
     if not unexplained and (cuts := [t for c in probe.shared(gather) for t in c.answer.reply.tokens[:-1] if t.pending]):
         halves = "eda0" <= cuts[0].pending <= "edb0"  # valid JSON, which only some clients mishandle
         summary = f"Chunks end inside a character, as {'surrogate halves' if halves else 'invalid UTF-8'}."
@@ -55,7 +55,7 @@ def _intact(probe: Probe) -> Result:
         cause = "another fault damages all of it" if forced else "the model may be too weak to copy it"
         raise Inconclusive(f"No multilingual text came back whole; {cause}.")
     evidence = {"whole": len(whole), "replies": len(copies), "forced": copies[0].forced}
-    return Result("pass", f"Not seen; {len(whole)} of {len(copies)} multilingual copies arrived whole.", evidence)
+    return Result("pass", f"{len(whole)} of {len(copies)} multilingual copies arrived whole.", evidence)
 
 
 def dropped_characters(probe: Probe) -> Result:
@@ -126,8 +126,8 @@ def _found(answers: list[Answer], kind: str) -> Result | None:
 
 def stream(probe: Probe) -> Result:
     advice = "The two modes assemble text differently; compare the chunks in a trace with the unstreamed reply."
-    pairs = [(c.answer, c.twin) for c in probe.shared(gather) if c.streamed and c.attempted and c.proof]
-    pairs += [(c.twin, c.answer) for c in probe.shared(gather) if not c.streamed and c.attempted and c.proof]
+    pairs = [(c.answer, c.twin) for c in probe.shared(gather) if c.streamed and c.proof]
+    pairs += [(c.twin, c.answer) for c in probe.shared(gather) if not c.streamed and c.proof]
     pairs = [pair for pair in pairs if difference(*pair) != "none"]
     for prompt in (prompts.COLOURS, prompts.SEA)[: 1 if probe.quick else None]:
         whole, streamed = probe.ask(prompt, stream=False), probe.ask(prompt)
@@ -138,6 +138,8 @@ def stream(probe: Probe) -> Result:
             continue
         if probe.ask(prompt).whole != streamed.whole or probe.ask(prompt, stream=False).whole != whole.whole:
             raise Inconclusive("Greedy replies differ from one request to the next, so the modes cannot be compared.")
+        if (streamed.broken and whole.broken) or streamed.reply.error or whole.reply.error:
+            raise Inconclusive("The replies are broken, so the modes cannot be compared.")
         pairs.append((streamed, whole))
     if not pairs:
         return Result("pass", "Streamed and unstreamed replies agree.")

@@ -73,6 +73,19 @@ def misspelling(body):
     return [chunk(data.decode(errors="replace"), "stop", {"content": [{"bytes": list(data)}]}), DONE]
 
 
-@pytest.mark.parametrize("model", [refusing, looping, leaving_out, misspelling])
+def unparsable(body):
+    return Response({"error": {"message": "Failed to parse input at pos 22: hem\ufffd"}}, 500)
+
+
+@pytest.mark.parametrize("model", [refusing, looping, leaving_out, misspelling, unparsable])
 def test_a_weak_model_is_not_blamed_on_the_server(model):
     assert "fail" not in statuses(model, ["detokenizer", "template", "length", "state", "quality"]).values()
+
+
+def test_a_model_that_always_reasons_gets_room_to_answer():
+    def reasoner(body):
+        if body["max_tokens"] < 200:
+            return [chunk(finish="length", reasoning_content="Let me think."), DONE]
+        return [chunk(reasoning_content="Let me think."), *stream(body["messages"][-1]["content"])]
+
+    assert set(statuses(reasoner, ["detokenizer"]).values()) == {"pass"}
