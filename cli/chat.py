@@ -1,5 +1,6 @@
 """`tokenglass chat`."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -20,10 +21,15 @@ def command(
     starter: Annotated[bool, typer.Option("--starter", help="With no last model, use the tiny starter.")] = False,
 ) -> None:
     """Without -m, the last model opens, or else a picker. F1 lists the keys."""
+    start(settings, resume or "last" if last or resume is not None else None, starter)
+
+
+def start(settings: Settings, resume: str | None = None, starter: bool = False) -> None:
+    gc.disable()  # the app turns it on again after the first frame
     if settings.model and not settings.url:
         _check_file(settings.model)
     conversation = None
-    if last or resume is not None:
+    if resume:
         from tokenglass.engine.conversation_store import Store
 
         conversation = Store().load(resume)
@@ -46,7 +52,7 @@ def command(
         say(f"Not saved, because {session.archive.problem}:\n\n{each.as_markdown()}")
     if session.conversation.entries and not unsaved:
         say(f"Resume with: tokenglass chat --resume {session.conversation.id}")
-    raise typer.Exit(app.return_code or 0)
+    sys.exit(app.return_code or 0)
 
 
 def _check_file(model: str) -> None:

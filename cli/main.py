@@ -83,7 +83,13 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        build(arguments[0])(arguments, prog_name="tokenglass")
+        if arguments == ["chat"]:  # nothing to parse, and Typer's parser takes longer to start than the chat
+            from tokenglass.cli import chat
+            from tokenglass.configs import loader
+
+            chat.start(loader.load())
+        else:
+            build(arguments[0])(arguments, prog_name="tokenglass")
     except (InputError, EngineError, OSError) as error:
         from tokenglass.configs.display import one_line
 

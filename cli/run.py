@@ -30,6 +30,9 @@ def command(
     prompt: Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")] = None,
     file: Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")] = None,
     messages: Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")] = None,
+    save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
+    last: Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")] = False,
+    resume: Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")] = None,
     as_json: Json = False,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
@@ -48,8 +51,18 @@ def command(
             raise InputError("the prompt is empty")
         history.append(Message("user", text))
 
-    recording = Recording(request=Request(history, settings))
-    with connect(settings) as backend, Status() as status, first_interrupt(backend.cancel) as interrupted:
+    saving = None
+    if save or last or resume is not None:
+        from tokenglass.cli.saving import Saving
+
+        saving = Saving(resume or "last" if last or resume is not None else None, history, settings)
+
+    recording = saving.recording if saving else Recording(request=Request(history, settings))
+    with (
+        connect(recording.request.settings) as backend,
+        Status() as status,
+        first_interrupt(backend.cancel) as interrupted,
+    ):
 
         def listen(event: Event) -> None:
             if isinstance(event, Token | Done) and not as_json:
@@ -60,24 +73,28 @@ def command(
                 say(event.text)
             else:
                 status(event)
+            if saving:
+                saving.listen(event)
 
         try:
             record(backend, recording, listen)
         except EngineError:
             if recording.prompt:
-                _finish(recording, as_json, verbose)
+                _finish(recording, as_json, verbose, saving and saving.finish())
             raise
-    _finish(recording, as_json, verbose)
+    _finish(recording, as_json, verbose, saving and saving.finish())
     if interrupted:
         raise typer.Exit(130)
 
 
-def _finish(recording: Recording, as_json: bool, verbose: bool) -> None:
+def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: str | None) -> None:
     if as_json:
-        print_json(recording.report())
+        print_json({**recording.report(), "conversation": conversation})
         return
     if not recording.text.endswith("\n"):
         print(flush=True)
+    if conversation:
+        say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:
         say(f"note: {_ENDINGS[recording.finish_reason]}")
     for finding in recording.findings:

@@ -4,10 +4,12 @@ import json
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenglass.configs.display import one_line
 from tokenglass.configs.files import write_text
 from tokenglass.configs.schema import Settings
 from tokenglass.engine import reasoning
@@ -28,7 +30,7 @@ class Entry:
     details: dict[str, Any] = field(default_factory=dict)  # of a reply: its figures, settings, findings and trace
     tokens: list[Token] | None = None  # held here only until they are stored
 
-    def take(self, reply: Reply, settings: Settings, **details: Any) -> None:
+    def take(self, reply: Reply, settings: Settings, findings: Iterable[object], trace: Path | None) -> None:
         """Become what `reply` holds so far."""
         prompt = reply.prompt
         opener = reasoning.opener(prompt.text or "") if prompt and prompt.thinking else ""
@@ -40,7 +42,8 @@ class Entry:
             "settings": settings.values(),
             "fingerprint": reply.loaded.fingerprint if reply.loaded else None,
             "opener": opener,
-            **details,
+            "findings": [dict(vars(finding)) for finding in findings],
+            "trace": str(trace) if trace else None,
         }
 
 
@@ -58,7 +61,7 @@ class Conversation:
         """Hang a message under its parent and make it the head. A second child is a branch."""
         self.entries[entry.id], self.head = entry, entry.id
         self._children[entry.parent].append(entry)
-        self.title = self.title or " ".join(entry.content[:400].split())[:60]
+        self.title = self.title or one_line(" ".join(entry.content[:400].split()), 60)
         return entry
 
     def remove(self, entry: Entry) -> None:

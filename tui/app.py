@@ -1,6 +1,7 @@
 """The application: one session, one main screen."""
 
 import asyncio
+import gc
 import signal
 from contextlib import suppress
 from functools import partial
@@ -41,6 +42,9 @@ class Tokenglass(App[None]):
 
     def on_ready(self) -> None:
         """The first frame is on the screen: now start the slow things."""
+        if not gc.isenabled():  # start-up made nothing to collect, and later collections need not walk what it made
+            gc.freeze()
+            gc.enable()
         for name in ("SIGTERM", "SIGHUP", "SIGINT"):
             with suppress(AttributeError, NotImplementedError):  # Windows
                 number = getattr(signal, name)

@@ -103,6 +103,7 @@ def hints(ink: Ink, width: int, *pairs: tuple[str, str]) -> Line:
     """Keys and what they do, as many as fit."""
     row: Line = ()
     for key, action in pairs:
-        if cells(longer := row + line((key, ink.text), (f" {action}  ", ink.muted))) <= width + 2:
-            row = longer
+        if cells(longer := row + line((key, ink.text), (f" {action}  ", ink.muted))) > width + 2:
+            break
+        row = longer
     return row

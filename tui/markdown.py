@@ -31,12 +31,11 @@ class Markdown:
         self._source, self._lines = "", list[Line]()  # the finished blocks
 
     def render(self, text: str, growing: bool = False) -> list[Line]:
-        text = visible(text)
         if not text.startswith(self._source):
             self._source, self._lines = "", []
         rest = text[len(self._source) :]
         source, rows = rest.split("\n"), list[Line]()
-        blocks = list(_flattened(Node(_BLOCKS.parse(rest)).children))
+        blocks = list(_flattened(Node(_BLOCKS.parse(visible(rest))).children))
         finished = 0, 0
         for index, block in enumerate(blocks):
             start = block.map[0] if block.map else 0

@@ -1,6 +1,7 @@
 """How one message looks in the transcript."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.engine import reasoning
@@ -104,7 +105,7 @@ class MessageLines:
                 {0, len(source), *(edge - at for mark in marks for edge in mark if 0 < edge - at < len(source))}
             )
             parts: list[Part] = []
-            for start, end in zip(cuts, cuts[1:], strict=False):
+            for start, end in pairwise(cuts):
                 marked = any(low <= at + start < high for low, high in marks)
                 parts.append((source[start:end], self._ink.fault) if marked else source[start:end])
             rows += wrap(self._width, *parts)

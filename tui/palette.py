@@ -11,7 +11,8 @@ from tokenglass.tui.screens.chat import Chat
 
 class Commands(Provider):
     def _run(self, command: commands.Command) -> None:
-        assert isinstance(chat := self.screen, Chat)
+        chat = self.screen
+        assert isinstance(chat, Chat)
         if command.needs_argument:
             chat.write(f"/{command.name} ")
         else:

@@ -14,7 +14,7 @@ from tokenglass.engine.events import Event, Loaded, Log, Progress, Token
 from tokenglass.engine.process import Interrupted
 
 T = TypeVar("T")
-FRAME = 1 / 6  # seconds between repaints of a stream: each one takes time from the decoder's cores
+FRAME = 1 / 5  # seconds between repaints of a stream: each one takes time from the decoder's cores
 
 
 class Runner:
@@ -27,7 +27,7 @@ class Runner:
         self.loaded: Loaded | None = None
         self.progress: Progress | None = None
         self.log: deque[Log] = deque(maxlen=2000)
-        self.jobs = 0
+        self.jobs = self.started = 0  # running or waiting; ever
         self.stopping = False
 
     @property
@@ -45,8 +45,6 @@ class Runner:
                 self.progress = event
             elif isinstance(event, Log):
                 self.log.append(event)
-            elif isinstance(event, Loaded):
-                self.loaded = event
             if self.stopping and self.backend:  # the stop may have come between two calls
                 self.backend.cancel()
             listener(event)
@@ -56,7 +54,7 @@ class Runner:
                 raise Interrupted
             return work(self._backend_for(settings), listen)
 
-        self.jobs += 1
+        self.jobs, self.started = self.jobs + 1, self.started + 1
         self._changed()
         try:
             return await asyncio.wrap_future(self._thread.submit(job))
@@ -81,7 +79,7 @@ class Runner:
                 self.backend.close()
             self.backend, self._endpoint, self.loaded = self._connect(settings), endpoint, None
             if isinstance(self.backend, Engine):
-                self.backend.interval = FRAME * 0.8
+                self.backend.interval = FRAME * 0.9
         if not settings.model and not settings.url:
             raise InputError("no model is chosen: press Ctrl+L")
         self.backend.settings = settings

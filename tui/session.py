@@ -10,7 +10,7 @@ from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
 from tokenglass.engine import Backend, Message, Request
 from tokenglass.engine.conversations import Conversation, Entry, lasting_model
-from tokenglass.engine.events import Event, Notice, Token
+from tokenglass.engine.events import Event, Loaded, Notice, Token
 from tokenglass.engine.process import Interrupted
 from tokenglass.tui.archive import Archive
 from tokenglass.tui.resuming import Start
@@ -43,7 +43,15 @@ class Session:
         self.live: Entry | None = None  # the reply being written
         self.recording: Recording | None = None  # of the latest reply...
         self.recorded: Entry | None = None  # ...which is this one
-        self._saved = 0.0
+        self._saved, self._job = 0.0, 0
+
+    @property
+    def cache_use(self) -> tuple[int | None, int | None]:
+        """Tokens in the cache, and how many of them were reused. Unknown once other work has had the engine."""
+        reply = self.recording
+        if not reply or reply.error or self._job != self.runner.started:
+            return None, None
+        return reply.kv_used, reply.cached_tokens
 
     def say(self, text: str, error: bool = False) -> None:
         self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]
@@ -122,10 +130,13 @@ class Session:
         entry = conversation.add(Entry("assistant", start.shown, parent, details={"starts": start.starts}))
         recording = Recording(request=request)
         self.live, self.recorded, self.recording = entry, entry, recording
+        self._job = self.runner.started + 1
         self.save()
 
         def listen(event: Event) -> None:
-            if isinstance(event, Token) and len(recording.tokens) == 1:  # the first token waits for no timer
+            if isinstance(event, Loaded):
+                self.runner.loaded = event
+            elif isinstance(event, Token) and len(recording.tokens) == 1:  # the first token waits for no timer
                 loop.call_soon_threadsafe(self.sync)
                 loop.call_soon_threadsafe(self.changed)
 
@@ -154,8 +165,7 @@ class Session:
     def sync(self) -> None:
         """Bring the live reply up to date with what the backend's thread has recorded."""
         if self.live and (recording := self.recording):
-            findings, trace = [dict(vars(each)) for each in recording.findings], recording.trace
-            self.live.take(recording, recording.request.settings, findings=findings, trace=trace and str(trace))
+            self.live.take(recording, recording.request.settings, recording.findings, recording.trace)
             if time.monotonic() - self._saved >= _SAVE_EVERY:
                 self.save(self.live)
 

@@ -101,7 +101,7 @@ class Chat(Screen[None]):
             self.transcript.redraw()
             if self._frames % 2 == 0:
                 self.diagnostics.redraw()
-            if self._frames % 4 == 0 or self.session.runner.progress:
+            if self._frames % 5 == 1 or self.session.runner.progress:
                 self.status.redraw()
                 self.panels.redraw()
 
@@ -111,7 +111,7 @@ class Chat(Screen[None]):
 
         if self._count:
             self._count.stop()
-        self._count = self.set_timer(0.25, lambda: self.run_worker(count, group="count", exclusive=True))
+        self._count = self.set_timer(0.25, lambda: self.run_worker(count(), group="count", exclusive=True))
 
     def attempt(self, work: Callable[[], Awaitable[object] | object]) -> None:
         """Do something for the user without holding up the keys. A refusal becomes a passing message."""
@@ -124,7 +124,7 @@ class Chat(Screen[None]):
                 self.app.notify(visible(sentence(error)), severity="warning", markup=False)
             self.redraw()
 
-        self.run_worker(guarded)
+        self.run_worker(guarded())
 
     def tell(self, text: str) -> None:
         self.app.notify(visible(text), markup=False, timeout=3)

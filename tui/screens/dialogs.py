@@ -156,7 +156,7 @@ class Picker(Dialog[T]):
             if self.is_current:
                 await self.update(keep_place=True)
 
-        self.run_worker(guarded)
+        self.run_worker(guarded())
 
     async def ask(self, heading: str, value: str = "", help: str = "") -> str | None:
         return await self.app.push_screen_wait(Question(self.session, heading, value, help))

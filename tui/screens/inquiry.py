@@ -40,7 +40,7 @@ class Inquiry(Page[None]):
         return progress_line(runner.progress, self.ink) if runner.progress else line(("● Working…", self.ink.accent))
 
     def on_mount(self) -> None:
-        self.run_worker(self._inquire)
+        self.run_worker(self._inquire())
 
     async def _inquire(self) -> None:
         clock = self.set_interval(0.5, self.query_one(".status", Drawing).redraw)

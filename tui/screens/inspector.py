@@ -23,8 +23,8 @@ def _percent(chance: float | None) -> str:
 
 class Inspector(Page[tuple[int, Alternative]]):
     BINDINGS = [
-        Binding("tab", "mark(1)", priority=True),
-        Binding("shift+tab", "mark(-1)", priority=True),
+        Binding("tab", "mark(1)"),
+        Binding("shift+tab", "mark(-1)"),
         Binding("enter", "branch"),
         Binding("ctrl+t,t", "close"),
         *(Binding(str(rank % 10), f"rank({rank - 1})") for rank in range(1, 11)),

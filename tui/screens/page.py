@@ -10,7 +10,7 @@ from textual.screen import ModalScreen
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tokenglass.tui.lines import Line, hints, line
+from tokenglass.tui.lines import Line, fit, hints, line
 from tokenglass.tui.session import Session
 from tokenglass.tui.theme import INKS
 from tokenglass.tui.widgets.canvas import Canvas
@@ -77,7 +77,7 @@ class Page(ModalScreen[T]):
 
     def compose(self) -> ComposeResult:
         title = line((f" ◇ {self.heading}  ", self.ink.title))
-        yield Drawing(self.session, lambda _: [title + self.subheading()], "title")
+        yield Drawing(self.session, lambda width: [fit(title + self.subheading(), width - 1)], "title")
         yield from self.body()
         yield Drawing(self.session, lambda width: [line(" ") + hints(self.ink, width - 2, *self.KEYS)])
 

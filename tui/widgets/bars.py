@@ -5,6 +5,14 @@ from tokenglass.tui.widgets.canvas import Canvas
 from tokenglass.tui.widgets.composer import Composer
 from tokenglass.tui.widgets.transcript import Transcript
 
+# The most useful first: a narrow window shows only those.
+_WRITING = {"Ctrl+J": "newline", "Tab": "messages", "Ctrl+T": "tokens", "F2": "panels", "F1": "help", "Ctrl+Q": "quit"}
+_WRITING |= {"Ctrl+R": "regenerate", "F3": "diagnostics", "Ctrl+O": "conversations", "Ctrl+P": "commands"}
+_SELECTING = {"↑↓": "select", "←→": "versions", "e": "edit", "r": "regenerate", "t": "tokens", "w": "why"}
+_SELECTING |= {"Esc": "back", "y": "copy", "c": "continue", "p": "prompt", "Space": "fold", "m": "raw"}
+_WAITING = {"Esc": "stop", "PgUp": "scroll", "F2": "panels", "F3": "diagnostics", "F1": "help", "Ctrl+Q": "quit"}
+_EDITING = {"Enter": "send as a new version", "Esc": "leave it as it was"}
+
 
 class TitleBar(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
@@ -13,7 +21,7 @@ class TitleBar(Canvas):
         right = line(("not saved  ", ink.bad)) if session.archive.problem else ()
         if loaded:
             detail = "endpoint" if loaded.remote else loaded.quantisation or ""
-            right += line(loaded.name[: max(8, width // 3)], (f" {detail} ", ink.muted))
+            right += line("  ", loaded.name[: max(8, width // 3)], (f" {detail} ", ink.muted))
         return [spread(left, right, width)]
 
 
@@ -44,9 +52,9 @@ class StatusBar(Canvas):
     def _figures(self) -> Line:
         ink, reply, loaded = self.ink, self.session.recording, self.session.runner.loaded
         row: Line = ()
-        if loaded and loaded.context and reply and reply.kv_used is not None:
-            row = line(("KV ", ink.muted)) + bar(6, ink, (reply.kv_used / loaded.context, ink.accent))
-            row += line(f" {reply.kv_used:,}", (f"/{loaded.context:,}  ", ink.muted))
+        if loaded and loaded.context and (used := self.session.cache_use[0]) is not None:
+            row = line(("KV ", ink.muted)) + bar(6, ink, (used / loaded.context, ink.accent))
+            row += line(f" {used:,}", (f"/{loaded.context:,}  ", ink.muted))
         if reply and reply.tokens:
             row += line(("first ", ink.muted), duration(reply.ttft_ms), "  ")
             row += line(figure(reply.tokens_per_second, "{:.1f}"), (" tok/s ", ink.muted))
@@ -56,15 +64,9 @@ class StatusBar(Canvas):
 class KeyBar(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
         if self.screen.query_one(Transcript).has_focus:
-            keys = "↑↓ select,←→ versions,e edit,r regenerate,t tokens,w why,y copy,Esc back,c continue,p prompt,Space fold"
+            keys = _SELECTING
         elif self.session.runner.jobs:
-            keys = "Esc stop,PgUp scroll,F2 panels,F3 diagnostics,F1 help,Ctrl+Q quit"
-        elif self.screen.query_one(Composer).editing:
-            keys = "Enter send as a new version,Esc leave it as it was"
+            keys = _WAITING
         else:
-            keys = (
-                "Ctrl+J newline,Tab messages,Ctrl+T tokens,F2 panels,F1 help,Ctrl+Q quit,"
-                "Ctrl+R regenerate,F3 diagnostics,Ctrl+O conversations,Ctrl+P commands"
-            )
-        pairs = [(key, action) for key, _, action in (each.partition(" ") for each in keys.split(","))]
-        return [line(" ") + hints(self.ink, width - 2, *pairs)]
+            keys = _EDITING if self.screen.query_one(Composer).editing else _WRITING
+        return [line(" ") + hints(self.ink, width - 2, *keys.items())]

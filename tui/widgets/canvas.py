@@ -24,7 +24,7 @@ class Canvas(Widget):
         super().__init__()
         self.session = session
         self.lines: Sequence[Line] = ()
-        self._look: object = None
+        self._painted_width = 0
         self._strips: list[Strip] = []
         self._strip = lru_cache(256)(self._paint)
 
@@ -36,19 +36,23 @@ class Canvas(Widget):
         raise NotImplementedError
 
     def _paint(self, row: Line) -> Strip:
-        style, background = self.rich_style, self.background_colors[1]
-        strip = Strip([segment for segment in row if segment.text]).adjust_cell_length(self.size.width)
-        strip = strip.apply_style(style)
-        for each in self.get_line_filters():
-            strip = strip.apply_filter(each, background)
+        strip = Strip([segment for segment in row if segment.text]).adjust_cell_length(self._painted_width)
+        strip = strip.apply_style(self._base)
+        for each in self._filters:
+            strip = strip.apply_filter(each, self._background)
         return strip
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._painted_width = 0
 
     def redraw(self) -> None:
         width, height = self.size
         if not (self.display and width and height):
             return
-        if (look := (width, self.rich_style)) != self._look:
-            self._look = look
+        if width != self._painted_width:
+            self._painted_width, self._filters = width, self.get_line_filters()
+            self._base, self._background = self.rich_style, self.background_colors[1]
             self._strip.cache_clear()
         self.lines = self.draw(width, height)[:height]
         old, self._strips = (
@@ -60,7 +64,7 @@ class Canvas(Widget):
             self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        if self._look != (self.size.width, self.rich_style) or len(self._strips) != self.size.height:
+        if self.size != (self._painted_width, len(self._strips)):
             self.redraw()
         blank = Strip.blank(self.size.width)
         return [(self._strips[y] if y < len(self._strips) else blank).crop(crop.x, crop.right) for y in crop.line_range]

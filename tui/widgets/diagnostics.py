@@ -1,7 +1,7 @@
 """The pane that shows the decode buffers, the embedding path, findings and the native log, live."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from tokenglass.engine.events import Batch, Token
 from tokenglass.tui.lines import ABSENT, Line, Part, figure, fit, line, rule
@@ -32,14 +32,15 @@ class Diagnostics(Canvas):
             rows = list(sections[self.section](width, height, f"{self.section + 1}/4 · F3"))
         else:
             left, rows = width // 2 + 2, []
-            for pair, room in ((sections[:2], height - height // 3), (sections[2:], height // 3)):
+            for pair, room in ((sections[:2], height - height // 3 - 1), (sections[2:], height // 3)):
                 columns = pair[0](left, room, ""), pair[1](width - left - 3, room, "")
                 both = [fit(a, left + 3) + b for a, b, _ in zip_longest(*columns, range(room), fillvalue=())]
-                rows += both[:room]
+                rows += [*both[:room], ()]
         return [line("  ") + row for row in rows]
 
     def _columns(self, widths: Sequence[int], *parts: Part) -> Line:
-        return tuple(s for part, width in zip(parts, widths, strict=True) for s in fit(line(part), width) + line(" "))
+        cells = (fit(line(part), width) + line(" ") for part, width in zip(parts, widths, strict=True) if width)
+        return tuple(chain.from_iterable(cells))
 
     def _heading(self, widths: Sequence[int], names: str) -> Line:
         return self._columns(widths, *((name, self.ink.muted) for name in names.split(",")))
@@ -48,7 +49,7 @@ class Diagnostics(Canvas):
         ink, reply = self.ink, self.session.recording
         yield rule("Decode buffers", width, ink, note)
         spare = max(0, width - 61) // 3
-        widths = 6, 9 + spare, 11 + spare, 8, 5, 10 + spare, 4
+        widths = (6, 9 + spare, 11 + spare, 8, 5, 10 + spare, 4) if width >= 60 else (0, 7, 8, 8, 4, width - 32, 0)
         yield self._heading(widths, f"id,piece,{'chunk' if reply and reply.remote else 'bytes'},waiting,held,emitted,p")
         tokens: list[Token] = reply.tokens[-max(1, height - 2) :] if reply else []
         for token in tokens:
@@ -73,7 +74,7 @@ class Diagnostics(Canvas):
         yield self._heading(widths, "phase,positions,read,norm,hash,input")
         room = max(1, height - 2)
         batches = reply.batches if reply else []
-        shown = batches[:1] + batches[1:][-room + 1 :] if room > 1 else batches[-1:]  # the prefill stays in view
+        shown = batches[:1] + batches[max(1, len(batches) - room) :]  # the prefill stays in view
         rows = [row for batch in shown for row in self._batch(batch, widths)]
         yield from rows if len(rows) <= room else rows[:1] + rows[len(rows) - room + 1 :]
 

@@ -88,8 +88,7 @@ class Panels(Canvas):
 
     def _cache(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
         ink, capacity = self.ink, loaded.context
-        current = reply.loaded is None or reply.loaded == loaded  # a reload empties the cache
-        used, reused = (reply.kv_used, reply.cached_tokens) if current else (None, None)
+        used, reused = self.session.cache_use
         yield self._title("KV cache", f"{used / capacity:.0%}" if capacity and used is not None else "")
         if capacity:
             old = min(reused or 0, used or 0)
