@@ -159,7 +159,7 @@ class Chat(Screen[None]):
 
     def on_composer_submitted(self, event: Composer.Submitted) -> None:
         text, offered = event.text, self.completions
-        if offered.options and (offered.moved or not commands.named(text)):
+        if offered.options and (offered.moved or len(offered.options) == 1 or not commands.named(text)):
             text = offered.options[offered.index].text
             if commands.is_partial(text):
                 return self.composer.put(text)

@@ -14,7 +14,7 @@ from tokenglass.tui.session import Session
 from tokenglass.tui.token_lines import hex_bytes, probability, quoted
 from tokenglass.tui.widgets.token_map import TokenMap
 
-_FACTS = 27  # columns
+_FACTS = 24  # columns
 
 
 def _percent(chance: float | None) -> str:
@@ -70,7 +70,7 @@ class Inspector(Page[tuple[int, Alternative]]):
         yield rule(f"{self._unit.title()} {at + 1:,}", width, ink, f"of {len(self._tokens):,}")
         picked = token.id is not None and token.piece is None
         latency = token.time - (0 if at in self._starts else self._tokens[at - 1].time)
-        origin = "picked by you" if picked else "drafted, verified" if token.drafted else "sampled"
+        origin = "picked by you" if picked else "drafted" if token.drafted else "sampled"
         facts = {
             "id": figure(token.id, "{}"),
             "piece": token.piece or ABSENT,
@@ -80,7 +80,7 @@ class Inspector(Page[tuple[int, Alternative]]):
             "held": quoted(token.held),
             "chance": _percent(probability(token.logprob)),
             "entropy": figure(token.entropy, "{:.2f} nats"),
-            "latency": ABSENT if picked else f"{latency:.1f} ms" + " (first)" * (at in self._starts),
+            "latency": ABSENT if picked else f"{latency:.1f} ms" + " (1st)" * (at in self._starts),
             "origin": origin if token.id is not None else "",
         }
         yield from (line((f"{name:<9}", ink.muted), value) for name, value in facts.items() if value)

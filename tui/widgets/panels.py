@@ -108,7 +108,7 @@ class Panels(Canvas):
         yield self._row("decode", figure(reply.tokens_per_second, "{:.1f} tok/s"))
         if not loaded.remote:
             rates = _rates(reply.tokens, self._width)
-            yield line((sparkline(rates), self.ink.accent), ("▁" * (self._width - len(rates)), self.ink.faint))
+            yield line((sparkline(rates), self.ink.accent), ("·" * (self._width - len(rates)), self.ink.faint))
             yield self._row("draft accepted", self._drafts(reply))
 
     def _drafts(self, reply: Reply) -> str:

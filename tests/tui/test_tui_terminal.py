@@ -1,0 +1,56 @@
+import shlex
+import shutil
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from support import TOKENGLASS, cli
+from tokenglass.engine.conversation_store import Store
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
+def test_a_real_chat_in_a_real_terminal(starter, threads, tmp_path):
+    def tmux(*arguments):
+        command = ["tmux", "-u", "-S", tmp_path / "tmux", "-f", "/dev/null", *arguments]
+        return subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
+
+    def sees(text):
+        deadline = time.monotonic() + 90
+        while text not in (screen := tmux("capture-pane", "-p")):
+            assert time.monotonic() < deadline, screen
+
+    chat = shlex.join([TOKENGLASS, "-m", str(starter), "-t", str(threads), "-n", "12", "--temp", "0"])
+    tmux("new-session", "-d", "-x", "120", "-y", "40", f"{chat}; echo status $?; cat")
+    try:
+        sees(" left ")
+        tmux("send-keys", "What is the capital of France?", "Enter")
+        sees("first in")
+        sees("Paris")
+        shell = psutil.Process(int(tmux("display-message", "-p", "#{pane_pid}")))
+        app, worker = shell.children(recursive=True)
+        worker.kill()
+        tmux("send-keys", "C-t")
+        sees("Alternatives")
+        tmux("send-keys", "2", "Enter")
+        sees("2/2")
+        sees("first in")
+        workers = app.children()
+        tmux("send-keys", "C-q")
+        sees("status 0")
+        assert workers and not any(each.is_running() for each in workers)
+    finally:
+        tmux("kill-server")
+    conversation = Store().load()
+    first, second = (Store().tokens(entry) for entry in conversation.siblings(conversation.path[-1]))
+    assert second[0].id == first[0].top[1].id and len(second) > 1
+
+
+def test_a_bad_model_file_is_refused_before_the_screen_opens(tmp_path, starter):
+    (tmp_path / "text.gguf").write_text("not a model at all, only some text")
+    with starter.open("rb") as file:
+        (tmp_path / "cut.gguf").write_bytes(file.read(3 << 20))
+    for name in ("absent.gguf", "text.gguf", "cut.gguf"):
+        result = cli("-m", tmp_path / name)
+        assert result.returncode == 2 and result.stderr.count("\n") == 1 and name in result.stderr
