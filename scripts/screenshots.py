@@ -39,7 +39,7 @@ def save(app: Tokenglass, name: str) -> None:
     svg = re.sub(
         r'<text( class="[^"]*-r\d+") x="([\d.]+)"( y="[\d.]+")[^>]*>([^<]*)</text>', on_grid, app.export_screenshot()
     )
-    subprocess.run(["rsvg-convert", "--width=1300", "-o", IMAGES / f"{name}.png"], input=svg.encode(), check=True)
+    subprocess.run(["rsvg-convert", "--width=1200", "-o", IMAGES / f"{name}.png"], input=svg.encode(), check=True)
 
 
 async def shoot(session: Session) -> None:
@@ -68,11 +68,10 @@ async def shoot(session: Session) -> None:
         await pilot.pause(0.3)
         save(app, "inspector")
         await pilot.press("escape", "ctrl+n", "f3")
-        await pilot.resize_terminal(128, 40)
+        await pilot.resize_terminal(128, 38)
         app.chat.wants_panels = False
-        await say("/set max_tokens 40")
-        session.notes.clear()
-        await say('Repeat exactly: "埼玉県"')
+        session.settings = session.settings.changed(raw=True, temperature=0)
+        await say("埼玉県、埼玉県、埼玉県、")
         save(app, "diagnostics")
 
 

@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 
 class Archive:
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str | None], None]) -> None:
+        """`report` hears of each new fault, and None when it has passed."""
         self._report = report
         self._thread = ThreadPoolExecutor(1, "archive")
         self._unsaved: dict[Conversation, set[Entry]] = {}  # belongs to that thread
@@ -68,8 +69,8 @@ class Archive:
 
     def _note(self, problem: str | None) -> None:
         before, self.problem = self.problem, problem
-        if problem and problem != before:
-            self._report(f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file.")
+        if problem != before:
+            self._report(problem)
 
     def close(self) -> list[Conversation]:
         """Finish writing, and return the conversations that could not be saved."""

@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from inspect import isawaitable
 from typing import TYPE_CHECKING
 
 from tokenglass.configs.errors import InputError
@@ -116,7 +115,7 @@ def complete(text: str, session: Session) -> list[Completion]:
     return [Completion(f"/{command.name} {v}", v.strip(), help) for v, help in values if v.startswith(match[2])]
 
 
-async def execute(chat: "Chat", text: str) -> None:
+def execute(chat: "Chat", text: str) -> Awaitable[None] | None:
     word, *rest = text.split(maxsplit=1)
     if not (command := named(text)):
         close = difflib.get_close_matches(word[1:], BY_NAME, 1)
@@ -124,10 +123,9 @@ async def execute(chat: "Chat", text: str) -> None:
         raise InputError(f"there is no command {word}; {advice}")
     if command.needs_argument and not rest:
         chat.write(f"{word} ")
-        return
+        return None
     if rest and command.usage == command.name:
         raise InputError(f"{word} takes nothing after it")
     chat.composer.accept()
     chat.write()
-    if isawaitable(result := command.run(chat, "".join(rest).strip())):
-        await result
+    return command.run(chat, "".join(rest).strip())

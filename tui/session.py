@@ -38,7 +38,7 @@ class Session:
         self.changed: Callable[[], None] = lambda: None
         self.settings, self.conversation = settings, conversation or Conversation()
         self.runner = Runner(connect, lambda: self.changed())
-        self.archive = Archive(lambda text: self.say(text, error=True))
+        self.archive = Archive(self._report_saving)
         self.notes: list[Note] = []
         self.live: Entry | None = None  # the reply being written
         self.recording: Recording | None = None  # of the latest reply...
@@ -56,6 +56,12 @@ class Session:
     def say(self, text: str, error: bool = False) -> None:
         self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]
         self.changed()
+
+    def _report_saving(self, problem: str | None) -> None:
+        if problem:
+            self.say(f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file.", True)
+        else:
+            self.say("Saving works again.")
 
     def require_idle(self) -> None:
         if self.live:

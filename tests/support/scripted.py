@@ -25,7 +25,7 @@ class Scripted(Engine):
         self._cancelled = self._killed = False
         self.load_error = None
         self.loaded = Loaded("Script", "script.gguf", fingerprint="f1", quantisation="Q8_0", context=2048, threads=2)
-        self.loaded.kv_bytes, self.loaded.watch, self.loaded.special_tokens = 45 << 20, "embeddings", ["<|end|>"]
+        self.loaded.kv_bytes, self.loaded.watch, self.loaded.special_tokens = 45 << 20, "embeddings", ["<|eot|>"]
         self.loaded.offload = Offload(2, 2, 4, ["CPU", "CPU", "RPC0", "RPC0"])
         self.loaded.memory = [Memory("CPU", 60 << 20, 20 << 20, 8 << 20), Memory("RPC0", 70 << 20, 25 << 20, 9 << 20)]
 
@@ -36,7 +36,7 @@ class Scripted(Engine):
         top = [
             Alternative(self.id(piece or text), piece or text, -0.4, 0.8),
             Alternative(self.id(" other"), " other", -1.6, 0.2, "penalties"),
-            Alternative(self.id("<|end|>"), "<|end|>", -4.0, 0.0, "top_p"),
+            Alternative(self.id("<|eot|>"), "<|eot|>", -4.0, 0.0, "top_p"),
         ]
         piece = piece or text
         return Token(self.id(piece), piece.replace(" ", "Ġ"), piece.encode().hex(), text, time, "", "", False, -0.4, 1, top)
@@ -79,7 +79,7 @@ class Scripted(Engine):
                 yield item
                 if isinstance(item, Done):
                     return
-        yield self.token("", 100 + 20 * count, "<|end|>")
+        yield self.token("", 100 + 20 * count, "<|eot|>")
         yield Done("stop", 0, kv_used=40 + count, prefill_ms=80)
 
     def _wait(self, stuck):
@@ -111,7 +111,7 @@ class Scripted(Engine):
         return len(text.split())
 
     def preview(self, request):
-        spans = [Span("<|start|>", True, True), Span("old\n", False, True), Span("<|end|>", True, False)]
+        spans = [Span("<|start|>", True, True), Span("old\n", False, True), Span("<|eot|>", True, False)]
         words = sum(self.count(message.content) for message in request.messages)
         return Preview([*spans, Span(request.messages[-1].content, False, False)], 10 + words, 4, 0, 2048)
 

@@ -29,8 +29,8 @@ async def tokens(chat: Chat, _: str) -> None:
         return
     index, choice = picked
     loaded = session.runner.loaded
-    markers = "".join(marker for pair in reasoning.MARKERS for marker in pair)
-    if loaded and choice.text in loaded.special_tokens and choice.text not in markers:  # the turn ends here
+    reasons = any(marker.startswith(choice.text) for pair in reasoning.MARKERS for marker in pair)
+    if loaded and choice.text in loaded.special_tokens and not reasons:  # the turn ends here
         session.require_idle()
         start = resuming.branching(entry, found, index, choice._replace(text=""), loaded)
         kept = {key: entry.details.get(key) for key in ("model", "fingerprint", "opener", "settings")}

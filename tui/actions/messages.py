@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,16 +22,20 @@ if TYPE_CHECKING:
     from tokenglass.tui.screens.chat import Chat
 
 
-async def submit(chat: Chat, text: str) -> None:
-    session, editing = chat.session, chat.composer.editing
+def submit(chat: Chat, text: str) -> Awaitable[None]:
+    """The input is cleared at once. A message that is then refused goes back into it."""
+    session, editing, question = chat.session, chat.composer.editing, Message("user", text)
     session.require_idle()
-    question = Message("user", text)
     chat.composer.accept()
     chat.write()
     chat.transcript.follow()
-    taken = await session.reply(editing.parent if editing else session.conversation.head, question=question)
-    if not taken and not chat.composer.text:
-        chat.write(text, editing)
+
+    async def send() -> None:
+        parent = editing.parent if editing else session.conversation.head
+        if (session.live or not await session.reply(parent, question=question)) and not chat.composer.text:
+            chat.write(text, editing)
+
+    return send()
 
 
 async def redo(chat: Chat, parent: str | None, start: resuming.Start | None = None) -> None:

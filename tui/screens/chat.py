@@ -1,6 +1,7 @@
 """The main screen: it lays the widgets out, routes keys to commands and tells the widgets when to redraw."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from inspect import isawaitable
 
@@ -15,6 +16,7 @@ from textual.timer import Timer
 from tokenglass.configs.display import visible
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.engine.conversations import Entry
+from tokenglass.engine.process import Interrupted
 from tokenglass.tui import commands
 from tokenglass.tui.actions.messages import submit
 from tokenglass.tui.room import room
@@ -37,7 +39,7 @@ class Chat(Screen[None]):
     BINDINGS = [
         Binding("escape", "escape", priority=True),
         Binding("ctrl+c", "interrupt", priority=True),
-        Binding("tab,shift+tab", "tab", priority=True),
+        Binding("tab,shift+tab", "tab"),
         Binding("pageup", "page(-1)", priority=True),
         Binding("pagedown", "page(1)", priority=True),
         Binding("up", "choose(-1)", priority=True),
@@ -50,10 +52,11 @@ class Chat(Screen[None]):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
-        self.transcript, self.composer, self.completions = Transcript(session), Composer(), Completions(session)
+        self.transcript, self.completions = Transcript(session), Completions(session)
+        self.composer = Composer(self._submitted)
         self.panels, self.diagnostics, self.status = Panels(session), Diagnostics(session), StatusBar(session)
         self.wants_panels: bool | None = None  # None leaves it to the width
-        self._frames = 0
+        self._frames, self._completed = 0, ""
         self._count: Timer | None = None
         self._counted: object = None
 
@@ -116,15 +119,23 @@ class Chat(Screen[None]):
     def attempt(self, work: Callable[[], Awaitable[object] | object]) -> None:
         """Do something for the user without holding up the keys. A refusal becomes a passing message."""
 
-        async def guarded() -> None:
-            try:
-                if isawaitable(result := work()):
-                    await result
-            except (InputError, EngineError) as error:
-                self.app.notify(visible(sentence(error)), severity="warning", markup=False)
-            self.redraw()
+        async def finish(rest: Awaitable[object]) -> None:
+            with self._refusals():
+                await rest
 
-        self.run_worker(guarded())
+        with self._refusals():
+            if isawaitable(rest := work()):
+                self.run_worker(finish(rest))
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, EngineError) as error:
+            self.app.notify(visible(sentence(error)), severity="warning", markup=False)
+        except Interrupted:
+            self.tell("Stopped.")
+        self.redraw()
 
     def tell(self, text: str) -> None:
         self.app.notify(visible(text), markup=False, timeout=3)
@@ -154,11 +165,14 @@ class Chat(Screen[None]):
         self.redraw()
 
     def on_text_area_changed(self) -> None:
+        self._completed = self.composer.text
         self.completions.offer([] if self.composer.browsing else commands.complete(self.composer.text, self.session))
         self._count_soon()
 
-    def on_composer_submitted(self, event: Composer.Submitted) -> None:
-        text, offered = event.text, self.completions
+    def _submitted(self) -> None:
+        if self.composer.text != self._completed:
+            self.on_text_area_changed()
+        text, offered = self.composer.message, self.completions
         if offered.options and (offered.moved or len(offered.options) == 1 or not commands.named(text)):
             text = offered.options[offered.index].text
             if commands.is_partial(text):

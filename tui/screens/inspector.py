@@ -91,7 +91,8 @@ class Inspector(Page[tuple[int, Alternative]]):
         if not token.top:
             yield line(("unavailable", ink.muted))
             return
-        text, meter = min(24, max(11, width - 56)), min(24, max(0, width - 52))
+        spare = max(0, width - 52)
+        text, meter = min(24, 11 + spare // 3), min(24, spare // 2)
         yield line((f"{'':{text + 4}}{'':{meter}}{'model':>7}{'drawn':>8}  sampler", ink.muted))
         for rank, each in enumerate(token.top):
             chance = probability(each.logprob) or 0

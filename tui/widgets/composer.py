@@ -1,11 +1,10 @@
 """Where the user types: history, folded pastes and the keys that send."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from textual import events
 from textual.binding import Binding
-from textual.message import Message
 from textual.widgets import TextArea
 
 from tokenglass.configs.display import one_line, visible
@@ -18,12 +17,10 @@ _LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
 class Composer(TextArea):
     BINDINGS = [Binding("ctrl+j,shift+enter,alt+enter", "newline")]
 
-    @dataclass
-    class Submitted(Message):
-        text: str
-
-    def __init__(self) -> None:
+    def __init__(self, submit: Callable[[], None]) -> None:
+        """`submit` is called, not posted, so that it meets the text before any key typed after Enter does."""
         super().__init__(placeholder="Write a message, or / for commands", highlight_cursor_line=False)
+        self._submit = submit
         self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
         self.editing: Entry | None = None  # the message of which this is a new version
         self.sent: list[str] = []
@@ -61,7 +58,7 @@ class Composer(TextArea):
     async def _on_key(self, event: events.Key) -> None:
         if event.key == "enter":
             event.stop().prevent_default()
-            self.post_message(self.Submitted(self.message))
+            self._submit()
 
     async def _on_paste(self, event: events.Paste) -> None:
         event.stop().prevent_default()
