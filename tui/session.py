@@ -128,11 +128,12 @@ class Session:
 
         self.require_idle()
         conversation, start, loop = self.conversation, start or Start(), asyncio.get_running_loop()
-        head, added = conversation.head, list[Entry]()
+        head, added, messages = conversation.head, list[Entry](), conversation.messages(parent)
         if question:
+            messages.append(question)
             added.append(conversation.add(Entry(question.role, question.content, parent)))
             parent = conversation.head
-        request = Request(conversation.messages(parent), self.settings, start.text, start.ids)
+        request = Request(messages, self.settings, start.text, start.ids)
         entry = conversation.add(Entry("assistant", start.shown, parent, details={"starts": start.starts}))
         recording = Recording(request=request)
         self.live, self.recorded, self.recording = entry, entry, recording

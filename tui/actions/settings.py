@@ -159,6 +159,8 @@ async def begin(chat: Chat, starter: bool) -> None:
         session.settings = session.settings.changed(model=name)
     if await session.load():
         _warn_if_tiny(session)
+    else:
+        session.say("/reload tries again, and Ctrl+L chooses another model.")
 
 
 def _warn_if_tiny(session: Session) -> None:

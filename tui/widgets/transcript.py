@@ -135,7 +135,8 @@ class Transcript(Canvas, can_focus=True):
         self.session.changed()
 
     def on_click(self, event: events.Click) -> None:
-        if event.y < len(self._shown) and isinstance(block := self._shown[event.y][0], Entry):
+        """A single click may only be meant to raise the window, and the typing after it must not run commands."""
+        if event.chain > 1 and event.y < len(self._shown) and isinstance(block := self._shown[event.y][0], Entry):
             self.selected = block
             self.focus()
             self.session.changed()
