@@ -1,6 +1,7 @@
 """Checks that a reply depends on its own request and on no earlier one."""
 
 from difflib import SequenceMatcher
+from statistics import fmean
 
 from tokenglass.diagnostics.blackbox import prompts
 from tokenglass.diagnostics.blackbox.answers import Answer, difference, quote
@@ -8,6 +9,7 @@ from tokenglass.diagnostics.blackbox.probe import UNSURE, Inconclusive, Probe
 from tokenglass.diagnostics.doctor.result import Result
 
 _ADVICE = "Input or cache left from an earlier request reaches the model. Until it is fixed, reload for each request."
+_UNSURE_LOGPROB = -2.0  # per greedy token; a working model is far surer of these easy replies
 _SENTENCE = "Seven purple kites flew over the quiet harbour while the baker counted her loaves."
 
 
@@ -32,6 +34,10 @@ def lasting(probe: Probe) -> Result:
 
 
 def _compare(pairs: list[tuple[Answer, Answer]]) -> Result:
+    # Rounding alone sends a model that writes nonsense anywhere, so its replies show nothing.
+    pairs = [pair for pair in pairs if difference(*pair) == "none" or not all(map(_nonsense, pair))]
+    if not pairs:
+        raise Inconclusive("The replies are nonsense before and after, so a change in them shows nothing.")
     reasons = [difference(*pair) for pair in pairs]
     for (before, after), reason in zip(pairs, reasons, strict=True):
         if reason == "real" or (reason in ("unknown", "sampled") and _changed_in_kind(before, after)):
@@ -47,6 +53,11 @@ def _compare(pairs: list[tuple[Answer, Answer]]) -> Result:
     rest = "" if same == len(pairs) else "; the rest part as a prompt cache can make them"
     summary = f"{same} of {len(pairs)} greedy replies were the same after other requests{rest}."
     return Result("pass", summary, {"differences": reasons})
+
+
+def _nonsense(answer: Answer) -> bool:
+    scores = [token.logprob for token in answer.reply.tokens if token.logprob is not None]
+    return answer.broken or (bool(scores) and fmean(scores) < _UNSURE_LOGPROB)
 
 
 def _evidence(before: Answer, after: Answer) -> dict[str, str]:
