@@ -80,9 +80,9 @@ def command(
             record(backend, recording, listen)
         except EngineError:
             if recording.prompt:
-                _finish(recording, as_json, verbose, saving and saving.finish())
+                _finish(recording, as_json, verbose, saving.finish() if saving else None)
             raise
-    _finish(recording, as_json, verbose, saving and saving.finish())
+    _finish(recording, as_json, verbose, saving.finish() if saving else None)
     if interrupted:
         raise typer.Exit(130)
 

@@ -49,7 +49,7 @@ def _highlighted(code: str, language: str, width: int, ink: Ink) -> list[Line]:
     lexer = _lexer(language) if len(code) < _MOST else None
     source: list[list[Part]] = [[]]
     for kind, text in lexer.get_tokens(code + "\n") if lexer else [(kinds.Text, code + "\n")]:
-        style = getattr(ink, next((name for parent, name in _COLOURS if kind in parent), "text"))
+        style = getattr(ink, next((name for parent, name in _COLOURS if kinds.is_token_subtype(kind, parent)), "text"))
         for index, piece in enumerate(text.split("\n")):
             source += [[]] if index else []
             source[-1] += [(piece, style)] if piece else []
