@@ -18,7 +18,7 @@ from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import likeliest
 
 KEPT = 128  # tokens of a reference distribution; the rest count as one, so memory does not depend on the vocabulary
-NOISE_TOKENS = 48
+NOISE_TOKENS = 64  # flash attention changes kernel at about this batch size
 Rows = Iterable[tuple[int, Floats]]
 
 
@@ -87,12 +87,17 @@ def compare(reference: Reference, rows: Rows) -> Divergence:
 
 
 def limits(host: Host, settings: Settings) -> Limits:
-    """Limits from this model's noise floor: the same tokens in one batch and one at a time, on the CPU."""
+    """Limits from this model's noise floor: the same tokens in one batch, and half of them one at a time."""
     key = ("limits", settings.model, settings.flash_attn, settings.cache_type_k, settings.cache_type_v)
     if key not in host.memo:
         context = host.context(settings.changed(CPU_ONLY, context=256, batch=None, ubatch=None))
         tokens = prose_tokens(context.model.vocab, NOISE_TOKENS)
-        noise = compare(keep(run(context, steps(tokens, 24))), run(context, steps(tokens, 1)))
+        host.progress("Measuring the noise floor", 0, 2)
+        batched = keep(run(context, steps(tokens, NOISE_TOKENS)))
+        host.progress("Measuring the noise floor", 1, 2)
+        noise = compare(
+            batched, run(context, steps(tokens, NOISE_TOKENS // 2)[:1] + steps(tokens, 1, NOISE_TOKENS // 2))
+        )
         host.memo[key] = Limits.above(noise, loose=lossy(settings) or bool(context.model.header.get("expert_count")))
     found: Limits = host.memo[key]
     return found

@@ -39,4 +39,5 @@ def prose_tokens(vocab: "Vocab", count: int, skip: int = 0) -> list[int]:
 def random_words(vocab: "Vocab", count: int, seed: int) -> list[int]:
     """Distinct whole-word tokens in an order that nothing but copying can predict."""
     pool = [token for token in range(min(vocab.size, 20000)) if re.fullmatch(rb" [a-z]{3,}", vocab.bytes_of(token))]
-    return random.Random(seed).sample(pool if len(pool) >= count else range(vocab.size), count)
+    chooser = random.Random(seed)
+    return chooser.sample(pool, count) if len(pool) >= count else chooser.choices(range(vocab.size), k=count)

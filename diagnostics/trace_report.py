@@ -1,6 +1,7 @@
 """A recorded reply, for a terminal and as a Markdown bug report."""
 
 import platform
+import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import PurePath
@@ -25,7 +26,7 @@ def _shown(value: float | None, form: str) -> str:
 
 
 def token_row(index: int, token: Token) -> list[str]:
-    spaced = [bytes.fromhex(data).hex(" ") for data in (token.raw, token.pending)]
+    spaced = [" ".join(re.findall("..?", data)) for data in (token.raw, token.pending)]
     texts = [f'"{text}"' if text else "" for text in (token.held, token.text)]
     figures = [f"{token.time:.0f}", _shown(token.logprob, ".2f"), _shown(token.entropy, ".2f")]
     return [str(index), _shown(token.id, "d"), token.piece or "", *spaced, *texts, *figures]

@@ -84,7 +84,8 @@ class Host:
     def model(self, settings: Settings) -> Model:
         header, devices = self.header(settings), hardware.chosen(settings)
         sizing = [getattr(settings, name) for name in _SIZING if settings.gpu_layers == "auto"]
-        key = (header.path, settings.tensor_split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
+        split = settings.tensor_split if devices or not settings.device else None
+        key = (header.path, split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
         if self._model is None or key != self._model_key:
             self.close()
             devices = hardware.refreshed(devices)
@@ -95,7 +96,7 @@ class Host:
                 return not self.cancelled()
 
             with self._allocating(settings):
-                self._model = Model(header, devices, layers, settings.tensor_split, progress=report)
+                self._model = Model(header, devices, layers, split, progress=report)
             self._model_key = key
         return self._model
 

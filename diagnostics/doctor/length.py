@@ -35,14 +35,17 @@ class _Lengths:
         self.single = 0  # how far the baseline is token by token
 
     def extend(self, length: int, single: int) -> None:
-        single = min(single, length)
-        if length > len(self.baseline) or single > self.single:
-            plan = forcing.steps(self.tokens, 1, 0, single) + forcing.steps(self.tokens, 16, single, length)
-            context, self.single = self.exam.host.context(self.exam.settings), single
-            for step in plan:
-                if step.start % 32 == 0:
-                    self.exam.host.progress("Decoding token by token", step.start, length)
-                self.baseline |= forcing.keep(forcing.run(context, [step]))
+        if length > len(self.baseline) or min(single, length) > self.single:
+            self.decode(length, min(single, length))
+
+    def decode(self, length: int, single: int) -> Context:
+        plan = forcing.steps(self.tokens, 1, 0, single) + forcing.steps(self.tokens, 16, single, length)
+        context, self.single = self.exam.host.context(self.exam.settings), single
+        for step in plan:
+            if step.start % 32 == 0:
+                self.exam.host.progress("Decoding token by token", step.start, length)
+            self.baseline |= forcing.keep(forcing.run(context, [step]))
+        return context
 
     def one_pass(self, length: int, settings: Settings | None = None) -> Divergence:
         context = self.exam.host.context(settings or self.exam.settings)
@@ -112,10 +115,10 @@ def chunked(exam: Exam) -> Result:
     return Result("pass", f"Prefill in chunks of {_CHUNK} agrees over {length} tokens ({divergence}).", evidence)
 
 
-def _copies_here(context: Context) -> float:
+def _copies_here(context: Context, *, singly: bool = False) -> float:
     """The copy probe at the end of what the cache holds, which is then put back."""
     words, length = random_words(context.model.vocab, 16, seed=1), len(context.tokens)
-    share = copied(context, words, words)
+    share = copied(context, words, words, singly=singly)
     context.seek(length)
     return share
 
@@ -148,10 +151,10 @@ def long(exam: Exam) -> Result:
 
 def _confirm(text: _Lengths, length: int, shares: dict[int, float]) -> Result:
     exam = text.exam
-    text.extend(length, length)
-    if text.limits.exceeded(text.one_pass(length)):
-        return text.failure(1, length)
-    if not shares[length] < BROKEN <= COPIES <= shares[8]:
+    context = text.decode(length, length)
+    if not _copies_here(context, singly=True) < BROKEN <= COPIES <= shares[8]:
+        if text.limits.exceeded(text.one_pass(length)):
+            return text.failure(1, length)
         summary = f"One comparison at {length} tokens was above the noise, and a full one did not confirm it."
         return Result("warn", summary, text.limits.evidence(), "Run the check again with -fa off.")
 

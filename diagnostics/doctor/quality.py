@@ -18,11 +18,13 @@ _MOST_BITS_PER_BYTE = 2.5  # small healthy models need about 1; letter frequenci
 _FILE = "This is the plain CPU path, so suspect the file: its {}. Convert it again, or try another GGUF."
 
 
-def copied(context: Context, before: list[int], words: list[int]) -> float:
+def copied(context: Context, before: list[int], words: list[int], *, singly: bool = False) -> float:
     """Append `before` and then `words`, which have been shown once already: the share of them that is predicted."""
     tokens, start = before + words, len(context.tokens)
-    rows = forcing.run(context, [Step(start, tokens[:-1], len(words) - _CUE)])
-    hits = [int(logprobs.argmax()) == tokens[position - start + 1] for position, logprobs in rows]
+    plan = [Step(start, tokens[:-1], len(words) - _CUE)]
+    if singly:
+        plan = [Step(start + at, [token], int(at >= len(before) + _CUE - 1)) for at, token in enumerate(tokens[:-1])]
+    hits = [int(row.argmax()) == tokens[position - start + 1] for position, row in forcing.run(context, plan)]
     return sum(hits) / len(hits)
 
 
@@ -30,8 +32,9 @@ def _copy(exam: Exam, gap: int) -> float:
     def measure() -> float:
         context = exam.host.context(exam.reference.changed(context=768, batch=None, ubatch=32))
         vocab = context.model.vocab
-        filler, words = prose_tokens(vocab, 8 + gap), random_words(vocab, WORDS, seed=gap)
-        return copied(context, filler[:8] + words + filler[8:], words)
+        # The gap is random words too: across prose, even a wrong RoPE base finds the only list there is.
+        words = random_words(vocab, WORDS + gap, seed=1)
+        return copied(context, prose_tokens(vocab, 8) + words, words[:WORDS])
 
     return exam.once(("copy", gap), measure)
 

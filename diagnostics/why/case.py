@@ -25,7 +25,7 @@ class Case:
         self.last = len(self.tokens) - (1 if self.broke_off else 2)  # the last position that gave logits
         if self.last < self.first:
             raise InputError("that reply was stopped before its first token, so there is nothing to explain")
-        self.reference = self.settings.changed(REFERENCE, threads=None, batch=None, ubatch=32)
+        self.reference = self.settings.changed(REFERENCE, batch=None, ubatch=32)
         self.explanation = Explanation()
         self._doing = ""
 

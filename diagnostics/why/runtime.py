@@ -36,8 +36,7 @@ class Runtime:
             self.limits = Limits(EXPECTED_LOSS, 6 * EXPECTED_LOSS, floor.noise)
         divergence = self._recorded()
         if case.recording.faults and not self.limits.exceeded(divergence):
-            self.size = 1  # a fault in every batched prefill would be in that reference too
-            divergence = self._recorded()
+            divergence = self._recorded(strict=True)
         found.kl_by_token = [figure(kl) for kl in divergence.kl.values()]
         found.kl_limit = figure(self.limits.token)
         found.evidence |= divergence.evidence() | self.limits.evidence()
@@ -63,10 +62,14 @@ class Runtime:
             self.reference = {at: top for at, top in self.reference.items() if at <= self.last}
         return self._blame(stale is not None)
 
-    def _recorded(self) -> Divergence:
+    def _recorded(self, *, strict: bool = False) -> Divergence:
+        """`strict` is slow, but shares no fault of batched prefill or of the thread count with the recording."""
         case = self.case
+        if strict:
+            threads = case.loaded.threads or 1
+            self.size, case.reference = 1, case.reference.changed(threads=threads - 1 or min(2, usable_cores()))
         case.doing("Running the CPU reference")
-        self.reference = case.call("why.trials:reference", Run(case.reference, [], case.plainly(case.last, self.size)))
+        self.reference = case.call("why.trials:reference", Run(case.reference, [], case.plainly(self.last, self.size)))
         divergence: Divergence = case.call("why.trials:recorded", case.recording.tokens, case.first, self.reference)
         if case.recording.done and case.recording.done.non_finite:
             divergence.kl[case.last], divergence.same_top[case.last] = math.inf, False
@@ -102,8 +105,8 @@ class Runtime:
             yield _Change("draft", "--draft off", {})
         if (loaded.ubatch or 0) > self.size:
             yield _Change("ubatch", f"-ub {self.size}", {"ubatch": self.size})
-        if loaded.threads != usable_cores():
-            yield _Change("threads", f"-t {usable_cores()}", {"threads": None})
+        if loaded.threads != case.reference.threads:
+            yield _Change("threads", f"-t {case.reference.threads}", {"threads": case.reference.threads})
         if case.prompt.history:
             yield _Change("reuse_context", "--no-reuse-context", {})
 
@@ -118,11 +121,10 @@ class Runtime:
             summary = "The runtime computed this reply wrongly, but the same calls give the right result now."
             return found.conclude("runtime", summary, "Suspect a race, the hardware, or a build that has changed.")
         case.note("The recorded calls, with the earlier requests of that context, show the fault again.")
-        cures = []
-        for change in self._changes():
-            cured = not self._diverges(change)
-            case.note(f"With {change.flag}: {'right' if cured else 'still wrong'}.")
-            cures += [change] if cured else []
+        if not (cures := self._cures()) and self.size > 1:
+            case.note("Nothing gives the reference's result, so it is run again token by token.")
+            self._recorded(strict=True)
+            cures = self._cures()
         # A new context also prefills in other shapes, so it is blamed last unless the input was seen to be stale.
         cures.sort(key=lambda cure: not (stale and cure.setting == "reuse_context"))
         where = self._where()
@@ -136,6 +138,14 @@ class Runtime:
         cause = {"reuse_context": "state left by an earlier request"}.get(cures[0].setting, cures[0].setting)
         summary = f"The runtime computed this reply wrongly{where}. The cause is {cause}."
         return found.conclude("runtime", summary, f"Avoid it with {' or '.join(flags)}. {report}", cures[0].setting)
+
+    def _cures(self) -> list[_Change]:
+        cures = []
+        for change in self._changes():
+            cured = not self._diverges(change)
+            self.case.note(f"With {change.flag}: {'right' if cured else 'still wrong'}.")
+            cures += [change] if cured else []
+        return cures
 
     def _mildest(self, cure: _Change) -> str:
         """Bisect to the largest micro-batch, or the most offloaded layers, that still give the right result."""

@@ -60,6 +60,6 @@ def parting(host: Host, good: Run, bad: Run, tokens: list[int]) -> Parting:
 
 def noise(host: Host, settings: Settings, tokens: list[int]) -> Floats:
     """Layer by layer, the distance between batches and single tokens under healthy settings."""
-    start = tokens[: forcing.NOISE_TOKENS]
+    start = tokens[:24]
     batched, single = (_sketch(host, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
     return layers.errors(batched, single)

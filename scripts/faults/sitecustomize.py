@@ -7,12 +7,14 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
     layer=N        overwrite layer N's output with noise     nan       ...with NaN instead
     node=NAME      the same for any node                     abort     ...or abort the process instead
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
+    rewind         rewinding the cache also drops the older half of it
 
 and conditions, which must all hold:
 
     batch_over=N   only in micro-batches of more than N tokens
     from=N         only from position N on
     flash          only with flash attention
+    quantised      only with a quantised key cache
     offloaded      only if that layer is on a device
 """
 
@@ -67,6 +69,7 @@ def plant():
         inner = llama.ggml_backend_sched_eval_callback(own) if own else lambda *_: False
         first_offloaded = llama.llama_model_n_layer(model) + 1 - state["offloaded"]
         active = "flash" not in FAULT or params.flash_attn_type != 0
+        active &= "quantised" not in FAULT or params.type_k > 1
         active &= "offloaded" not in FAULT or int(FAULT["layer"]) >= first_offloaded
 
         def on_node(node, asking, data):
@@ -84,6 +87,11 @@ def plant():
         state["replied"] |= batch.n_tokens == 1
         return decode(context, batch)
 
+    def rewinding(cache, sequence, start, end, remove=llama.llama_memory_seq_rm):
+        return remove(cache, sequence, start, end) and remove(cache, sequence, 0, start // 2)
+
+    if "rewind" in FAULT:
+        llama.llama_memory_seq_rm = rewinding
     llama.llama_model_load_from_file, llama.llama_init_from_model = loading, creating
     llama.llama_decode = decoding
 

@@ -39,7 +39,9 @@ class Scripted(Engine):
             Alternative(self.id("<|eot|>"), "<|eot|>", -4.0, 0.0, "top_p"),
         ]
         piece = piece or text
-        return Token(self.id(piece), piece.replace(" ", "Ġ"), piece.encode().hex(), text, time, "", "", False, -0.4, 1, top)
+        return Token(
+            self.id(piece), piece.replace(" ", "Ġ"), piece.encode().hex(), text, time, "", "", False, -0.4, 1, top
+        )
 
     def load(self, listener=None):
         self.loads.append(self.settings)
@@ -61,7 +63,9 @@ class Scripted(Engine):
         prompt = script.pop(0) if script and isinstance(script[0], Prompt) else Prompt(1, 7, "p", list(range(40)), 30)
         prompt.prefix = prefix
         yield prompt
-        yield Batch(1, "prefill", 30, list(range(10)), 90, 40, [Reading("embeddings", "embd", [10, 576], 9.5, "ab12", True)])
+        yield Batch(
+            1, "prefill", 30, list(range(10)), 90, 40, [Reading("embeddings", "embd", [10, 576], 9.5, "ab12", True)]
+        )
         count = 0
         for item in script:
             if isinstance(item, Exception):
