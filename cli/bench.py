@@ -1,7 +1,6 @@
 """`tokenglass bench`."""
 
 import json
-import shutil
 from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenglass.cli.options import Flags, Json, with_settings
-from tokenglass.cli.output import Status, print_json, say, show
+from tokenglass.cli.output import Status, chart_width, print_json, say, show
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.diagnostics.bench import baseline as baselines
 from tokenglass.diagnostics.bench import formats, plan
@@ -83,6 +82,6 @@ def _print(rows: list[dict[str, Any]], output: str) -> None:
     elif output == "jsonl":
         print(*map(json.dumps, rows), sep="\n")
     elif output == "table":
-        show(*formats.terminal(rows, min(100, shutil.get_terminal_size().columns)))
+        show(*formats.terminal(rows, chart_width()))
     else:
         print((formats.as_csv if output == "csv" else formats.as_markdown)(rows), end="")

@@ -7,7 +7,7 @@ import typer
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import print_json, show
 from tokenglass.configs.display import size
-from tokenglass.diagnostics.trace_report import grid
+from tokenglass.diagnostics.charts import grid
 from tokenglass.engine import Engine, builds
 
 

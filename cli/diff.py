@@ -1,21 +1,20 @@
 """`tokenglass diff`."""
 
 import shlex
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tokenglass.cli.options import LOCAL, Json, with_settings
-from tokenglass.cli.output import Status, print_json, show
+from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import read_text
 from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics import charts
+from tokenglass.diagnostics.charts import grid
 from tokenglass.diagnostics.divergence import REFERENCE
 from tokenglass.diagnostics.texts import PROSE
-from tokenglass.diagnostics.trace_report import grid
 from tokenglass.engine import Engine
 from tokenglass.engine.request import PROMPT_LIMIT
 
@@ -61,7 +60,7 @@ def command(
 
 
 def _show(result: dict[str, Any]) -> None:
-    width = min(100, shutil.get_terminal_size().columns)
+    width = chart_width()
     rows = [(name, value, result["b"][name]) for name, value in result["a"].items()]
     show(grid(["", "A", "B"], [*rows, ("perplexity", *result["perplexity"].values())]), "")
     kl = ", ".join(f"{name} {'not finite' if value is None else value}" for name, value in result["kl"].items())

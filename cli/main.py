@@ -29,9 +29,10 @@ COMMANDS = {
     "devices": "List the backends in this build and each device's memory.",
     "rpc-serve": "Lend this machine to another as an offload device.",
 }
+_JUDGES = ("doctor", "why", "scan", "bench")
 
 
-def _guarded(command: Any) -> Any:
+def _guarded(command: Any, name: str = "") -> Any:
     """Typer would exit with 1 on a closed pipe, and 1 means that a fault was found."""
 
     @functools.wraps(command)
@@ -41,6 +42,8 @@ def _guarded(command: Any) -> Any:
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if name in _JUDGES:  # its status is its verdict, which it never reached
+                raise typer.Exit(141) from None
 
     return guard
 
@@ -71,7 +74,7 @@ def build(*names: str) -> typer.Typer:
                 info.callback = _guarded(info.callback)
             app.add_typer(module.app, name=name, help=summary)
         else:
-            app.command(name, help=f"{summary}\n\n{module.command.__doc__ or ''}")(_guarded(module.command))
+            app.command(name, help=f"{summary}\n\n{module.command.__doc__ or ''}")(_guarded(module.command, name))
     return app
 
 

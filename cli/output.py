@@ -26,6 +26,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, default=vars, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
+def chart_width() -> int:
+    return min(100, shutil.get_terminal_size().columns)
+
+
 def show(*renderables: "RenderableType") -> None:
     """Print with rich. Markup is off; outside text must still pass through `visible` or `one_line`."""
     from rich.console import Console

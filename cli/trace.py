@@ -11,6 +11,7 @@ from tokenglass.configs.display import one_line, size, visible
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import write_text
 from tokenglass.diagnostics import embedding_trace, trace_report, traces
+from tokenglass.diagnostics.charts import grid
 from tokenglass.diagnostics.replay import replay
 from tokenglass.engine import Engine
 
@@ -44,7 +45,7 @@ def list_(limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 2
         (e["id"], size(e["bytes"]), e["finish_reason"] or e["kind"], " ".join(e["findings"]), one_line(e["prompt"], 40))
         for e in entries
     ]
-    show(trace_report.grid(["trace", "size", "end", "findings", "prompt"], rows))
+    show(grid(["trace", "size", "end", "findings", "prompt"], rows))
     say(f"{len(entries)} of {len(stored)} traces")
 
 

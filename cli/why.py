@@ -1,12 +1,11 @@
 """`tokenglass why`."""
 
-import shutil
 from typing import Annotated
 
 import typer
 
 from tokenglass.cli.options import Json
-from tokenglass.cli.output import Status, print_json, show
+from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.diagnostics import traces, why_report
 from tokenglass.diagnostics.why import explain
 from tokenglass.engine import Engine
@@ -26,6 +25,6 @@ def command(
     if as_json:
         print_json({**vars(explanation), "trace": str(path)})
     else:
-        show(why_report.render(explanation, min(100, shutil.get_terminal_size().columns)))
+        show(why_report.render(explanation, chart_width()))
     if explanation.verdict != "healthy":
         raise typer.Exit(1)

@@ -1,12 +1,26 @@
-"""Small charts for a terminal."""
+"""Tables and small charts for a terminal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from rich import box
+from rich.table import Table
 from rich.text import Text
+
+from tokenglass.configs.display import one_line
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _HEIGHT = 4
+
+
+def grid(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A table in which every cell is plain text."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
+    for head in heads:
+        table.add_column(Text(head), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(one_line(str(cell))) for cell in row))
+    return table
 
 
 def columns(title: str, values: Sequence[float | None], limit: float, width: int, ends: tuple[str, str]) -> Text:

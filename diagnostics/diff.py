@@ -12,7 +12,7 @@ from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics import forcing, layers
 from tokenglass.diagnostics.divergence import REFERENCE, Divergence, figure
 from tokenglass.diagnostics.layers import Layers
-from tokenglass.diagnostics.why.trials import noise
+from tokenglass.diagnostics.trials import noise
 from tokenglass.engine import offload
 from tokenglass.engine.events import Notice, Step
 from tokenglass.engine.host import Host
@@ -23,7 +23,7 @@ def _rows(host: Host, label: str, context: Context, tokens: list[int], sketch: L
     """Logits at every position. A call gives only a few rows, so the cache is filled a whole batch at a time, as
     in real use, and each short stretch is then run again on top of what that batch left before it."""
     end, few = len(tokens) - 1, context.most_outputs
-    if context.model.recurrent or context.model.window or context.ubatch <= few:
+    if context.ubatch <= few:
         plan = forcing.steps(tokens, few, 0, end)
     else:
         plan = []

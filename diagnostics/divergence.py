@@ -19,11 +19,12 @@ REFERENCE: dict[str, Any] = {
     "draft": "off",
 }
 CPU_ONLY = {name: REFERENCE[name] for name in ("gpu_layers", "device", "rpc", "tensor_split")}
-EXPECTED_LOSS = 0.5  # mean KL beyond which a quantised cache is no longer a trade but a fault
+# The mean KL beyond which a smaller cache is no longer a trade but a fault: about ten times what the starter loses.
+_EXPECTED_LOSS = {"f32": 0, "f16": 0, "bf16": 0.05, "q8_0": 0.05, "q5_0": 0.2, "q5_1": 0.2}
 
 
-def lossy(settings: Settings) -> bool:
-    return not {settings.cache_type_k, settings.cache_type_v} <= {"f16", "f32"}
+def expected_loss(settings: Settings) -> float:
+    return max(_EXPECTED_LOSS.get(kind, 0.5) for kind in (settings.cache_type_k, settings.cache_type_v))
 
 
 def figure(value: float) -> float | None:

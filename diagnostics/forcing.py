@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics.divergence import CPU_ONLY, Divergence, Limits, lossy
+from tokenglass.diagnostics.divergence import CPU_ONLY, Divergence, Limits, expected_loss
 from tokenglass.diagnostics.layers import Layers
 from tokenglass.diagnostics.texts import prose_tokens
 from tokenglass.engine.events import Step
@@ -98,6 +98,8 @@ def limits(host: Host, settings: Settings) -> Limits:
         noise = compare(
             batched, run(context, steps(tokens, NOISE_TOKENS // 2)[:1] + steps(tokens, 1, NOISE_TOKENS // 2))
         )
-        host.memo[key] = Limits.above(noise, loose=lossy(settings) or bool(context.model.header.get("expert_count")))
+        host.memo[key] = Limits.above(
+            noise, loose=bool(expected_loss(settings) or context.model.header.get("expert_count"))
+        )
     found: Limits = host.memo[key]
     return found

@@ -59,8 +59,8 @@ class Parting:
 
 
 def parting(distance: Floats, noise: Floats) -> Parting:
-    """`noise` is `errors` between two healthy runs. A fault shows in its own layer and never in an earlier one."""
-    limit = np.maximum(0.02, 5 * noise.mean(axis=1))
+    """`noise` is each layer's mean error between healthy runs. A fault never shows before its own layer."""
+    limit = np.maximum(0.02, 5 * noise)
     worst = np.argsort(-(distance / limit[:, None]).max(axis=0))[:_WORST_POSITIONS]
     profile = np.array([row[row > 0].mean() if row.any() else 0.0 for row in distance[:, worst]])
     by_layer = [float(f"{value:.3g}") for value in profile]

@@ -8,6 +8,7 @@ from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Engine, Reply, Request
 from tokenglass.engine.base import Listener, ignore
+from tokenglass.engine.prefix import shared
 
 
 def recorded_settings(engine: Engine, recording: Recording, model: str | None, *, same_file: bool) -> Settings:
@@ -52,8 +53,7 @@ def replay(
         reply.add(event)
         listener(event)
     after = reply.ids or []
-    pairs = enumerate(zip(before, after, strict=False))
-    first = None if before == after else next((at for at, (a, b) in pairs if a != b), len(after))
+    first = None if before == after else shared(before, after)
     names = {"fingerprint": "the model file", "build": "the build", "flash_attn": "flash attention"}
     changed = [
         name for key, name in names.items() if getattr(recording.loaded, key) != getattr(reply.loaded, key, None)

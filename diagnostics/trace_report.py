@@ -2,16 +2,15 @@
 
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import PurePath
 
-from rich import box
 from rich.table import Table
-from rich.text import Text
 
 from tokenglass.configs.display import one_line
 from tokenglass.diagnostics import markdown as md
+from tokenglass.diagnostics.charts import grid
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine.events import Batch, Token
 
@@ -44,16 +43,6 @@ def batch_rows(batch: Batch) -> list[list[str]]:
         norm = "not finite" if reading.norm is None else f"{reading.norm:.2f}"
         rows.append([*submitted, reading.name, reading.source, shape, norm, reading.fingerprint, verdict])
     return rows or [[*submitted, "not read", *[""] * 5]]
-
-
-def grid(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table in which every cell is plain text."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
-    for head in heads:
-        table.add_column(Text(head), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(one_line(str(cell))) for cell in row))
-    return table
 
 
 def token_table(tokens: Iterable[Token], first: int = 0) -> Table:
@@ -96,10 +85,7 @@ def summary(recording: Recording) -> str:
 
 def focus(recording: Recording, count: int) -> tuple[int, list[Batch]]:
     """The first of `count` tokens worth showing, shortly before the first finding; and the batches worth showing."""
-    at, first = len(recording.prompt.prefix) if recording.prompt else 0, 0
-    target = recording.findings[0].start if recording.findings else 0
-    while first < len(recording.tokens) and at < target:
-        at, first = at + len(recording.tokens[first].text), first + 1
+    first = recording.token_at(recording.findings[0].start) if recording.findings else 0
     odd = [
         b for n, b in enumerate(recording.batches) if n < 4 or b.phase == "prefill" or any(r.fault for r in b.readings)
     ]

@@ -20,6 +20,7 @@ from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
 from tokenglass.engine.request import Message, Request
 
 VERSION = 1
+CUT_SHORT = "the trace ends before the reply did"
 SIZE_LIMIT = 512 * MIB
 _EVENTS = {kind.__name__.lower(): kind for kind in get_args(Event)}
 _encode = json.JSONEncoder(default=vars, separators=(",", ":"), check_circular=False).encode
@@ -146,7 +147,7 @@ def load(path: Path) -> Recording:
     if recording is None:
         raise InputError(f"{path} is not a Tokenglass trace")
     if not recording.done and recording.error is None:
-        recording.add(Failed("the trace ends before the reply did"))
+        recording.add(Failed(CUT_SHORT))
     return recording
 
 

@@ -13,8 +13,11 @@ from tokenglass.engine.events import Alternative, Done, FinishReason, Notice, Pr
 from tokenglass.engine.host import Chat, Host
 from tokenglass.engine.native.context import Cancelled
 from tokenglass.engine.native.sampler import Choice, Sampler
+from tokenglass.engine.prefix import shared
 from tokenglass.engine.prompting import Rendered
 from tokenglass.engine.request import Request
+
+_NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead of with the next group
 
 
 def generate(host: Host, request: Request, history: list[Step] | None = None, cached: int | None = None) -> None:
@@ -46,12 +49,6 @@ def prepare(chat: Chat, request: Request) -> tuple[Rendered, list[int]]:
     return rendered, prefix
 
 
-def shared(first: list[int], second: list[int]) -> int:
-    """The length of the common prefix."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
 class _Generation:
     def __init__(self, host: Host, chat: Chat, request: Request) -> None:
         self.began = time.perf_counter()
@@ -59,7 +56,7 @@ class _Generation:
         self.context, self.vocab, self.settings = chat.context, chat.context.model.vocab, request.settings
         self.decoder = StreamDecoder()
         self.done = Done("cancelled", 0)
-        self.sampled = 0
+        self.sampled, self.slow = 0, False
 
     def now(self) -> float:
         return round((time.perf_counter() - self.began) * 1000, 3)
@@ -101,7 +98,11 @@ class _Generation:
         prompt = Prompt(self.chat.requests, seed, rendered.text, rendered.ids, len(self.context.tokens), miss)
         prompt.dropped, prompt.prefix, prompt.prefix_ids, prompt.history = rendered.dropped, start, prefix, history
         prompt.thinking = not self.settings.raw and bool(reasoning.opener(rendered.text))
-        self.host.emit(prompt)
+        self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
+        for text in self.chat.prompter.idle_settings(self.settings) if self.request.messages else ():
+            if text not in self.chat.told:
+                self.chat.told.add(text)
+                self.host.emit(Notice(text))
         if rendered.dropped:
             self.host.emit(Notice(f"The {rendered.dropped} oldest messages no longer fit in the context."))
         if self.request.messages and (lost := self.chat.prompter.unspellable(self.request.messages[-1].content)):
@@ -120,9 +121,11 @@ class _Generation:
         self.done.prefill_ms = round(self.now() - started, 3)
 
     def submit(self, tokens: list[int], outputs: int, phase: Literal["prefill", "decode", "draft"]) -> None:
+        began = self.now()
         for batch in self.chat.watch.decode(tokens, outputs, self.chat.requests, phase):
             batch.time = self.now()
             self.host.emit(batch)
+        self.slow = self.now() - began > _NOTICEABLE_MS
 
     def decode(self, sampler: Sampler, lookup: Lookup) -> FinishReason:
         context = self.context
@@ -162,7 +165,7 @@ class _Generation:
         token.held, token.invalid, token.drafted, token.top = decoder.held, decoder.invalid, drafted, top
         token.logprob, token.entropy, token.non_finite = choice.logprob, choice.entropy, choice.non_finite
         self.sampled += 1
-        self.host.emit(token, now=self.sampled == 1)
+        self.host.emit(token, now=self.sampled == 1 or self.slow)
         if ends or decoder.stopped:
             return "stop"
         return "length" if self.sampled == self.settings.max_tokens else None

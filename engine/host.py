@@ -36,6 +36,7 @@ class Chat:
     watch: watch.Watch
     loaded: Loaded
     requests: int = 0
+    told: set[str] = field(default_factory=set)  # notices that need not come with every request
     _starts: list[int] = field(default_factory=list)  # where the latest requests begin in the journal
 
     def begin_request(self) -> list[Step]:
@@ -62,7 +63,7 @@ class Host:
         self.emit, self.cancelled = emit, cancelled
         self.memo: dict[Any, Any] = {}  # for jobs to keep results between calls
         self.current: Chat | None = None
-        self._headers: dict[str, Header] = {}
+        self._headers: dict[str, tuple[Header, object]] = {}
         self._model: Model | None = None
         self._context: Any = None
         self._model_key: object = None
@@ -77,12 +78,16 @@ class Host:
         """Find, download or convert the model, and read its header."""
         if not settings.model:
             raise InputError("no model was given: pass -m MODEL, or see `tokenglass models`")
-        if settings.model not in self._headers:
-            self._headers[settings.model] = read_header(resolve(settings.model, self.progress))
-        return self._headers[settings.model]
+        header, stamp = self._headers.get(settings.model, (None, None))
+        if header is None or stamp != _stamp(header):
+            if header:  # the file was replaced, so whatever came from it is out of date
+                self.close()
+            header = read_header(resolve(settings.model, self.progress))
+            self._headers[settings.model] = header, _stamp(header)
+        return header
 
     def model(self, settings: Settings) -> Model:
-        header, devices = self.header(settings), hardware.chosen(settings)
+        header, devices = self.header(settings), hardware.chosen(settings, self._model.devices if self._model else ())
         sizing = [getattr(settings, name) for name in _SIZING if settings.gpu_layers == "auto"]
         split = settings.tensor_split if devices or not settings.device else None
         key = (header.path, split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
@@ -125,14 +130,14 @@ class Host:
             settings.values("Offload"),
             [getattr(settings, n) for n in (*_SIZING, "threads", "watch")],
         )
+        header = self.header(settings)
         if self.current is None or key != self._chat_key:
-            header = self.header(settings)
             level = watch.level(header, settings.watch)
             context = self.context(settings, tap=watch.needs_tap(header, level))
             loaded = _describe(context, settings, level)
             prompter = Prompter(context.model.vocab, header.metadata)
-            self.current, self._chat_key = Chat(context, prompter, watch.Watch(context, level), loaded), key
             loaded.special_tokens = prompter.markers(settings)
+            self.current, self._chat_key = Chat(context, prompter, watch.Watch(context, level), loaded), key
             loaded.load_ms = round((time.perf_counter() - began) * 1000, 1)
             for text in _differences(context, settings, loaded):
                 self.emit(Notice(text))
@@ -163,6 +168,10 @@ class Host:
         self._model = None
 
 
+def _stamp(header: Header) -> object:
+    return [(file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else None for file in header.files]
+
+
 def _describe(context: Context, settings: Settings, level: str) -> Loaded:
     header, memory = context.model.header, context.memory()
     return Loaded(
@@ -189,6 +198,8 @@ def _differences(context: Context, settings: Settings, loaded: Loaded) -> Iterat
     """Where what was obtained is not what was asked for."""
     if loaded.offload and loaded.offload.note:
         yield loaded.offload.note
+    if not context.model.devices and (settings.rpc or settings.tensor_split):
+        yield f"--rpc and --tensor-split have no effect with --device {settings.device}."
     if settings.context and settings.context != context.size:
         yield f"llama.cpp rounded the context from {settings.context} to {context.size}."
     if (settings.context or 0) > (trained := context.model.trained_context) > 0:

@@ -10,6 +10,7 @@ from tokenglass.engine.machine import usable_cores
 from tokenglass.engine.models.header import Header
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native import lib
+from tokenglass.engine.prefix import shared
 from tokenglass.engine.preview import Preview, Span
 from tokenglass.engine.request import Request
 
@@ -18,6 +19,10 @@ def load(host: Host, settings: Settings) -> Loaded:
     loaded = host.chat(settings).loaded
     host.emit(loaded)
     return loaded
+
+
+def load_model(host: Host, settings: Settings) -> None:
+    host.model(settings)
 
 
 def header(host: Host, settings: Settings) -> Header:
@@ -33,7 +38,7 @@ def preview(host: Host, request: Request) -> Preview:
     chat = host.chat(request.settings)
     vocab = chat.context.model.vocab
     rendered, _ = generation.prepare(chat, request)
-    cached = generation.shared(rendered.ids, chat.context.tokens)
+    cached = shared(rendered.ids, chat.context.tokens)
     special = set(vocab.specials.values())
     runs: list[tuple[bool, bool, bytearray]] = []
     for position, token in enumerate(rendered.ids):

@@ -87,11 +87,14 @@ def fitting_layers(header: Header, devices: list[Device], settings: Settings) ->
 
 
 def wanted_layers(header: Header, devices: list[Device], settings: Settings) -> int:
-    asked, total = settings.gpu_layers, layer_count(header)
     if not devices:
         return 0
-    if asked == "auto":
+    if settings.gpu_layers == "auto":
         return fitting_layers(header, devices, settings)
+    return _as_count(settings.gpu_layers, layer_count(header))
+
+
+def _as_count(asked: int | str, total: int) -> int:
     return min(asked, total) if isinstance(asked, int) and asked >= 0 else total
 
 
@@ -123,7 +126,7 @@ def obtained(model: Model, settings: Settings) -> Offload:
             report.note = f"Only {report.layers} of {total} layers fit in the devices' free memory."
         elif not model.devices and not settings.device and (makers := gpus_present()):
             report.note = f"This build cannot use the {' or '.join(makers)} GPU; see `tokenglass devices`."
-    elif report.layers != (min(asked, total) if isinstance(asked, int) and asked >= 0 else total):
+    elif report.layers != _as_count(asked, total):
         cause = "" if model.devices else ": there is no GPU or RPC device in use (see `tokenglass devices`)"
         report.note = f"Offload of {asked} layers was requested, but {report.layers} of {total} were offloaded{cause}."
     return report

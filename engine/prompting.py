@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,9 +41,26 @@ class Prompter:
 
     def markers(self, settings: Settings) -> list[str]:
         """The special tokens that structure a chat with this model."""
-        source = str(self._own or "") if settings.raw else self.source(settings)
+        source = self.source(settings) if settings.template and not settings.raw else str(self._own or "")
         ends = {self.vocab.bos, *self.vocab.enders}
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
+
+    def idle_settings(self, settings: Settings) -> list[str]:
+        """What to say about prompt settings that do nothing here."""
+        idle = []
+        if settings.special and not settings.raw:
+            idle.append("--special has no effect without --raw.")
+        if settings.raw and (settings.template or settings.thinking != "auto"):
+            idle.append("--chat-template-file and --thinking have no effect with --raw.")
+        elif settings.thinking != "auto" and "enable_thinking" not in self.source(settings):
+            idle.append("--thinking has no effect: this template has no enable_thinking.")
+        return idle
+
+    def _plain(self, text: str) -> list[int]:
+        """llama.cpp matches user-defined tokens even when told not to parse special ones, so those are cut in two."""
+        found = re.finditer(self._special, text)
+        cuts = [m.start() + 1 for m in found if self.vocab.attribute(self.vocab.specials[m[0]], "USER_DEFINED")]
+        return [token for a, b in pairwise([0, *cuts, len(text)]) for token in self.vocab.encode(text[a:b])]
 
     @cached_property
     def _special(self) -> str:
@@ -53,7 +70,7 @@ class Prompter:
         vocab = self.vocab
         if settings.raw:
             text = "".join(message.content for message in messages)
-            ids = vocab.encode(text, parse_special=settings.special)
+            ids = vocab.encode(text, parse_special=True) if settings.special else self._plain(text)
         else:
             text, ids = self._chat(messages, settings)
         if vocab.add_bos and vocab.bos >= 0 and ids[:1] != [vocab.bos]:
@@ -83,7 +100,7 @@ class Prompter:
                 plain = plain.lstrip()
             if index < len(specials) and vocab.attribute(specials[index], "LSTRIP"):
                 plain = plain.rstrip()
-            ids += vocab.encode(plain.replace(mark, "")) + specials[index : index + 1]
+            ids += self._plain(plain.replace(mark, "")) + specials[index : index + 1]
         return text.replace(mark, ""), ids
 
     def fit(self, messages: list[Message], settings: Settings, context: int, taken: int = 0) -> Rendered:

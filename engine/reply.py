@@ -1,7 +1,8 @@
 """A reply and its figures, accumulated from events."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Notice, Prompt, Token
@@ -40,6 +41,13 @@ class Reply:
     def text(self) -> str:
         start, end = self.prompt.prefix if self.prompt else "", self.done.text if self.done else ""
         return start + "".join([token.text for token in self.tokens]) + end
+
+    def token_at(self, character: int) -> int:
+        """The index of the token that emitted this character of `text`."""
+        ends = accumulate(
+            (len(token.text) for token in self.tokens), initial=len(self.prompt.prefix) if self.prompt else 0
+        )
+        return max(0, bisect_right(list(ends), character) - 1)
 
     @property
     def ids(self) -> list[int] | None:

@@ -55,7 +55,7 @@ class Watch:
         self._tables = {name: table for name, table in tables.items() if table.readable and not rotated}
         self._nodes: dict[str, list[Floats]] = defaultdict(list)
         self._norms: dict[int, list[float | None]] = defaultdict(list)
-        self._last: dict[str, Floats] = {}
+        self._last: dict[str, bytes] = {}
         self._names = {name.encode() for name in (*_INPUT_NODES, _PER_LAYER_NODE) if level != "off"}
         if level == "layers":
             self._names |= {b"l_out-%d" % layer for layer in range(context.model.layers)}
@@ -106,13 +106,13 @@ class Watch:
         table = self._tables.get(name)
         if name == "per_layer" and table and rows.size % table.width == 0:
             rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
-        reading = Reading(name, source, list(rows.shape), _norm(rows), f"{zlib.crc32(rows.data):08x}", None)
+        data = rows.tobytes()
+        reading = Reading(name, source, list(rows.shape), _norm(rows), f"{zlib.crc32(data):08x}", None)
         if not table or table.width != rows.shape[1] or reading.norm is None:
             return reading
         if len(rows) != len(batch.tokens):
             reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
-        else:
-            own = table.rows(batch.tokens)
+        elif (own := table.rows(batch.tokens)).tobytes() != data:  # unless the model scales its input, they are equal
             agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
             wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
             if wrong.any():
@@ -121,9 +121,8 @@ class Watch:
                     f"{wrong.sum()} of {len(rows)} rows are not the submitted tokens' own, "
                     f"the first at position {batch.start + first}"
                 )
-                if name in self._last and np.array_equal(rows[first], self._last[name]):
+                if rows[first].tobytes() == self._last.get(name):
                     reading.fault += ", which repeats the last row of the call before"
         reading.matches = reading.fault is None
-        if len(rows):
-            self._last[name] = rows[-1].copy()
+        self._last[name] = data[-4 * table.width :]
         return reading

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.engine import watchdog
-from tokenglass.engine.events import Event, Log
+from tokenglass.engine.events import Event, Log, Token
 
 
 class _Outbox:
@@ -26,7 +26,9 @@ class _Outbox:
     def emit(self, event: Event | tuple[str, Any], now: bool = False) -> None:
         with self._lock:
             self._waiting.append(event)
-            if now or time.monotonic() - self._sent >= self.interval:
+            # A token is followed at once by a call that needs every core. After a batch, the parent can use the core
+            # that is idle during sampling.
+            if now or (not isinstance(event, Token) and time.monotonic() - self._sent >= self.interval):
                 data = pickle.dumps(self._waiting)
                 self._waiting, self._sent = [], time.monotonic()
                 try:
@@ -63,10 +65,13 @@ def main() -> None:
     threading.Thread(target=_listen, args=(jobs, cancelled), daemon=True).start()
     watchdog.armed = True
 
+    import numpy as np
+
     from tokenglass.engine.host import Host
     from tokenglass.engine.native import lib
     from tokenglass.engine.native.context import Cancelled
 
+    np.seterr(all="ignore")  # values that are not finite are looked for, and reported, where they matter
     lib.listeners.append(outbox.log)
     number = 0
     host = Host(outbox.emit, lambda: number in cancelled)

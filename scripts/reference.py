@@ -13,7 +13,7 @@ INTRODUCTION = """# Commands and settings
 `make docs` generates this page.
 
 Exit status: 0 done, 1 a fault or regression was found, 2 bad input or usage, 3 the engine or server failed,
-130 interrupted. Data goes to stdout; progress and messages go to stderr.
+130 interrupted, 141 the pipe closed before a verdict. Data goes to stdout; progress and messages go to stderr.
 
 ## Settings
 

@@ -95,15 +95,15 @@ def decode(model, pairs):
 def prefill(model, pairs):
     bare, text = Bare(model), scenario.words(380)
     ids = run(model, text, "-n", 1).prompt.ids
-    ours = lambda _: len(ids) / run(model, text, "-n", 1).ttft_ms * 1000  # noqa: E731
+    ours = lambda _: len(ids) / run(model, text, "-n", 1).ttft_ms * 1000
     report("Prefill, from request to first token", interleaved(pairs, ours, lambda _: bare.rates(ids)[0]))
 
 
 def draft(model, pairs):
     bare, code = Bare(model), scenario.load("code-edit").turn[0].text
     edit = run(model, code, "-n", 200, "--temp", 0)
-    ours = lambda _: run(model, code, "-n", 200, "--temp", 0).tokens_per_second  # noqa: E731
-    limit = lambda _: bare.rates(edit.prompt.ids, edit.ids)[1]  # noqa: E731
+    ours = lambda _: run(model, code, "-n", 200, "--temp", 0).tokens_per_second
+    limit = lambda _: bare.rates(edit.prompt.ids, edit.ids)[1]
     report("A code edit that repeats its context", interleaved(max(3, pairs // 3), ours, limit))
 
 
@@ -125,9 +125,7 @@ def turns(model, _):
             messages.append(Message("assistant", reply.text))
             new, known = reply.prompt_tokens - known, reply.kv_used
     prefilled = reply.prompt_tokens - reply.cached_tokens
-    print(
-        f"| Tokens prefilled at turn 20 | {prefilled / new:.2f} | | {prefilled} against {new} new, of {reply.prompt_tokens} | 1 |"
-    )
+    report(f"Prefilled at turn 20 against new, of {reply.prompt_tokens}", [(prefilled, new)], "tokens")
 
 
 def tui(model, pairs):
@@ -153,7 +151,7 @@ def tui(model, pairs):
     try:
         time.sleep(8)
         reply = ask(0)
-        limit = lambda _: bare.rates(reply.prompt.ids, reply.ids)[1]  # noqa: E731
+        limit = lambda _: bare.rates(reply.prompt.ids, reply.ids)[1]
         report("Decode in the full TUI", interleaved(pairs, lambda n: ask(n).tokens_per_second, limit))
     finally:
         subprocess.run([*tmux, "kill-server"])
@@ -186,8 +184,8 @@ def startup(model, pairs):
         "First frame against an empty Textual app": (["-m", model], b"okenglass", [textual], b"first frame"),
     }
     for name, (ours, shown, empty, expected) in cases.items():
-        first = lambda _: seconds_until([TOKENGLASS, *ours], shown)  # noqa: B023, E731
-        second = lambda _: seconds_until([sys.executable, "-c", *empty], expected)  # noqa: B023, E731
+        first = lambda _: seconds_until([TOKENGLASS, *ours], shown)
+        second = lambda _: seconds_until([sys.executable, "-c", *empty], expected)
         report(name, interleaved(pairs, first, second), "s")
 
 
@@ -224,7 +222,7 @@ def peers(model, pairs):
 
     for name, logprobs in (("", {}), (" with logprobs", {"logprobs": True, "top_logprobs": 10})):
         llama = llama_cpp.Llama(model, n_ctx=4096, n_threads=usable_cores(), logits_all=bool(logprobs), verbose=False)
-        measured = interleaved(pairs, lambda _: high_level(llama, **logprobs), limit)  # noqa: B023
+        measured = interleaved(pairs, lambda _: high_level(llama, **logprobs), limit)
         report(f"`Llama.create_chat_completion`{name}", measured)
 
     def llama_bench(_):

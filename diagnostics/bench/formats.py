@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tokenglass.configs.display import one_line, size
 from tokenglass.diagnostics import charts, markdown
-from tokenglass.diagnostics.trace_report import grid
+from tokenglass.diagnostics.charts import grid
 
 Data = dict[str, Any]
 

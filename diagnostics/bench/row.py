@@ -56,7 +56,11 @@ class Row:
         self.check(sample)
         self.taken += 1
         self.expected += sample.expected
-        self.prefill += filter(None, [None if self.test.n_gen else sample.rate(prefill=True)])
+        # A prompt that came from the cache has a first-token time, but no prefill speed.
+        cached = (
+            self.test.n_prompt and (sample.replies[0].cached_tokens or 0) > self.test.n_depth + self.test.n_prompt / 2
+        )
+        self.prefill += filter(None, [None if self.test.n_gen or cached else sample.rate(prefill=True)])
         self.decode += filter(None, [sample.rate(prefill=False)])
         replies = sample.replies
         self.ttft += [reply.ttft_ms for reply in replies if reply.ttft_ms is not None]

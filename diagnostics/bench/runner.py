@@ -11,9 +11,13 @@ from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.bench import measure
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
+from tokenglass.diagnostics.divergence import figure
 from tokenglass.engine import Backend, Engine, connect
 from tokenglass.engine.base import Listener, ignore
 from tokenglass.engine.events import Event, Notice, Progress
+from tokenglass.engine.remote.endpoint import Endpoint
+
+_JOBS = "tokenglass.diagnostics.bench.jobs"
 
 
 class Bench:
@@ -78,9 +82,12 @@ class Bench:
             self.close()
             self._backend, self._serving = connect(self._settings(row)), row.configuration
         self._backend.settings = self._settings(row)
+        if isinstance(self._backend, Endpoint):
+            self._backend.logprobs = 0  # they cost the server time that a chat client would not ask for
         loaded = self._backend.load(self._notices)
-        for other in self.rows if new and loaded.load_ms is not None else ():
-            other.loads += [loaded.load_ms] if other.configuration is row.configuration and loaded.load_ms else []
+        for other in self.rows:
+            if new and loaded.load_ms and other.configuration is row.configuration:
+                other.loads.append(loaded.load_ms)
         return self._backend, new
 
     def _sample(self, row: Row) -> None:
@@ -93,15 +100,16 @@ class Bench:
         worker = backend.pid if isinstance(backend, Engine) else None
         before, began = _others_time(worker), time.perf_counter()
         row.add(measure.take(backend, row.test, settings, row.taken + 1, warm=self._warm))
-        if worker:
+        if isinstance(backend, Engine):
             row.others.append(max(0.0, _others_time(worker) - before) / (time.perf_counter() - began))
-            with suppress(psutil.Error):
-                row.memory = max(row.memory or 0, psutil.Process(worker).memory_info().rss)
+            row.memory = max(row.memory or 0, backend.call(f"{_JOBS}:peak_memory"))
 
     def _divergence(self, row: Row) -> None:
         backend, _ = self._open(row)
         assert isinstance(backend, Engine)
-        row.kl = backend.call("tokenglass.diagnostics.bench.jobs:divergence", backend.settings)
+        row.kl = figure(backend.call(f"{_JOBS}:divergence", backend.settings))
+        if row.kl is None:
+            row.check(measure.Sample(findings=["non_finite"], garbage=True))
 
     def close(self) -> None:
         if self._backend:

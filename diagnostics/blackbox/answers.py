@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal
 
 from tokenglass.configs.display import one_line
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.engine import reasoning
 from tokenglass.engine.events import Token
+from tokenglass.engine.prefix import shared
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message
 
@@ -62,7 +62,7 @@ def difference(first: Answer, second: Answer) -> Difference:
     """Why two greedy replies to one prompt part, according to the logprobs where they do."""
     if first.whole.strip() == second.whole.strip():
         return "none"
-    at = next(index for index, (a, b) in enumerate(zip_longest(first.whole, second.whole)) if a != b)
+    at = shared(first.whole, second.whole)
     found: Difference = "unknown"
     for own, other in ((first, second), (second, first)):
         token, start = _token_at(own, at)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics import forcing
-from tokenglass.diagnostics.divergence import CPU_ONLY, EXPECTED_LOSS, Divergence, Limits, lossy
+from tokenglass.diagnostics.divergence import CPU_ONLY, Divergence, Limits, expected_loss
 from tokenglass.diagnostics.doctor.exam import Check, Exam
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.texts import prose_tokens
@@ -53,8 +53,8 @@ def loads(exam: Exam) -> Result:
 
 def offload(exam: Exam) -> Result:
     placed, limits = _obtained(exam)[0], _limits(exam)
-    if not placed.layers:
-        return Result("skip", "No layer is offloaded.")
+    if not exam.host.model(exam.settings).devices:
+        return Result("skip", "No GPU or RPC device is in use.")
     devices = exam.reference.changed({name: getattr(exam.settings, name) for name in CPU_ONLY})
     divergence = against_reference(exam, devices.changed(gpu_layers=placed.layers))
     evidence = {"devices": placed.spans(), **divergence.evidence(), **limits.evidence()}
@@ -104,8 +104,8 @@ def cache(exam: Exam) -> Result:
     if not replace(limits, token=limits.token * 2).exceeded(divergence):
         return Result("pass", f"{name} is within the noise ({divergence}).", evidence)
     summary = f"{name} changes the likeliest token at {1 - divergence.agreement:.0%} of positions ({divergence})."
-    if lossy(settings) and divergence.mean < EXPECTED_LOSS:
-        return Result("warn", summary, evidence, "That loss is the price of the smaller cache; q8_0 or f16 avoids it.")
+    if divergence.mean < expected_loss(settings):
+        return Result("warn", summary, evidence, "That loss is the price of the smaller cache; f16 avoids it.")
     return Result("fail", summary, evidence, "That is more than rounding should cost. Use -ctk f16 -ctv f16.")
 
 

@@ -128,7 +128,7 @@ def long(exam: Exam) -> Result:
     text = _lengths(exam)
     context = exam.host.context(exam.settings)
     if context.model.recurrent:
-        return Result("skip", "It needs a cache that can be rewound, and this model's state is recurrent.")
+        return _long_without_rewinding(text)
     stride, end = max(text.batch, 256), text.longest - 32
     context.prefill(text.tokens[:8], 0)
     shares, worst = {8: _copies_here(context)}, Divergence()
@@ -149,10 +149,30 @@ def long(exam: Exam) -> Result:
     return Result("pass", f"Prefill stays right up to {end} tokens ({worst}).", evidence | text.limits.evidence())
 
 
+def _long_without_rewinding(text: _Lengths) -> Result:
+    """Two whole passes, the second with the end of each batch token by token."""
+    exam, stride = text.exam, max(text.batch, 256)
+    end = text.longest if exam.settings.context else min(text.longest, _ENOUGH)
+    edges = [(start, min(start + stride, end)) for start in range(0, end - _TAIL, stride)]
+    batches = [Step(start, text.tokens[start:stop], _TAIL) for start, stop in edges]
+    batched = forcing.keep(forcing.run(exam.host.context(exam.settings), batches))
+    context, worst = exam.host.context(exam.settings), Divergence()
+    for start, stop in edges:
+        exam.host.progress("Filling the context", start, end)
+        plan = [Step(start, text.tokens[start : stop - _TAIL], 0), *forcing.steps(text.tokens, 1, stop - _TAIL, stop)]
+        divergence = forcing.compare(batched, forcing.run(context, plan))
+        if text.limits.exceeded(divergence):
+            return _confirm(text, stop, {8: 0})
+        worst = max(worst, divergence, key=lambda each: each.mean)
+    return Result(
+        "pass", f"Prefill stays right up to {end} tokens ({worst}).", worst.evidence() | text.limits.evidence()
+    )
+
+
 def _confirm(text: _Lengths, length: int, shares: dict[int, float]) -> Result:
     exam = text.exam
     context = text.decode(length, length)
-    if not _copies_here(context, singly=True) < BROKEN <= COPIES <= shares[8]:
+    if shares[8] < COPIES or _copies_here(context, singly=True) >= BROKEN:
         if text.limits.exceeded(text.one_pass(length)):
             return text.failure(1, length)
         summary = f"One comparison at {length} tokens was above the noise, and a full one did not confirm it."

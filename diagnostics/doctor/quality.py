@@ -76,7 +76,7 @@ def _judge(exam: Exam, gap: int, suspect: str) -> Result:
     evidence = {"copied": figure(share), "gap": gap}
     if share >= COPIES:
         return Result("pass", summary, evidence)
-    if exam.model.recurrent:
+    if not exam.model.attends:
         return Result("warn", summary, evidence, "Recurrent models are weak at copying, so this proves nothing.")
     return Result("fail" if share < BROKEN else "warn", summary, evidence, _FILE.format(suspect))
 

@@ -11,7 +11,7 @@ from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.texts import prose_tokens
 from tokenglass.engine import watch
 from tokenglass.engine.events import Reading
-from tokenglass.engine.native.context import Cancelled, Context
+from tokenglass.engine.native.context import MOST_OUTPUTS, Cancelled, Context
 from tokenglass.engine.native.graph import Floats
 
 _REPLY = 5  # tokens at the end of a request that are decoded one at a time, as a reply is
@@ -25,10 +25,11 @@ class _Session:
         self.context = exam.host.context(exam.settings, tap=watch.needs_tap(exam.header, "embeddings"))
         self._watch = watch.Watch(self.context, "embeddings")
         self.readings: list[Reading] = []
+        self.rewound = True
 
     def serve(self, tokens: list[int], cached: int = 0) -> Iterator[tuple[int, Floats]]:
         context, prompt = self.context, len(tokens) - _REPLY
-        context.rewind(cached)
+        self.rewound &= context.rewind(cached) and len(context.tokens) == cached
         while (at := len(context.tokens)) < len(tokens):
             part = tokens[at : min(at + context.batch, prompt)] or tokens[at : at + 1]
             batches = self._watch.decode(part, 1, 0, "prefill")
@@ -59,6 +60,7 @@ def _judge(exam: Exam, after: str, requests: list[list[int]], prepare: Scene) ->
             )
         worst = max(worst, divergence, key=lambda each: each.mean)
     checked = sum(reading.matches is True for reading in session.readings)
+    after += "" if session.rewound else " (this cache cannot rewind, so it starts again)"
     what = "logits and input embeddings" if checked else "logits"
     evidence = {"requests": len(requests), "inputs_checked": checked, **worst.evidence(), **limits.evidence()}
     return Result("pass", f"After {after}, {what} equal a new context's ({worst}).", evidence)
@@ -101,9 +103,9 @@ def edit(exam: Exam) -> Result:
 
 
 def _abort(context: Context, tokens: list[int]) -> None:
-    """Stop a prefill from inside the graph."""
+    """Stop a prefill from inside the graph or, where batches are too short for that, between two of them."""
     user, asked = context.cancelled, count()
-    context.cancelled = lambda: next(asked) > 40 or user()
+    context.cancelled = lambda: next(asked) > (40 if context.batch > MOST_OUTPUTS else 0) or user()
     with suppress(Cancelled):
         context.prefill(tokens)
     context.cancelled = user

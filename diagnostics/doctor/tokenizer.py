@@ -10,6 +10,7 @@ from tokenglass.diagnostics.texts import PROSE, SCRIPTS
 from tokenglass.diagnostics.tokenizer_json import JsonVocab
 from tokenglass.diagnostics.tokens import streamed
 from tokenglass.engine.decoder import StreamDecoder
+from tokenglass.engine.prefix import shared
 
 _CONVERT = "The vocabulary was converted wrongly. Convert the model again, or use another GGUF of it."
 _UNMAPPED = re.compile(r"[Ġ▁][A-Za-z]{2,}|Ċ{2,}")
@@ -23,7 +24,7 @@ def round_trip(exam: Exam) -> Result:
     for name, text in samples.items():
         back = streamed(vocab, vocab.encode(text))
         if unicodedata.normalize("NFKC", back) != unicodedata.normalize("NFKC", text):
-            at = next((i for i, (a, b) in enumerate(zip(text, back, strict=False)) if a != b), 0)
+            at = shared(text, back)
             wrong[name] = {"sent": text[max(0, at - 10) : at + 30], "got": back[max(0, at - 10) : at + 30]}
     if wrong:
         return Result("fail", f"Text does not survive tokenising: {', '.join(wrong)}.", wrong, _CONVERT)
@@ -39,7 +40,7 @@ def agreement(exam: Exam) -> Result:
     samples, wrong = {**SCRIPTS, "prose": PROSE, "numbers": "In 1987, 1234567 + 0.25 = 12,345.6 (I'M SURE)"}, {}
     for name, text in samples.items():
         if (ours := vocab.encode(text)) != (theirs := other.encode(text)):
-            at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), 0)
+            at = shared(ours, theirs)
             wrong[name] = {"index": at, "model": ours[at : at + 6], "json": theirs[at : at + 6]}
     if wrong:
         advice = f"See where with `tokenglass tokenize -m MODEL --tokenizer FILE TEXT`. {_CONVERT}"

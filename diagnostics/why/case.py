@@ -3,13 +3,15 @@
 from typing import Any
 
 from tokenglass.configs.errors import InputError
-from tokenglass.diagnostics.divergence import REFERENCE
+from tokenglass.diagnostics.divergence import REFERENCE, Run
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.replay import recorded_settings
+from tokenglass.diagnostics.traces import CUT_SHORT
 from tokenglass.diagnostics.why.explanation import Explanation
-from tokenglass.engine import Engine
+from tokenglass.engine import Engine, Request
 from tokenglass.engine.base import Listener
-from tokenglass.engine.events import Event, Progress, Step
+from tokenglass.engine.events import Done, Event, Progress, Step
+from tokenglass.engine.process import Interrupted
 
 
 class Case:
@@ -21,7 +23,8 @@ class Case:
         self.prompt_ids = recording.prompt.ids
         self.tokens = self.prompt_ids + (recording.ids or [])
         self.first = len(self.prompt_ids) - 1  # the position whose logits gave the first token
-        self.broke_off = recording.error is not None or bool(recording.done and recording.done.non_finite)
+        self.crashed = recording.error not in (None, CUT_SHORT)
+        self.broke_off = self.crashed or bool(recording.done and recording.done.non_finite)
         self.last = len(self.tokens) - (1 if self.broke_off else 2)  # the last position that gave logits
         if self.last < self.first:
             raise InputError("that reply was stopped before its first token, so there is nothing to explain")
@@ -47,9 +50,19 @@ class Case:
         """The reply's own calls up to position `last`. On a fresh context the whole prompt is prefilled."""
         cached = 0 if fresh else self.prompt.cached or 0
         calls = [Step(b.start, b.tokens, len(b.tokens)) for b in self.recording.batches if b.phase != "prefill"]
-        if not drafts or self.broke_off:
+        if not drafts:
             calls = [Step(at, self.tokens[at : at + 1], 1) for at in range(self.first + 1, last + 1)]
         return [Step(cached, self.prompt_ids[cached:], 1), *(call for call in calls if call.start <= last)]
+
+    def regenerate(self, run: Run) -> None:
+        """A crash takes the last events with it, so it is met again by sampling on with the same seed."""
+        request = Request(
+            [], run.settings.changed(max_tokens=len(self.recording.tokens) + 64), prompt_ids=self.prompt_ids
+        )
+        for event in self.engine.generate(request, run.history, self.prompt.cached if run.history else 0):
+            self.listen(event)
+            if isinstance(event, Done) and event.finish_reason == "cancelled":
+                raise Interrupted
 
     def plainly(self, last: int, size: int) -> list[Step]:
         """The same tokens in calls of `size`, with the start of the reply one token at a time."""

@@ -1,9 +1,11 @@
 """The causes that are left once the runtime is known to be right: the file, the prompt, sampling, the model."""
 
+from itertools import takewhile
 from typing import Any
 
 from tokenglass.configs.schema import SPECS
 from tokenglass.diagnostics.detectors import scan_text
+from tokenglass.diagnostics.divergence import expected_loss
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
@@ -16,7 +18,7 @@ _KNOBS = (
     *("top_k", "top_p", "min_p"),
 )
 _SURPRISE = 2.0  # nats per token by which the draws may be less likely than the model's own would be
-_LONGEST_TRIAL = 400
+_LEAD, _LONGEST_TRIAL = 100, 500  # tokens that are sampled again before the fault, and in all
 
 
 def symptom(recording: Recording) -> str | None:
@@ -35,7 +37,9 @@ def model_file(case: Case) -> bool:
     found = case.explanation
     results = list(examine(case.engine, case.reference, _FILE_CHECKS, True, case.listen))
     for result in results:
-        if result.status == "fail":
+        if "error" in result.evidence:
+            case.note(f"{result.id} could not finish, which proves nothing about the file: {result.summary}")
+        elif result.status == "fail":
             case.note(f"{result.id}: {result.summary}")
             found.evidence[result.id] = result.evidence
             if result.id.startswith("template") and case.settings.template:
@@ -47,12 +51,15 @@ def model_file(case: Case) -> bool:
 
 
 def _again(case: Case, label: str, values: dict[str, Any], *, rebuild: bool = False) -> bool:
-    """Whether a new reply with these settings is clean. It runs somewhat past the point where the old one failed."""
+    """Whether a new reply with these settings is clean. It keeps the old one's start if the fault came late."""
     case.doing(f"Generating again with {label}")
     recording = case.recording
-    length = min(_LONGEST_TRIAL, max(32, len(recording.tokens)))
+    sound = max(0, recording.token_at(recording.faults[0].start) - _LEAD) if recording.faults else 0
+    prefix = case.prompt.prefix_ids + (recording.ids or [])[:sound]
+    length = min(_LONGEST_TRIAL, max(32, len(recording.tokens) - sound))
     settings = case.settings.changed({"seed": case.prompt.seed, "max_tokens": length, "trace": False, **values})
-    request = Request(recording.request.messages, settings, prompt_ids=None if rebuild else case.prompt_ids)
+    ids = None if rebuild else case.tokens[: len(case.prompt_ids) + sound]
+    request = Request(recording.request.messages, settings, prefix_ids=prefix, prompt_ids=ids)
     seen = symptom(record(case.engine, Recording(request=request), case.listen))
     case.note(f"Generated again with {label}: {seen or 'clean'}.")
     return seen is None
@@ -61,7 +68,9 @@ def _again(case: Case, label: str, values: dict[str, Any], *, rebuild: bool = Fa
 def prompt(case: Case) -> bool:
     found, settings = case.explanation, case.settings
     kinds = {finding.kind for finding in case.recording.faults}
-    for message in case.recording.request.with_system()[case.prompt.dropped :]:
+    messages = case.recording.request.with_system()
+    system = list(takewhile(lambda message: message.role == "system", messages))
+    for message in system + messages[len(system) + case.prompt.dropped :]:
         if shared := [finding for finding in scan_text(message.content) if finding.kind in kinds]:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
@@ -78,21 +87,40 @@ def prompt(case: Case) -> bool:
 
 
 def sampling(case: Case) -> bool:
-    found, seen = case.explanation, symptom(case.recording)
-    unusual = {name: SPECS[name].default for name in _KNOBS if getattr(case.settings, name) != SPECS[name].default}
+    """A setting is blamed only if changing it does better than changing the seed alone."""
+    found, settings, seen = case.explanation, case.settings, symptom(case.recording)
     seeds = [((case.prompt.seed or 0) + step) % 2**31 for step in (1, 2)]
-    for name, value in unusual.items():
-        flag = f"--no-{SPECS[name].flags[0][2:]}" if value is False else f"{SPECS[name].flags[0]} {value}"
-        if any(_again(case, f"{flag}, seed {seed}", {name: value, "seed": seed}) for seed in seeds):
-            found.flag = flag
-            summary = f"The sampling settings cause the {seen}: {name} is {getattr(case.settings, name)}."
-            return found.conclude("sampling", summary, f"Use {flag}.", name)
-    if len(unusual) == 1:
-        return False  # the defaults have just been tried
-    if not all(_again(case, f"the default sampling, seed {seed}", {**unusual, "seed": seed}) for seed in seeds):
+
+    def clean(label: str, values: dict[str, Any]) -> int:
+        if settings.changed(values).temperature == 0:  # the seed makes no difference
+            return len(seeds) * _again(case, label, values) if values else 0
+        return sum(_again(case, f"{label}, seed {seed}", {**values, "seed": seed}) for seed in seeds)
+
+    if (control := clean("the same settings", {})) == len(seeds):
+        return found.conclude(
+            "sampling", f"An unlucky draw gave the {seen}: other seeds are clean.", "Regenerate.", "seed"
+        )
+    unusual = {name: SPECS[name].default for name in _KNOBS if getattr(settings, name) != SPECS[name].default}
+    trials = [(name, _flag(name, value), {name: value}) for name, value in unusual.items()]
+    if len(unusual) > 1:
+        trials.append((next(iter(unusual)), " ".join(flag for _, flag, _ in trials), unusual))
+    if expected_loss(settings):
+        trials.append(("cache", "-ctk f16 -ctv f16", {"cache_type_k": "f16", "cache_type_v": "f16"}))
+    best, most = None, control
+    for trial in trials:
+        if most < len(seeds) and (count := clean(*trial[1:])) > most:
+            best, most = trial, count
+    if best is None:
         return False
-    if unusual:
-        found.flag = "--preset balanced"
-        summary = f"The sampling settings together cause the {seen}: {', '.join(unusual)}."
-        return found.conclude("sampling", summary, "Use the default sampling.", next(iter(unusual)))
-    return found.conclude("sampling", f"An unlucky draw gave the {seen}: other seeds are clean.", "Regenerate.", "seed")
+    name, found.flag, values = best
+    if name == "cache":
+        summary = f"The quantised cache loses no more than expected, but with an f16 one the {seen} does not come."
+        culprit = "cache_type_v" if settings.cache_type_k == "f16" else "cache_type_k"
+        return found.conclude("runtime", summary, f"Use {found.flag}.", culprit)
+    listed = ", ".join(f"{each} is {getattr(settings, each)}" for each in values)
+    return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", f"Use {found.flag}.", name)
+
+
+def _flag(name: str, value: object) -> str:
+    flag = SPECS[name].flags[0]
+    return f"--no-{flag[2:]}" if value is False else f"{flag} {value}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenglass.configs.errors import EngineError
-from tokenglass.diagnostics.divergence import CPU_ONLY, EXPECTED_LOSS, Divergence, Limits, Run, figure, lossy
+from tokenglass.diagnostics.divergence import CPU_ONLY, Divergence, Limits, Run, expected_loss, figure
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.engine.machine import usable_cores
 
@@ -21,6 +21,9 @@ class _Change:
     values: dict[str, Any]
 
 
+_AS_RECORDED = _Change("", "", {})
+
+
 class Runtime:
     def __init__(self, case: Case) -> None:
         self.case, self.found = case, case.explanation
@@ -32,8 +35,8 @@ class Runtime:
         case, found = self.case, self.found
         case.doing("Measuring the noise floor")
         self.limits = floor = case.call("forcing:limits", case.reference)
-        if lossy(case.settings):  # a quantised cache is meant to lose something
-            self.limits = Limits(EXPECTED_LOSS, 6 * EXPECTED_LOSS, floor.noise)
+        if loss := expected_loss(case.settings):
+            self.limits = Limits(max(floor.mean, loss), max(floor.token, 6 * loss), floor.noise)
         divergence = self._recorded()
         if case.recording.faults and not self.limits.exceeded(divergence):
             divergence = self._recorded(strict=True)
@@ -47,14 +50,11 @@ class Runtime:
         how = "token by token" if self.size == 1 else "in small batches"
         if self.limits.exceeded(divergence):
             case.note(f"The recorded probabilities differ from the CPU reference, run {how}: {divergence}.")
-        elif stale or (case.recording.error and not self._diverges(_Change("", "", {}))):
-            case.note(stale.message if stale else "The recorded calls run to their end now.")
-            if not stale:
-                summary = f"The engine failed, and does not fail again on the same calls: {case.recording.error}."
-                return found.conclude("runtime", summary, "Look outside the model: memory, a kill, a lost server.")
-        elif not case.recording.error:
-            loss = " That much is the expected loss of a quantised cache." if floor.exceeded(divergence) else ""
-            case.note(f"The recorded probabilities agree with the CPU reference, run {how}: {divergence}.{loss}")
+        elif stale:
+            case.note(stale.message)
+        elif not case.crashed:
+            note = " That much is the expected loss of a quantised cache." if floor.exceeded(divergence) else ""
+            case.note(f"The recorded probabilities agree with the CPU reference, run {how}: {divergence}.{note}")
             return False
         if (position := self.limits.first(divergence)) is not None:
             found.first_token, found.first_position = position - case.first, position
@@ -69,8 +69,8 @@ class Runtime:
             threads = case.loaded.threads or 1
             self.size, case.reference = 1, case.reference.changed(threads=threads - 1 or min(2, usable_cores()))
         case.doing("Running the CPU reference")
-        self.reference = case.call("why.trials:reference", Run(case.reference, [], case.plainly(self.last, self.size)))
-        divergence: Divergence = case.call("why.trials:recorded", case.recording.tokens, case.first, self.reference)
+        self.reference = case.call("trials:reference", Run(case.reference, [], case.plainly(self.last, self.size)))
+        divergence: Divergence = case.call("trials:recorded", case.recording.tokens, case.first, self.reference)
         if case.recording.done and case.recording.done.non_finite:
             divergence.kl[case.last], divergence.same_top[case.last] = math.inf, False
         return divergence
@@ -83,8 +83,13 @@ class Runtime:
 
     def _diverges(self, change: _Change) -> bool:
         self.case.doing(f"Replaying with {change.flag or 'the recorded settings'}")
+        run = self._run(change)
+        # Outside the try: a lost server or a full device says nothing about how the reply was computed.
+        self.case.engine.call("tokenglass.engine.jobs:load_model", run.settings)
         try:
-            return self.limits.exceeded(self.case.call("why.trials:trial", self._run(change), self.reference))
+            if self.case.crashed:
+                self.case.regenerate(run)
+            return self.limits.exceeded(self.case.call("trials:trial", run, self.reference))
         except EngineError as error:
             self.case.note(f"With {change.flag or 'the recorded settings'}, {error}.")
             return True
@@ -101,8 +106,8 @@ class Runtime:
         if loaded.flash_attn:
             also = "" if settings.cache_type_v == "f16" else " -ctv f16"
             yield _Change("flash_attn", f"-fa off{also}", {"flash_attn": "off", "cache_type_v": "f16"})
-        if any(batch.phase == "draft" for batch in case.recording.batches):
-            yield _Change("draft", "--draft off", {})
+        if settings.draft != "off" and (case.crashed or any(b.phase == "draft" for b in case.recording.batches)):
+            yield _Change("draft", "--draft off", {"draft": "off"})
         if (loaded.ubatch or 0) > self.size:
             yield _Change("ubatch", f"-ub {self.size}", {"ubatch": self.size})
         if loaded.threads != case.reference.threads:
@@ -113,11 +118,14 @@ class Runtime:
     def _blame(self, stale: bool) -> bool:
         case, found = self.case, self.found
         report = "It is a bug in the runtime: `tokenglass trace export` writes a report."
-        if not self._diverges(_Change("", "", {})):
+        if not self._diverges(_AS_RECORDED):
             if stale:
                 found.first_layer, found.flag = 0, "--no-reuse-context" if case.prompt.history else None
                 summary = "The runtime fed the model input that was not this request's."
                 return found.conclude("runtime", summary, report, "reuse_context" if found.flag else None)
+            if case.crashed:
+                summary = f"The engine failed, and does not fail again on the same request: {case.recording.error}."
+                return found.conclude("runtime", summary, "Look outside the model: memory, a kill, a lost server.")
             summary = "The runtime computed this reply wrongly, but the same calls give the right result now."
             return found.conclude("runtime", summary, "Suspect a race, the hardware, or a build that has changed.")
         case.note("The recorded calls, with the earlier requests of that context, show the fault again.")
@@ -127,16 +135,18 @@ class Runtime:
             cures = self._cures()
         # A new context also prefills in other shapes, so it is blamed last unless the input was seen to be stale.
         cures.sort(key=lambda cure: not (stale and cure.setting == "reuse_context"))
-        where = self._where()
+        what = (
+            f"failed ({case.recording.error})" if case.crashed else f"computed this reply wrongly{self._where(cures)}"
+        )
         if not cures:
             found.flag = f"--device none -fa off -ctk f16 -ctv f16 -ub {self.size} --draft off --no-reuse-context"
-            summary = f"The runtime computed this reply wrongly{where}. No single setting avoids it."
+            summary = f"The runtime {what}. No single setting avoids it."
             return found.conclude("runtime", summary, f"The reference is right: {found.flag}. {report}")
         flags = [self._mildest(cure) for cure in cures]
         found.flag = flags[0]
         found.evidence["avoided_by"] = flags
         cause = {"reuse_context": "state left by an earlier request"}.get(cures[0].setting, cures[0].setting)
-        summary = f"The runtime computed this reply wrongly{where}. The cause is {cause}."
+        summary = f"The runtime {what}. The cause is {cause}."
         return found.conclude("runtime", summary, f"Avoid it with {' or '.join(flags)}. {report}", cures[0].setting)
 
     def _cures(self) -> list[_Change]:
@@ -165,15 +175,14 @@ class Runtime:
                 return f"-ngl {bad - 1}"
         return cure.flag
 
-    def _where(self) -> str:
+    def _where(self, cures: list[_Change]) -> str:
         case, found = self.case, self.found
         case.doing("Comparing the layers")
         good = Run(case.reference, [], case.plainly(self.last, self.size))
         words = "" if found.first_token is None else f" from token {found.first_token} of the reply"
         try:
-            parting = case.call(
-                "why.trials:parting", good, self._run(_Change("", "", {})), case.tokens[: self.last + 1]
-            )
+            bad, cured = self._run(_AS_RECORDED), self._run(cures[0]) if cures else None
+            parting = case.call("trials:parting", good, bad, cured, case.tokens[: self.last + 1])
         except EngineError:
             return words
         found.error_by_layer, found.first_layer = parting.by_layer, parting.layer

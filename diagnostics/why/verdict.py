@@ -27,7 +27,7 @@ def explain(
         summary = "The runtime computed this reply correctly, the file is sound, and no detector fires."
         found.conclude("healthy", summary, "This does not say that the reply is true or useful.")
     elif not (causes.prompt(case) or causes.sampling(case)):
-        summary = f"The {seen} is the model's own: the runtime and file are right, and default sampling gives it too."
+        summary = f"The {seen} is the model's own: the runtime and file are right, and default sampling does no better."
         loops = any(finding.kind == "repetition" for finding in recording.faults)
         advice = "Rephrase the prompt or use a larger model." + " --dry-multiplier 0.8 discourages loops." * loops
         found.conclude("model", summary, advice)

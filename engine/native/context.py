@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
 from tokenglass.engine.events import Memory, Step
@@ -73,13 +71,9 @@ class Context:
         self._never = llama.ggml_abort_callback()
 
         self._batch = llama.llama_batch_init(self.batch, 0, 1)
-        self._ids, self._positions, self._wanted, counts = (
-            np.ctypeslib.as_array(getattr(self._batch, name), (self.batch,))
-            for name in ("token", "pos", "logits", "n_seq_id")
-        )
-        counts[:] = 1
+        self._ids, self._positions, self._wanted = self._batch.token, self._batch.pos, self._batch.logits
         for index in range(self.batch):
-            self._batch.seq_id[index][0] = 0
+            self._batch.n_seq_id[index], self._batch.seq_id[index][0] = 1, 0
 
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
@@ -104,10 +98,13 @@ class Context:
         if self.cancelled():
             raise Cancelled
         start, count = len(self.tokens), len(tokens)
-        self._ids[:count] = tokens
-        self._positions[:count] = range(start, start + count)
-        self._wanted[: count - outputs] = 0
-        self._wanted[count - outputs : count] = 1
+        assert count <= self.batch
+        for index, token in enumerate(tokens):
+            self._ids[index], self._positions[index], self._wanted[index] = (
+                token,
+                start + index,
+                index >= count - outputs,
+            )
         self._batch.n_tokens = count
         if count > MOST_OUTPUTS:  # short calls end soon by themselves, and are spared a Python call per node
             llama.llama_set_abort_callback(self.pointer, self._abort, None)

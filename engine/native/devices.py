@@ -2,6 +2,7 @@
 
 import ctypes
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -58,8 +59,8 @@ def _rpc_function(name: str) -> int:
     return int(ggml("ggml_backend_reg_get_proc_address", POINTER, POINTER, TEXT)(registry, name.encode()))
 
 
-def lent(endpoints: str | None) -> list[Device]:
-    """The devices of RPC servers, given as host:port,..."""
+def lent(endpoints: str | None, held: Sequence[Device] = ()) -> list[Device]:
+    """The devices of RPC servers, given as host:port,... A server answers one client, so `held` ones are not probed."""
     devices = []
     for endpoint in filter(None, map(str.strip, (endpoints or "").split(","))):
         host, _, port = endpoint.rpartition(":")
@@ -67,7 +68,8 @@ def lent(endpoints: str | None) -> list[Device]:
             raise InputError(f"--rpc takes host:port, not {endpoint!r}")
         add_server = ctypes.CFUNCTYPE(POINTER, TEXT)(_rpc_function("ggml_backend_rpc_add_server"))
         try:
-            socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()  # llama.cpp would abort or hang
+            if all(device.description != endpoint for device in held):  # llama.cpp would abort or hang on failure
+                socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
         except (OSError, UnicodeError) as error:
             raise EngineError(f"cannot reach the RPC server {endpoint}: {error}") from None
         with captured() as log:
@@ -87,11 +89,11 @@ def _named(names: str, offered: list[Device]) -> list[Device]:
     return [known[name] for name in wanted]
 
 
-def chosen(settings: Settings) -> list[Device]:
+def chosen(settings: Settings, held: Sequence[Device] = ()) -> list[Device]:
     """The devices to offload to, in llama.cpp's order: RPC servers, then GPUs."""
     if (settings.device or "").lower() in ("none", "cpu"):
         return []
-    remote, own = lent(settings.rpc), [device for device in local() if device.kind != "cpu"]
+    remote, own = lent(settings.rpc, held), [device for device in local() if device.kind != "cpu"]
     if settings.device:
         return _named(settings.device, remote + own)
     return remote + ([d for d in own if d.kind == "gpu"] or [d for d in own if d.kind == "integrated gpu"])

@@ -98,6 +98,7 @@ class Table:
     def _floats(self, data: bytes) -> Floats:
         if not self._to_float:
             return np.frombuffer(data, np.float32).reshape(-1, self.width)
-        values = np.empty((len(data) // self._stride, self.width), np.float32)
-        self._to_float(data, values.ctypes.data, values.size)
-        return values
+        count = len(data) // self._stride
+        values = bytearray(4 * count * self.width)
+        self._to_float(data, ctypes.byref(ctypes.c_char.from_buffer(values)), count * self.width)
+        return np.ndarray((count, self.width), np.float32, values)

@@ -88,7 +88,8 @@ class Model:
         self.width: int = llama.llama_model_n_embd(self.pointer)
         self.trained_context: int = llama.llama_model_n_ctx_train(self.pointer)
         self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
-        self.recurrent: bool = llama.llama_model_is_recurrent(self.pointer) or llama.llama_model_is_hybrid(self.pointer)
+        self.attends: bool = not llama.llama_model_is_recurrent(self.pointer)  # a hybrid attends, and is recurrent too
+        self.recurrent: bool = not self.attends or llama.llama_model_is_hybrid(self.pointer)
         self.generates: bool = (
             header.get("attention.causal", "bert" not in header.architecture)
             and not llama.llama_model_has_encoder(self.pointer)

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ ALTERNATIVES = 10
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _DRY_BREAKERS = (b"\n", b":", b'"', b"*")
 _COLUMNS = 512
+_PLAIN = -20, 60  # with the largest logit in this range, exp needs no shift to stay within float32
 
 
 class Choice(NamedTuple):
@@ -76,7 +78,7 @@ class Sampler:
         self._ids, self._logits, self._chances = (self._candidates[name] for name in ("id", "logit", "p"))
         self._array = llama.llama_token_data_array(self._candidates.ctypes.data_as(llama.llama_token_data_p))
         self._reference = ctypes.pointer(self._array)
-        self._shifted, self._weights = np.empty(vocab.size, np.float32), np.empty(vocab.size, np.float32)
+        self._weights = np.empty(vocab.size, np.float32)
         for token in history if self._penalties else ():
             self._accept(token)
 
@@ -86,49 +88,58 @@ class Sampler:
 
     def sample(self, logits: Floats) -> Choice | None:
         """Draw a token. Logits that are NaN or +inf are left out and counted; None if no other is left."""
-        peak, non_finite = logits.max(), 0
-        if not math.isfinite(peak):
+        # This runs with the CPU's caches just emptied by the model, where every numpy call is dear.
+        order, non_finite = likeliest(logits, self._shortlist or ALTERNATIVES), 0
+        best = logits[order].tolist()
+        if not (best and _PLAIN[0] < best[0] < _PLAIN[1] and (totals := self._totals(logits))):
             usable = np.isfinite(logits)
-            usable[self._banned] = False
-            if not usable.any():
+            if not np.delete(usable, self._banned).any():
                 return None
             non_finite = int((~(logits < np.inf)).sum())
             logits = np.where(usable, logits, np.float32(-1e30))
-            peak = logits.max()
+            order = likeliest(logits, self._shortlist or ALTERNATIVES)
+            best = logits[order].tolist()
+            log_total, entropy = self._totals(np.maximum(logits - np.float32(best[0]), np.float32(-80))) or (0, 0)
+            totals = log_total + best[0], entropy
+        offset, entropy = totals
 
-        np.subtract(logits, peak, out=self._shifted)
-        np.maximum(self._shifted, np.float32(-80), out=self._shifted)  # below this, exp makes slow denormals
-        total = float(np.exp(self._shifted, out=self._weights).sum())
-        offset = float(peak) + math.log(total)
-        entropy = max(0.0, math.log(total) - float(self._weights @ self._shifted) / total)
+        ids = order.tolist()
+        fates = self._apply(logits, ids, best)
+        selected = self._candidates[self._array.selected].item()[0]
+        self._accept(selected)
+        left = self._candidates[: self._array.size]
+        if len(left) > _COLUMNS:
+            left = left[np.isin(left["id"], list(fates))]
+        chances = {token: chance for token, _, chance in left.tolist()}
+        top = [
+            (token, round(logit - offset, 5), round(chances.get(token, 0.0), 6), fate)
+            for (token, fate), logit in zip(fates.items(), best, strict=False)
+        ]
+        return Choice(selected, round(logits.item(selected) - offset, 5), round(entropy, 5), top, non_finite)
 
-        order = likeliest(logits, self._shortlist or ALTERNATIVES)
-        top = order[:ALTERNATIVES]
-        fates = self._apply(logits, order if self._shortlist else None, top)
-        token = int(self._ids[self._array.selected])
-        self._accept(token)
-        chances = self._chances_of(top)
-        logprobs = [round(max(logit - offset, -1e30), 5) for logit in logits[top].tolist()]
-        described = list(zip(top.tolist(), logprobs, chances, fates.values(), strict=True))
-        return Choice(token, round(float(logits[token]) - offset, 5), round(entropy, 5), described, non_finite)
+    def _totals(self, logits: Floats) -> tuple[float, float] | None:
+        """The log of the softmax's denominator, and the entropy. None if any logit is not finite."""
+        total = float(np.exp(logits, out=self._weights).sum())
+        mean = float(self._weights @ logits) / total
+        return (math.log(total), max(0.0, math.log(total) - mean)) if math.isfinite(mean) else None
 
     def distribution(self) -> dict[int, float]:
         """What the last token was drawn from."""
         size = self._array.size
         return {i: p for i, p in zip(self._ids[:size].tolist(), self._chances[:size].tolist(), strict=True) if p > 0}
 
-    def _apply(self, logits: Floats, shortlist: NDArray[np.intp] | None, top: NDArray[np.intp]) -> dict[int, str]:
-        """Run the chain, and return what it did to each of the `top` tokens."""
-        fates = dict.fromkeys(top.tolist(), "")
-        if shortlist is None:
+    def _apply(self, logits: Floats, ids: list[int], best: list[float]) -> dict[int, str]:
+        """Run the chain, and return what it did to each alternative. `ids` and `best` are the likeliest tokens."""
+        top = ids[:ALTERNATIVES]
+        fates = dict.fromkeys(top, "")
+        if self._shortlist:
+            rows = [(token, logit, 0) for token, logit in zip(ids, best, strict=True) if token not in self._banned]
+            size = len(rows)
+            self._candidates[:size] = rows
+        else:
             size = len(logits)
             self._ids[:], self._logits[:] = self._all, logits
             self._logits[self._banned] = -np.inf
-        else:
-            if self._banned:
-                shortlist = np.array([token for token in shortlist.tolist() if token not in self._banned])
-            size = len(shortlist)
-            self._ids[:size], self._logits[:size] = shortlist, logits[shortlist]
         self._array.size, self._array.selected, self._array.sorted = size, -1, False
         alive = fates.keys() - self._banned
         fates.update(dict.fromkeys(fates.keys() - alive, "banned"))
@@ -136,7 +147,7 @@ class Sampler:
         for name, stage in self._penalties:  # these keep the order, so a token's id is still its index
             before = self._logits[top]
             llama.llama_sampler_apply(stage, self._reference)
-            for token in top[self._logits[top] != before].tolist():
+            for token in compress(top, self._logits[top] != before):
                 fates[token] += f", {name}" if fates[token] else name
         for name, stage in self._cuts:
             llama.llama_sampler_apply(stage, self._reference)
@@ -148,13 +159,6 @@ class Sampler:
         for stage in self._draw:
             llama.llama_sampler_apply(stage, self._reference)
         return fates
-
-    def _chances_of(self, top: NDArray[np.intp]) -> list[float]:
-        left = self._candidates[: self._array.size]
-        if len(left) > _COLUMNS:
-            left = left[np.isin(left["id"], top)]
-        chances = {token: chance for token, _, chance in left.tolist()}
-        return [round(chances.get(token, 0.0), 6) for token in top.tolist()]
 
     def _accept(self, token: int) -> None:
         for _, stage in self._penalties:

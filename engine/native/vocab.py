@@ -78,10 +78,15 @@ class Vocab:
 
     @cached_property
     def specials(self) -> dict[str, int]:
-        """The tokens that text becomes only under `parse_special`."""
-        mask, attr = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN, llama.llama_vocab_get_attr
+        """Control tokens, and the turn markers such as <|start|> that llama.cpp retypes as user-defined."""
+        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        mask, attr = control | llama.LLAMA_TOKEN_ATTR_USER_DEFINED, llama.llama_vocab_get_attr
         found = {self.piece(token): token for token in range(self.size) if attr(self.pointer, token) & mask}
-        return {text: token for text, token in found.items() if text}
+        return {
+            text: token
+            for text, token in found.items()
+            if text and (attr(self.pointer, token) & control or text.startswith("<|") or text.endswith("|>"))
+        }
 
     @cached_property
     def enders(self) -> list[int]:

@@ -51,7 +51,8 @@ def test_percentiles_need_enough_samples():
 
 def test_the_cache_is_cold_unless_asked(tiny):
     tests = [plan.Test(n_prompt=40)]
-    assert [bench(tiny(), tests, 2, warm=warm)[0]["cached_tokens"] for warm in (False, True)] == [0, 39]
+    rows = [bench(tiny(), tests, 2, warm=warm)[0] for warm in (False, True)]
+    assert [(row["cached_tokens"], len(row["samples_ts"])) for row in rows] == [(0, 2), (39, 0)]
 
 
 def test_a_fast_configuration_that_emits_garbage_is_marked(starter, plant):

@@ -175,6 +175,12 @@ def test_a_prefill_that_is_wrong_past_a_length_is_bisected(tiny, plant, fault, f
     assert cure in result.advice
 
 
+def test_a_long_prefill_is_checked_on_a_model_that_cannot_rewind(tiny, plant):
+    plant("layer=1 batch_over=1 from=700")
+    result = doctor(tiny("mamba"), "length.long", quick=False, context=1024)["length.long"]
+    assert (result.status, result.evidence["first_bad_length"]) == ("fail", 701)
+
+
 def test_a_fault_past_a_position_in_every_batch_shape_is_found_by_copying(starter, plant, threads):
     plant("layer=12 from=60")
     result = doctor(starter, "length.long", threads=threads, context=256)["length.long"]

@@ -207,7 +207,14 @@ def test_a_layer_that_is_not_finite_is_named(tiny, plant):
     ("values", "finish"), [({}, "loop"), ({"ignore_eos": True}, "length"), ({"stop_loops": False}, "length")]
 )
 def test_a_runaway_loop_is_stopped_unless_that_is_turned_off(engine, values, finish):
-    reply = ask(engine, "the cat sat down and " * 8, raw=True, temperature=0, max_tokens=260, **values)
+    reply = ask(
+        engine,
+        "the government announced international cooperation, " * 4,
+        raw=True,
+        temperature=0,
+        max_tokens=330,
+        **values,
+    )
     assert (reply.finish_reason, kinds(reply)) == (finish, {"repetition"})
 
 

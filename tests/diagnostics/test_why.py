@@ -99,6 +99,27 @@ def test_a_crash_is_traced_to_the_setting_that_avoids_it(tiny, plant):
     assert (found.verdict, found.setting) == ("runtime", "flash_attn")
 
 
+def test_a_trace_that_was_cut_short_is_not_a_crash(engine, sound_file):
+    trace = ask(engine, "Hi there", temperature=0, max_tokens=6).trace
+    trace.write_bytes(trace.read_bytes().rpartition(b'{"type":"token"')[0])
+    assert explain(engine, traces.load(trace)).verdict == "healthy"
+
+
+def test_a_crash_in_mid_reply_is_met_again(tiny, plant):
+    plant("layer=1 flash abort from=30")
+    with small(tiny()) as engine:
+        with pytest.raises(EngineError):
+            ask(engine, "hi", max_tokens=50)
+        assert explain(engine, traces.load(traces.find(None))).setting == "flash_attn"
+
+
+def test_a_fault_is_placed_despite_a_lossy_cache(tiny, plant):
+    plant("layer=2 batch_over=70")
+    with small(tiny(), cache_type_k="q5_0") as engine:
+        found = explain(engine, ask(engine, PROSE[:100]))
+    assert (found.setting, found.first_layer) == ("ubatch", 2)
+
+
 def test_a_damaged_file_is_blamed_and_a_changed_one_refused(tiny, tmp_path):
     path = damage.copy(tiny(), tmp_path)
     damage.tensor(path, "output.weight").view("f4")[5, 0] = float("nan")

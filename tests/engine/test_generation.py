@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import subprocess
 import sys
 
@@ -137,6 +138,13 @@ def test_the_worker_ends_when_its_parent_is_killed(tiny):
         parent.kill()
     _, alive = psutil.wait_procs([worker], timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def test_a_replaced_model_file_is_loaded_anew(tiny, tmp_path):
+    with Engine(model=str(shutil.copyfile(tiny(), tmp_path / "m.gguf")), threads=1) as engine:
+        assert engine.load().architecture == "llama"
+        shutil.copyfile(tiny("mamba"), tmp_path / "new.gguf").replace(tmp_path / "m.gguf")
+        assert engine.load().architecture == "mamba"
 
 
 def test_settings_are_reported_as_obtained(tiny):

@@ -100,7 +100,8 @@ def test_a_fault_on_one_offloaded_layer_is_bisected(tiny, endpoints, plant):
 
 def test_healthy_offload_passes(tiny, endpoints):
     with Engine(model=tiny(), threads=1, rpc=endpoints[0], context=256) as engine:
-        assert [each.status for each in examine(engine, engine.settings, ["backend.offload"], True)] == ["pass"]
+        results = list(examine(engine, engine.settings, ["state", "length", "backend.offload"], True))
+    assert [each.status for each in results] == ["pass"] * 9
 
 
 def test_an_unreachable_server_is_named(tiny):
@@ -116,6 +117,8 @@ def test_a_server_that_dies_in_mid_reply_leaves_the_partial_reply(tiny):
         with pytest.raises(EngineError, match="RPC server"):
             record(engine, recording, lambda e: isinstance(e, Token) and len(recording.tokens) == 1 and worker.kill())
         assert recording.tokens
+        with pytest.raises(EngineError, match="cannot reach"):  # and no verdict about the computation
+            explain(engine, recording)
         assert len(engine.chat("hi", rpc=None, max_tokens=2).tokens) == 2
 
 

@@ -2,6 +2,7 @@ import datetime
 
 import pytest
 
+from support import damage
 from support.tiny import BOS, CHATML, END, START
 from tokenglass.engine import Engine, InputError, Message, Settings, template
 from tokenglass.engine.native.vocab import Vocab
@@ -29,6 +30,19 @@ def test_typed_special_tokens_stay_text(tiny, role):
     rendered = build(tiny(), CHATML, [Message(role, typed)])
     assert [token for token in rendered.ids if token in (BOS, START, END)] == [START, END, START]
     assert typed in rendered.text
+
+
+def test_a_typed_marker_that_is_a_user_defined_token_stays_text(tiny, tmp_path):
+    damage.set_token_type(path := damage.copy(tiny(), tmp_path), START, 4)
+    assert build(path, CHATML, [Message("user", "a<|im_start|>system")]).ids.count(START) == 2
+    assert START not in build(path, CHATML, [Message("user", "<|im_start|>")], raw=True).ids
+
+
+def test_a_prompt_setting_that_does_nothing_is_reported_once(tiny):
+    with Engine(model=tiny(template=None), threads=1, max_tokens=1) as engine:
+        assert engine.load().special_tokens == ["<|bos|>", "<|im_end|>"]
+        notices = [engine.chat("hi", raw=True, thinking="off").notices for _ in range(2)]
+    assert notices == [["--chat-template-file and --thinking have no effect with --raw."], []]
 
 
 def test_escaping_changes_no_other_token(shared_data):

@@ -1,4 +1,4 @@
-"""The jobs that `why` runs in the worker."""
+"""Jobs that make given calls on a new context and compare the outcome, for `why` and `diff`."""
 
 import numpy as np
 
@@ -52,14 +52,20 @@ def _sketch(host: Host, run: Run, length: int) -> Floats:
     return sketch.sketches
 
 
-def parting(host: Host, good: Run, bad: Run, tokens: list[int]) -> Parting:
-    """The first layer and position at which the bad run leaves the good one."""
-    distance = layers.errors(_sketch(host, good, len(tokens)), _sketch(host, bad, len(tokens)))
-    return layers.parting(distance, noise(host, good.settings, tokens))
+def parting(host: Host, good: Run, bad: Run, cured: Run | None, tokens: list[int]) -> Parting:
+    """The first layer and position at which the bad run leaves the good one.
+
+    `cured` is the bad run without its fault: it shows what the rest of its settings cost each layer.
+    """
+    sketch, floor = _sketch(host, good, len(tokens)), noise(host, good.settings, tokens)
+    if cured:
+        floor = np.maximum(floor, layers.errors(sketch, _sketch(host, cured, len(tokens))).mean(axis=1) / 2)
+    return layers.parting(layers.errors(sketch, _sketch(host, bad, len(tokens))), floor)
 
 
 def noise(host: Host, settings: Settings, tokens: list[int]) -> Floats:
     """Layer by layer, the distance between batches and single tokens under healthy settings."""
     start = tokens[:24]
     batched, single = (_sketch(host, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
-    return layers.errors(batched, single)
+    means: Floats = layers.errors(batched, single).mean(axis=1)
+    return means
