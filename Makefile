@@ -18,7 +18,7 @@ setup: .venv/installed
 	touch $@
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: types
 	$(BIN)/ruff check .

@@ -85,6 +85,10 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if arguments[0] in ("inspect", "run") and not {"--help", "-h", "--url"} & {*arguments}:
+        from tokenglass.engine.process import start_early
+
+        start_early()
     try:
         if arguments == ["chat"]:  # nothing to parse, and Typer's parser takes longer to start than the chat
             from tokenglass.cli import chat

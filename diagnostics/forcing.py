@@ -18,7 +18,7 @@ from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import likeliest
 
 KEPT = 128  # tokens of a reference distribution; the rest count as one, so memory does not depend on the vocabulary
-NOISE_TOKENS = 64  # flash attention changes kernel at about this batch size
+_NOISE_BATCHES = 64, 16  # flash attention changes kernel at about the first size
 Rows = Iterable[tuple[int, Floats]]
 
 
@@ -91,15 +91,15 @@ def limits(host: Host, settings: Settings) -> Limits:
     key = ("limits", settings.model, settings.flash_attn, settings.cache_type_k, settings.cache_type_v)
     if key not in host.memo:
         context = host.context(settings.changed(CPU_ONLY, context=256, batch=None, ubatch=None))
-        tokens = prose_tokens(context.model.vocab, NOISE_TOKENS)
-        host.progress("Measuring the noise floor", 0, 2)
-        batched = keep(run(context, steps(tokens, NOISE_TOKENS)))
-        host.progress("Measuring the noise floor", 1, 2)
-        noise = compare(
-            batched, run(context, steps(tokens, NOISE_TOKENS // 2)[:1] + steps(tokens, 1, NOISE_TOKENS // 2))
-        )
-        host.memo[key] = Limits.above(
-            noise, loose=bool(expected_loss(settings) or context.model.header.get("expert_count"))
-        )
+        loose = bool(expected_loss(settings) or context.model.header.get("expert_count"))
+        for size in _NOISE_BATCHES:
+            host.progress("Measuring the noise floor")
+            tokens = prose_tokens(context.model.vocab, size)
+            batched = keep(run(context, steps(tokens, size)))
+            singly = [Step(0, tokens[: size // 2], 0), *steps(tokens, 1, size // 2)]
+            noise = compare(batched, run(context, singly))
+            host.memo[key] = Limits.above(noise, loose=loose)
+            if noise.mean < host.memo[key].mean:  # otherwise that batch met a fault, not noise
+                break
     found: Limits = host.memo[key]
     return found

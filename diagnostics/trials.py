@@ -1,5 +1,7 @@
 """Jobs that make given calls on a new context and compare the outcome, for `why` and `diff`."""
 
+from typing import Any
+
 import numpy as np
 
 from tokenglass.configs.schema import Settings
@@ -29,17 +31,22 @@ def trial(host: Host, run: Run, against: forcing.Reference) -> Divergence:
     return forcing.compare(against, _rows(host, host.context(run.settings), run))
 
 
+def _at_least(first: dict[Any, float], second: dict[Any, float]) -> float:
+    """A lower bound on KL from only the likeliest tokens of each: what `second` lacks gets the most it could."""
+    least = min(second.values())
+    other = [second.get(token, min(logprob, least)) for token, logprob in first.items()]
+    return forcing.kl_terms(np.array([*first.values()], np.float32), np.array(other, np.float32))
+
+
 def recorded(host: Host, tokens: list[Token], first: int, against: forcing.Reference) -> Divergence:
-    """How far the probabilities in the trace are from the reference. A trace has only the likeliest few, so any
-    other token is given the most it could have had, and the result is a lower bound."""
+    """How far the probabilities in the trace are from the reference, in whichever direction shows it more."""
     divergence = Divergence()
     for position, token in enumerate(tokens, first):
         if (top := against.get(position)) is None or not token.top:
             continue
-        known = {alternative.id: alternative.logprob for alternative in token.top}
-        bound = np.minimum(top.logprobs, np.float32(token.top[-1].logprob))
-        theirs = np.array([known.get(each, most) for each, most in zip(top.ids.tolist(), bound, strict=True)])
-        divergence.kl[position] = np.inf if token.non_finite else forcing.kl_terms(top.logprobs, theirs)
+        ours = dict(zip(top.ids.tolist(), top.logprobs.tolist(), strict=True))
+        theirs = {alternative.id: alternative.logprob for alternative in token.top}
+        divergence.kl[position] = np.inf if token.non_finite else max(_at_least(ours, theirs), _at_least(theirs, ours))
         divergence.same_top[position] = bool(token.top[0].id == top.ids[0])
     return divergence
 

@@ -56,7 +56,9 @@ class Offload:
 
     def spans(self) -> dict[str, str]:
         """Each device's layers, such as {"CPU": "0-18", "RPC0": "19-30"}."""
-        found = {d: [i for i, device in enumerate(self.placement) if device == d] for d in self.placement}
+        found: dict[str, list[int]] = {}
+        for layer, device in enumerate(self.placement):
+            found.setdefault(device, []).append(layer)
         return {device: f"{at[0]}-{at[-1]}" if len(at) > 1 else str(at[0]) for device, at in found.items()}
 
 

@@ -9,7 +9,7 @@ from tokenglass.configs.schema import Settings
 from tokenglass.engine.base import Backend, Listener, ignore
 from tokenglass.engine.events import Done, Event, Loaded, Step, Token
 from tokenglass.engine.preview import Preview
-from tokenglass.engine.process import Interrupted, Worker
+from tokenglass.engine.process import Interrupted, Worker, new_worker
 from tokenglass.engine.request import Request
 
 _JOBS = "tokenglass.engine.jobs"
@@ -34,7 +34,7 @@ class Engine(Backend):
         """Start the worker now, so that it imports llama.cpp while the caller does something else."""
         if not (self._worker and self._worker.alive):
             self.close()
-            self._worker = Worker()
+            self._worker = new_worker()
         return self._worker
 
     def _run(self, job: str, *arguments: Any) -> Generator[Event, None, Any]:

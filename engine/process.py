@@ -26,6 +26,18 @@ class Interrupted(Exception):
     """A job was cancelled before it had a result."""
 
 
+_spare: list["Worker"] = []
+
+
+def start_early() -> None:
+    """Start the next engine's worker now: importing llama.cpp then overlaps with reading the command line."""
+    _spare.append(Worker())
+
+
+def new_worker() -> "Worker":
+    return _spare.pop() if _spare else Worker()
+
+
 class Worker:
     def __init__(self) -> None:
         self._process = subprocess.Popen(

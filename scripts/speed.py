@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -131,12 +132,13 @@ def turns(model, _):
 def tui(model, pairs):
     """The whole app in tmux at 160x48, with a client attached so that tmux draws too."""
     bare, tmux = Bare(model), ["tmux", "-L", f"speed{os.getpid()}"]
-    chat = [TOKENGLASS, "-m", model, "--seed", "1", "-n", str(2 * TOKENS), "--ignore-eos", "--draft", "off"]
+    chat = [TOKENGLASS, "-m", model, "--seed", "1", "-n", str(TOKENS), "--ignore-eos", "--draft", "off"]
     subprocess.run([*tmux, "new", "-d", "-x", "160", "-y", "48", shlex.join(chat)], check=True)
-    viewer = f"import pty; pty.spawn({[*tmux, 'attach', '-f', 'ignore-size']!r})"
-    size = {"TERM": "xterm-256color", "COLUMNS": "160", "LINES": "49"}
+    attach = ["sh", "-c", f"stty cols 160 rows 49; {shlex.join([*tmux, 'attach'])}"]
+    viewer = f"import pty; pty.spawn({attach!r})"
+    terminal = {"TERM": "xterm-256color"}
     client = subprocess.Popen(
-        [sys.executable, "-c", viewer], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=os.environ | size
+        [sys.executable, "-c", viewer], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=os.environ | terminal
     )
 
     def ask(_):
@@ -161,6 +163,7 @@ def tui(model, pairs):
 def seconds_until(command, text):
     """From starting a command on a terminal until it has printed `text`."""
     parent, child = pty.openpty()
+    termios.tcsetwinsize(child, (48, 160))
     start, seen = time.perf_counter(), b""
     with subprocess.Popen(
         command, stdin=child, stdout=child, stderr=child, env=os.environ | {"TERM": "xterm"}
@@ -178,10 +181,11 @@ def seconds_until(command, text):
 def startup(model, pairs):
     typer = "import typer\napp = typer.Typer()\napp.command()(lambda: None)\napp()"
     textual = "from textual.app import App\nfrom textual.widgets import Static\n"
-    textual += "class Empty(App):\n def compose(self): yield Static('first frame')\nEmpty().run()"
+    textual += "class Empty(App):\n def compose(self): yield Static('Ready')\nEmpty().run()"
     cases = {
-        "`--help` against an empty Typer app": (["--help"], b"rpc-serve", [typer, "--help"], b"this message"),
-        "First frame against an empty Textual app": (["-m", model], b"okenglass", [textual], b"first frame"),
+        "`--help` against an empty Typer app": (["--help"], b"rpc-serve", [typer, "--help"], b"exit"),
+        "First frame against an empty Textual app": ([], b"KV", [textual], b"Ready"),
+        "The same with flags": (["-m", model], b"KV", [textual], b"Ready"),
     }
     for name, (ours, shown, empty, expected) in cases.items():
         first = lambda _: seconds_until([TOKENGLASS, *ours], shown)

@@ -12,6 +12,7 @@ from tokenglass.engine.models.stores import EMBEDDER, STARTER
 
 ROOT = Path(__file__).parents[1]
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # where a test uses more threads, idle ones must not spin
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
@@ -78,8 +79,8 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def threads():
-    """Two threads spin against each other on a busy machine; TEST_THREADS=1 avoids that."""
-    return int(os.environ.get("TEST_THREADS", 2))
+    """The tests run in two processes, so each has one core."""
+    return 1
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ def test_a_real_chat_in_a_real_terminal(starter, threads, tmp_path):
         deadline = time.monotonic() + 90
         while text not in (screen := tmux("capture-pane", "-p")):
             assert time.monotonic() < deadline, screen
+            time.sleep(0.1)  # a terminal cannot be awaited, and polling it flat out would take the model's core
 
     chat = shlex.join([TOKENGLASS, "-m", str(starter), "-t", str(threads), "-n", "12", "--temp", "0"])
     tmux("new-session", "-d", "-x", "120", "-y", "40", f"{chat}; echo status $?; cat")
