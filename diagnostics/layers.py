@@ -62,7 +62,9 @@ def parting(distance: Floats, noise: Floats) -> Parting:
     """`noise` is each layer's mean error between healthy runs. A fault never shows before its own layer."""
     limit = np.maximum(0.02, 5 * noise)
     worst = np.argsort(-(distance / limit[:, None]).max(axis=0))[:_WORST_POSITIONS]
-    profile = np.array([row[row > 0].mean() if row.any() else 0.0 for row in distance[:, worst]])
+    # The last layer is computed only where logits are wanted, so it may have to use its own worst positions.
+    picked = [row[worst] if row[worst].any() else np.sort(row)[-_WORST_POSITIONS:] for row in distance]
+    profile = np.array([row[row > 0].mean() if row.any() else 0.0 for row in picked])
     by_layer = [float(f"{value:.3g}") for value in profile]
     if not (profile > limit).any():
         return Parting(by_layer, None, False, None)
