@@ -8,6 +8,7 @@ import typer
 
 from tokenglass.cli.options import EVERYTHING, Json, with_settings
 from tokenglass.cli.output import Status, first_interrupt, print_json, say
+from tokenglass.cli.saving import Saving
 from tokenglass.configs.display import visible
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.files import read_text
@@ -37,7 +38,7 @@ def command(
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
-    history = read_messages(messages) if messages else []
+    history = read_messages(messages, say) if messages else []
     parts = [read_text(file, PROMPT_LIMIT)] if file else []
     if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
         if sys.stdin.isatty():
@@ -53,8 +54,6 @@ def command(
 
     saving = None
     if save or last or resume is not None:
-        from tokenglass.cli.saving import Saving
-
         saving = Saving(resume or "last" if last or resume is not None else None, history, settings)
 
     recording = saving.recording if saving else Recording(request=Request(history, settings))
@@ -80,19 +79,20 @@ def command(
             record(backend, recording, listen)
         except EngineError:
             if recording.prompt:
-                _finish(recording, as_json, verbose, saving.finish() if saving else None)
+                _finish(recording, as_json, verbose, saving)
             raise
-    _finish(recording, as_json, verbose, saving.finish() if saving else None)
+    _finish(recording, as_json, verbose, saving)
     if interrupted:
         raise typer.Exit(130)
 
 
-def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: str | None) -> None:
+def _finish(recording: Recording, as_json: bool, verbose: bool, saving: Saving | None) -> None:
+    if not as_json and not recording.text.endswith("\n"):
+        print(flush=True)
+    conversation = saving.finish() if saving else None
     if as_json:
         print_json({**recording.report(), "conversation": conversation})
         return
-    if not recording.text.endswith("\n"):
-        print(flush=True)
     if conversation:
         say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:

@@ -11,6 +11,7 @@ from tokenglass.configs.display import one_line, visible
 from tokenglass.configs.files import read_text
 from tokenglass.diagnostics import tokens
 from tokenglass.diagnostics.detectors import recover_markers, scan_text
+from tokenglass.diagnostics.responses import saved_reply
 from tokenglass.engine import Engine
 
 
@@ -26,6 +27,9 @@ def command(
     """
     text = read_text(None if str(file) == "-" else file)
     source, more = tokenizer or model, dict[str, Any]()
+    if (reply := saved_reply(text)) is not None:
+        say("note: this is a server's JSON response, so the reply inside it is scanned")
+        text = more["reply"] = reply
     groups = tokens.parse_groups(text)
     findings = []
     if source and groups:

@@ -28,14 +28,15 @@ def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = No
         raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, make_folder: bool = False) -> None:
     """Replace a file whole, so that a full disk or a kill leaves the old contents."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
             path.write_text(text, encoding="utf-8")
             return
         target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
+        if make_folder:
+            target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".writing-") as folder:
             draft = Path(folder, "draft")
             draft.write_text(text, encoding="utf-8")

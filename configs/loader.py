@@ -37,7 +37,8 @@ def parse_table(path: Path) -> dict[str, Any]:
     try:
         table = json.loads(text) if kind == "JSON" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid {kind}: {error}") from None
+        hint = "; write a Windows path in single quotes" if kind == "TOML" and re.search(r'"\w:\\', text) else ""
+        raise InputError(f"{path} is not valid {kind}: {error}{hint}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold one object of keys and values")
     return table
@@ -94,5 +95,7 @@ def save_preset(name: str, settings: Settings) -> Path:
 def _save(path: Path, values: dict[str, Any]) -> Path:
     import tomli_w
 
-    write_text(path, tomli_w.dumps({name: value for name, value in values.items() if value is not None}))
+    write_text(
+        path, tomli_w.dumps({name: value for name, value in values.items() if value is not None}), make_folder=True
+    )
     return path

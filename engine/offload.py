@@ -114,7 +114,10 @@ def what_fits(header: Header, devices: list[Device], settings: Settings) -> str:
     if not devices:
         return host_shortage(header, devices, 0, settings) or "try a smaller -c, -ub or model"
     free = ", ".join(f"{device.name} has {size(device.free)} free" for device in devices)
-    return f"{free}: -ngl {fitting_layers(header, devices, settings)} would fit"
+    fitting = fitting_layers(header, devices, settings)
+    if fitting >= wanted_layers(header, devices, settings):
+        return f"{free}, which should be enough: look for another user of it, or try a smaller -ngl or -c"
+    return f"{free}: -ngl {fitting} would fit"
 
 
 def obtained(model: Model, settings: Settings) -> Offload:

@@ -1,6 +1,7 @@
 """What is asked of a model."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,13 +45,15 @@ class Request:
         return [Message("system", self.settings.system), *rest]
 
 
-def read_messages(path: Path) -> list[Message]:
+def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) -> list[Message]:
     """An OpenAI-style messages file: a JSON list of {role, content}, or an object with such a list as `messages`."""
     try:
         items = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{path} is not valid JSON ({error}); it must hold one list of messages") from None
     if isinstance(items, dict):
+        if "messages" in items and (others := [key for key in items if key != "messages"]):
+            note(f"note: only the messages in {path} are used, not its {', '.join(others)}; flags set those")
         items = items.get("messages")
     if not isinstance(items, list) or not items:
         raise InputError(f"{path} must hold a list of messages, each with a role and content")

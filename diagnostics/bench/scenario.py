@@ -60,8 +60,9 @@ def load(name: str) -> Scenario:
             raise InputError(f"{others[0]} is not a sampling setting; put it under [settings]")
     except ValidationError as error:
         first = error.errors()[0]
-        where = " ".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
-        raise InputError(f"{path}: {where}: {first['msg'].lower()}") from None
+        where = " ".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"][:3])
+        hint = "; each turn starts with a line [[turn]]" if first["loc"] == ("turn",) else ""
+        raise InputError(f"{path}: {where}: {first['msg'].lower()}{hint}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     scenario.name = scenario.name or path.stem

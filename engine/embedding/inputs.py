@@ -19,7 +19,7 @@ class Input(NamedTuple):
 
 
 def gather(sources: Sequence[str], jsonl: bool = False) -> Iterator[Input]:
-    """A source is a file, a folder or "-" for stdin. Files named .jsonl are JSON Lines even without `jsonl`."""
+    """A source is a file, a folder or "-" for stdin. Files named .jsonl or .ndjson are always JSON Lines."""
     for source in sources:
         if source == "-":
             yield from _file(None, jsonl)
@@ -51,7 +51,7 @@ def _file(path: Path | None, jsonl: bool) -> Iterator[Input]:
     except InputError as error:
         yield Input(name, error=str(error))
         return
-    if (jsonl or name.lower().endswith(".jsonl")) and text.strip() and "\0" not in text:
+    if (jsonl or name.lower().endswith((".jsonl", ".ndjson"))) and text.strip() and "\0" not in text:
         # Not splitlines, which also cuts at U+2028: JSON allows that inside a string.
         lines = enumerate(text.split("\n"), 1)
         yield from (_line(f"{name} line {number}", line) for number, line in lines if line.strip())

@@ -72,6 +72,9 @@ def test_a_messages_file(tmp_path):
     messages = [{"role": "developer", "content": "a"}, {"role": "user", "content": [{"type": "text", "text": "埼"}]}]
     (path := tmp_path / "m.json").write_text("\ufeff" + json.dumps({"messages": messages}), encoding="utf-8")
     assert [(message.role, message.content) for message in read_messages(path)] == [("system", "a"), ("user", "埼")]
+    path.write_text(json.dumps({"messages": messages, "temperature": 0}))
+    read_messages(path, (notes := []).append)
+    assert "not its temperature" in notes[0]
     for bad, cause in [
         ("[{}]", "message 1 needs"),
         ('[{"role": "x", "content": ""}]', "role"),
@@ -146,6 +149,8 @@ def test_scan_recovers_leaked_markers_and_passes_healthy_text(tmp_path):
     (path := tmp_path / "reply.txt").write_text("TheĠlatestĠnewsĊĊIn\x1b[2J", encoding="utf-8")
     result = cli("scan", path)
     assert (result.returncode, "The latest news\n\nIn␛[2J" in result.stdout) == (1, True)
+    response = json.dumps({"choices": [{"message": {"content": "TheĠlatestĠnews"}}]})
+    assert cli("scan", "-", "--json", stdin=response).json["recovered"] == "The latest news"
     assert cli("scan", "-", "--json", stdin="All is well.").json == {"findings": []}
 
 

@@ -98,6 +98,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     with pytest.raises(UnicodeError):
         write_text(path, "new \udcff")
     assert read_text(path) == "old"
+    with pytest.raises(InputError, match="cannot write"):
+        write_text(tmp_path / "a typo" / "x.md", "text")
     assert list(tmp_path.iterdir()) == [path]
 
 

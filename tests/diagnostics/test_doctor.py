@@ -40,7 +40,9 @@ def test_the_starter_passes_everything(starter, threads):
 
 
 def test_f16_without_flash_attention_passes_with_a_lower_floor(starter_f16):
-    results = doctor(starter_f16, "length.chunked,state.edit,backend", context=256, ubatch=7, flash_attn="off", threads=2)
+    results = doctor(
+        starter_f16, "length.chunked,state.edit,backend", context=256, ubatch=7, flash_attn="off", threads=2
+    )
     assert having("fail", results) == having("warn", results) == []
     assert results["length.chunked"].evidence["noise_floor"] < 1e-4
 

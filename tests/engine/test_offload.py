@@ -76,7 +76,7 @@ def fits(host, settings, free):
     header, small = host.header(settings), [replace(devices.chosen(settings)[0], free=free)]
     layers = offload.fitting_layers(header, small, settings)
     needs = [offload.estimate(header, small, count, settings).memory[1].total for count in (layers, layers + 1)]
-    return layers, needs, offload.what_fits(header, small, settings)
+    return layers, needs, offload.what_fits(header, small, settings.changed(gpu_layers="all"))
 
 
 def test_auto_stops_where_the_device_is_full(starter, endpoints, monkeypatch, request):
@@ -102,6 +102,15 @@ def test_healthy_offload_passes(tiny, endpoints):
     with Engine(model=tiny(), threads=1, rpc=endpoints[0], context=256) as engine:
         results = list(examine(engine, engine.settings, ["state", "length", "backend.offload"], True))
     assert [each.status for each in results] == ["pass"] * 9
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="it needs a memory limit on another process")
+def test_a_failed_allocation_is_an_error_with_advice(starter):
+    with server() as (endpoint, process), Engine(model=str(starter), rpc=endpoint, gpu_layers="all") as engine:
+        (worker,) = psutil.Process(process.pid).children()
+        worker.rlimit(psutil.RLIMIT_AS, [worker.memory_info().vms + 2**26] * 2)
+        with pytest.raises(EngineError, match=r"alloc.*RPC0 has .* free"):
+            engine.load()
 
 
 def test_an_unreachable_server_is_named(tiny):

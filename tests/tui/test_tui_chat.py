@@ -171,3 +171,10 @@ async def test_an_endpoint_shows_chunks_and_no_invented_figures(chat):
         assert "tok/s" not in user.screen and "2 tokens" not in user.screen and "unavailable" in user.screen
         await user.press("ctrl+t")
         assert "Chunk 1" in user.screen
+
+
+async def test_resuming_says_which_settings_the_last_reply_had(chat):
+    async with chat(temperature=0.2, stop=["END"]) as user:
+        await user.say("Hi", "Hello")
+    async with chat(conversation=Store().load(), stop=["END"]) as user:
+        await user.sees("other settings: temperature 0.2.")

@@ -45,6 +45,6 @@ def export(chat: Chat, name: str) -> None:
     chat.message()
     path = typed_path(name) if name else Path(f"conversation-{conversation.id}.md")
     if name and os.path.exists(path):
-        raise InputError(f"{path} exists; choose another name")
+        raise InputError(f"there is already a file {path}; choose another name")
     conversation.export(path)
     chat.session.say(f"Exported to {path}.")

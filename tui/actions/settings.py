@@ -136,6 +136,8 @@ async def model(chat: Chat, name: str) -> None:
         name = choice.spec if choice else ""
     if name and await session.configure(session.settings.changed(model=name, url=url)):
         _warn_if_tiny(session)
+    elif name and not session.runner.loaded:
+        session.say("Ctrl+L chooses another model.")
 
 
 async def reload(chat: Chat, _: str) -> None:
@@ -159,8 +161,18 @@ async def begin(chat: Chat, starter: bool) -> None:
         session.settings = session.settings.changed(model=name)
     if await session.load():
         _warn_if_tiny(session)
+        _mention_earlier_settings(session)
     else:
         session.say("/reload tries again, and Ctrl+L chooses another model.")
+
+
+def _mention_earlier_settings(session: Session) -> None:
+    """A resumed conversation goes on with today's settings, which need not be those of its last reply."""
+    path, now = session.conversation.path, session.settings.values("Runtime", "Sampling")
+    earlier = path[-1].details.get("settings", {}) if path else {}
+    same = {name: list(value) if isinstance(value, tuple) else value for name, value in now.items()}
+    if other := [f"{name} {earlier[name]}" for name in now if earlier.get(name, same[name]) != same[name]]:
+        session.say(f"The last reply here used other settings: {', '.join(other)}. /set changes them.")
 
 
 def _warn_if_tiny(session: Session) -> None:

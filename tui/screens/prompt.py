@@ -37,6 +37,6 @@ class PromptView(Page[None]):
         note = f"{counted(preview.dropped, 'old message')} no longer fit and are left out."
         rows = [*wrap(width, (note, ink.warn)), ()] if preview.dropped else []
         for parts, cached in source:
-            edge = line(("┃ ", ink.user) if cached == {True} else ("│ ", ink.accent))
+            edge = line(("┃ ", ink.user) if True in cached else ("│ ", ink.accent))
             rows += [edge + row for row in wrap(width - 2, *parts)]
         return rows
