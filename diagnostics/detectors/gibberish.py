@@ -20,7 +20,7 @@ _JUNK = tuple(
     re.compile(pattern)
     for pattern in (
         r"[a-z]{2}[A-Z]",  # glued pieces
-        r"[)\]}][A-Za-z]{2}",
+        r"[)\]}][A-Za-z]{2}|[)\]}][{\[]['\" ]",
         r"(?<= )[)\]}]|[(\[{](?= )",
         r",,|;;|[,;(\[{][-.,;=]|[#@$^~\\](?= )",
         r"(?<=[a-z])[._(][A-Za-z]|(?<= )[._][A-Za-z]",
@@ -93,13 +93,21 @@ def _scrambled(text: str, words: list[str]) -> list[int]:
         return endings
     strays, glued, scripts = ([], 0, 1) if text.isascii() else _stray_scripts(text)
     evidence = endings + strays
-    if _unpunctuated(text, words) and len(evidence + (humps := _distinct(_HUMP, text))) >= 2:
+    if _unpunctuated(text, words) and len(evidence + (humps := _distinct(_HUMP, text))) + glued >= 2:
         return evidence + humps
     if len(evidence) < 2:
         return []
     junk = [found for pattern in _JUNK if (found := _distinct(pattern, text))]
     unbalanced = sum(abs(text.count(opener) - text.count(closer)) for opener, closer in ("()", "[]", "{}")) >= 2
-    ways = len(junk) + unbalanced + (len(endings) >= 2) + (len(evidence) >= 4) + (scripts >= 3) + min(glued, 3)
+    ways = (
+        len(junk)
+        + unbalanced
+        + (len(endings) >= 2)
+        + (len(evidence) >= 4)
+        + (scripts >= 3)
+        + (scripts >= 4)
+        + min(glued, 3)
+    )
     return evidence + [mark for found in junk for mark in found] if ways >= 5 else []
 
 

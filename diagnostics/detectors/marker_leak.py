@@ -27,6 +27,7 @@ _LEAK = re.compile(
         )
     )
 )
+_INDENT = re.compile(r"(?<=\n)(?:▁{2,}|Ġ{2,})(?=[!-~])")  # some vocabularies leak only their runs of spaces
 _REST_OF_WORD = re.compile(r"\S*[ĠĊ▁]\w*")
 _TOPIC = topic(r"tokeni[sz]|tokens?\b|bpe|sentencepiece|subword|vocabular|marker|u\+[0-9a-f]{4}|分词|トーク|токен")
 _BYTES_TOPIC = topic(r"bytes?\b|hex|ascii|line feed|carriage return|newline")
@@ -41,9 +42,9 @@ class MarkerLeak(Detector):
         text = window.text
         if not _HINT.search(text, window.lo):
             return
-        for match in window.matches(_LEAK):
+        for match in sorted([*window.matches(_INDENT), *window.matches(_LEAK)], key=re.Match.start):
             start, end = match.span()
-            if window.fenced(start) or window.quoted(start):
+            if (window.fenced(start) and match.re is not _INDENT) or window.quoted(start):
                 continue
             if window.discusses(_TOPIC) or (match[0][0] == "<" and window.discusses(_BYTES_TOPIC)):
                 return

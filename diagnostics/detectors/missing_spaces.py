@@ -6,16 +6,21 @@ from collections.abc import Iterator
 from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, excerpt
 
 # Latin, Greek and Cyrillic: scripts that always put spaces between words.
-_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏΆ-ԯ]"
+_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏΆ-ԯẠ-ỹ]"
 _LONG_WORD = re.compile(f"(?<!{_LETTER}){_LETTER}{{16}}|\\A{_LETTER}{{16}}")
 _WORD = re.compile(f"{_LETTER}+")
-_CODE = re.compile(r"[_=@\\{}<>\[\]|^~]|/.*/|\w\(\)|#\w|www\.|[a-z]\.[a-z]|[^\0-ԯ‐-…]")
+_CODE = re.compile(r"[_=@\\{}<>\[\]|^~]|/.*/|\w\(\)|(?<=[^#\n])#\w|www\.|[a-z]\.[a-z]|[^\0-ԯẠ-ỹ‐-…]")
 _HUMP = re.compile("[a-z][A-Z]")
 _CLAUSE = re.compile(rf"{_LETTER}{{3}}(?:,|[.!?:]\n*(?![a-z])){_LETTER}{{2}}")
 _ENGLISH = re.compile(
     "[Tt]he|and|[Yy]ou|that|with|[Tt]his|for|have|from|are|was|will|can|not|which|when|what|how|into|about"
     "|would|isa|of|ing[ait]|ed(?:to|in|by|on)|to(?:be|get|make|use|help)|[Ii]tis"
 )
+_OPENER = re.compile("(?:The|This|It|I|You|We|Here|There|Yes,|No,|Sure[,!])[a-zA-Z'’]")
+_ONE_PER_WORD = re.compile("[άέήίόύώẠ-ỹ]")  # the accent of Greek, the tone of Vietnamese
+_NEXT_LONG_WORDS = re.compile(f"(?: [^ ]*{_LETTER}{{16}}[^ ]*){{0,3}}")
+# Korean, Hebrew and Arabic space their words too, and have no compounds this long.
+_LONG_ELSEWHERE = re.compile(r"(?:[가-힣][,.!?]?){30,}|(?:[א-תء-ي][,.،!?]?){40,}")
 _REACH = 200
 
 
@@ -30,6 +35,13 @@ class MissingSpaces(Detector):
 
     def scan(self, window: Window) -> Iterator[Hit]:
         text = window.text
+        for run in () if text.isascii() else window.matches(_LONG_ELSEWHERE):
+            if (
+                list(run[0]) != sorted(run[0])
+                and len(set(run[0])) < 0.9 * len(run[0])
+                and not window.fenced(run.start())
+            ):
+                yield Hit(*run.span(), f"Words run together without spaces: {excerpt(run[0])}.")
         word = next(window.matches(_LONG_WORD), None)
         was_open, self._open = self._open, False
         if word is None and not was_open:
@@ -40,6 +52,8 @@ class MissingSpaces(Detector):
         start = max(text.rfind(" ", 0, at) + 1, at - _REACH)
         end = text.find(" ", at)
         end = len(text) if end < 0 else end
+        if more := _NEXT_LONG_WORDS.match(text, end):  # a space survives here and there
+            end = more.end() if _runs_together(text[start : more.end()], False) else end
         # The words that border a run of whole lines belong to healthy lines.
         if text[start - 1 : start] == " ":
             start = text.find("\n", start, at) + 1 or start
@@ -63,6 +77,10 @@ def _runs_together(text: str, whole_lines: bool) -> bool:
     english = _ENGLISH.findall(text)
     if letters < 11 * len(words):
         return sentence and len(set(english)) >= 3 and "\n" not in text.strip()
+    if max(len(_ONE_PER_WORD.findall(word)) for word in words) >= 4:
+        return True
+    if sentence and _OPENER.match(text) and re.search("is|was|in|to|on", text) and (_HUMP.search(text) or english[1:]):
+        return True
     if sentence and letters >= 45 and _CLAUSE.search(text):
         return True
     if text.count("\n") > letters / 22 and not sentence:

@@ -1,4 +1,4 @@
-"""UTF-8 that was read in a one-byte encoding."""
+"""UTF-8 that was read in another encoding."""
 
 import re
 from collections.abc import Iterator
@@ -6,11 +6,15 @@ from functools import cache
 
 from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, excerpt, topic
 
-_CODECS = {"cp1252": "Windows-1252 or Latin-1", "cp437": "code page 437", "cp1251": "Windows-1251", "mac_roman": "Mac"}
+_CODECS = {"cp1252": "Windows-1252 or Latin-1", "cp437": "code page 437", "mac_roman": "Mac"}
+_CODECS |= {"cp1251": "Windows-1251", "cp1250": "Windows-1250"}
 _TOPIC = topic(r"utf-?8|mojibake|encod(?:ing|ed)|latin-?1|1252|8859|charset|garbled|文字化け|乱码|кодировк|codifica")
 _PAIR = re.compile(r"[\x80-\u25ff]{2}")
 _COMMON = re.compile("[\xa0-\u017f\u2010-\u27bf\ufeff\U0001f300-\U0001faff]")
 _DRAWING = re.compile("[\u2500-\u259f]+")
+_DOUBLE_BYTE = {"gb18030": "GBK", "cp932": "Shift JIS"}
+_HAN = re.compile("[\u3000-\u9fff\ue000-\uf8ff\uff00-\uffef][^\0-\x20]{7,80}")
+_EAST_ASIAN = re.compile("[\u3000-\u30ff\u4e00-\u9fff\uff01-\uff1f]{3,}")
 _CLOSERS = "\xa0’”“‘»«›…–—™®"
 
 
@@ -34,6 +38,20 @@ class Mojibake(Detector):
     explained_by = ("marker_leak",)
 
     def scan(self, window: Window) -> Iterator[Hit]:
+        if not window.text.isascii():
+            for hit in (*self._one_byte(window), *self._two_bytes(window)):
+                if not window.quoted(hit.start) and not window.discusses(_TOPIC):
+                    yield hit
+
+    def _two_bytes(self, window: Window) -> Iterator[Hit]:
+        """Such a misreading drops bytes, so it is enough that much of the text is UTF-8 of Chinese or Japanese."""
+        for match in window.matches(_HAN):
+            for codec, name in _DOUBLE_BYTE.items():
+                meant = "".join(_EAST_ASIAN.findall(match[0].encode(codec, "replace").decode(errors="replace")))
+                if len(meant) >= max(5, len(match[0]) / 4):
+                    yield Hit(*match.span(), f"{excerpt(match[0])} holds {excerpt(meant)} in UTF-8, read as {name}.")
+
+    def _one_byte(self, window: Window) -> Iterator[Hit]:
         if not _PAIR.search(window.text, window.lo, window.hi + 1):
             return
         agreed = False
@@ -42,11 +60,10 @@ class Mojibake(Detector):
             for match in window.matches(pattern):
                 start, end = match.span()
                 meant = match[0].translate(to_byte).encode("latin-1").decode(errors="ignore")
-                if not _plausible(match, meant) or window.quoted(start):
+                if not _plausible(match, meant):
                     continue
-                if window.discusses(_TOPIC):
-                    return
-                if agreed := agreed or _ftfy_agrees(window.text[max(0, start - 8) : end + 8]):
+                punctuation = meant in "‘’“”–—…•"  # three bytes that never meet by chance, which ftfy lacks for DOS
+                if agreed := agreed or punctuation or _ftfy_agrees(window.text[max(0, start - 8) : end + 8]):
                     yield Hit(start, end, f"{excerpt(match[0])} is {excerpt(meant)} in UTF-8, read as {name}.")
 
 

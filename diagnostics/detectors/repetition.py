@@ -26,8 +26,9 @@ _PROSE = Limits(((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (15, 60), 
 _VERSE = Limits(((20, 500),), ((6, 600), (8, 200), (12, 120)), ((64, 1500),))
 _SONG = Limits(((40, 1000),), ((20, 500),), ())
 _SYMBOL = Limits(((200, 200),), ((40, 60),), ((1000, 2000),))
+_STUCK = Limits(((100, 100),), ((30, 30),), _SYMBOL.runaway)  # Ollama ends a reply after 30 copies of a token
 _BLANK = Limits(((250, 2000),), ((50, 200),), ((500, 4000),))
-_ORNAMENT = Limits((), ((80, 200),), ())
+_ORNAMENT = Limits((), ((80, 200), (130, 130)), ())
 _CODE = Limits(((100, 4000),), ((12, 400), (6, 1000)), ())
 _FILLER = Limits((), ((50, 600),), ())
 
@@ -39,7 +40,7 @@ _RULE = re.compile(r"[-=_*#~+.·•…—–^/\\|:<>\s\u2500-\u25ff]+")
 _NUMBER_SO_FAR = re.compile(r"\d[.,]?\d*\Z")
 _ARRAY_SO_FAR = re.compile(r"[\[{(=]\s*\S{0,12}\Z")
 _SEQUENCE_SO_FAR = re.compile(r"[A-Za-z0-9+/]{12}\Z")
-_SONG_TOPIC = topic(r"chorus|refrain|verse\b|lyrics|outro|song|chant|mantra|\w+ times:|estribillo|副歌|サビ|припев")
+SONG_TOPIC = topic(r"chorus|refrain|verse\b|lyrics|outro|song|chant|mantra|\w+ times:|times,? as (?:you )?(?:asked|requested)|estribillo|副歌|サビ|припев")
 
 
 @dataclass
@@ -119,6 +120,8 @@ def _limits(unit: str, start: int, window: Window) -> Limits:
     if unit.isspace() or unit == "\ufffd":
         return _BLANK
     if not words:
+        if window.offset + start == 0 and window.text.startswith(unit * 3) and not unit.strip("@!?$%&#\"'(),;"):
+            return _STUCK
         if not unit.strip("#*.…/\\:<>^ "):
             return _ORNAMENT
         number = any(map(str.isdigit, unit)) and (not unit.isdigit() or _NUMBER_SO_FAR.search(before))
@@ -134,6 +137,11 @@ def _limits(unit: str, start: int, window: Window) -> Limits:
     data = _SYNTAX.search(twice) or ("," in unit and " " not in unit)
     if window.fenced(start + len(unit)) or (data and not _SENTENCE_BREAK.search(twice)):
         return _CODE if len(set(words)) >= 2 and (" " in unit or "(" in unit) else _FILLER
-    if window.discusses(_SONG_TOPIC):
+    if window.discusses(SONG_TOPIC):
         return _SONG if len(unit) > 1 else _SYMBOL
-    return _VERSE if "\n" in unit and max(map(len, twice.split("\n"))) <= 60 else _PROSE
+    lines = twice.split("\n")
+    return _VERSE if len(lines) > 1 and max(map(len, lines)) <= 60 and not _two_sentences(lines) else _PROSE
+
+
+def _two_sentences(lines: list[str]) -> bool:
+    return any(len(line) > 40 and _SENTENCE_BREAK.search(line) for line in lines)

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterable
 
+from tokenglass.diagnostics.detectors.circling import Circling
 from tokenglass.diagnostics.detectors.gibberish import Gibberish
 from tokenglass.diagnostics.detectors.marker_leak import MarkerLeak
 from tokenglass.diagnostics.detectors.missing_spaces import MissingSpaces
 from tokenglass.diagnostics.detectors.mojibake import Mojibake
+from tokenglass.diagnostics.detectors.noise import Noise
 from tokenglass.diagnostics.detectors.repetition import Repetition
 from tokenglass.diagnostics.detectors.replacement_char import ReplacementChar
 from tokenglass.diagnostics.detectors.special_token_leak import SpecialTokenLeak
@@ -35,8 +37,10 @@ class Scanner:
             Mojibake(),
             ReplacementChar(),
             self._repetition,
+            Circling(),
             MissingSpaces(),
             Gibberish(),
+            Noise(),
         )
         self._by_kind: dict[Kind, list[Finding]] = {detector.kind: [] for detector in self._detectors}
         self._fences: list[int] = []

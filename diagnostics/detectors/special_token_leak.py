@@ -52,7 +52,8 @@ class SpecialTokenLeak(Detector):
         text, end = match.string, match.end()
         if not self._struck_out:
             return was_open or _MID_SENTENCE.match(text, end) is not None
-        return not (text.startswith("<s>", end) or (text.startswith("<s> ") and "</s>" not in text))
+        wraps_reply = text.startswith("<s> ") and "</s>" not in text.rstrip().removesuffix("</s>")
+        return not (text.startswith("<s>", end) or wraps_reply)
 
 
 def _used_as_word(match: re.Match[str]) -> bool:

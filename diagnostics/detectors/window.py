@@ -34,6 +34,10 @@ class Window:
     def last(self) -> bool:
         return self.hi == len(self.text)
 
+    def every(self, characters: int) -> bool:
+        """For a rule that reads far back, and so need not run at each step."""
+        return self.last or (self.offset + self.hi) % characters == 0
+
     def matches(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         """The matches that start in this step."""
         for match in pattern.finditer(self.text, self.lo):

@@ -13,6 +13,8 @@ SYMPTOMS = Path(__file__).parents[4] / "shared" / "data" / "symptoms.jsonl"
 PARAGRAPH = (
     "The canal was finished in 1822, and for sixty years it carried coal to the coast. Then the railway came.\n\n"
 )
+DOUBTS = ["Wait, let me think about that again.", "So the answer must be four.", "But maybe I counted it wrongly."]
+PARTS = "belt chain pulley bearing gasket blade filter nozzle spring valve cable brush seal hose".split()
 CHORUS = "Hold the line, hold the line\nMorning's on its way\n"
 
 
@@ -41,6 +43,10 @@ FAULTY = {
         "It works.\n" + "#" * 400,
         '{"items": [' + '{"name": "apple"}, ' * 40 + '{"na',
         "Result: " + "3" * 150,
+        "@" * 31,
+        "Here it is" + "." * 140,
+        "I cannot find the file. Let me look again for it.\n" * 5,
+        " ".join(random.Random(1).choices(DOUBTS, k=30)),
     ],
     "marker_leak": [
         "HelloĠthere!",
@@ -55,6 +61,7 @@ FAULTY = {
         "Привет,▁как▁дела?",
         "AĠtokenizerĠsplitsĠtextĠintoĠtokens.",
         "Dear Ann,ĊĊthank you for the parcel.",
+        "```python\ndef f(x):\n▁▁▁▁return x\n```",
     ],
     "replacement_char": [
         "�玉県は関東地方にあります。",
@@ -76,6 +83,10 @@ FAULTY = {
         misread("Καλημέρα σας", "latin-1"),
         misread(misread("déjà vu", "latin-1"), "latin-1"),
         misread("The fee is £20.", "cp1252"),
+        misread("Dzień dobry, proszę usiąść.", "cp1250"),
+        misread("It’s ready", "cp437"),
+        "今天天气很好我们去公园散步吧".encode().decode("gb18030", "ignore"),
+        "こんにちは、今日はいい天気ですね。".encode().decode("cp932", "ignore"),
     ],
     "special_token_leak": [
         "Four.<|im_end|>\n<|im_start|>user\nAnd five?",
@@ -90,6 +101,7 @@ FAULTY = {
         "The <unk> of <unk> is a small <unk> near the <unk> river.",
         "Refresh the access token every hour.<|im_end|>",
         "<|assistant|>\nHello, how can I help?",
+        "<s> The Nile is the longest river.</s>",
     ],
     "missing_spaces": [
         "ThecapitalofFranceisParis.ItliesontheSeine.",
@@ -101,6 +113,9 @@ FAULTY = {
         "Hello!HowcanIhelpyoutoday?Feelfreetoaskmeanything.",
         "**Summary**\n\n-Thecompanygrewquicklylastyear.\n-Profitsrosebytenpercent,andcostsfell.",
         "onceuponatimetherewasalittlegirlwholivedinthewoodswithhergrandmother",
+        "서울은대한민국의수도이며,많은사람들이살고있는도시입니다.서울에는많은공원이있습니다.",
+        "ΗΑθήναείναιηπρωτεύουσατηςΕλλάδαςκαιημεγαλύτερηπόλη.",
+        "ThelargestplanetinoursystemisJupiter.",
     ],
     "gibberish": [
         "irkенью_ATTACH恰好 viewportْ.getElements Hồ ]);ưởng 갖 sweepingคุณ(parserדי Wolfe ありが.setOn lesb",
@@ -110,6 +125,12 @@ FAULTY = {
         ']( ;; ment { "^ idxOf 了 ,, )ream \\ }else oT 를 [- #ifn ous ~ .Get ( wer',
         "anioł Fried壁 nucleусти pobla Kontrola Хронологија bolds Мексичка totalité县 Portail ѫ Außerdemшп",
         'Mountains , ,, . the ( ( of of ; ] and . . ) a , - - in : " " is ( , . to the ; ; ] [ . , of',
+        "".join(random.Random(1).choices([chr(code) for code in range(33, 73)], k=120)),
+        "harbour velvet quantum orchard migrate lantern fiscal whisper granite tribunal meadow voltage pilgrim saffron "
+        "corridor anthem plaster mineral voyage tangent furnace ribbon sergeant glacier mustard protocol willow canyon "
+        "doctrine feather turbine almond",
+        "the of, and. the the 1 in 2 to a the,, of the. a in , of and the to,a is the. of 0 the in and, the a of.",
+        "windowсти and bridge走る then paperบ่อ with stoneالم or river하는 again",
     ],
 }
 
@@ -168,6 +189,17 @@ HEALTHY = [
     r"Shrug ¯\_(ツ)_/¯ flip (╯°□°)╯︵ ┻━┻ look ಠ_ಠ bear ʕ•ᴥ•ʔ cry (ノД`) happy (^ω^) cat (=^ェ^=) wave ヾ(^_^)",
     "Mae'r cwm yn llawn dŵr. Strč prst skrz krk, vlk zmrzl, zhltl hrst zrn.",
     "apple\nbanana\nstrawberry\nwatermelon\npomegranate\ninternationalisation\nresponsibilities\nthe end.",
+    "Here is the sentence ten times, as you asked:\n" + "I will not talk in class.\n" * 10,
+    " ".join(f"If the {part} is worn, stop the machine, and call the service desk." for part in PARTS),
+    "Your new password is k#9$Lq!2@xV&7*pZ^4(mW)8%tB-3+nR=6?dF, so store it safely.",
+    "!\"#$%&'()*+,-./0123456789:;<=>?@ABCDEFGHIJKLMN",
+    "anchor balance cabinet daylight eastern fabric garden harbour imagine jacket kitchen lantern machine natural "
+    "orchard package quarter rainbow sandwich teacher umbrella village weather xylophone yellow zealous zenith zephyr "
+    "zigzag zodiac zoology",
+    "a, an, the, of, to, in, on, at, by, it, is, as, or, if, so, we, he, up, no, do",
+    "가나다라마바사아자차카타파하거너더러머버서어저처커터퍼허고노도로모보소오",
+    "縺れた糸を繰り返し解く職人の技は、繊細で綺麗な織物を生み出します。涓涓细流汇成江海，锦绣山河令人陶醉。",
+    "Řekl, že PĚT ŽÁKŮ přijde. Ĺubica má dĺžku. ŁÓDŹ, GDAŃSK, ĂŞA, ŐSZ és TŰZ.",
 ]
 EVERY_FAULT = [(kind, text) for kind, texts in FAULTY.items() for text in texts]
 
