@@ -129,7 +129,7 @@ class Prompter:
         if (needed := len(rendered.ids) + taken) >= context:
             raise InputError(
                 f"the prompt needs {needed} tokens and the context holds {context}, which leaves none for a reply: "
-                "shorten it or raise -c"
+                "shorten it or raise the context (-c)"
             )
         return rendered
 

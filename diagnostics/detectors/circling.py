@@ -29,7 +29,11 @@ class Circling(Detector):
             new = len(grams) / grams.total()
             phrase, copies = (Counter(_CLAUSE.findall(text)) or grams).most_common(1)[0]
             looping = new < _NEXT_TO_NOTHING or (new < _LITTLE and copies >= _COPIES)
-            if looping and _no_new_words(text) and not (window.fenced(start) or window.fenced(window.hi) or window.discusses(SONG_TOPIC)):
+            if (
+                looping
+                and _no_new_words(text)
+                and not (window.fenced(start) or window.fenced(window.hi) or window.discusses(SONG_TOPIC))
+            ):
                 yield Hit(start, window.hi, f"{excerpt(phrase.strip())} keeps coming back, with nothing new.")
 
 
@@ -44,7 +48,10 @@ def _is_prose(text: str) -> bool:
     """Tables, code, logs, verse and worked sums rightly repeat a frame around what changes."""
     if text.count(text[-_GRAM:]) < 2 and text.count(text[-3 * _GRAM : -2 * _GRAM]) < 2:  # most text ends here, cheaply
         return False
-    framed = len(re.findall(r"[|_{}<>\[\]\\\t\"/%=]|  |[a-z]\.[a-z]", text)) >= _COPIES or len({*re.findall(r"\d+", text)}) >= _COPIES
+    framed = (
+        len(re.findall(r"[|_{}<>\[\]\\\t\"/%=]|  |[a-z]\.[a-z]", text)) >= _COPIES
+        or len({*re.findall(r"\d+", text)}) >= _COPIES
+    )
     worded = len({*re.findall(r"[^\W\d]+(?=[ ,.])|[\u3040-\u9fff]", text)}) >= _COPIES
     return (
         worded and not framed and text.count("\n") < len(text) / 60 and len(re.findall("[,.!?，。]", text)) >= _COPIES

@@ -40,7 +40,10 @@ _RULE = re.compile(r"[-=_*#~+.·•…—–^/\\|:<>\s\u2500-\u25ff]+")
 _NUMBER_SO_FAR = re.compile(r"\d[.,]?\d*\Z")
 _ARRAY_SO_FAR = re.compile(r"[\[{(=]\s*\S{0,12}\Z")
 _SEQUENCE_SO_FAR = re.compile(r"[A-Za-z0-9+/]{12}\Z")
-SONG_TOPIC = topic(r"chorus|refrain|verse\b|lyrics|outro|song|chant|mantra|\w+ times:|times,? as (?:you )?(?:asked|requested)|estribillo|副歌|サビ|припев")
+SONG_TOPIC = topic(
+    r"chorus|refrain|verse\b|lyrics|outro|song|chant|mantra|\w+ times:"
+    r"|times,? as (?:you )?(?:asked|requested)|estribillo|副歌|サビ|припев"
+)
 
 
 @dataclass

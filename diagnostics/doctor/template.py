@@ -57,7 +57,7 @@ def bos(exam: Exam, chat: Rendered) -> Result:
     evidence = {"leading_bos": count, "add_bos": vocab.add_bos, "first_ids": chat.ids[:4]}
     if count > 1:
         return Result("fail", f"The prompt begins with {count} BOS tokens.", evidence, _OTHER)
-    return Result("pass", f"The prompt begins with {'one' if count else 'no'} BOS, as the model asks.", evidence)
+    return Result("pass", f"The prompt begins with {'one' if count else 'no'} BOS token.", evidence)
 
 
 @_with_chat

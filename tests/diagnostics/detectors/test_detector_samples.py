@@ -14,7 +14,22 @@ PARAGRAPH = (
     "The canal was finished in 1822, and for sixty years it carried coal to the coast. Then the railway came.\n\n"
 )
 DOUBTS = ["Wait, let me think about that again.", "So the answer must be four.", "But maybe I counted it wrongly."]
-PARTS = "belt chain pulley bearing gasket blade filter nozzle spring valve cable brush seal hose".split()
+PARTS = [
+    "belt",
+    "chain",
+    "pulley",
+    "bearing",
+    "gasket",
+    "blade",
+    "filter",
+    "nozzle",
+    "spring",
+    "valve",
+    "cable",
+    "brush",
+    "seal",
+    "hose",
+]
 CHORUS = "Hold the line, hold the line\nMorning's on its way\n"
 
 
