@@ -116,6 +116,8 @@ def _unpunctuated(text: str, words: list[str]) -> bool:
     count = len(words)
     if count < 16 or len(text) < 7 * count or len(set(words)) < count or text.count("\n") > 1:
         return False
+    if "://" in text or '="' in text:  # links and markup make words long too
+        return False
     capitals, small = sum(word[0].isupper() for word in words), sum(word.isalpha() and word.islower() for word in words)
     pauses = sum(word[-1] in ",.:;" for word in words)
     return capitals >= count / 7 and small >= count / 3 and pauses <= 1
@@ -130,6 +132,8 @@ def _stray_scripts(text: str) -> tuple[list[int], int, int]:
     shape = "".join(map(_script, text))
     scripts = set(shape) - {" ", "."}
     if shape.count("L") < len(shape) / 4 or any(shape.count(other) > len(shape) / 3 for other in scripts - {"L"}):
+        return [], 0, len(scripts)
+    if len(re.findall("J{8,}", shape)) >= 2 and scripts <= {"J", "L"}:  # whole clauses, with Latin terms between them
         return [], 0, len(scripts)
     strays, glued = [], 0
     for run in _SCRIPT_RUN.finditer(shape):

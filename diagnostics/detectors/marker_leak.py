@@ -23,7 +23,7 @@ _LEAK = re.compile(
             rf"(?=[¡-ô]{{1,12}}[Ģ-Ń])(?:{MAPPED_CHARACTER}{{2,}}|(?:âĢ|ðŁ{_TAIL}|Ã){_TAIL})",
             # ▁ is also the lowest bar of a sparkline.
             r"(?<=[^\W\d_]|[.,:!?])▁+(?=[^\W_])(?![\w▁]*[｜▂-█])|(?:(?<![\w▁-█])▁[^\W\d_]+[.,]? ?){2,}",
-            f"(?=<0x(?:0[9AD]|[89A-F]))(?:{BYTE_TOKEN})+",
+            f"(?=<0x(?:0[9AD]|[C-F])|(?<! )<0x[89AB]|<0x[89AB].><)(?:{BYTE_TOKEN})+",
         )
     )
 )

@@ -59,7 +59,9 @@ class MissingSpaces(Detector):
             start = text.find("\n", start, at) + 1 or start
         if end < len(text):
             end = max(text.rfind("\n", at, end), 0) or end
-        whole_lines = " " not in text[start - 1 : start] + text[end : end + 1] or start <= 1
+        end = max(text.find("\n```", at, end), 0) or end
+        opens = text[start - 1 : start] != " " or (text[start - 2 : start - 1] in ".!?" and text[start].isupper())
+        whole_lines = (opens and text[end : end + 1] != " ") or start <= 1
         if _runs_together(text[start:end], whole_lines):
             self._open = end > window.hi
             yield Hit(start, end, f"Words run together without spaces: {excerpt(text[start:end])}.")
@@ -73,7 +75,7 @@ def _runs_together(text: str, whole_lines: bool) -> bool:
         return False
     if sum(map(str.isupper, text)) > 0.2 * letters or len(_HUMP.findall(text)) > letters / 10:
         return False
-    sentence = whole_lines and any(mark in text for mark in ".!?")
+    sentence = whole_lines and (any(mark in text for mark in ".!?") or text.rstrip().endswith(":"))
     english = _ENGLISH.findall(text)
     if letters < 11 * len(words):
         return sentence and len(set(english)) >= 3 and "\n" not in text.strip()

@@ -14,6 +14,7 @@ _REACH = 256
 _SYMBOLS = re.compile(r"(?<![^\s])[!-N]{30,}(?![^\s])|[!-N]{64,}|[!-~]{100,}")
 _SALAD = re.compile(r"(?<![^\s])(?:[A-Za-z][a-z'-]{1,24} ){28,}")
 _SMALL = "the|of|and|to|in|a|is|that|for|it|with|as|on"
+_SMALL_WORD = re.compile(rf"\b(?:{_SMALL})\b")
 _COMMONEST = re.compile(rf"\W*(?:(?:{_SMALL}|[a-z\d]{{1,2}})(?:\W+|\Z))+", re.IGNORECASE)
 _JUNCTIONS = tuple(
     re.compile(pattern)
@@ -97,7 +98,11 @@ def _commonest(text: str, start: int) -> tuple[int, int] | None:
     common = sum(len(word) < 9 and bool(_COMMONEST.fullmatch(word)) for word in named)
     if len(named) < max(15, len(words) / 2) or common < 0.85 * len(named):
         return None
-    return (start, len(text)) if sum(bool(each.search(text, start)) for each in _JUNCTIONS) >= 4 else None
+    # A list of small words names each once.
+    small = _SMALL_WORD.findall(text, start)
+    only_small = len(named) >= 25 and len(small) >= max(0.7 * len(named), 1.5 * len(set(small)))
+    ways = sum(bool(each.search(text, start)) for each in _JUNCTIONS) + only_small
+    return (start, len(text)) if ways >= 4 else None
 
 
 def _scripts(text: str, start: int) -> tuple[int, int] | None:

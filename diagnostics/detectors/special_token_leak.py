@@ -22,6 +22,7 @@ _TOPIC = topic(
 _WORD_BEFORE = re.compile(r"(?:[\w,:|*-] |[(*]|[\u3040-\u9fff])\Z")
 _WORD_AFTER = re.compile(r" [\w(|–—-]|[,.;:)?*]|[\u3040-\u9fff、，。]")
 _MID_SENTENCE = re.compile(r"[),]| [a-z]")
+_PLACEHOLDER = re.compile(r" <(?!pad|unk|[be]os)[a-z-]{3,}>")
 _SUBJECT = re.compile(r" (?:is|and|or|token|[a-z]{3,}s) |: | [–—-] ")
 
 
@@ -61,6 +62,8 @@ def _used_as_word(match: re.Match[str]) -> bool:
     text, (start, end) = match.string, match.span()
     if match[0] == "<unk>" and text.count("<unk>") >= 3:  # This one stands for a word when it leaks, too.
         return "token" in text
+    if match[0] == "<pad>" and text[start - 1 : start] == " " and _PLACEHOLDER.search(text):  # Dutch for <path>
+        return True
     if _WORD_BEFORE.search(text, max(0, start - 2), start) and _WORD_AFTER.match(text, end):
         return True
     return not text[start - 1 : start].strip() and _SUBJECT.match(text, end) is not None

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -14,22 +15,7 @@ PARAGRAPH = (
     "The canal was finished in 1822, and for sixty years it carried coal to the coast. Then the railway came.\n\n"
 )
 DOUBTS = ["Wait, let me think about that again.", "So the answer must be four.", "But maybe I counted it wrongly."]
-PARTS = [
-    "belt",
-    "chain",
-    "pulley",
-    "bearing",
-    "gasket",
-    "blade",
-    "filter",
-    "nozzle",
-    "spring",
-    "valve",
-    "cable",
-    "brush",
-    "seal",
-    "hose",
-]
+PARTS = re.findall(r"\w+", "belt chain pulley bearing gasket blade filter nozzle spring valve cable brush seal hose")
 CHORUS = "Hold the line, hold the line\nMorning's on its way\n"
 
 
@@ -119,6 +105,8 @@ FAULTY = {
         "<s> The Nile is the longest river.</s>",
     ],
     "missing_spaces": [
+        "Thisisthescriptthatrenamesthefilesinafolder:\n\n```sh\nforfin*.txt;domv$f$f.bak;done\n```",
+        "Der Zug fährt um acht. AmBahnhofkaufenwirnochKarten,dannsteigenwireinundsuchenunserePlätzeamFenster.",
         "ThecapitalofFranceisParis.ItliesontheSeine.",
         "Iamsorry,butIcannothelpwiththatrequest.",
         "Photosynthesisconvertslightenergyintochemicalenergy,whichplantsstoreassugar.",
@@ -133,6 +121,7 @@ FAULTY = {
         "ThelargestplanetinoursystemisJupiter.",
     ],
     "gibberish": [
+        "of the a, in to. is and the for, on that of the a. as with to the, it of and in the, to of is. the a in of the",
         "irkенью_ATTACH恰好 viewportْ.getElements Hồ ]);ưởng 갖 sweepingคุณ(parserדי Wolfe ありが.setOn lesb",
         "ther ization Mos ingly carp ful Jun ected wid ently, abor ness Prov ities scr ish tow ations",
         "xkqj zvbn wprt qzlm fghj bnmv ksdf plkj wrtz mnbv cxzq hjkl dfgh trwq",
@@ -215,6 +204,12 @@ HEALTHY = [
     "가나다라마바사아자차카타파하거너더러머버서어저처커터퍼허고노도로모보소오",
     "縺れた糸を繰り返し解く職人の技は、繊細で綺麗な織物を生み出します。涓涓细流汇成江海，锦绣山河令人陶醉。",
     "Řekl, že PĚT ŽÁKŮ přijde. Ĺubica má dĺžku. ŁÓDŹ, GDAŃSK, ĂŞA, ŐSZ és TŰZ.",
+    "Gebruik: kopieer <bron> <pad>\nof verwijder <naam> <pad>",
+    "In decode_request, case <0x9A>: now calls the new handler.",
+    "Changes - Parser: speed up readHeader() plus writeFooter when Streaming gets enabled (Ana Ruiz) "
+    "[#12](https://example.org/pulls/12) fixed",
+    "輸出的單位會依序參考 --unit、%s_UNIT、UNIT_SIZE \n及 UNITSIZE 這幾個環境變數之中的 <單位> 設定。\n"
+    "(或是 512，若有 STRICT_MODE 的話)。\n<模式> 可為：\n  append  追加 (即 conv=notrunc)",
 ]
 EVERY_FAULT = [(kind, text) for kind, texts in FAULTY.items() for text in texts]
 
