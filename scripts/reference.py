@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tokenglass.cli.main import COMMANDS, build
+from tokenglass.cli.commands import COMMANDS, build
 from tokenglass.configs.schema import SPECS
 from tokenglass.diagnostics import markdown
 

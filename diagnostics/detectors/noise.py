@@ -49,7 +49,8 @@ class Noise(Detector):
         for find, message in _RULES:
             if span := find(window.text, max(0, window.hi - _REACH)):
                 start, end = span
-                if not (window.fenced(start) or window.quoted(start + 1) or window.discusses(_TOPIC)):
+                quoted = window.quoted(start + 1) and window.quoted((start + end) // 2)  # noise has quotation marks too
+                if not (window.fenced(start) or quoted or window.discusses(_TOPIC)):
                     yield Hit(start, end, message)
 
 

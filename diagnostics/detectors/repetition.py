@@ -29,7 +29,7 @@ _SYMBOL = Limits(((200, 200),), ((40, 60),), ((1000, 2000),))
 _STUCK = Limits(((100, 100),), ((30, 30),), _SYMBOL.runaway)  # Ollama ends a reply after 30 copies of a token
 _BLANK = Limits(((250, 2000),), ((50, 200),), ((500, 4000),))
 _ORNAMENT = Limits((), ((80, 200), (130, 130)), ())
-_CODE = Limits(((100, 4000),), ((12, 400), (6, 1000)), ())
+_CODE = Limits(((100, 4000),), ((12, 400), (8, 600), (6, 1000)), ())
 _FILLER = Limits((), ((50, 600),), ())
 
 _LIST_NUMBER = re.compile(r"(?<=\n)\d{1,4}(?=[.)] )")

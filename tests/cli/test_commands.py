@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import TOKENGLASS, cli, damage
-from tokenglass.cli.main import COMMANDS, build
+from tokenglass.cli import chat, launch
+from tokenglass.cli.commands import COMMANDS, build
+from tokenglass.configs import loader
 from tokenglass.diagnostics.tokens import parse_groups
 from tokenglass.engine import InputError
 from tokenglass.engine.models.locate import tokenizer_json
@@ -189,9 +191,31 @@ def test_metadata_cannot_drive_the_terminal(tiny, tmp_path):
 
 def test_every_command_builds_and_help_imports_nothing_heavy():
     assert len(build(*COMMANDS).registered_commands) + len(build(*COMMANDS).registered_groups) == len(COMMANDS)
-    code = "import sys; from tokenglass.cli.main import build; build(); print(*sys.modules)"
+    code = "import sys; from tokenglass.cli.commands import build; build(); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-Pc", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"textual", "numpy", "pydantic", "llama_cpp"} & set(imported)
+
+
+@pytest.mark.parametrize(
+    ("line", "plain"),
+    [
+        ("", True),
+        ("-m a/b -t 2 --temp 0.5 -ngl -1 --theme light -fa off -m c/d", True),
+        ("--system --help -s 3", True),
+        ("-m a/b --raw", False),
+        ("--raw --no-trace", False),
+        ("--stop a --stop b", False),
+        ("--preset precise", False),
+        ("--temp=0.5 -t2", False),
+    ],
+)
+def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeypatch):
+    started = []
+    monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
+    build("chat")(["chat", *line.split()], standalone_mode=False)
+    values = launch.plain_flags(line.split())
+    assert (values is not None) == plain
+    assert not plain or started == [loader.load(values)]
 
 
 def test_the_reference_page_is_up_to_date():

@@ -41,6 +41,7 @@ FAULTY = {
         "It was a " + "well-" * 50,
         "Benefits:\n" + "- It improves your sleep.\n" * 12,
         "assistant" * 30,
+        "```python\n" + "from shapes.plane import circle_area\nfrom shapes.solid import cube_volume\n" * 9 + "from sha",
         "It works.\n" + "#" * 400,
         '{"items": [' + '{"name": "apple"}, ' * 40 + '{"na',
         "Result: " + "3" * 150,
@@ -121,7 +122,8 @@ FAULTY = {
         "ThelargestplanetinoursystemisJupiter.",
     ],
     "gibberish": [
-        "of the a, in to. is and the for, on that of the a. as with to the, it of and in the, to of is. the a in of the",
+        "of the a, in to. is and the for, on that of the a. as with to the, it of and in the, to of is. the a in of",
+        "".join(random.Random(43).choices([*map(chr, range(33, 73))], k=100)),
         "irkенью_ATTACH恰好 viewportْ.getElements Hồ ]);ưởng 갖 sweepingคุณ(parserדי Wolfe ありが.setOn lesb",
         "ther ization Mos ingly carp ful Jun ected wid ently, abor ness Prov ities scr ish tow ations",
         "xkqj zvbn wprt qzlm fghj bnmv ksdf plkj wrtz mnbv cxzq hjkl dfgh trwq",
