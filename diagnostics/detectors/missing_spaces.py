@@ -75,7 +75,8 @@ def _runs_together(text: str, whole_lines: bool) -> bool:
         return False
     if sum(map(str.isupper, text)) > 0.2 * letters or len(_HUMP.findall(text)) > letters / 10:
         return False
-    sentence = whole_lines and (any(mark in text for mark in ".!?") or text.rstrip().endswith(":"))
+    lead_in = text.rstrip().endswith(":") and _OPENER.match(text) is not None
+    sentence = whole_lines and (lead_in or any(mark in text for mark in ".!?"))
     english = _ENGLISH.findall(text)
     if letters < 11 * len(words):
         return sentence and len(set(english)) >= 3 and "\n" not in text.strip()

@@ -206,6 +206,7 @@ HEALTHY = [
     "가나다라마바사아자차카타파하거너더러머버서어저처커터퍼허고노도로모보소오",
     "縺れた糸を繰り返し解く職人の技は、繊細で綺麗な織物を生み出します。涓涓细流汇成江海，锦绣山河令人陶醉。",
     "Řekl, že PĚT ŽÁKŮ přijde. Ĺubica má dĺžku. ŁÓDŹ, GDAŃSK, ĂŞA, ŐSZ és TŰZ.",
+    "Benachrichtigungseinstellungen:\n\nDatenschutzbestimmungen:\n",
     "Gebruik: kopieer <bron> <pad>\nof verwijder <naam> <pad>",
     "In decode_request, case <0x9A>: now calls the new handler.",
     "Changes - Parser: speed up readHeader() plus writeFooter when Streaming gets enabled (Ana Ruiz) "
