@@ -4,9 +4,11 @@ A reply is Loaded, Prompt, then Batch and Token events, then Done. Progress, Not
 Times are milliseconds since the request, stamped where the work happens. None means "not measured".
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+Phase = Literal["prefill", "decode", "draft"]
 FinishReason = Literal["stop", "length", "context", "loop", "cancelled"]
 
 
@@ -129,7 +131,7 @@ class Batch:
     """One micro-batch. `readings` and `layer_norms` come from the graph; the rest is what was submitted."""
 
     request: int
-    phase: Literal["prefill", "decode", "draft"]
+    phase: Phase
     start: int  # position of the first token
     tokens: list[int]
     time: float = 0.0
@@ -191,3 +193,4 @@ class Failed:
 
 
 Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Done | Failed
+Later = Callable[[], Iterable[Event]]  # makes its events when they are sent

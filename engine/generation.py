@@ -2,14 +2,26 @@
 
 import secrets
 import time
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Literal
 
 from tokenglass.configs.errors import InputError
 from tokenglass.engine import reasoning
 from tokenglass.engine.decoder import StreamDecoder
 from tokenglass.engine.draft import Lookup
-from tokenglass.engine.events import Alternative, Done, FinishReason, Notice, Progress, Prompt, Step, Token
+from tokenglass.engine.events import (
+    Alternative,
+    Batch,
+    Done,
+    Event,
+    FinishReason,
+    Notice,
+    Phase,
+    Progress,
+    Prompt,
+    Step,
+    Token,
+)
 from tokenglass.engine.host import Chat, Host
 from tokenglass.engine.native.context import Cancelled
 from tokenglass.engine.native.sampler import Choice, Sampler
@@ -57,6 +69,7 @@ class _Generation:
         self.decoder = StreamDecoder()
         self.done = Done("cancelled", 0)
         self.sampled, self.slow = 0, False
+        self.taken: list[tuple[Token, Choice]] = []
 
     def now(self) -> float:
         return round((time.perf_counter() - self.began) * 1000, 3)
@@ -72,10 +85,12 @@ class _Generation:
                 done.finish_reason = self.decode(sampler, lookup)
         except Cancelled:
             pass
+        finally:
+            self.send()
         done.text, done.cut_character = self.decoder.flush(), self.decoder.invalid and not self.decoder.stopped
         done.time, done.kv_used = self.now(), context.used
         done.drafted, done.accepted = lookup.drafted, lookup.accepted
-        self.host.emit(done)
+        self.host.emit(done, now=True)
 
     def begin(self) -> tuple[list[int], int]:
         """Build the prompt, keep what the cache shares with it, and announce it."""
@@ -120,12 +135,29 @@ class _Generation:
         self.context.synchronize()
         self.done.prefill_ms = round(self.now() - started, 3)
 
-    def submit(self, tokens: list[int], outputs: int, phase: Literal["prefill", "decode", "draft"]) -> None:
+    def submit(self, tokens: list[int], outputs: int, phase: Phase) -> None:
         began = self.now()
-        for batch in self.chat.watch.decode(tokens, outputs, self.chat.requests, phase):
-            batch.time = self.now()
-            self.host.emit(batch)
+        batches = self.chat.watch.submit(tokens, outputs, self.chat.requests, phase)
+        self.send(batches)
         self.slow = self.now() - began > _NOTICEABLE_MS
+
+    def send(self, batches: Callable[[], list[Batch]] = list, now: bool = False) -> None:
+        """Tokens go with the batch after them, so that the parent wakes while sampling leaves a core idle."""
+        taken, self.taken, stamp, vocab = self.taken, [], self.now(), self.vocab
+
+        def describe() -> Iterator[Event]:
+            for token, choice in taken:
+                token.piece, token.non_finite = vocab.piece(choice.token), choice.non_finite
+                token.logprob, token.entropy = round(choice.logprob, 5), round(choice.entropy, 5)
+                for other, logprob, final, fate in choice.top:
+                    text = vocab.bytes_of(other).decode(errors="backslashreplace")
+                    token.top.append(Alternative(other, text, logprob, final, fate))
+                yield token
+            for batch in batches():
+                batch.time = stamp
+                yield batch
+
+        self.host.emit(describe, now=now)
 
     def decode(self, sampler: Sampler, lookup: Lookup) -> FinishReason:
         context = self.context
@@ -160,12 +192,12 @@ class _Generation:
         stamp, vocab, decoder = self.now(), self.vocab, self.decoder
         data, ends = vocab.bytes_of(choice.token), vocab.ends_turn(choice.token)
         text = decoder.push(b"" if ends else data)
-        top = [Alternative(t[0], vocab.bytes_of(t[0]).decode(errors="backslashreplace"), *t[1:]) for t in choice.top]
-        token = Token(choice.token, vocab.piece(choice.token), data.hex(), text, stamp, decoder.pending.hex())
-        token.held, token.invalid, token.drafted, token.top = decoder.held, decoder.invalid, drafted, top
-        token.logprob, token.entropy, token.non_finite = choice.logprob, choice.entropy, choice.non_finite
+        token = Token(choice.token, None, data.hex(), text, stamp, decoder.pending.hex(), decoder.held, decoder.invalid)
+        token.drafted = drafted
+        self.taken.append((token, choice))
         self.sampled += 1
-        self.host.emit(token, now=self.sampled == 1 or self.slow)
+        if self.sampled == 1 or self.slow:
+            self.send(now=True)
         if ends or decoder.stopped:
             return "stop"
         return "length" if self.sampled == self.settings.max_tokens else None

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
 from tokenglass.engine import offload, watch
-from tokenglass.engine.events import Event, Loaded, Notice, Progress, Step
+from tokenglass.engine.events import Event, Later, Loaded, Notice, Progress, Step
 from tokenglass.engine.models.header import Header, read_header
 from tokenglass.engine.models.locate import resolve
 from tokenglass.engine.native import devices as hardware
@@ -24,7 +24,7 @@ _REQUESTS_KEPT = 2
 
 
 class Emit(Protocol):
-    def __call__(self, event: Event, now: bool = False) -> None: ...
+    def __call__(self, event: Event | Later, now: bool = False) -> None: ...
 
 
 @dataclass

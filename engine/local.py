@@ -16,7 +16,7 @@ _JOBS = "tokenglass.engine.jobs"
 
 
 class Engine(Backend):
-    interval = 0.05  # seconds between groups of events; the times inside them are exact
+    interval = 0.1  # seconds between groups of events; the times inside them are exact
 
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(settings, **values)

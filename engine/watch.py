@@ -3,12 +3,13 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from tokenglass.engine.events import Batch, Reading
+from tokenglass.engine.events import Batch, Phase, Reading
 from tokenglass.engine.models.header import Header
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats, Table
@@ -68,35 +69,41 @@ class Watch:
         else:
             self._nodes[name].append(values)
 
-    def decode(
-        self, tokens: Sequence[int], outputs: int, request: int, phase: Literal["prefill", "decode", "draft"]
-    ) -> list[Batch]:
-        context, count = self.context, len(tokens)
-        start = len(context.tokens)
+    def decode(self, tokens: Sequence[int], outputs: int, request: int, phase: Phase) -> list[Batch]:
+        return self.submit(tokens, outputs, request, phase)()
+
+    def submit(self, tokens: Sequence[int], outputs: int, request: int, phase: Phase) -> Callable[[], list[Batch]]:
+        """Decode and read the graph now. What this returns checks the readings, and can wait."""
+        context, start = self.context, len(self.context.tokens)
         if context.tap:
-            self._nodes.clear()
-            self._norms.clear()
+            self._nodes, self._norms = defaultdict(list), defaultdict(list)
             context.tap.names, context.tap.read = self._names, self._read
         context.decode(tokens, outputs)
+        copied = context.copied_inputs(len(tokens)) if self.level != "off" and not context.tap else None
+        call = Batch(request, phase, start, list(tokens), kv_used=context.used)
+        return partial(self._describe, call, copied, self._nodes, self._norms)
 
-        sizes = [min(context.ubatch, count - at) for at in range(0, count, context.ubatch)]
-        source = next((name for name in _INPUT_NODES if name in self._nodes), "layer_input")
-        inputs = self._nodes.get(source, [])
+    def _describe(
+        self, call: Batch, copied: Floats | None, nodes: dict[str, list[Floats]], layers: dict[int, list[float | None]]
+    ) -> list[Batch]:
+        count, step = len(call.tokens), self.context.ubatch
+        sizes = [min(step, count - at) for at in range(0, count, step)]
+        source = next((name for name in _INPUT_NODES if name in nodes), "layer_input")
+        inputs = nodes.get(source, [])
         if sum(map(len, inputs)) == count:
             sizes = [len(rows) for rows in inputs]
-        elif self.level != "off" and not context.tap:
-            rows = context.copied_inputs(count)
-            inputs = [rows[at : at + context.ubatch] for at in range(0, count, context.ubatch)]
-        per_layer = self._nodes.get(_PER_LAYER_NODE, [])
+        elif copied is not None:
+            inputs = [copied[at : at + step] for at in range(0, count, step)]
+        per_layer = nodes.get(_PER_LAYER_NODE, [])
 
-        batches, at, used = [], 0, context.used
+        batches, at = [], 0
         for index, size in enumerate(sizes):
-            batch = Batch(request, phase, start + at, list(tokens[at : at + size]), kv_used=used)
+            batch = Batch(call.request, call.phase, call.start + at, call.tokens[at : at + size], kv_used=call.kv_used)
             if index < len(inputs):
                 batch.readings.append(self._check("embeddings", source, inputs[index], batch))
             if index < len(per_layer):
                 batch.readings.append(self._check("per_layer", _PER_LAYER_NODE, per_layer[index], batch))
-            for norms in self._norms.values():
+            for norms in layers.values():
                 batch.layer_norms += [norm for norm in norms[index : index + 1] if norm != -1]
             batches.append(batch)
             at += size

@@ -1,5 +1,6 @@
 """The worker process: it runs jobs from its parent, one at a time, and ends when the parent does."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -12,25 +13,26 @@ from typing import Any, BinaryIO
 
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.engine import watchdog
-from tokenglass.engine.events import Event, Log, Token
+from tokenglass.engine.events import Event, Later, Log
 
 
 class _Outbox:
-    """Sends events in groups: waking the parent for each token would take a core from the decoder."""
+    """Sends events in groups: waking the parent for each token would take a core from the decoder.
+
+    Each call of the model empties the CPU's caches, so a group's events also cost less when they are made together.
+    """
 
     def __init__(self, pipe: BinaryIO) -> None:
         self.interval = 0.0
         self._pipe, self._waiting, self._sent = pipe, list[Any](), 0.0
         self._lock = threading.Lock()  # downloads and backends report from their own threads
 
-    def emit(self, event: Event | tuple[str, Any], now: bool = False) -> None:
+    def emit(self, event: Event | Later | tuple[str, Any], now: bool = False) -> None:
         with self._lock:
             self._waiting.append(event)
-            # A token is followed at once by a call that needs every core. After a batch, the parent can use the core
-            # that is idle during sampling.
-            if now or (not isinstance(event, Token) and time.monotonic() - self._sent >= self.interval):
-                data = pickle.dumps(self._waiting)
-                self._waiting, self._sent = [], time.monotonic()
+            if now or time.monotonic() - self._sent >= self.interval:
+                group, self._waiting, self._sent = self._waiting, [], time.monotonic()
+                data = pickle.dumps([each for item in group for each in (item() if callable(item) else [item])])
                 try:
                     self._pipe.write(data)
                     self._pipe.flush()
@@ -71,6 +73,7 @@ def main() -> None:
     from tokenglass.engine.native import lib
     from tokenglass.engine.native.context import Cancelled
 
+    gc.freeze()  # a collection in mid-reply need not walk the modules
     np.seterr(all="ignore")  # values that are not finite are looked for, and reported, where they matter
     lib.listeners.append(outbox.log)
     number = 0

@@ -10,12 +10,13 @@ from tokenglass.configs.schema import Settings
 from tokenglass.engine.events import Memory, Step
 from tokenglass.engine.machine import usable_cores
 from tokenglass.engine.native.graph import Floats, Tap, floats_at
-from tokenglass.engine.native.lib import captured, llama, type_id
+from tokenglass.engine.native.lib import INT, POINTER, captured, ggml, llama, type_id
 from tokenglass.engine.native.model import Model, buffers, failure
 
 MOST_OUTPUTS = 32  # rows of logits per call, so that memory never grows with context x vocabulary
 DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512
 _FLASH = {"auto": -1, "off": 0, "on": 1}
+_logits_address = ggml("llama_get_logits_ith", POINTER, POINTER, INT)
 
 
 class Cancelled(Exception):
@@ -132,7 +133,7 @@ class Context:
 
     def logits(self, index: int = -1) -> Floats:
         """The logits after token `index` of the last call: a view that the next call overwrites."""
-        address = ctypes.cast(llama.llama_get_logits_ith(self.pointer, index), ctypes.c_void_p).value
+        address = _logits_address(self.pointer, index)
         if not address:
             raise EngineError("llama.cpp returned no logits")
         return floats_at(address, self.model.vocab.size)
@@ -171,7 +172,7 @@ class Context:
 
     def copied_inputs(self, count: int) -> Floats:
         rows = llama.llama_get_embeddings_layer_inp(self.pointer, 0)
-        return floats_at(ctypes.addressof(rows.contents), count * self.model.width).reshape(count, -1)
+        return floats_at(ctypes.addressof(rows.contents), count * self.model.width).reshape(count, -1).copy()
 
     def synchronize(self) -> None:
         llama.llama_synchronize(self.pointer)

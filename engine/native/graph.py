@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tokenglass.engine.native.lib import INT, POINTER, SIZE, TEXT, ggml, llama, 
 Floats = NDArray[np.float32]
 
 
+@lru_cache(maxsize=64)
 def floats_at(address: int, count: int) -> Floats:
     """A view of memory that llama.cpp owns."""
     memory: Any = (ctypes.c_float * count).from_address(address)

@@ -25,8 +25,20 @@ class Choice(NamedTuple):
     token: int
     logprob: float
     entropy: float
-    top: list[tuple[int, float, float, str]]  # id, log-probability, chance after the chain, fate
     non_finite: int
+    fates: dict[int, str]  # of the likeliest tokens, in order
+    logits: list[float]  # theirs
+    log_total: float
+    left: list[tuple[int, float, float]]  # the candidates after the chain
+
+    @property
+    def top(self) -> list[tuple[int, float, float, str]]:
+        """Each alternative's id, log-probability, chance after the chain, and fate."""
+        chances = {token: chance for token, _, chance in self.left}
+        return [
+            (token, round(logit - self.log_total, 5), round(chances.get(token, 0.0), 6), fate)
+            for (token, fate), logit in zip(self.fates.items(), self.logits, strict=False)
+        ]
 
 
 def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
@@ -110,12 +122,7 @@ class Sampler:
         left = self._candidates[: self._array.size]
         if len(left) > _COLUMNS:
             left = left[np.isin(left["id"], list(fates))]
-        chances = {token: chance for token, _, chance in left.tolist()}
-        top = [
-            (token, round(logit - offset, 5), round(chances.get(token, 0.0), 6), fate)
-            for (token, fate), logit in zip(fates.items(), best, strict=False)
-        ]
-        return Choice(selected, round(logits.item(selected) - offset, 5), round(entropy, 5), top, non_finite)
+        return Choice(selected, logits.item(selected) - offset, entropy, non_finite, fates, best, offset, left.tolist())
 
     def _totals(self, logits: Floats) -> tuple[float, float] | None:
         """The log of the softmax's denominator, and the entropy. None if any logit is not finite."""
