@@ -18,7 +18,6 @@ from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.bench.runner import Bench
 
 Format = StrEnum("Format", ["table", "json", "jsonl", "csv", "md"])
-_SECOND_LOOKS = 2
 
 
 @with_settings("Model", "Runtime", "Offload", "Sampling", "Prompt", "watch", skip=("model", "max_tokens"))
@@ -54,6 +53,10 @@ def command(
     def regressed(row: Row) -> bool:
         return bool((judged(row).get("baseline") or {}).get("regression"))
 
+    def loss(row: Row) -> float | None:
+        verdict = judged(row).get("baseline") or {}
+        return verdict["change"] if verdict.get("regression") == "slower" else None
+
     with Status() as status, closing(Bench(configurations, tests, warm=warm, warm_up=warmup, listener=status)) as bench:
         if baseline and (unmatched := sum(judged(row)["baseline"] is None for row in bench.rows)):
             if unmatched == len(bench.rows):
@@ -61,8 +64,7 @@ def command(
             say(f"note: {unmatched} of {len(bench.rows)} rows are not in the baseline")
         try:
             bench.run(repetitions)
-            for _ in range(_SECOND_LOOKS):  # a slow spell passes; a regression stays
-                bench.run(repetitions, [row for row in bench.rows if regressed(row)])
+            bench.look_again(repetitions, loss)
             if kl:
                 bench.add_divergence()
         finally:

@@ -4,19 +4,20 @@
 set -u
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
+double='import json, sys; json.dump([r | {"avg_ts": 2 * r["avg_ts"]} for r in json.load(sys.stdin)], sys.stdout)'
 tokenglass bench "$@" -o json > "$folder/0.json"
-alarms=0
+alarms=0 caught=0
 for try in $(seq 20); do
-    tokenglass bench "$@" -o json --baseline "$folder/$((try - 1)).json" > "$folder/$try.json" || alarms=$((alarms + 1))
+    before="$folder/$((try - 1)).json"
+    tokenglass bench "$@" -o json --baseline "$before" > "$folder/$try.json"
+    alarms=$((alarms + ($? == 1)))
+    python -c "$double" < "$before" > "$folder/fast"
+    tokenglass bench "$@" --baseline "$folder/fast" > /dev/null
+    caught=$((caught + ($? == 1)))
 done
-python - "$folder" "$alarms" <<'PYTHON'
+echo "Of 20 tries, $alarms failed against their own baseline, and $caught against one twice as fast."
+python - "$folder"/{1..20}.json <<'PYTHON'
 import json, sys
-from tokenglass.diagnostics.bench.baseline import Earlier, judge
-
-runs = [json.load(open(f"{sys.argv[1]}/{number}.json")) for number in range(21)]
-pairs = [(row, before) for old, new in zip(runs, runs[1:]) for before, row in zip(old, new)]
-changes = [row["baseline"]["change"] for row, _ in pairs]
-caught = sum(bool(judge(row, Earlier(**before | {"avg_ts": 2 * before["avg_ts"]}))["regression"]) for row, before in pairs)
-print(f"{sys.argv[2]} false alarms in 20 tries; rows moved by {min(changes):+.0%} to {max(changes):+.0%}")
-print(f"{caught} of {len(pairs)} rows regress against a baseline twice as fast")
+changes = [row["baseline"]["change"] for path in sys.argv[1:] for row in json.load(open(path))]
+print(f"Against their own, rows moved by {min(changes):+.0%} to {max(changes):+.0%}.")
 PYTHON

@@ -7,6 +7,7 @@ llama-server on PATH.
 """
 
 import argparse
+import compileall
 import json
 import os
 import pty
@@ -179,13 +180,15 @@ def seconds_until(command, text):
 
 
 def startup(model, pairs):
+    for package in ("cli", "tui", "diagnostics", "engine", "configs"):  # as pip does, and did for the other side
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     typer = "import typer\napp = typer.Typer()\napp.command()(lambda: None)\napp()"
     textual = "from textual.app import App\nfrom textual.widgets import Static\n"
     textual += "class Empty(App):\n def compose(self): yield Static('Ready')\nEmpty().run()"
     cases = {
         "`--help` against an empty Typer app": (["--help"], b"rpc-serve", [typer, "--help"], b"exit"),
         "First frame against an empty Textual app": ([], b"KV", [textual], b"Ready"),
-        "The same with flags": (["-m", model], b"KV", [textual], b"Ready"),
+        "The same with `-m FILE`": (["-m", model], b"KV", [textual], b"Ready"),
     }
     for name, (ours, shown, empty, expected) in cases.items():
         first = lambda _: seconds_until([TOKENGLASS, *ours], shown)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 
 import psutil
 
@@ -18,6 +19,9 @@ from tokenglass.engine.events import Event, Notice, Progress
 from tokenglass.engine.remote.endpoint import Endpoint
 
 _JOBS = "tokenglass.diagnostics.bench.jobs"
+SPELL = 30.0  # seconds: longer than a shared machine's slow spells, which no load figure shows
+_LOOKS = 2
+_WORST_SPELL = -0.6  # a row that lost more than this share of its speed is not waiting for one to pass
 
 
 class Bench:
@@ -40,15 +44,26 @@ class Bench:
         self._backend: Backend | None = None
         self._serving: Configuration | None = None
 
-    def run(self, repetitions: int, rows: list[Row] | None = None) -> None:
+    def run(self, repetitions: int, rows: list[Row] | None = None, label: str = "Measuring") -> None:
         """Take more samples of these rows, by default all."""
         wanted = {id(row) for row in (self.rows if rows is None else rows)}
         turns = [self._groups[:: -1 if number % 2 else 1] for number in range(repetitions)]
         order = [row for groups in turns for group in groups for row in group if id(row) in wanted]
         for done, row in enumerate(order):
             if row.error is None:
-                self._listener(Progress("Measuring", done, len(order)))
+                self._listener(Progress(label, done, len(order)))
                 self._guarded(row, self._sample)
+
+    def look_again(self, repetitions: int, loss: Callable[[Row], float | None]) -> None:
+        """A slow spell passes and a regression stays. `loss` is a row's relative change while it looks too slow."""
+        began = time.monotonic()
+        for look in count():
+            slow = [(row, change) for row in self.rows if row.error is None and (change := loss(row)) is not None]
+            waiting = time.monotonic() - began < SPELL
+            rows = [row for row, change in slow if look < _LOOKS or (waiting and change > _WORST_SPELL)]
+            if not rows:
+                return
+            self.run(repetitions, rows, "Slower than the baseline; measuring again")
 
     def add_divergence(self) -> None:
         for row in (row for row in self.rows if row.error is None):

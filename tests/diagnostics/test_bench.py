@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import cli
-from tokenglass.diagnostics.bench import baseline, formats, plan, scenario
+from tokenglass.diagnostics.bench import baseline, formats, plan, runner, scenario
 from tokenglass.diagnostics.bench.row import spread
 from tokenglass.diagnostics.bench.runner import Bench
 from tokenglass.engine import InputError, Settings
@@ -141,6 +141,20 @@ def test_a_baseline_flags_a_real_slowdown_and_not_noise():
 
     assert (flagged(100, 0.4), flagged(85, 0.02), flagged(50, 0.3)) == (0, 200, 200)
     assert baseline.judge(run(200, 0) | {"garbage": True}, baseline.Earlier(**run(100, 0)))["regression"] == "garbage"
+
+
+@pytest.mark.parametrize(
+    ("change", "lasts", "spell", "taken"),
+    [(-0.4, 6, 1e9, 6), (-0.4, 99, 0, 3), (-0.9, 99, 1e9, 3), (-0.4, 0, 1e9, 1)],
+    ids=["a spell is waited out", "a regression outlasts it", "a collapse is no spell", "a good row is left"],
+)
+def test_a_slow_row_is_measured_until_a_spell_would_have_passed(tiny, monkeypatch, change, lasts, spell, taken):
+    monkeypatch.setattr(runner, "SPELL", spell)
+    configurations = plan.configurations(Settings(model=str(tiny()), threads=1), {})
+    with closing(Bench(configurations, [plan.Test(n_prompt=8)])) as running:
+        running.run(1)
+        running.look_again(1, lambda row: change if row.taken < lasts else None)
+    assert running.rows[0].taken == taken
 
 
 def test_the_exit_status_follows_the_baseline(tiny, tmp_path):
