@@ -134,8 +134,9 @@ def long(exam: Exam) -> Result:
     shares, worst = {8: _copies_here(context)}, Divergence()
     deadline = time.monotonic() + _SECONDS
     for start in range(0, end, stride):
-        if start >= _ENOUGH and exam.settings.context is None and time.monotonic() > deadline:
-            end = start
+        if exam.settings.context is None and time.monotonic() > deadline:
+            end = min(end, max(start, _ENOUGH))
+        if start >= end:
             break
         exam.host.progress("Filling the context", start, end)
         stop = min(start + stride, end)
