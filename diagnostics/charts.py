@@ -14,12 +14,12 @@ _HEIGHT = 4
 
 
 def grid(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table in which every cell is plain text."""
+    """A table in which every cell is plain text, and None is a dash."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, header_style="dim")
     for head in heads:
         table.add_column(Text(head), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(one_line(str(cell))) for cell in row))
+        table.add_row(*(Text("–" if cell is None else one_line(str(cell))) for cell in row))
     return table
 
 

@@ -169,5 +169,6 @@ def test_diff_finds_the_first_token_and_layer(tiny, plant):
     plant("layer=2 flash from=100")
     found = cli("diff", "-m", tiny(), "-t", 1, "--json").json
     assert (found["diverges"], found["first_token"], found["first_layer"]) == (True, 100, 2)
-    assert "from token 100 and layer 2" in cli("diff", "-m", tiny(), "-t", 1).stdout
+    shown = cli("diff", "-m", tiny(), "-t", 1).stdout
+    assert "from token 100 and layer 2" in shown and "None" not in shown
     assert cli("diff", tiny(), tiny(vocabulary=300)).returncode == 2
