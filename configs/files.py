@@ -23,7 +23,7 @@ def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = No
             raise InputError(f"{name} is over the limit of {limit / MIB:g} MiB")
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline=newline).read()
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        raise InputError(f"{name} is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
 
