@@ -50,12 +50,12 @@ def command(
         found = baselines.match(data, earlier)
         return data | {"baseline": found and baselines.judge(data, found)} if baseline else data
 
-    def regressed(row: Row) -> bool:
-        return bool((judged(row).get("baseline") or {}).get("regression"))
+    def verdict(row: Row) -> dict[str, Any]:
+        return judged(row).get("baseline") or {}
 
     def loss(row: Row) -> float | None:
-        verdict = judged(row).get("baseline") or {}
-        return verdict["change"] if verdict.get("regression") == "slower" else None
+        found = verdict(row)
+        return found["change"] if found.get("regression") == "slower" else None
 
     with Status() as status, closing(Bench(configurations, tests, warm=warm, warm_up=warmup, listener=status)) as bench:
         if baseline and (unmatched := sum(judged(row)["baseline"] is None for row in bench.rows)):
@@ -73,7 +73,7 @@ def command(
                 _print([judged(row) for row in bench.rows if row.taken or row.error], "json" if as_json else output)
     if failed := [row for row in bench.rows if row.error]:
         raise bench.refusal or EngineError(f"{len(failed)} of {len(bench.rows)} rows failed: {failed[0].error}")
-    if count := sum(map(regressed, bench.rows)):
+    if count := sum(bool(verdict(row).get("regression")) for row in bench.rows):
         say(f"{count} of {len(bench.rows)} rows regressed against {baseline}")
         raise typer.Exit(1)
 
