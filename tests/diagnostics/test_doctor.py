@@ -5,11 +5,13 @@ import os
 
 import psutil
 import pytest
+from rich.console import Console
 
 from support import cli, damage
 from support.tiny import CHATML, END
 from tokenglass.diagnostics.doctor import report, sampler
 from tokenglass.diagnostics.doctor.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Engine, Settings
 from tokenglass.engine.host import Host
@@ -233,3 +235,10 @@ def test_a_sampler_that_ignores_a_setting_or_its_seed(starter, monkeypatch):
     settings, seed = sampler.settings(exam), sampler.seed(exam)
     exam.host.close()
     assert (settings.status, settings.summary.endswith(": top_p."), seed.status) == ("fail", True, "fail")
+
+
+def test_a_long_check_id_is_printed_whole():
+    console = Console(width=80)
+    with console.capture() as printed:
+        console.print(report.table([Result("pass", "All is well. " * 9, id="detokenizer.dropped_characters")]))
+    assert printed.get().split()[:3] == ["pass", "detokenizer.dropped_characters", "All"]
