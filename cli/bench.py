@@ -10,7 +10,7 @@ import typer
 
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, say, show
-from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs import EngineError, InputError
 from tokenglass.diagnostics.bench import baseline as baselines
 from tokenglass.diagnostics.bench import formats, plan
 from tokenglass.diagnostics.bench import scenario as scenarios
@@ -41,8 +41,11 @@ def command(
     configurations = plan.configurations(Flags({}, flags.preset, flags.config).load(), values)
     names = [each for name in scenario or () for each in (scenarios.bundled() if name == "all" else [name])]
     tests = plan.tests(prompt, generate, depth, [scenarios.load(name) for name in names])
+    url = configurations[0].settings().url
+    forced = () if names else ("draft", "max_tokens", "stop", "ignore_eos", "stop_loops", *["Prompt"] * (not url))
+    flags.uses("Model", "Runtime", "Offload", "Sampling", "Prompt", "watch", but=forced, url=url)
     earlier = baselines.load(baseline) if baseline else []
-    if kl and configurations[0].settings().url:
+    if kl and url:
         raise InputError("--kl needs a local model; for an endpoint, use `doctor --url` with --reference")
 
     def judged(row: Row) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import typer
 
 from tokenglass.cli.launch import start
 from tokenglass.cli.options import EVERYTHING, with_settings
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import Settings
 
 
 @with_settings(*EVERYTHING, "Interface")

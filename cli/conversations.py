@@ -10,9 +10,8 @@ from rich.table import Table
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import print_json, say, show
-from tokenglass.configs.display import one_line, visible
-from tokenglass.configs.files import write_text
-from tokenglass.engine.conversation_store import Store
+from tokenglass.configs import one_line, visible, write_text
+from tokenglass.engine.conversations.store import Store
 
 app = typer.Typer(no_args_is_help=True)
 Id = Annotated[str, typer.Argument(metavar="ID", help="A conversation's id, the start of one, or `last`.")]

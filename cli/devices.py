@@ -6,9 +6,10 @@ import typer
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import print_json, show
-from tokenglass.configs.display import size
-from tokenglass.diagnostics.charts import grid
-from tokenglass.engine import Engine, builds
+from tokenglass.configs import size
+from tokenglass.diagnostics.render.charts import grid
+from tokenglass.engine import Engine
+from tokenglass.engine.system import builds
 
 
 def command(
@@ -16,7 +17,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     with Engine() as engine:
-        found = engine.call("tokenglass.engine.jobs:devices", rpc)
+        found = engine.call("tokenglass.engine.worker.jobs:devices", rpc)
     found["advice"] = builds.advice(found["backends"], [device["kind"] for device in found["devices"]])
     if as_json:
         print_json(found)

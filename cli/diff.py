@@ -6,32 +6,41 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenglass.cli.options import LOCAL, Json, with_settings
+from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import read_text
-from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics import charts
-from tokenglass.diagnostics.charts import grid
-from tokenglass.diagnostics.divergence import REFERENCE
-from tokenglass.diagnostics.texts import PROSE
+from tokenglass.configs import InputError, read_text
+from tokenglass.configs.schema import find, named
+from tokenglass.diagnostics.compare.divergence import REFERENCE
+from tokenglass.diagnostics.render import charts
+from tokenglass.diagnostics.render.charts import grid
+from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine
 from tokenglass.engine.request import PROMPT_LIMIT
 
+_VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
 
 
 def _changes(text: str) -> dict[str, str]:
     try:
         words = [part for word in shlex.split(text) for part in word.split("=", 1)]
-        return dict(zip(words[::2], words[1::2], strict=True))
+        changes = {find(key).name: value for key, value in zip(words[::2], words[1::2], strict=True)}
     except ValueError:
         raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
+    return _comparable(changes)
+
+
+def _comparable(values: dict[str, Any]) -> dict[str, Any]:
+    if "url" in values:
+        raise InputError("diff compares local models; for a server, use `doctor --url` with --reference")
+    if others := [name for name in values if name not in _VARIED]:
+        raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")
+    return values
 
 
 @with_settings(*LOCAL)
 def command(
-    settings: Settings,
+    flags: Flags,
     models: Annotated[list[str] | None, typer.Argument(help="Two models, A and B; or one, which is B to -m.")] = None,
     a: Annotated[str, typer.Option("--a", help=_SIDE.format("A"))] = "",
     b: Annotated[str, typer.Option("--b", help=_SIDE.format("B"))] = "",
@@ -40,6 +49,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """With one model and neither --a nor --b, A is the plain CPU reference and B is your settings."""
+    settings = flags.load()
+    _comparable({name: value for name, value in flags.given().items() if name == "url"})
+    flags.uses(*_VARIED, but=["model"] * (len(models or ()) > 1))
     names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]
     if not 1 <= len(names) <= 2:
         raise InputError("give one model with -m, or two as arguments")
@@ -48,9 +60,9 @@ def command(
     first = first.changed(model=names[0]).changed(_changes(a))
     text = read_text(file, PROMPT_LIMIT) if file else PROSE
     with Engine() as engine, Status() as status:
-        listener = status if file else lambda event: None if hasattr(event, "text") else status(event)
-        result = engine.call("tokenglass.diagnostics.diff:compare", first, second, text, tokens, listener=listener)
-    differing = [name for name, value in first.values().items() if value != getattr(second, name)]
+        job = "tokenglass.diagnostics.compare.diff:compare"
+        result = engine.call(job, first, second, text, tokens, listener=status)
+    differing = [name for name in _VARIED if getattr(first, name) != getattr(second, name)]
     for side, chosen in (("a", first), ("b", second)):
         result[side] = {name: getattr(chosen, name) for name in differing}
     if as_json:

@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import Json, with_settings
+from tokenglass.cli.options import REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import write_text
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import connect
@@ -17,7 +15,7 @@ from tokenglass.engine import connect
 
 @with_settings("Model", "Runtime", "Offload", "Sampling", "Prompt")
 def command(
-    settings: Settings,
+    flags: Flags,
     only: Annotated[list[str] | None, typer.Option(help="Groups or check ids to run, comma-separated.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Shorter probes, for big models.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer.json that the model must agree with.")] = None,
@@ -25,7 +23,11 @@ def command(
     report: Annotated[Path | None, typer.Option(help="Also write a Markdown report to this file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Exits with 1 if a check fails."""
+    """Exits with 1 if a check fails, and otherwise with 3 if one could not finish."""
+    if (settings := flags.load()).url:
+        flags.uses("Model", *["threads"] * bool(reference), url=settings.url)
+    else:
+        flags.uses("Model", "Runtime", "Offload", "raw", "template", "thinking", but=REQUESTS)
     if (reference and not settings.url) or (tokenizer and settings.url):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []
@@ -43,3 +45,5 @@ def command(
         write_text(report, reports.markdown(results, settings))
     if any(result.status == "fail" for result in results):
         raise typer.Exit(1)
+    if broken := [result for result in results if result.broken]:
+        raise EngineError(f"{broken[0].id} could not finish: {broken[0].evidence['error']}")

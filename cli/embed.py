@@ -10,11 +10,8 @@ import typer
 
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
-from tokenglass.configs import loader
-from tokenglass.configs.display import one_line
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import SPECS, Settings
-from tokenglass.diagnostics import embedding_trace
+from tokenglass.configs import SPECS, InputError, Settings, loader, one_line
+from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
 from tokenglass.engine.embedding.inputs import Input, gather
 from tokenglass.engine.embedding.results import Combine, Pooling, Vectors
@@ -44,7 +41,10 @@ def command(
     if output and (output.suffix.lower() != ".npy" or output.is_dir() or not output.parent.is_dir()):
         raise InputError(f"-o takes a .npy file in a folder that exists, not {output}")
     sources = files or ([] if text else ["-"])
-    with Embedder(_settings(flags), pooling=pooling, combine=combine, overlap=overlap) as embedder, Status() as status:
+    settings = _settings(flags)
+    local = ("Offload", "threads", "flash_attn") if not settings.url else ()
+    flags.uses("Model", "context", "batch", "ubatch", "trace", "trace_limit_mb", *local, url=settings.url)
+    with Embedder(settings, pooling=pooling, combine=combine, overlap=overlap) as embedder, Status() as status:
         if "-" in sources and sys.stdin.isatty():
             say("Type the text, then press Ctrl+D.")
         inputs = [*gather(sources, jsonl), *(Input(f"text {n}", each) for n, each in enumerate(text or [], 1))]
@@ -75,9 +75,7 @@ def command(
 def _settings(flags: Flags) -> Settings:
     """The user's settings file describes their chat model, so its model and sizes do not apply here."""
     given = {name: SPECS[name].default for name in _CHAT_ONLY}
-    for file in filter(None, [flags.preset and loader.preset_file(flags.preset), flags.config]):
-        given |= loader.read(Path(file))
-    return loader.load(given | flags.values)
+    return loader.load(given | flags.given())
 
 
 def _matrix(documents: Sequence[Document]) -> Vectors:

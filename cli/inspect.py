@@ -1,17 +1,18 @@
 """`tokenglass inspect`."""
 
-from tokenglass.cli.options import LOCAL, Json, with_settings
+from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json
-from tokenglass.configs.display import one_line, size, visible
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import one_line, size, visible
 from tokenglass.engine import Engine
 
 
 @with_settings(*LOCAL)
-def command(settings: Settings, as_json: Json = False) -> None:
+def command(flags: Flags, as_json: Json = False) -> None:
     """The weights are not loaded: llama.cpp plans the placement and the buffers for -c, -ngl and the rest."""
+    settings = flags.load()
+    flags.uses(*LOCAL, but=(*REQUESTS, "threads"))
     with Engine() as engine, Status() as status:
-        found = engine.call("tokenglass.engine.inspection:inspect", settings, listener=status)
+        found = engine.call("tokenglass.engine.worker.inspection:inspect", settings, listener=status)
     if as_json:
         print_json(found)
         return

@@ -5,15 +5,14 @@ import os
 import sys
 
 from tokenglass.cli.output import say
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import SPECS, Settings
+from tokenglass.configs import SPECS, InputError, Settings
 
 
 def plain_flags(arguments: list[str]) -> dict[str, str] | None:
     """The settings, if the arguments are only pairs such as `-m MODEL`. Anything else is for Typer."""
     names = {flag: s.name for s in SPECS.values() for flag in s.flags if s.type not in (bool, tuple[str, ...])}
     flags, values = arguments[::2], arguments[1::2]
-    if len(flags) != len(values) or not names.keys() >= {*flags}:
+    if len(flags) != len(values) or not names.keys() >= {*flags} or {"--timeout", "--api-key-env"} & {*flags}:
         return None
     return {names[flag]: value for flag, value in zip(flags, values, strict=True)}
 
@@ -24,7 +23,7 @@ def start(settings: Settings, resume: str | None = None, starter: bool = False) 
         _check_file(settings.model)
     conversation = None
     if resume:
-        from tokenglass.engine.conversation_store import Store
+        from tokenglass.engine.conversations.store import Store
 
         conversation = Store().load(resume)
         if settings.system is None and conversation.system:
@@ -52,12 +51,9 @@ def start(settings: Settings, resume: str | None = None, starter: bool = False) 
 def _check_file(model: str) -> None:
     """A bad file is refused before the screen opens. Downloads and conversions happen behind its progress bar."""
     path = os.path.expanduser(model)
-    if (
-        os.path.isfile(path)
-        or path.lower().endswith(".gguf")
-        or (os.path.isabs(path) and not os.path.exists(path.rpartition(":")[0] or path))
-    ):
-        from tokenglass.engine.models.header import read_header
-        from tokenglass.engine.models.locate import resolve
+    absent = os.path.isabs(path) and not os.path.exists(path.rpartition(":")[0] or path)
+    if absent or os.path.isfile(path) or path.lower().endswith(".gguf"):
+        from tokenglass.engine.models.gguf.header import read_header
+        from tokenglass.engine.models.sources.locate import resolve
 
         read_header(resolve(model))

@@ -4,8 +4,8 @@ from rich.table import Table
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import print_json, show
-from tokenglass.configs.display import one_line, size
-from tokenglass.engine.models import stores
+from tokenglass.configs import one_line, size
+from tokenglass.engine.models.sources import stores
 
 
 def command(as_json: Json = False) -> None:

@@ -2,17 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tokenglass.configs.schema import SPECS, Settings, Spec
+from tokenglass.cli.output import say
+from tokenglass.configs import SPECS, Settings, loader
+from tokenglass.configs.schema import Spec, named
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TraceName = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
+ENDPOINT = ("url", "api_key_env", "timeout")
+REQUESTS = ("draft", "reuse_context")  # they act only where requests are served
 LOCAL = ("model", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
 
@@ -26,16 +31,18 @@ class Flags:
     config: Path | None
 
     def load(self) -> Settings:
-        from tokenglass.configs import loader
-
         return loader.load(self.values, preset=self.preset, config=self.config)
 
     def given(self) -> dict[str, Any]:
         """Only what this command line sets, without the defaults and the user's file."""
-        from tokenglass.configs import loader
-
         files = [self.preset and loader.preset_file(self.preset), self.config]
         return {name: value for file in files if file for name, value in loader.read(file).items()} | self.values
+
+    def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
+        """Name what was given beyond these settings and groups, so that none is ignored in silence."""
+        used = {*named(*keys)} - {*named(*but, *(() if url else ENDPOINT))}
+        if unused := [name for name in self.given() if name not in used]:
+            say(f"note: These settings have no effect here: {', '.join(unused)}.")
 
 
 def _option(spec: Spec) -> tuple[Any, Any]:
@@ -55,11 +62,11 @@ def _option(spec: Spec) -> tuple[Any, Any]:
 def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Give a command a flag for each setting in these groups or with these names, plus --preset and --config.
 
-    The command takes them as `settings: Settings`, or unchecked as `flags: Flags`.
+    The command takes them as `settings: Settings`, or unchecked as `flags: Flags` if it must say which it `uses`.
     """
 
     def decorate(command: Command) -> Command:
-        specs = [spec for spec in SPECS.values() if {spec.name, spec.group} & {*wanted} and spec.name not in skip]
+        specs = [SPECS[name] for name in named(*wanted) if name not in skip]
         added = {spec.name: _option(spec) for spec in specs}
         added["preset"] = str | None, typer.Option(None, help="A preset: precise, balanced, creative or your own.")
         added["config"] = Path | None, typer.Option(None, help="A TOML settings file, or ax-llm's JSON.")
@@ -69,7 +76,10 @@ def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[Command
         def wrapper(**arguments: Any) -> None:
             given = {spec.name: value for spec in specs if (value := arguments.pop(spec.name)) not in (None, [])}
             flags = Flags(given, arguments.pop("preset"), arguments.pop("config"))
-            command(**arguments, **({"flags": flags} if "flags" in own else {"settings": flags.load()}))
+            if "flags" in own:
+                return command(**arguments, flags=flags)
+            flags.uses(*wanted, url=(settings := flags.load()).url)
+            command(**arguments, settings=settings)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [p.replace(kind=keyword) for p in own.values() if p.name not in ("settings", "flags")]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tokenglass.configs.display import one_line, visible
+from tokenglass.configs import one_line, visible
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -21,9 +21,9 @@ def say(message: str) -> None:
     print(visible(message), file=sys.stderr, flush=True)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: Any, fields: Callable[[Any], Any] = vars) -> None:
     """ASCII only, so that no text inside can drive a terminal. Dataclasses become objects."""
-    print(json.dumps(value, default=vars, indent=2 if sys.stdout.isatty() else None), flush=True)
+    print(json.dumps(value, default=fields, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
 def chart_width() -> int:
@@ -89,17 +89,20 @@ class Status:
 
 
 @contextmanager
-def first_interrupt(action: Callable[[], None]) -> Iterator[list[int]]:
-    """The first Ctrl+C calls `action` and is noted in the list; a second one interrupts as usual."""
+def first_interrupt(action: Callable[[], None], end: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
+    """Ctrl+C calls `action`, and a second one interrupts. SIGTERM and SIGHUP call `end` too. The list notes them."""
     seen: list[int] = []
 
     def handle(number: int, _: object) -> None:
         seen.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         action()
+        signal.signal(number, before[number]) if number == signal.SIGINT else end()
 
-    before = signal.signal(signal.SIGINT, handle)
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
+    before: dict[int, Any] = {number: signal.signal(number, handle) for number in heeded}
     try:
         yield seen
     finally:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from tokenglass.cli.output import Status, say
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.engine import Engine
+from tokenglass.engine import Engine, EngineError, InputError
 
 
 def command(
@@ -29,5 +28,5 @@ def command(
             "can use this machine's memory and may be able to run code on it. Prefer loopback and an SSH tunnel."
         )
     with Engine() as engine, Status() as status:
-        engine.call("tokenglass.engine.jobs:lend", f"{address}:{port}", device, threads, listener=status)
+        engine.call("tokenglass.engine.worker.jobs:lend", f"{address}:{port}", device, threads, listener=status)
     raise EngineError(f"llama.cpp stopped serving on {address}:{port}")

@@ -9,14 +9,11 @@ import typer
 from tokenglass.cli.options import EVERYTHING, Json, with_settings
 from tokenglass.cli.output import Status, first_interrupt, print_json, say
 from tokenglass.cli.saving import Saving
-from tokenglass.configs.display import visible
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.files import read_text
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import EngineError, InputError, Settings, read_text, visible
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Message, Request, connect
-from tokenglass.engine.events import Done, Event, Log, Token
+from tokenglass.engine.events import Done, Event, Log, Notice, Token
 from tokenglass.engine.request import PROMPT_LIMIT, read_messages
 
 _ENDINGS = {
@@ -38,7 +35,8 @@ def command(
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
-    history = read_messages(messages, say) if messages else []
+    notices: list[str] = []
+    history = read_messages(messages, notices.append) if messages else []
     parts = [read_text(file, PROMPT_LIMIT)] if file else []
     if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
         if sys.stdin.isatty():
@@ -57,11 +55,11 @@ def command(
         saving = Saving(resume or "last" if last or resume is not None else None, history, settings)
 
     recording = saving.recording if saving else Recording(request=Request(history, settings))
-    with (
-        connect(recording.request.settings) as backend,
-        Status() as status,
-        first_interrupt(backend.cancel) as interrupted,
-    ):
+    settings, stop = recording.request.settings, recording.request.cancellation.cancel
+    with connect(settings) as backend, Status() as status, first_interrupt(stop, backend.kill) as signals:
+        for notice in map(Notice, notices):
+            recording.add(notice)
+            status(notice)
 
         def listen(event: Event) -> None:
             if isinstance(event, Token | Done) and not as_json:
@@ -75,21 +73,22 @@ def command(
             if saving:
                 saving.listen(event)
 
+        failure = None
         try:
             record(backend, recording, listen)
-        except EngineError:
-            if recording.prompt:
-                _finish(recording, as_json, verbose, saving)
-            raise
-    _finish(recording, as_json, verbose, saving)
-    if interrupted:
-        raise typer.Exit(130)
+        except EngineError as error:
+            failure = error
+        finally:  # also after a closed pipe or a second Ctrl+C
+            conversation = saving.finish() if saving and recording.prompt else None
+    if recording.prompt or not failure:
+        _finish(recording, as_json, verbose, conversation)
+    if failure or signals:
+        raise failure or typer.Exit(128 + signals[0])
 
 
-def _finish(recording: Recording, as_json: bool, verbose: bool, saving: Saving | None) -> None:
+def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: str | None) -> None:
     if not as_json and not recording.text.endswith("\n"):
         print(flush=True)
-    conversation = saving.finish() if saving else None
     if as_json:
         print_json({**recording.report(), "conversation": conversation})
         return
@@ -100,6 +99,6 @@ def _finish(recording: Recording, as_json: bool, verbose: bool, saving: Saving |
     for finding in recording.findings:
         say(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause} {finding.advice}")
     if verbose:
-        from tokenglass.diagnostics.trace_report import summary
+        from tokenglass.diagnostics.traces.report import summary
 
         say(summary(recording))

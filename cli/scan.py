@@ -7,11 +7,10 @@ import typer
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
-from tokenglass.configs.display import one_line, visible
-from tokenglass.configs.files import read_text
+from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics import tokens
 from tokenglass.diagnostics.detectors import recover_markers, scan_text
-from tokenglass.diagnostics.responses import saved_reply
+from tokenglass.diagnostics.detectors.responses import saved_reply
 from tokenglass.engine import Engine
 
 
@@ -37,7 +36,9 @@ def command(
             regrouped = engine.call(tokens.regroup, source, groups, listener=status)
         text, findings = regrouped.text, regrouped.cuts
         more = {"text": text, "as_grouped": regrouped.as_grouped}
-    elif groups:
+    if (model and tokenizer) or (source and not groups):
+        say(f"note: {'-m' if model else '--tokenizer'} has no effect here: only token ids use a vocabulary, and one")
+    elif groups and not source:
         say("note: this looks like token ids; give -m or --tokenizer to decode them")
     findings = sorted(findings + scan_text(text), key=lambda finding: finding.start)
     if any(finding.kind == "marker_leak" for finding in findings):

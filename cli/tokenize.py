@@ -6,9 +6,7 @@ import typer
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json
-from tokenglass.configs.display import one_line
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import read_text
+from tokenglass.configs import InputError, one_line, read_text
 from tokenglass.diagnostics import tokens
 from tokenglass.engine import Engine, Message
 from tokenglass.engine.request import PROMPT_LIMIT
@@ -26,9 +24,7 @@ def command(
         raise InputError("give a vocabulary: -m MODEL, --tokenizer FILE, or both")
     text = read_text(None, PROMPT_LIMIT, newline="") if text is None else Message("user", text).content
     with Engine() as engine, Status() as status:
-        result, *other = (
-            engine.call(tokens.tokenize, source, text, special, bos, listener=status) for source in sources
-        )
+        result, *other = (engine.call(tokens.tokenize, each, text, special, bos, listener=status) for each in sources)
     if other:
         result |= {"tokenizer_ids": other[0]["ids"], "disagreements": tokens.disagreements(result, other[0])}
     if as_json:

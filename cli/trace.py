@@ -5,18 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenglass.cli.options import LOCAL, Flags, Json, with_settings
+from tokenglass.cli.options import LOCAL, Flags, Json, TraceName, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
-from tokenglass.configs.display import one_line, size, visible
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import write_text
-from tokenglass.diagnostics import embedding_trace, trace_report, traces
-from tokenglass.diagnostics.charts import grid
-from tokenglass.diagnostics.replay import replay
+from tokenglass.configs import InputError, one_line, size, visible, write_text
+from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.render.charts import grid
+from tokenglass.diagnostics.traces import codec
+from tokenglass.diagnostics.traces import embedding as embedding_trace
+from tokenglass.diagnostics.traces import report as trace_report
+from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.engine import Engine
 
 app = typer.Typer(no_args_is_help=True)
-Name = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
 _ROWS = 40
 
 
@@ -51,7 +51,7 @@ def list_(limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 2
 
 @app.command("show")
 def show_(
-    trace: Name = None,
+    trace: TraceName = None,
     everything: Annotated[bool, typer.Option("--all", help="Every token and micro-batch.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -63,8 +63,9 @@ def show_(
         return
     recording = traces.load(path)
     if as_json:
-        parts = {"settings": recording.request.settings, "loaded": recording.loaded, "prompt": recording.prompt}
-        print_json(recording.report() | parts | {"decode": recording.tokens, "batches": recording.batches})
+        start = {"settings": recording.request.settings.values(), "loaded": recording.loaded}
+        events = {"prompt": recording.prompt, "decode": recording.tokens, "batches": recording.batches}
+        print_json(recording.report() | start | events, codec.fields)
         return
     print(trace_report.summary(recording), visible(recording.text), sep="\n\n")
     for finding in recording.findings:
@@ -78,7 +79,7 @@ def show_(
 
 @app.command()
 def export(
-    trace: Name = None,
+    trace: TraceName = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write here instead of stdout.")] = None,
     no_text: Annotated[bool, typer.Option("--no-text", "--redact", help="Leave the conversation out.")] = False,
 ) -> None:
@@ -89,9 +90,10 @@ def export(
 
 @app.command("replay")
 @with_settings(*LOCAL)
-def replay_(flags: Flags, trace: Name = None, as_json: Json = False) -> None:
+def replay_(flags: Flags, trace: TraceName = None, as_json: Json = False) -> None:
     """Run a reply again and report the first token that differs. Flags change the recorded settings."""
     recording = traces.load(traces.find(trace))
+    flags.uses(*LOCAL, "Sampling", "watch", but=("max_tokens", "stop_loops"))
     with Engine() as engine, Status() as status:
         result = replay(engine, recording, flags.given(), status)
     at = result.first_difference

@@ -4,17 +4,16 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import Json
+from tokenglass.cli.options import Json, TraceName
 from tokenglass.cli.output import Status, chart_width, print_json, show
-from tokenglass.diagnostics import traces, why_report
+from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.why import explain
+from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Engine
 
 
 def command(
-    trace: Annotated[
-        str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")
-    ] = None,
+    trace: TraceName = None,
     model: Annotated[str | None, typer.Option("-m", "--model", help="Where the model is now, if it has moved.")] = None,
     as_json: Json = False,
 ) -> None:

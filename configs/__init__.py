@@ -1,1 +1,10 @@
-"""The settings schema, its loader and the bundled presets."""
+"""The settings schema, its loader and the bundled presets; and the errors, text and files that all layers share."""
+
+import tokenglass.configs.moved  # noqa: F401
+from tokenglass.configs.display import one_line, size, visible
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs.files import MIB, read_text, write_text
+from tokenglass.configs.schema import SPECS, Settings
+
+__all__ = ["MIB", "SPECS", "EngineError", "InputError", "Settings"]
+__all__ += ["one_line", "read_text", "size", "visible", "write_text"]

@@ -95,7 +95,6 @@ def save_preset(name: str, settings: Settings) -> Path:
 def _save(path: Path, values: dict[str, Any]) -> Path:
     import tomli_w
 
-    write_text(
-        path, tomli_w.dumps({name: value for name, value in values.items() if value is not None}), make_folder=True
-    )
+    text = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
+    write_text(path, text, make_folder=True)
     return path

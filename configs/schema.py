@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -13,12 +12,11 @@ from tokenglass.configs.errors import InputError
 Group = Literal["Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording", "Interface"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 MOST = 1 << 24  # tokens: above any context, and far inside the 32-bit counts of llama.cpp
-_PLAIN = {str: (str, str | None), bool: (bool,)}
-_NUMERALS = {int: "-?[0-9]{1,10}", float: r"-?[0-9]{1,10}(\.[0-9]+)?"}
 
 
 def _setting(default: Any, group: Group, flags: str, help: str, **bounds: float) -> Any:
-    return dataclasses.field(default=default, metadata={"group": group, "flags": flags, "help": help, "bounds": bounds})
+    declared = {"group": group, "flags": tuple(flags.split()), "help": help, "bounds": tuple(bounds.items())}
+    return dataclasses.field(default=default, metadata=declared)
 
 
 # fmt: off
@@ -159,8 +157,7 @@ class Spec:
         try:
             if self.bounds and isinstance(value, bool):
                 raise ValueError
-            plain = self._plain(value)
-            value = _adapter(self).validate_python(value) if plain is None else plain
+            value = _adapter(self).validate_python(value)
             for text in value if isinstance(value, tuple) else [value]:
                 str(text).encode()  # refuses lone surrogates, which is how bytes that are not UTF-8 arrive in argv
             if isinstance(value, tuple) and "" in value:
@@ -168,14 +165,6 @@ class Spec:
         except ValueError:
             raise InputError(f"{self.name} ({self.flags[0]}) must be {self.accepts}, not {given!r:.80}") from None
         return value
-
-    def _plain(self, value: Any) -> Any:
-        """The value if it is plainly valid, or else None. This spares the first frame the import of pydantic."""
-        kind, *_ = get_args(self.type) or (self.type,)
-        if self.bounds and type(value) in (str, int, kind) and re.fullmatch(_NUMERALS[kind], str(value)):
-            (edge, low), (_, high) = self.bounds
-            return number if low <= (number := kind(value)) <= high and (edge, number) != ("gt", low) else None
-        return value if value in self.choices or self.type in _PLAIN.get(type(value), ()) else None
 
 
 @cache
@@ -190,19 +179,13 @@ def _adapter(spec: Spec) -> Any:
     return TypeAdapter(bounded | others[0] if others else bounded)
 
 
-SPECS = {
-    field.name: Spec(
-        field.name,
-        field.type,
-        field.default,
-        field.metadata["group"],
-        tuple(field.metadata["flags"].split()),
-        field.metadata["help"],
-        tuple(field.metadata["bounds"].items()),
-    )
-    for field in dataclasses.fields(Settings)
-}
+SPECS = {each.name: Spec(each.name, each.type, each.default, **each.metadata) for each in dataclasses.fields(Settings)}
 _SPELLINGS = {key.lstrip("-").replace("-", "_"): spec for spec in SPECS.values() for key in (spec.name, *spec.flags)}
+
+
+def named(*keys: str) -> list[str]:
+    """The settings that have these names or are in these groups."""
+    return [name for name, spec in SPECS.items() if {name, spec.group} & {*keys}]
 
 
 def find(key: str) -> Spec:

@@ -1,1 +1,3 @@
 """Traces, detectors, doctor checks, comparisons and benchmarks."""
+
+import tokenglass.configs.moved  # noqa: F401

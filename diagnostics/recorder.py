@@ -2,10 +2,9 @@
 
 from contextlib import closing
 
-from tokenglass.configs.errors import EngineError
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces import TraceWriter
-from tokenglass.engine.base import Backend, Listener, ignore
+from tokenglass.diagnostics.traces.store import TraceWriter
+from tokenglass.engine import Backend, EngineError, InternalError, Listener, ignore
 from tokenglass.engine.events import Done, Event, Failed, Notice
 
 
@@ -34,6 +33,6 @@ def record(backend: Backend, recording: Recording, listener: Listener = ignore) 
                     looped = True
                     backend.cancel()
         except EngineError as error:
-            take(Failed(str(error)))
+            take(Failed(str(error), isinstance(error, InternalError)))
             raise
     return recording

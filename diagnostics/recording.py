@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.diagnostics.detectors import Scanner
-from tokenglass.diagnostics.findings import Finding
-from tokenglass.engine import reasoning
+from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.engine import Reply, Request
 from tokenglass.engine.events import Batch, Done, Event, Failed, Prompt, Token
-from tokenglass.engine.reply import Reply
-from tokenglass.engine.request import Request
+from tokenglass.engine.text.parser import Reasoning
 
 _NON_FINITE = (
     "A weight is NaN or infinite, or a value overflowed in this backend or cache type.",
@@ -26,6 +25,7 @@ _STALE = (
 class Recording(Reply):
     request: Request
     trace: Path | None = None
+    internal: bool = False  # `error` is Tokenglass's own fault
     _scanner: Scanner | None = None
     _engine: dict[str, Finding] = field(default_factory=dict)  # one finding per kind, from the engine's own evidence
     _length: int = 0
@@ -43,6 +43,7 @@ class Recording(Reply):
             case Batch():
                 self._check(event)
             case Done() | Failed():
+                self.internal = isinstance(event, Failed) and event.internal
                 if isinstance(event, Done):
                     self._feed(event.text)
                     if event.non_finite:
@@ -104,11 +105,10 @@ class Recording(Reply):
 
     def _is_reasoning_marker(self, finding: Finding) -> bool:
         """Some models write their reasoning between control tokens, which is no leak."""
-        text = self.text
-        pair = next((pair for pair in reasoning.MARKERS if text.lstrip().startswith(pair[0])), None)
-        if pair is None:
+        text, first = self.text, self.parts[0]
+        if not isinstance(first, Reasoning):
             return False
-        for marker in pair:
+        for marker in first.markers or ():
             text = text.replace(marker, " " * len(marker), 1)
         rest = Scanner(self.loaded.special_tokens if self.loaded else ())
         return not any(f.kind == finding.kind for f in rest.feed(text[finding.start : finding.end]) + rest.finish())
@@ -120,11 +120,6 @@ class Recording(Reply):
 
     def report(self) -> dict[str, Any]:
         """What `run --json` prints."""
-        return {
-            "text": self.text,
-            "prompt_ids": self.prompt.ids if self.prompt else None,
-            "tokens": self.ids,
-            **self.figures(),
-            "findings": [vars(finding) for finding in self.findings],
-            "trace": str(self.trace) if self.trace else None,
-        }
+        whole = {"text": self.text, "prompt_ids": self.prompt.ids if self.prompt else None, "tokens": self.ids}
+        findings, trace = [vars(finding) for finding in self.findings], self.trace and str(self.trace)
+        return {**whole, **self.figures(), "findings": findings, "trace": trace}

@@ -165,6 +165,7 @@ class Token:
     top: list[Alternative] = field(default_factory=list)
     drafted: bool = False
     non_finite: int = 0  # logits that were NaN or +inf
+    part: Literal["text", "reasoning"] | None = None  # where a server tells; `text` opens a change with its marker
 
 
 @dataclass
@@ -190,6 +191,7 @@ class Failed:
     """Takes the place of Done in a trace when the engine or server failed."""
 
     message: str
+    internal: bool = False  # Tokenglass's own fault
 
 
 Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Done | Failed

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Notice, Prompt, Token
+from tokenglass.engine.text.parser import Part, opener, parse
 
 
 @dataclass
@@ -19,21 +20,24 @@ class Reply:
     notices: list[str] = field(default_factory=list)
     done: Done | None = None
     error: str | None = None
+    parts: tuple[Part, ...] = field(default=(), init=False)  # `text`, after any marker that the template opened
 
     def add(self, event: Event) -> None:
         match event:
             case Token():
                 self.tokens.append(event)
+                self.parts = parse(event.text, self.parts, event.part)
             case Batch():
                 self.batches.append(event)
             case Loaded():
                 self.loaded = event
             case Prompt():
                 self.prompt = event
+                self.parts = parse(self.opener + event.prefix)
             case Notice():
                 self.notices.append(event.text)
             case Done():
-                self.done = event
+                self.done, self.parts = event, parse(event.text, self.parts)
             case Failed():
                 self.error = event.message
 
@@ -42,11 +46,14 @@ class Reply:
         start, end = self.prompt.prefix if self.prompt else "", self.done.text if self.done else ""
         return start + "".join([token.text for token in self.tokens]) + end
 
+    @property
+    def opener(self) -> str:
+        """The reasoning marker that the template wrote."""
+        return opener(self.prompt.text or "") if self.prompt and self.prompt.thinking else ""
+
     def token_at(self, character: int) -> int:
         """The index of the token that emitted this character of `text`."""
-        ends = accumulate(
-            (len(token.text) for token in self.tokens), initial=len(self.prompt.prefix) if self.prompt else 0
-        )
+        ends = accumulate((len(t.text) for t in self.tokens), initial=len(self.prompt.prefix) if self.prompt else 0)
         return max(0, bisect_right(list(ends), character) - 1)
 
     @property
@@ -119,11 +126,7 @@ class Reply:
             "model": loaded.name,
             "finish_reason": self.finish_reason,
             "seed": self.prompt.seed if self.prompt else None,
-            "usage": {
-                "prompt_tokens": self.prompt_tokens,
-                "cached_tokens": self.cached_tokens,
-                "completion_tokens": self.completion_tokens,
-            },
+            "usage": {key: getattr(self, key) for key in ("prompt_tokens", "cached_tokens", "completion_tokens")},
             "ttft_ms": self.ttft_ms,
             "tokens_per_second": self.tokens_per_second,
             "prefill_tokens_per_second": self.prefill_per_second,

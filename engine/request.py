@@ -1,32 +1,46 @@
 """What is asked of a model."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import MIB, read_text
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import Settings
+from tokenglass.engine.errors import Interrupted
+from tokenglass.engine.events import Step
+from tokenglass.engine.text.codec import read_messages
+from tokenglass.engine.text.message import PROMPT_LIMIT, Message
 
-PROMPT_LIMIT = 4 * MIB  # per message: about a million tokens
-ROLES = ("system", "user", "assistant", "tool")
+__all__ = ["PROMPT_LIMIT", "Cancellation", "Message", "Request", "read_messages"]
 
 
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
+class Cancellation:
+    """It takes no lock, so any thread or a signal handler may cancel, before the work begins or while it runs."""
 
-    def __post_init__(self) -> None:
-        if self.role not in ROLES:
-            raise InputError(f"a message's role is one of {', '.join(ROLES)}, not {self.role!r:.40}")
+    def __init__(self) -> None:
+        self.cancelled, self._actions = False, list[Callable[[], None]]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cancellation, ()  # the worker hears of a cancel by its job's number
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for action in self._actions[:]:
+            action()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Interrupted
+
+    @contextmanager
+    def calling(self, action: Callable[[], None]) -> Iterator[None]:
+        self._actions.append(action)
         try:
-            size = len(self.content.encode())
-        except UnicodeEncodeError:
-            raise InputError("the message is not valid UTF-8 text") from None
-        if size > PROMPT_LIMIT:
-            raise InputError(f"the message has {size:,} bytes, over the limit of {PROMPT_LIMIT // MIB} MiB")
+            if self.cancelled:
+                action()
+            yield
+        finally:
+            self._actions.remove(action)
 
 
 @dataclass
@@ -36,6 +50,12 @@ class Request:
     prefix: str = ""  # continue a reply that starts with this text...
     prefix_ids: list[int] = field(default_factory=list)  # ...or with exactly these tokens, which take precedence
     prompt_ids: list[int] | None = None  # the whole prompt as tokens, instead of messages
+    history: list[Step] | None = None  # local: first make a trace's calls on a new context...
+    cached: int = 0  # ...and keep this many tokens, so that the request meets the state that it met then
+    stream: bool = True  # endpoint: ask for chunks
+    scored: bool = True  # endpoint: ask for logprobs, which cost the server time
+    extra: dict[str, Any] | None = None  # endpoint: fields for the body, as they are
+    cancellation: Cancellation = field(default_factory=Cancellation, compare=False, repr=False)
 
     def with_system(self) -> list[Message]:
         """The messages, led by the system setting if there is one."""
@@ -43,28 +63,3 @@ class Request:
             return self.messages
         rest = self.messages[1:] if self.messages and self.messages[0].role == "system" else self.messages
         return [Message("system", self.settings.system), *rest]
-
-
-def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) -> list[Message]:
-    """An OpenAI-style messages file: a JSON list of {role, content}, or an object with such a list as `messages`."""
-    try:
-        items = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); it must hold one list of messages") from None
-    if isinstance(items, dict):
-        if "messages" in items and (others := [key for key in items if key != "messages"]):
-            note(f"note: only the messages in {path} are used, not its {', '.join(others)}; flags set those")
-        items = items.get("messages")
-    if not isinstance(items, list) or not items:
-        raise InputError(f"{path} must hold a list of messages, each with a role and content")
-    messages = []
-    for number, item in enumerate(items, 1):
-        try:
-            content = item["content"]
-            text = content if isinstance(content, str) else "".join(part["text"] for part in content)
-            messages.append(Message("system" if item["role"] == "developer" else item["role"], text))
-        except (KeyError, TypeError):
-            raise InputError(f"{path}: message {number} needs a role and text content") from None
-        except InputError as error:
-            raise InputError(f"{path}: message {number}: {error}") from None
-    return messages

@@ -14,9 +14,9 @@ import numpy as np
 import psutil
 
 from tokenglass.engine.embedding import Embedder
-from tokenglass.engine.machine import usable_cores
-from tokenglass.engine.models.locate import resolve
-from tokenglass.engine.models.stores import EMBEDDER
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.stores import EMBEDDER
+from tokenglass.engine.system.machine import usable_cores
 
 WORDS = """the a of and to in was with for on river engineer harbour quietly measured seventeen volcanoes library
 remembered unusual temperature children across bridge morning because translated old network garden"""

@@ -1,6 +1,6 @@
 """Writes what transformers computes for the starter and the embedder, which the parity tests compare with.
 
-    pip install torch transformers && python scripts/parity_references.py
+pip install torch transformers && python scripts/parity_references.py
 """
 
 import json

@@ -6,7 +6,7 @@ import typer
 
 from tokenglass.cli.commands import COMMANDS, build
 from tokenglass.configs.schema import SPECS
-from tokenglass.diagnostics import markdown
+from tokenglass.diagnostics.render import markdown
 
 INTRODUCTION = """# Commands and settings
 

@@ -11,10 +11,10 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.texts import PROSE
+from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, Message, Request
-from tokenglass.engine.conversation_store import Store
-from tokenglass.engine.conversations import Conversation, Entry
+from tokenglass.engine.conversations.store import Store
+from tokenglass.engine.conversations.tree import Conversation, Entry
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny

@@ -15,8 +15,8 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from tokenglass.engine import Settings, connect
-from tokenglass.engine.models.locate import resolve
-from tokenglass.engine.models.stores import STARTER
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.stores import STARTER
 from tokenglass.tui.app import Tokenglass
 from tokenglass.tui.session import Session
 

@@ -29,10 +29,10 @@ import numpy as np
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench import scenario
 from tokenglass.engine import Engine, Message, connect
-from tokenglass.engine.machine import usable_cores
-from tokenglass.engine.models.locate import resolve
-from tokenglass.engine.models.stores import STARTER
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.stores import STARTER
 from tokenglass.engine.native import lib  # noqa: F401  (keeps llama.cpp's log off the screen)
+from tokenglass.engine.system.machine import usable_cores
 
 TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
 STORY = "Write a long story about a lighthouse keeper."

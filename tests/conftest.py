@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 from pathlib import Path
 
@@ -7,8 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from support import tiny as generated
 from tokenglass.engine import Engine
-from tokenglass.engine.models.locate import resolve
-from tokenglass.engine.models.stores import EMBEDDER, STARTER
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,6 +79,12 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def transformers():
+    """What transformers computes in float32. scripts/parity_references.py writes it."""
+    return json.loads((ROOT / "tests" / "support" / "transformers.json").read_text())
+
+
+@pytest.fixture(scope="session")
 def threads():
     """The tests run in two processes, so each has one core."""
     return 1
@@ -92,7 +99,5 @@ def shared_engine(starter, threads):
 @pytest.fixture
 def engine(shared_engine):
     """The starter model with an empty cache. The worker is shared, to save loading it."""
-    settings = shared_engine.settings
     shared_engine.reset()
-    yield shared_engine
-    shared_engine.settings = settings
+    return shared_engine

@@ -1,1 +1,3 @@
 """The Textual app."""
+
+import tokenglass.configs.moved  # noqa: F401

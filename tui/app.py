@@ -10,7 +10,7 @@ from textual.app import App
 from textual.command import Provider
 
 from tokenglass.tui.actions.settings import begin
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.routing import Routed
 from tokenglass.tui.session import Session
 from tokenglass.tui.theme import INKS
 
@@ -36,8 +36,8 @@ class Tokenglass(App[None]):
             self.register_theme(ink.theme)
         self.theme = INKS[session.settings.theme].theme.name
 
-    def get_default_screen(self) -> Chat:
-        self.chat = Chat(self.session)
+    def get_default_screen(self) -> Routed:
+        self.chat = Routed(self.session)
         return self.chat
 
     def on_ready(self) -> None:

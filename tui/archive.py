@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from tokenglass.configs.errors import InputError
-from tokenglass.engine.conversations import Conversation, Entry
+from tokenglass.configs import InputError
+from tokenglass.engine.conversations.tree import Conversation, Entry
 
 if TYPE_CHECKING:
-    from tokenglass.engine.conversation_store import Store
+    from tokenglass.engine.conversations.store import Store
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Archive:
 
     @cached_property
     def _store(self) -> "Store":
-        from tokenglass.engine.conversation_store import Store
+        from tokenglass.engine.conversations.store import Store
 
         return Store()
 

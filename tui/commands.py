@@ -1,25 +1,22 @@
 """Every command, once. Keys, completion, the palette and the help screen derive from this table."""
 
 import difflib
-import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 from tokenglass.tui.actions import conversations, insight, messages, settings, view
+from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.completions import Completion
-
-if TYPE_CHECKING:
-    from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.widgets.composer import COMMAND
 
 
 @dataclass(frozen=True)
 class Command:
     usage: str  # the name, then any argument: in brackets if it may be left out
     help: str
-    run: "Callable[[Chat, str], Awaitable[None] | None]"
+    run: Callable[[Chat, str], Awaitable[None] | None]
     key: str = ""  # works anywhere in the chat
     letter: str = ""  # works on the selected message
     values: Callable[[str, Session], Iterable[tuple[str, str]]] | None = None  # arguments to offer, with their help
@@ -29,8 +26,19 @@ class Command:
         return self.usage.partition(" ")[0]
 
     @property
+    def keys(self) -> str:
+        return f"{key_label(self.key):<7}" * bool(self.key) + key_label(self.letter)
+
+    @property
     def needs_argument(self) -> bool:
         return self.usage.partition(" ")[2][:1].isupper()
+
+
+def _help(chat: Chat, _: str) -> None:
+    from tokenglass.tui.screens.help import Help
+
+    listed = {title: [(c.keys, c.usage, c.help) for c in group] for title, group in GROUPS.items()}
+    chat.app.push_screen(Help(chat.session, listed))
 
 
 GROUPS = {
@@ -74,14 +82,13 @@ GROUPS = {
         Command("raw", "Switch between Markdown and the raw text", view.raw, letter="m"),
         Command("fold", "Unfold or fold reasoning, or a long message", view.fold, letter="space"),
         Command("theme", "Switch between dark and light", view.theme),
-        Command("help", "List the keys and commands", view.show_help, "f1", "question_mark"),
+        Command("help", "List the keys and commands", _help, "f1", "question_mark"),
         Command("bye", "Quit", view.leave, "ctrl+q"),
     ),
 }
 TABLE = [command for group in GROUPS.values() for command in group]
 BY_NAME = {command.name: command for command in TABLE}
 _ALIASES = {"quit": "bye", "exit": "bye", "new": "clear", "resume": "open", "retry": "regen"}
-_FORM = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
 
 
 def key_label(key: str) -> str:
@@ -90,11 +97,11 @@ def key_label(key: str) -> str:
 
 
 def is_command(text: str) -> bool:
-    return _FORM.fullmatch(text) is not None
+    return COMMAND.fullmatch(text) is not None
 
 
 def named(text: str) -> Command | None:
-    match = _FORM.fullmatch(text)
+    match = COMMAND.fullmatch(text)
     return BY_NAME.get(_ALIASES.get(match[1], match[1])) if match else None
 
 
@@ -104,7 +111,7 @@ def is_partial(text: str) -> bool:
 
 
 def complete(text: str, session: Session) -> list[Completion]:
-    if not (match := _FORM.fullmatch(text)) or "\n" in text:
+    if not (match := COMMAND.fullmatch(text)) or "\n" in text:
         return []
     if match[2] is None:
         found = [command for command in TABLE if command.name.startswith(match[1])]
@@ -115,7 +122,7 @@ def complete(text: str, session: Session) -> list[Completion]:
     return [Completion(f"/{command.name} {v}", v.strip(), help) for v, help in values if v.startswith(match[2])]
 
 
-def execute(chat: "Chat", text: str) -> Awaitable[None] | None:
+def execute(chat: Chat, text: str) -> Awaitable[None] | None:
     word, *rest = text.split(maxsplit=1)
     if not (command := named(text)):
         close = difflib.get_close_matches(word[1:], BY_NAME, 1)

@@ -8,7 +8,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 
-from tokenglass.configs.display import one_line, visible
+from tokenglass.configs import one_line, visible
 from tokenglass.engine.events import Progress
 from tokenglass.tui.theme import Ink
 

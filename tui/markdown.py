@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
 from rich.style import Style
 
-from tokenglass.configs.display import visible
+from tokenglass.configs import visible
 from tokenglass.tui.lines import Line, Part, cells, fit, hang, line, styled, wrap
 from tokenglass.tui.theme import Ink
 
@@ -42,9 +42,7 @@ class Markdown:
             if index:
                 tight = block.type == "list_item" and source[start - 1].strip()
                 rows += [] if tight else [()]
-                if (
-                    start < len(source) - 1
-                ):  # until its first line is whole, a block may turn out to be part of the last
+                if start < len(source) - 1:  # until its first line is whole, a block may prove part of the last
                     finished = start, len(rows)
             rows += _block(block, self._width, self._ink, growing and block is blocks[-1])
         whole = self._lines + rows
@@ -76,9 +74,8 @@ def _block(node: Node, width: int, ink: Ink, growing: bool) -> Sequence[Line]:
             marker = f"{node.info}{node.markup} " if node.info else "• "
             return hang(line((marker, ink.accent)), _children(node, width - len(marker), ink, growing))
         case "blockquote":
-            return [
-                line(("▎ ", ink.faint)) + styled(row, ink.muted) for row in _children(node, width - 2, ink, growing)
-            ]
+            quoted = _children(node, width - 2, ink, growing)
+            return [line(("▎ ", ink.faint)) + styled(row, ink.muted) for row in quoted]
         case "table":
             return _table(node, width, ink)
     return [line(("─" * width, ink.faint))]
@@ -114,13 +111,8 @@ def _inline(source: str, base: Style, ink: Ink) -> tuple[Part, ...]:
 
 
 def _table(node: Node, width: int, ink: Ink) -> list[Line]:
-    rows = [
-        tuple(
-            _inline(cell.children[0].content, ink.strong if cell.type == "th" else _PLAIN, ink) for cell in row.children
-        )
-        for section in node.children
-        for row in section.children
-    ]
+    source, styles = [row.children for section in node.children for row in section.children], {"th": ink.strong}
+    rows = [tuple(_inline(c.children[0].content, styles.get(c.type, _PLAIN), ink) for c in row) for row in source]
     right = tuple("right" in str(cell.attrs.get("style")) for cell in node.children[0].children[0].children)
     natural = [max(2, *map(_measure, column)) for column in zip(*rows, strict=True)]
     room = width - 3 * (len(natural) - 1)

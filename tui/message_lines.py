@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokenglass.engine import reasoning
-from tokenglass.engine.conversations import Entry
+from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import Line, Part, counted, duration, hang, line, wrap
 from tokenglass.tui.session import sentence
 from tokenglass.tui.theme import Ink
@@ -57,10 +57,8 @@ class MessageLines:
         rows = self._plain(text if look.unfolded else text[:_FOLD_CHARACTERS])
         if look.unfolded or (len(rows) <= _FOLD_LINES and len(text) <= _FOLD_CHARACTERS):
             return rows
-        return [
-            *rows[: _FOLD_LINES - 4],
-            line((f"▸ {counted(len(text), 'character')} in all · /fold", self._ink.muted)),
-        ]
+        more = line((f"▸ {counted(len(text), 'character')} in all · /fold", self._ink.muted))
+        return [*rows[: _FOLD_LINES - 4], more]
 
     def _reply(self, look: Look) -> Iterator[Line]:
         text, details, ink = self._entry.content, self._entry.details, self._ink
@@ -68,11 +66,10 @@ class MessageLines:
         if look.raw or findings:  # a finding's span counts the characters as they were written
             yield from self._plain(text, [(each["start"] + shift, each["end"] + shift) for each in findings])
         else:
-            thought, answer, thinking = reasoning.split(text)
+            thought, answer, thinking = split(self._entry.parts)
             if thought or thinking:
-                yield from self._reasoning(
-                    thought, look.unfolded or (thinking and not look.live), thinking and look.live
-                )
+                unfolded = look.unfolded or (thinking and not look.live)
+                yield from self._reasoning(thought, unfolded, thinking and look.live)
             if answer:
                 from tokenglass.tui.markdown import Markdown
 
@@ -101,9 +98,7 @@ class MessageLines:
         rows: list[Line] = []
         at = 0
         for source in text.split("\n") if text else ():
-            cuts = sorted(
-                {0, len(source), *(edge - at for mark in marks for edge in mark if 0 < edge - at < len(source))}
-            )
+            cuts = sorted({0, len(source), *(e - at for mark in marks for e in mark if 0 < e - at < len(source))})
             parts: list[Part] = []
             for start, end in pairwise(cuts):
                 marked = any(low <= at + start < high for low, high in marks)

@@ -6,13 +6,13 @@ from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
 from tokenglass.tui import commands
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.routing import Routed
 
 
 class Commands(Provider):
     def _run(self, command: commands.Command) -> None:
         chat = self.screen
-        assert isinstance(chat, Chat)
+        assert isinstance(chat, Routed)
         if command.needs_argument:
             chat.write(f"/{command.name} ")
         else:

@@ -2,18 +2,16 @@
 
 from textual.content import Content
 
-from tokenglass.configs.errors import InputError
-from tokenglass.engine import Engine, Message, Request
-from tokenglass.tui import commands
+from tokenglass.engine import Backend, ContextFull, InputError, Message, Request
 from tokenglass.tui.lines import counted
 from tokenglass.tui.session import Session
-from tokenglass.tui.widgets.composer import Composer
+from tokenglass.tui.widgets.composer import COMMAND, Composer
 
 
 def next_request(session: Session, composer: Composer) -> Request:
     """What Enter would send now."""
     parent = composer.editing.parent if composer.editing else session.conversation.head
-    text = "" if commands.is_command(composer.text) else composer.message
+    text = "" if COMMAND.fullmatch(composer.text) else composer.message
     return Request([*session.conversation.messages(parent), Message("user", text)], session.settings)
 
 
@@ -22,14 +20,12 @@ async def room(session: Session, composer: Composer) -> Content | None:
     if not (loaded := session.runner.loaded):
         return None
 
-    def measure(engine: Engine) -> Content:
+    def measure(engine: Backend) -> Content:
         text = request.messages[-1].content
-        tokens = counted(engine.count(text), "token") + " · " if text else ""
+        tokens = counted(engine.count(text, request.settings) or 0, "token") + " · " if text else ""
         try:
             preview = engine.preview(request)
-        except InputError as error:
-            if "the context holds" not in str(error):
-                raise
+        except ContextFull:
             return Content.styled(f"{tokens}too long for the context of {loaded.context:,}", "$error")
         left = f"{tokens}{preview.capacity - preview.tokens:,} left"
         return Content(f"{left} · without the oldest {preview.dropped}" if preview.dropped else left)

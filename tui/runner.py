@@ -6,12 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine import Backend, Engine
-from tokenglass.engine.base import Listener, ignore
+from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Settings, ignore
 from tokenglass.engine.events import Event, Loaded, Log, Progress, Token
-from tokenglass.engine.process import Interrupted
 
 T = TypeVar("T")
 FRAME = 1 / 5  # seconds between repaints of a stream: each one takes time from the decoder's cores
@@ -31,9 +27,9 @@ class Runner:
         self.stopping = False
 
     @property
-    def engine(self) -> Engine | None:
+    def engine(self) -> Backend | None:
         """The local engine, while its worker runs."""
-        return self.backend if isinstance(self.backend, Engine) and self.backend.pid else None
+        return self.backend if self.backend and self.backend.pid else None
 
     async def run(self, settings: Settings, work: Callable[[Backend, Listener], T], listener: Listener = ignore) -> T:
         """Do something that the user waits for and may stop. Raises InputError, EngineError or Interrupted."""
@@ -63,7 +59,7 @@ class Runner:
             self.progress, self.stopping = None, self.stopping and self.jobs > 0
             self._changed()
 
-    async def ask(self, question: Callable[[Engine], T]) -> T | None:
+    async def ask(self, question: Callable[[Backend], T]) -> T | None:
         """Ask the idle engine something in passing. Raises InputError; None if there is no answer now."""
         if self.jobs or not self.loaded or self._closed or not (engine := self.engine):
             return None
@@ -78,16 +74,14 @@ class Runner:
             if self.backend:
                 self.backend.close()
             self.backend, self._endpoint, self.loaded = self._connect(settings), endpoint, None
-            if isinstance(self.backend, Engine):
-                self.backend.interval = FRAME * 0.9
+            self.backend.interval = FRAME * 0.9
         if not settings.model and not settings.url:
             raise InputError("no model is chosen: press Ctrl+L")
-        self.backend.settings = settings
         return self.backend
 
     def stop(self) -> None:
         """Cancel what is running. Asked twice, kill the worker."""
-        if self.stopping and isinstance(self.backend, Engine):
+        if self.stopping and self.backend:
             self.backend.kill()
         self.stopping = self.jobs > 0
         if self.stopping and self.backend:
@@ -97,9 +91,7 @@ class Runner:
     def close(self) -> None:
         self._closed = self.stopping = True
         self._thread.shutdown(wait=False, cancel_futures=True)
-        if isinstance(self.backend, Engine):
+        if self.backend:
             self.backend.kill()  # closing its pipes under a thread that reads them would block
             self._thread.shutdown()
-        if self.backend:
-            self.backend.cancel()
             self.backend.close()

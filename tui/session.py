@@ -1,25 +1,20 @@
 """The state of a chat and what can be done to it. Widgets only read this, when `changed` tells them to."""
 
 import asyncio
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine import Backend, Message, Request
-from tokenglass.engine.conversations import Conversation, Entry, lasting_model
+from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
+from tokenglass.engine.conversations.resuming import Start
+from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
+from tokenglass.engine.conversations.turn import Turn
 from tokenglass.engine.events import Event, Loaded, Notice, Token
-from tokenglass.engine.process import Interrupted
 from tokenglass.tui.archive import Archive
-from tokenglass.tui.resuming import Start
 from tokenglass.tui.runner import Runner
 
 if TYPE_CHECKING:
     from tokenglass.diagnostics.recording import Recording
-
-_SAVE_EVERY = 1.0  # seconds, while a reply streams
 
 
 @dataclass(eq=False)
@@ -40,10 +35,15 @@ class Session:
         self.runner = Runner(connect, lambda: self.changed())
         self.archive = Archive(self._report_saving)
         self.notes: list[Note] = []
-        self.live: Entry | None = None  # the reply being written
+        self._turn: Turn | None = None
         self.recording: Recording | None = None  # of the latest reply...
         self.recorded: Entry | None = None  # ...which is this one
-        self._saved, self._job = 0.0, 0
+        self._job = 0
+
+    @property
+    def live(self) -> Entry | None:
+        """The reply being written."""
+        return self._turn.entry if self._turn else None
 
     @property
     def cache_use(self) -> tuple[int | None, int | None]:
@@ -68,21 +68,17 @@ class Session:
             raise InputError("a reply is being written; Esc stops it")
 
     async def load(self) -> bool:
-        notices: list[str] = []
+        heard: list[Event] = []
         settings, self.runner.loaded = self.settings, None
         try:
-            self.runner.loaded = await self.runner.run(
-                settings,
-                lambda backend, listen: backend.load(listen),
-                lambda event: notices.append(event.text) if isinstance(event, Notice) else None,
-            )
+            self.runner.loaded = await self.runner.run(settings, lambda b, hear: b.load(hear, settings), heard.append)
         except Interrupted:
             self.say("Loading was stopped. The next message starts it again.")
             return False
         except (InputError, EngineError) as error:
             self.say(sentence(error), error=True)
             return False
-        for text in notices:
+        for text in [event.text for event in heard if isinstance(event, Notice)]:
             self.say(text)
         self.changed()
         if model := lasting_model(settings):
@@ -117,7 +113,6 @@ class Session:
         await self.runner.ask(lambda engine: engine.reset())
 
     def save(self, *changed: Entry) -> None:
-        self._saved = time.monotonic()
         self.conversation.use(self.settings)
         self.archive.save(self.conversation, *changed)
 
@@ -127,16 +122,9 @@ class Session:
         from tokenglass.diagnostics.recording import Recording
 
         self.require_idle()
-        conversation, start, loop = self.conversation, start or Start(), asyncio.get_running_loop()
-        head, added, messages = conversation.head, list[Entry](), conversation.messages(parent)
-        if question:
-            messages.append(question)
-            added.append(conversation.add(Entry(question.role, question.content, parent)))
-            parent = conversation.head
-        request = Request(messages, self.settings, start.text, start.ids)
-        entry = conversation.add(Entry("assistant", start.shown, parent, details={"starts": start.starts}))
-        recording = Recording(request=request)
-        self.live, self.recorded, self.recording = entry, entry, recording
+        turn = self._turn = Turn(self.conversation, parent, self.settings, [question] if question else [], start)
+        recording, loop = Recording(request=turn.request), asyncio.get_running_loop()
+        self.recorded, self.recording = turn.entry, recording
         self._job = self.runner.started + 1
         self.save()
 
@@ -148,42 +136,31 @@ class Session:
                 loop.call_soon_threadsafe(self.changed)
 
         try:
-            await self.runner.run(request.settings, lambda backend, heard: record(backend, recording, heard), listen)
+            await self.runner.run(self.settings, lambda backend, heard: record(backend, recording, heard), listen)
         except Interrupted:
             pass
         except (InputError, EngineError) as error:
             recording.error = str(error)
             if isinstance(error, InputError) and not recording.prompt:
-                self.live = self.recorded = self.recording = None
-                await self._retract([entry, *added], head)
+                self._turn = self.recorded = self.recording = None
+                entries = turn.retract()
+                self.save()
+                await self.archive.attempt(lambda store: store.retract(*entries))
                 self.say(sentence(error), error=True)
                 return False
         finally:
-            self._finish(start)
+            if self._turn is turn:
+                self.sync(ended=True)
+                self._turn = None
+                self.changed()
         return True
 
-    async def _retract(self, entries: Sequence[Entry], head: str | None) -> None:
-        for entry in entries:
-            self.conversation.remove(entry)
-        self.conversation.head = head
-        self.save()
-        await self.archive.attempt(lambda store: store.retract(*entries))
-
-    def sync(self) -> None:
+    def sync(self, ended: bool = False) -> None:
         """Bring the live reply up to date with what the backend's thread has recorded."""
-        if self.live and (recording := self.recording):
-            self.live.take(recording, recording.request.settings, recording.findings, recording.trace)
-            if time.monotonic() - self._saved >= _SAVE_EVERY:
-                self.save(self.live)
-
-    def _finish(self, start: Start) -> None:
-        self.sync()
-        if self.live and (recording := self.recording):
-            entry, self.live = self.live, None
-            entry.details = {**entry.details, "finish_reason": recording.finish_reason or "cancelled"}
-            entry.tokens = start.inherited(recording) + recording.tokens
-            self.save(entry)
-            self.changed()
+        if (turn := self._turn) and (recording := self.recording):
+            turn.sync(recording, recording.findings, recording.trace, ended)
+            if ended or turn.due():
+                self.save(turn.entry)
 
     def close(self) -> list[Conversation]:
         """Returns the conversations that could not be saved."""

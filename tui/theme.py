@@ -53,11 +53,8 @@ class Ink:
         return next((style for low, style in self.bands if chance is not None and chance >= low), Style())
 
 
-INKS = {
-    "dark": Ink(
-        "dark", "#14161c #1c1f29 #272b3a #3d4358 #868ea3 #dadee8 #5fd0c5 #93aaff #8bd17c #e8c170 #f27983 #c99cf5"
-    ),
-    "light": Ink(
-        "light", "#fbfaf7 #f0eee8 #e4e1d8 #c4c1b6 #676e7c #262a35 #087a73 #3f54c4 #2c7a30 #946200 #c62f3e #8437c0"
-    ),
+_COLOURS = {
+    "dark": "#14161c #1c1f29 #272b3a #3d4358 #868ea3 #dadee8 #5fd0c5 #93aaff #8bd17c #e8c170 #f27983 #c99cf5",
+    "light": "#fbfaf7 #f0eee8 #e4e1d8 #c4c1b6 #676e7c #262a35 #087a73 #3f54c4 #2c7a30 #946200 #c62f3e #8437c0",
 }
+INKS = {name: Ink(name, colours) for name, colours in _COLOURS.items()}

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import MIB, read_text
+from tokenglass.configs import MIB, InputError, read_text
 from tokenglass.diagnostics.bench.row import VERSION
 
 _LEAST_MARGIN, _MOST_MARGIN, _BUSY_MARGIN = 0.10, 0.30, 0.40
@@ -30,19 +29,14 @@ def load(path: Path) -> list[Earlier]:
     """The output of `-o json` or `-o jsonl`."""
     text = read_text(path, 256 * MIB).strip()
     try:
-        rows = (
-            json.loads(text)
-            if text.startswith("[")
-            else [json.loads(line) for line in text.split("\n") if line.strip()]
-        )
+        lines = filter(str.strip, text.split("\n"))
+        rows = json.loads(text) if text.startswith("[") else [json.loads(line) for line in lines]
         if newer := [row["version"] for row in rows if row["version"] > VERSION]:
             raise InputError(f"{path} has version {newer[0]} results; this Tokenglass reads up to {VERSION}")
         return TypeAdapter(list[Earlier]).validate_python(rows)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         cause = f"its {error.errors()[0]['loc'][-1]} is missing or wrong" if isinstance(error, ValidationError) else ""
-        raise InputError(
-            f"{path} is not the output of `bench -o json` or `-o jsonl`{': ' * bool(cause)}{cause}"
-        ) from None
+        raise InputError(f"{path} is not the output of `bench -o json` or `-o jsonl`{cause and ': '}{cause}") from None
 
 
 def match(row: dict[str, Any], baseline: list[Earlier]) -> Earlier | None:

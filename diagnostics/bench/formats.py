@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from tokenglass.configs.display import one_line, size
-from tokenglass.diagnostics import charts, markdown
-from tokenglass.diagnostics.charts import grid
+from tokenglass.configs import one_line, size
+from tokenglass.diagnostics.render import charts, markdown
+from tokenglass.diagnostics.render.charts import grid
 
 Data = dict[str, Any]
 
@@ -66,14 +66,9 @@ def terminal(rows: list[Data], width: int) -> list[RenderableType]:
     """The table, and for a sweep a chart of each test."""
     parts: list[RenderableType] = [grid(*_cells(rows)), Text("Latencies are median/p95/p99, as samples allow.", "dim")]
     for test in dict.fromkeys(row["test"] for row in rows):
-        bars = [
-            (
-                one_line(" ".join(f"{n}={v}" for n, v in _swept(row).items()) + " GARBAGE" * row["garbage"], 60),
-                row["avg_ts"],
-            )
-            for row in rows
-            if row["test"] == test and row["avg_ts"]
-        ]
+        timed = [row for row in rows if row["test"] == test and row["avg_ts"]]
+        labels = [" ".join(f"{n}={v}" for n, v in _swept(row).items()) + " GARBAGE" * row["garbage"] for row in timed]
+        bars = [(one_line(label, 60), row["avg_ts"]) for label, row in zip(labels, timed, strict=True)]
         if len(bars) > 1:
             parts += [Text(f"\n{one_line(test)}, tokens/s", "bold"), charts.bars(bars, width)]
     return parts

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import psutil
 
-from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics.doctor.backend import against_reference
-from tokenglass.diagnostics.doctor.exam import Exam
-from tokenglass.diagnostics.texts import prose_tokens
-from tokenglass.engine.host import Host
+from tokenglass.configs import Settings
+from tokenglass.diagnostics.doctor.local.backend import against_reference
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.tokens.texts import prose_tokens
+from tokenglass.engine.worker.lab import Lab
 
 
-def prose(host: Host, settings: Settings, count: int) -> list[int]:
-    return prose_tokens(host.chat(settings).context.model.vocab, count)
+def prose(lab: Lab, settings: Settings, count: int) -> list[int]:
+    return prose_tokens(lab.model(settings).vocab, count)
 
 
-def peak_memory(host: Host) -> int:
+def peak_memory(lab: Lab) -> int:
     """The most that the worker has had resident, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
@@ -27,7 +27,7 @@ def peak_memory(host: Host) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def divergence(host: Host, settings: Settings) -> float:
+def divergence(lab: Lab, settings: Settings) -> float:
     """Mean KL from the plain CPU reference, as the doctor's backend checks measure it."""
-    host.memo.clear()
-    return against_reference(Exam(host, settings), settings).mean
+    lab.memo.clear()
+    return against_reference(Exam(lab, settings), settings).mean

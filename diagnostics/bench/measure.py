@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine import Backend, Engine, Message, Request
+from tokenglass.engine import Backend, InputError, Listener, Message, Request, Settings, ignore
+from tokenglass.engine.events import Notice
 
 CHECKED_TOKENS = 32  # generated after a prompt test's warm-up, to see whether that prefill leads to garbage
 
@@ -22,12 +21,9 @@ class Sample:
 
     def rate(self, *, prefill: bool) -> float | None:
         """Tokens over time, across the replies for which both are known."""
-        parts = [
-            ((r.prompt_tokens or 0) - (r.cached_tokens or 0), r.prefill_per_second)
-            if prefill
-            else ((r.completion_tokens or 1) - 1, r.tokens_per_second)
-            for r in self.replies
-        ]
+        parts = [((r.completion_tokens or 1) - 1, r.tokens_per_second) for r in self.replies]
+        if prefill:
+            parts = [((r.prompt_tokens or 0) - (r.cached_tokens or 0), r.prefill_per_second) for r in self.replies]
         known = [(count, rate) for count, rate in parts if count and rate]
         return sum(count for count, _ in known) / sum(count / rate for count, rate in known) if known else None
 
@@ -43,20 +39,29 @@ class Sample:
             self.garbage |= broken
 
 
-def take(backend: Backend, test: Test, settings: Settings, number: int, *, warm: bool, check: bool = False) -> Sample:
+def take(
+    backend: Backend,
+    test: Test,
+    settings: Settings,
+    number: int,
+    *,
+    warm: bool,
+    check: bool = False,
+    listener: Listener = ignore,
+) -> Sample:
     """Sample `number` uses that number as its seed unless one is set, so configurations do the same work."""
     if settings.seed in (None, -1):
         settings = settings.changed(seed=number)
     if test.scenario:
-        return _scenario(backend, test.scenario, settings, warm)
+        return _scenario(backend, test.scenario, settings, warm, listener)
     length = max(2, test.n_gen) if test.n_gen else CHECKED_TOKENS if check else 1
-    settings = settings.changed(max_tokens=length, ignore_eos=True, draft="off", stop=())
+    settings = settings.changed({} if backend.remote else {"draft": "off"}, max_tokens=length, ignore_eos=True, stop=())
     depth, whole = _prompts(backend, test, settings, number)
     if test.n_depth and (test.n_gen or not warm):  # this also cuts the last sample's tokens from the cache
-        record(backend, Recording(request=depth))
+        _reply(backend, depth, listener)
     elif not warm:
         backend.reset()
-    reply = record(backend, Recording(request=whole))
+    reply = _reply(backend, whole, listener)
     if reply.finish_reason == "context" and test.n_gen:
         raise InputError(f"{test.name} does not fit in the context: raise -c")
     sample = Sample()
@@ -64,32 +69,35 @@ def take(backend: Backend, test: Test, settings: Settings, number: int, *, warm:
     return sample
 
 
+def _reply(backend: Backend, request: Request, listener: Listener) -> Recording:
+    request.scored = False  # logprobs cost a server time that a chat client would not ask for
+    return record(backend, Recording(request=request), lambda event: isinstance(event, Notice) and listener(event))
+
+
 def _prompts(backend: Backend, test: Test, settings: Settings, number: int) -> tuple[Request, Request]:
     """The request that fills the cache to the depth, and the one that is timed."""
     count = test.n_depth + (test.n_prompt or 1)
-    if isinstance(backend, Engine):
+    if not backend.remote:
         ids = backend.call("tokenglass.diagnostics.bench.jobs:prose", settings, count)
-        return Request([], settings.changed(max_tokens=0), prompt_ids=ids[: test.n_depth]), Request(
-            [], settings, prompt_ids=ids
-        )
+        filling = Request([], settings.changed(max_tokens=0), prompt_ids=ids[: test.n_depth])
+        return filling, Request([], settings, prompt_ids=ids)
     # An endpoint takes text, so lengths are near, not exact; the row has what the server counted. The sample's
     # number keeps a server's prompt cache from answering.
     before = words(test.n_depth * 6 // 7)
     text = f"{before} {number}. {words(max(8, test.n_prompt * 6 // 7))}".strip()
-    return Request([Message("user", before)], settings.changed(max_tokens=1)), Request(
-        [Message("user", text)], settings
-    )
+    filling = Request([Message("user", before)], settings.changed(max_tokens=1))
+    return filling, Request([Message("user", text)], settings)
 
 
-def _scenario(backend: Backend, scenario: Scenario, settings: Settings, warm: bool) -> Sample:
+def _scenario(backend: Backend, scenario: Scenario, settings: Settings, warm: bool, listener: Listener) -> Sample:
     sample, messages = Sample(), list[Message]()
     for index, turn in enumerate(scenario.turn):
         if turn.reset or not (index or warm):
             backend.reset()
             messages = []
         messages.append(Message("user", turn.text))
-        reply = record(backend, Recording(request=Request(list(messages), settings.changed(turn.sampling))))
-        messages.append(Message("assistant", reply.text))
+        reply = _reply(backend, Request(list(messages), settings.changed(turn.sampling)), listener)
+        messages.append(Message("assistant", reply.parts))
         sample.add(reply, forced=False)
         sample.expected += [turn.met_by(reply.text)] if turn.expect else []
     return sample

@@ -5,8 +5,8 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import MOST, SPECS, Settings
+from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.configs.schema import MOST
 from tokenglass.diagnostics.bench.scenario import Scenario
 
 MOST_CONFIGURATIONS = 1000
@@ -25,9 +25,8 @@ class Test:
     def name(self) -> str:
         if self.scenario:
             return self.scenario.name
-        return (f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}") + f" @ d{self.n_depth}" * bool(
-            self.n_depth
-        )
+        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return f"{name} @ d{self.n_depth}" if self.n_depth else name
 
 
 @dataclass
@@ -53,9 +52,7 @@ def configurations(base: Settings, flags: dict[str, Any]) -> list[Configuration]
     if (count := prod(map(len, choices.values()))) > MOST_CONFIGURATIONS:
         raise InputError(f"the sweep has {count} configurations, over the limit of {MOST_CONFIGURATIONS}")
     swept = [name for name, values in choices.items() if len(values) > 1]
-    return [
-        Configuration(base, dict(zip(choices, picked, strict=True)), swept) for picked in product(*choices.values())
-    ]
+    return [Configuration(base, dict(zip(choices, each, strict=True)), swept) for each in product(*choices.values())]
 
 
 def _counts(flag: str, text: str) -> list[int]:

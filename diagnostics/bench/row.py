@@ -57,9 +57,8 @@ class Row:
         self.taken += 1
         self.expected += sample.expected
         # A prompt that came from the cache has a first-token time, but no prefill speed.
-        cached = (
-            self.test.n_prompt and (sample.replies[0].cached_tokens or 0) > self.test.n_depth + self.test.n_prompt / 2
-        )
+        reused = sample.replies[0].cached_tokens or 0
+        cached = self.test.n_prompt and reused > self.test.n_depth + self.test.n_prompt / 2
         self.prefill += filter(None, [None if self.test.n_gen or cached else sample.rate(prefill=True)])
         self.decode += filter(None, [sample.rate(prefill=False)])
         replies = sample.replies

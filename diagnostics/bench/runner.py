@@ -3,20 +3,17 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import psutil
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.bench import measure
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
-from tokenglass.diagnostics.divergence import figure
-from tokenglass.engine import Backend, Engine, connect
-from tokenglass.engine.base import Listener, ignore
+from tokenglass.diagnostics.compare.divergence import figure
+from tokenglass.engine import Backend, EngineError, InputError, Listener, Settings, connect, ignore
 from tokenglass.engine.events import Event, Notice, Progress
-from tokenglass.engine.remote.endpoint import Endpoint
 
 _JOBS = "tokenglass.diagnostics.bench.jobs"
 SPELL = 30.0  # seconds: longer than a shared machine's slow spells, which no load figure shows
@@ -68,9 +65,7 @@ class Bench:
     def add_divergence(self) -> None:
         for row in (row for row in self.rows if row.error is None):
             self._listener(Progress("Comparing with the reference"))
-            same = [
-                other for other in self.rows if other.kl is not None and self._settings(other) == self._settings(row)
-            ]
+            same = [each for each in self.rows if each.kl is not None and self._settings(each) == self._settings(row)]
             row.kl = same[0].kl if same else None
             if not same:
                 self._guarded(row, self._divergence)
@@ -96,10 +91,7 @@ class Bench:
         if self._backend is None or new:
             self.close()
             self._backend, self._serving = connect(self._settings(row)), row.configuration
-        self._backend.settings = self._settings(row)
-        if isinstance(self._backend, Endpoint):
-            self._backend.logprobs = 0  # they cost the server time that a chat client would not ask for
-        loaded = self._backend.load(self._notices)
+        loaded = self._backend.load(self._notices, self._settings(row))
         for other in self.rows:
             if new and loaded.load_ms and other.configuration is row.configuration:
                 other.loads.append(loaded.load_ms)
@@ -107,22 +99,19 @@ class Bench:
 
     def _sample(self, row: Row) -> None:
         backend, new = self._open(row)
-        settings = backend.settings
+        take = partial(measure.take, backend, settings=self._settings(row), listener=self._listener)
         if self._warm_up and (not row.taken or self._warm):
-            row.check(measure.take(backend, row.test, settings, 0, warm=False, check=True))
+            row.check(take(row.test, number=0, warm=False, check=True))
         elif self._warm_up and new:  # enough to page the weights in
-            measure.take(backend, Test(n_gen=4), settings, 0, warm=False)
-        worker = backend.pid if isinstance(backend, Engine) else None
-        before, began = _others_time(worker), time.perf_counter()
-        row.add(measure.take(backend, row.test, settings, row.taken + 1, warm=self._warm))
-        if isinstance(backend, Engine):
-            row.others.append(max(0.0, _others_time(worker) - before) / (time.perf_counter() - began))
+            take(Test(n_gen=4), number=0, warm=False)
+        before, began = _others_time(backend.pid), time.perf_counter()
+        row.add(take(row.test, number=row.taken + 1, warm=self._warm))
+        if not backend.remote:
+            row.others.append(max(0.0, _others_time(backend.pid) - before) / (time.perf_counter() - began))
             row.memory = max(row.memory or 0, backend.call(f"{_JOBS}:peak_memory"))
 
     def _divergence(self, row: Row) -> None:
-        backend, _ = self._open(row)
-        assert isinstance(backend, Engine)
-        row.kl = figure(backend.call(f"{_JOBS}:divergence", backend.settings))
+        row.kl = figure(self._open(row)[0].call(f"{_JOBS}:divergence", self._settings(row)))
         if row.kl is None:
             row.check(measure.Sample(findings=["non_finite"], garbage=True))
 

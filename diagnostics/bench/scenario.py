@@ -7,10 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tokenglass.configs import loader
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import Settings, find
-from tokenglass.diagnostics.texts import PROSE
+from tokenglass.configs import InputError, Settings, loader
+from tokenglass.configs.schema import find
+from tokenglass.diagnostics.tokens.texts import PROSE
 
 _BUNDLED = Path(loader.__file__).parent / "scenarios"
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from tokenglass.diagnostics.detectors.circling import Circling
+from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.diagnostics.detectors.gibberish import Gibberish
 from tokenglass.diagnostics.detectors.marker_leak import MarkerLeak
 from tokenglass.diagnostics.detectors.missing_spaces import MissingSpaces
@@ -13,7 +14,6 @@ from tokenglass.diagnostics.detectors.repetition import Repetition
 from tokenglass.diagnostics.detectors.replacement_char import ReplacementChar
 from tokenglass.diagnostics.detectors.special_token_leak import SpecialTokenLeak
 from tokenglass.diagnostics.detectors.window import AHEAD, BEHIND, STEP, Detector, Window
-from tokenglass.diagnostics.findings import Finding, Kind
 
 MERGE_GAP = 300
 MAX_PER_KIND = 10

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenglass.diagnostics.findings import Kind
+from tokenglass.diagnostics.detectors.findings import Kind
 
 STEP = 64
 AHEAD = 96

@@ -8,10 +8,9 @@ from pathlib import PurePath
 from rich.table import Table
 from rich.text import Text
 
-from tokenglass.configs.display import one_line
-from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics import markdown as md
+from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.diagnostics.render import markdown as md
 
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 

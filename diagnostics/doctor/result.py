@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 
-GROUPS = (
-    *("file", "weights", "tokenizer", "detokenizer", "template"),
-    *("quality", "length", "state", "backend", "sampler", "embedding"),
-)
+FILE_GROUPS = ("file", "weights", "tokenizer", "detokenizer", "template", "quality")
+GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding")
 
 
 @dataclass
@@ -20,6 +18,15 @@ class Result:
     advice: str = ""
     id: str = ""  # group.name; the runner fills this in, and the time
     seconds: float = 0.0
+
+    @property
+    def broken(self) -> bool:
+        """It could not finish, which proves nothing about its subject."""
+        return self.status == "skip" and "error" in self.evidence
+
+
+class Inconclusive(InputError):
+    """The check is skipped, for this reason."""
 
 
 def selected(ids: Iterable[str], only: Sequence[str]) -> list[str]:

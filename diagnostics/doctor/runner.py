@@ -1,19 +1,15 @@
-"""Running the checks, so that one that crashes the worker fails alone."""
+"""Running the checks of a local model or an endpoint, so that one that breaks takes no other with it."""
 
 import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics.doctor.result import Result, selected
-from tokenglass.engine import Backend, Engine
-from tokenglass.engine.base import Listener, ignore
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result, selected
+from tokenglass.diagnostics.doctor.suite import Suite
+from tokenglass.engine.backend import Backend, Listener, ignore
+from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted
 from tokenglass.engine.events import Event, Progress
-
-_JOBS = "tokenglass.diagnostics.doctor.checks"
-_GENERATION = ("template", "quality", "length", "state", "backend", "sampler")
-_USER_SETTINGS = ("length", "state", "backend", "sampler")
 
 
 def examine(
@@ -26,57 +22,56 @@ def examine(
     tokenizer: str | None = None,
     reference: str | None = None,
 ) -> Iterator[Result]:
-    """Each check's result as it finishes. An endpoint gets the black-box checks instead."""
-    if not isinstance(backend, Engine):
-        from tokenglass.diagnostics.blackbox import runner as blackbox
-        from tokenglass.engine.remote.endpoint import Endpoint
+    """Each check's result as it finishes. One that could not finish, through no fault of its subject, is `broken`."""
+    if backend.remote:
+        from tokenglass.diagnostics.doctor.endpoint.checks import opened
+    else:
+        from tokenglass.diagnostics.doctor.local.suite import opened
 
-        assert isinstance(backend, Endpoint)
-        yield from blackbox.examine(backend, settings, only, quick, reference, listener)
-        return
-    names = selected(backend.call(f"{_JOBS}:begin", settings, listener=listener), only)
+    given = reference if backend.remote else tokenizer
+    with backend.cancellable() as cancellation, opened(backend, settings, quick, given, listener) as suite:
+        names = selected(suite.names, only)
 
-    @cache
-    def run(name: str) -> Result:
-        label = f"{name} ({names.index(name) + 1} of {len(names)})" if name in names else name
+        @cache
+        def run(name: str) -> Result:
+            cancellation.check()
+            done, began = names.index(name) if name in names else 0, time.perf_counter()
 
-        def report(event: Event) -> None:
-            if isinstance(event, Progress) and event.label != "Loading the model":
-                listener(Progress(f"{label}: {event.label}", event.done, event.total))
+            def report(event: Event) -> None:
+                if isinstance(event, Progress) and event.label != "Loading the model":
+                    listener(Progress(f"{name} ({done + 1} of {len(names)}): {event.label}", event.done, event.total))
 
-        listener(Progress(label))
-        began = time.perf_counter()
-        try:
-            result: Result = backend.call(f"{_JOBS}:run", name, settings, quick, tokenizer, listener=report)
-        except (EngineError, InputError) as error:
-            if isinstance(error, InputError) and name in ("backend.loads", "tokenizer.agreement"):
-                raise  # the user's own flags are at fault
-            advice = "The check could not finish. If the engine died, try --device none and -fa off."
-            result = Result("fail", str(error), {"error": str(error)}, advice)
-        result.id, result.seconds = name, round(time.perf_counter() - began, 2)
-        return result
+            listener(Progress(name, done, len(names)))
+            result = _attempt(suite, name, report)
+            result.id, result.seconds = name, round(time.perf_counter() - began, 3)
+            return result
 
-    def blocker(name: str) -> Result | None:
-        """The failed check without which this one cannot run."""
-        group = name.split(".")[0]
-        needs = ["file.structure", *(["file.loads"] if group not in ("file", "weights") else [])]
-        if group in _USER_SETTINGS:
-            needs.append("backend.loads")
-        for needed in needs:
-            if needed == "backend.loads" and not run("file.loads").evidence["generates"]:
-                break
-            if needed != name and run(needed).status == "fail":
-                return run(needed)
-        return None
+        reported = set(names)
+        for name in names:
+            if not (needed := suite.blocker(name, run)):
+                yield run(name)
+            elif isinstance(needed, str):
+                yield Result("skip", needed, id=name)
+            else:
+                if needed.id not in reported:  # --only must not hide why nothing ran
+                    reported.add(needed.id)
+                    yield needed
+                what = "could not finish" if needed.broken else "failed"
+                yield Result("skip", f"It cannot run, because {needed.id} {what}.", id=name)
 
-    reported = set(names)
-    for name in names:
-        if failed := blocker(name):
-            if failed.id not in reported:  # --only must not hide why nothing ran
-                reported.add(failed.id)
-                yield failed
-            yield Result("skip", f"It cannot run, because {failed.id} failed.", id=name)
-        elif name.startswith(_GENERATION) and not run("file.loads").evidence["generates"]:
-            yield Result("skip", "The model is an encoder: it generates no text.", id=name)
-        else:
-            yield run(name)
+
+def _attempt(suite: Suite, name: str, listener: Listener) -> Result:
+    try:
+        return suite.run(name, listener)
+    except Inconclusive as reason:
+        return Result("skip", str(reason))
+    except ContextFull as error:
+        return Result("skip", f"The context is too small for this check: {error}.", advice="Raise -c.")
+    except Interrupted:
+        raise
+    except (EngineError, InputError) as error:
+        if not isinstance(error, InternalError) and (verdict := suite.verdict(name, error)):
+            return verdict
+        return Result("skip", f"{error}.", {"error": str(error)})
+    except Exception as error:
+        return Result("skip", f"{(bug := InternalError.of(error))}.", {"error": str(bug)})

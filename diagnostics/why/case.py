@@ -2,20 +2,21 @@
 
 from typing import Any
 
-from tokenglass.configs.errors import InputError
-from tokenglass.diagnostics.divergence import REFERENCE, Run
+from tokenglass.diagnostics.compare.divergence import REFERENCE, Run
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.replay import recorded_settings
-from tokenglass.diagnostics.traces import CUT_SHORT
+from tokenglass.diagnostics.traces.replay import recorded_settings
+from tokenglass.diagnostics.traces.store import CUT_SHORT
 from tokenglass.diagnostics.why.explanation import Explanation
-from tokenglass.engine import Engine, Request
-from tokenglass.engine.base import Listener
+from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request
 from tokenglass.engine.events import Done, Event, Progress, Step
-from tokenglass.engine.process import Interrupted
 
 
 class Case:
-    def __init__(self, engine: Engine, recording: Recording, listener: Listener, model: str | None) -> None:
+    def __init__(self, engine: Backend, recording: Recording, listener: Listener, model: str | None) -> None:
+        if recording.internal:
+            raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
+        if not recording.remote and not all(token.top for token in recording.tokens):
+            raise InputError("that reply's probabilities were not recorded, so there is nothing to compare")
         self.settings = recorded_settings(engine, recording, model, same_file=True)
         assert recording.prompt and recording.prompt.ids and recording.loaded
         self.engine, self.recording, self._listener = engine, recording, listener
@@ -41,7 +42,7 @@ class Case:
             self._listener(Progress(self._doing, event.done, event.total))
 
     def call(self, job: str, *arguments: Any) -> Any:
-        return self.engine.call(f"tokenglass.diagnostics.{job}", *arguments, listener=self.listen)
+        return self.engine.call(f"tokenglass.diagnostics.compare.{job}", *arguments, listener=self.listen)
 
     def note(self, step: str) -> None:
         self.explanation.steps.append(step)
@@ -56,9 +57,8 @@ class Case:
 
     def regenerate(self, run: Run) -> None:
         """A crash takes the last events with it, so it is met again by sampling on with the same seed."""
-        request = Request(
-            [], run.settings.changed(max_tokens=len(self.recording.tokens) + 64), prompt_ids=self.prompt_ids
-        )
+        settings = run.settings.changed(max_tokens=len(self.recording.tokens) + 64)
+        request = Request([], settings, prompt_ids=self.prompt_ids)
         for event in self.engine.generate(request, run.history, self.prompt.cached if run.history else 0):
             self.listen(event)
             if isinstance(event, Done) and event.finish_reason == "cancelled":

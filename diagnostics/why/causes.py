@@ -3,20 +3,18 @@
 from itertools import takewhile
 from typing import Any
 
-from tokenglass.configs.schema import SPECS
+from tokenglass.configs import SPECS
+from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.divergence import expected_loss
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.case import Case
-from tokenglass.engine import Request
+from tokenglass.engine import EngineError, Request
 
 _FILE_CHECKS = ("file.metadata", "weights", "tokenizer.round_trip", "detokenizer", "template", "quality")
-_KNOBS = (
-    *("temperature", "ignore_eos", "repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier"),
-    *("top_k", "top_p", "min_p"),
-)
+_PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier")
+_KNOBS = ("temperature", "ignore_eos", *_PENALTIES, "top_k", "top_p", "min_p")
 _SURPRISE = 2.0  # nats per token by which the draws may be less likely than the model's own would be
 _LEAD, _LONGEST_TRIAL = 100, 500  # tokens that are sampled again before the fault, and in all
 
@@ -37,6 +35,8 @@ def model_file(case: Case) -> bool:
     found = case.explanation
     results = list(examine(case.engine, case.reference, _FILE_CHECKS, True, case.listen))
     for result in results:
+        if result.broken:
+            raise EngineError(f"there is no verdict, because {result.id} could not finish: {result.evidence['error']}")
         if "error" in result.evidence:
             case.note(f"{result.id} could not finish, which proves nothing about the file: {result.summary}")
         elif result.status == "fail":
@@ -74,7 +74,7 @@ def prompt(case: Case) -> bool:
         if shared := [finding for finding in scan_text(message.content) if finding.kind in kinds]:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
-    header = case.engine.call("tokenglass.engine.jobs:header", settings)
+    header = case.engine.call("tokenglass.engine.worker.jobs:header", settings)
     if len(case.tokens) > header.get("context_length", len(case.tokens)):
         summary = f"The conversation runs past the {header.get('context_length')} tokens that the model was trained on."
         return found.conclude("prompt", summary, "Lower -c, so that old turns leave the context.", "context")
@@ -97,9 +97,8 @@ def sampling(case: Case) -> bool:
         return sum(_again(case, f"{label}, seed {seed}", {**values, "seed": seed}) for seed in seeds)
 
     if (control := clean("the same settings", {})) == len(seeds):
-        return found.conclude(
-            "sampling", f"An unlucky draw gave the {seen}: other seeds are clean.", "Regenerate.", "seed"
-        )
+        summary = f"An unlucky draw gave the {seen}: other seeds are clean."
+        return found.conclude("sampling", summary, "Regenerate.", "seed")
     unusual = {name: SPECS[name].default for name in _KNOBS if getattr(settings, name) != SPECS[name].default}
     trials = [(name, _flag(name, value), {name: value}) for name, value in unusual.items()]
     if len(unusual) > 1:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenglass.configs.errors import EngineError
-from tokenglass.diagnostics.divergence import CPU_ONLY, Divergence, Limits, Run, expected_loss, figure
+from tokenglass.diagnostics.compare.divergence import CPU_ONLY, Divergence, Limits, Run, expected_loss, figure
+from tokenglass.diagnostics.compare.reference import Scores
 from tokenglass.diagnostics.why.case import Case
-from tokenglass.engine.machine import usable_cores
+from tokenglass.engine import Crashed
+from tokenglass.engine.system.machine import usable_cores
 
 _AFTER = 12  # tokens past the first divergence that each trial replays
 
@@ -27,7 +28,7 @@ _AS_RECORDED = _Change("", "", {})
 class Runtime:
     def __init__(self, case: Case) -> None:
         self.case, self.found = case, case.explanation
-        self.reference: dict[int, Any] = {}
+        self.reference = Scores("", {})
         self.size, self.last = 32, case.last
         self.limits = Limits(0, 0, 0)
 
@@ -38,42 +39,45 @@ class Runtime:
         if loss := expected_loss(case.settings):
             self.limits = Limits(max(floor.mean, loss), max(floor.token, 6 * loss), floor.noise)
         divergence = self._recorded()
-        if case.recording.faults and not self.limits.exceeded(divergence):
+        if divergence and case.recording.faults and not self.limits.exceeded(divergence):
             divergence = self._recorded(strict=True)
-        found.kl_by_token = [figure(kl) for kl in divergence.kl.values()]
+        found.kl_by_token = [figure(kl) for kl in divergence.kl.values()] if divergence else []
         found.kl_limit = figure(self.limits.token)
-        found.evidence |= divergence.evidence() | self.limits.evidence()
+        found.evidence |= (divergence.evidence() if divergence else {"positions": 0}) | self.limits.evidence()
         stale = next((f for f in case.recording.faults if f.kind == "stale_input"), None)
-        if any(math.isnan(top.logprobs[0]) for top in self.reference.values()):
+        if any(math.isnan(top.logprobs[0]) for top in self.reference.tops.values()):
             case.note("The reference's own logits are not finite.")
             return False
         how = "token by token" if self.size == 1 else "in small batches"
-        if self.limits.exceeded(divergence):
-            case.note(f"The recorded probabilities differ from the CPU reference, run {how}: {divergence}.")
+        if divergence and self.limits.exceeded(divergence):
+            case.note(f"The recorded probabilities differ from {divergence.reference}, run {how}: {divergence}.")
         elif stale:
             case.note(stale.message)
-        elif not case.crashed:
+        elif divergence and not case.crashed:
             note = " That much is the expected loss of a quantised cache." if floor.exceeded(divergence) else ""
-            case.note(f"The recorded probabilities agree with the CPU reference, run {how}: {divergence}.{note}")
+            case.note(f"The recorded probabilities agree with {divergence.reference}, run {how}: {divergence}.{note}")
             return False
-        if (position := self.limits.first(divergence)) is not None:
+        if divergence and (position := self.limits.first(divergence)) is not None:
             found.first_token, found.first_position = position - case.first, position
             self.last = min(case.last, position + _AFTER)
-            self.reference = {at: top for at, top in self.reference.items() if at <= self.last}
+            tops = {at: top for at, top in self.reference.tops.items() if at <= self.last}
+            self.reference = self.reference._replace(tops=tops)
         return self._blame(stale is not None)
 
-    def _recorded(self, *, strict: bool = False) -> Divergence:
+    def _recorded(self, *, strict: bool = False) -> Divergence | None:
         """`strict` is slow, but shares no fault of batched prefill or of the thread count with the recording."""
         case = self.case
         if strict:
             threads = case.loaded.threads or 1
             self.size, case.reference = 1, case.reference.changed(threads=threads - 1 or min(2, usable_cores()))
         case.doing("Running the CPU reference")
-        self.reference = case.call("trials:reference", Run(case.reference, [], case.plainly(self.last, self.size)))
-        divergence: Divergence = case.call("trials:recorded", case.recording.tokens, case.first, self.reference)
-        if case.recording.done and case.recording.done.non_finite:
-            divergence.kl[case.last], divergence.same_top[case.last] = math.inf, False
-        return divergence
+        run, done = Run(case.reference, [], case.plainly(self.last, self.size)), case.recording.done
+        self.reference = case.call("trials:reference", run, case.tokens[: self.last + 1])
+        broke_at = case.last if done and done.non_finite else None
+        if not case.recording.tokens and broke_at is None:  # it crashed before its first token
+            return None
+        found: Divergence = case.call("trials:recorded", case.recording.tokens, case.first, self.reference, broke_at)
+        return found
 
     def _run(self, change: _Change) -> Run:
         case, settings = self.case, self.case.settings.changed(change.values)
@@ -85,12 +89,12 @@ class Runtime:
         self.case.doing(f"Replaying with {change.flag or 'the recorded settings'}")
         run = self._run(change)
         # Outside the try: a lost server or a full device says nothing about how the reply was computed.
-        self.case.engine.call("tokenglass.engine.jobs:load_model", run.settings)
+        self.case.engine.call("tokenglass.engine.worker.jobs:load_model", run.settings)
         try:
             if self.case.crashed:
                 self.case.regenerate(run)
             return self.limits.exceeded(self.case.call("trials:trial", run, self.reference))
-        except EngineError as error:
+        except Crashed as error:
             self.case.note(f"With {change.flag or 'the recorded settings'}, {error}.")
             return True
 
@@ -135,9 +139,8 @@ class Runtime:
             cures = self._cures()
         # A new context also prefills in other shapes, so it is blamed last unless the input was seen to be stale.
         cures.sort(key=lambda cure: not (stale and cure.setting == "reuse_context"))
-        what = (
-            f"failed ({case.recording.error})" if case.crashed else f"computed this reply wrongly{self._where(cures)}"
-        )
+        error = case.recording.error
+        what = f"failed ({error})" if case.crashed else f"computed this reply wrongly{self._where(cures)}"
         if not cures:
             found.flag = f"--device none -fa off -ctk f16 -ctv f16 -ub {self.size} --draft off --no-reuse-context"
             summary = f"The runtime {what}. No single setting avoids it."
@@ -183,7 +186,7 @@ class Runtime:
         try:
             bad, cured = self._run(_AS_RECORDED), self._run(cures[0]) if cures else None
             parting = case.call("trials:parting", good, bad, cured, case.tokens[: self.last + 1])
-        except EngineError:
+        except Crashed:
             return words
         found.error_by_layer, found.first_layer = parting.by_layer, parting.layer
         if parting.layer is None:

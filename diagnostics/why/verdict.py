@@ -1,21 +1,17 @@
 """The order in which causes are ruled out."""
 
-from tokenglass.configs.errors import InputError
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import causes
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.diagnostics.why.runtime import Runtime
-from tokenglass.engine import Backend, Engine
-from tokenglass.engine.base import Listener, ignore
+from tokenglass.engine import Backend, Listener, ignore
 
 
 def explain(
     engine: Backend, recording: Recording, listener: Listener = ignore, model: str | None = None
 ) -> Explanation:
     """`model` is where the recorded model is now, if it has moved."""
-    if not isinstance(engine, Engine):
-        raise InputError("`why` needs a local model; for an endpoint, use `doctor --url` with --reference")
     case = Case(engine, recording, listener, model)
     found, seen = case.explanation, causes.symptom(recording)
     case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")

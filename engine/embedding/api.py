@@ -5,12 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.base import Listener, ignore
+from tokenglass.configs import EngineError, InputError, Settings
+from tokenglass.engine.backend import Listener, ignore
 from tokenglass.engine.embedding.results import Combine, Options, Pooling, Report, Vectors
-from tokenglass.engine.local import Engine
-from tokenglass.engine.models.stores import EMBEDDER
+from tokenglass.engine.local.engine import Engine
+from tokenglass.engine.models.sources.stores import EMBEDDER
 
 
 class Embedder:

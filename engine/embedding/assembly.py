@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 from tokenglass.engine.embedding.chunker import Encode, Piece, split
 from tokenglass.engine.embedding.results import Chunk, Document, Layout, Options, Pass, Report, Vectors
 

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 
 Encode = Callable[[str], Sequence[int]]
 

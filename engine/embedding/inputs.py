@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import MIB, read_text
+from tokenglass.configs import MIB, InputError, read_text
 
 FILE_LIMIT = 256 * MIB
 

@@ -3,39 +3,41 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tokenglass.configs.schema import Settings
-from tokenglass.engine import offload
+from tokenglass.configs import Settings
 from tokenglass.engine.embedding.assembly import Assembly, packed
 from tokenglass.engine.embedding.results import Options, Pooling, Report, Vectors
 from tokenglass.engine.embedding.sizing import derive, special_tokens
 from tokenglass.engine.events import Notice
-from tokenglass.engine.host import Host
 from tokenglass.engine.native.embedder import EmbeddingContext
+from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.lab import Lab
+from tokenglass.engine.worker.model import Model
 
 
-def open_context(host: Host, settings: Settings, pooling: Pooling | None = None) -> EmbeddingContext:
-    """The context for these settings. It is kept until another job replaces it."""
-    key, context = host.memo.get(__name__, (None, None))
-    if key != (settings, pooling) or not context.pointer:
-        model = host.model(settings)
-        layout, notes = derive(model, settings, pooling)
-        context = host.open(settings, lambda model: EmbeddingContext(model, settings, layout, host.cancelled))
-        host.memo[__name__] = (settings, pooling), context
+class _Embedding(EmbeddingContext):
+    def __init__(self, lab: Lab, model: Model, settings: Settings, pooling: Pooling | None) -> None:
+        self.model, (layout, notes) = model, derive(model, settings, pooling)
+        assert layout.batch and layout.sequences and layout.pooling
+        super().__init__(model, settings, layout.batch, layout.sequences, layout.pooling, lab.cancelled)
+        self.layout = layout
         for note in filter(None, [offload.obtained(model, settings).note, *notes]):
-            host.emit(Notice(note))
-    assert isinstance(context, EmbeddingContext)
-    return context
+            lab.emit(Notice(note))
 
 
-def embed(host: Host, settings: Settings, options: Options, texts: Sequence[str], keep: bool = False) -> Report:
-    context = open_context(host, settings, options.pooling)
+def open_context(lab: Lab, settings: Settings, pooling: Pooling | None = None) -> _Embedding:
+    """The context for these settings. It is kept until another job replaces it."""
+    return lab.kept((settings, pooling), settings, lambda model: _Embedding(lab, model, settings, pooling))
+
+
+def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], keep: bool = False) -> Report:
+    context = open_context(lab, settings, options.pooling)
     layout, (before, after) = context.layout, special_tokens(context.model)
     assert layout.pack and layout.sequences and layout.special is not None
 
     def run(sequences: list[list[int]]) -> tuple[Vectors, int]:
         return context.embed(sequences), sum(map(len, sequences))
 
-    assembly = Assembly(texts, layout, options, keep, host.progress)
+    assembly = Assembly(texts, layout, options, keep, lab.progress)
     pieces = assembly.pieces(context.model.vocab.encode, layout.window - layout.special)
     for batch in packed(pieces, layout.pack, layout.sequences, layout.special):
         assembly.add(batch, partial(run, [[*before, *piece.ids, *after] for _, piece in batch]))

@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.base import Listener
+from tokenglass.configs import EngineError, InputError, Settings
+from tokenglass.engine.backend import Listener
 from tokenglass.engine.embedding.assembly import Assembly, Placed, packed
 from tokenglass.engine.embedding.chunker import Encode, split
 from tokenglass.engine.embedding.results import Layout, Options, Report, Vectors

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 
 Vectors = NDArray[np.float32]
 Pooling = Literal["mean", "cls", "last"]

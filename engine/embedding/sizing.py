@@ -1,10 +1,9 @@
 """Deriving the chunk length, batch, micro-batch and pooling from a model and the settings."""
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import InputError, Settings
 from tokenglass.engine.embedding.results import Layout, Pooling
 from tokenglass.engine.native.embedder import is_encoder_decoder
-from tokenglass.engine.native.model import Model
+from tokenglass.engine.worker.model import Model
 
 LONGEST_DEFAULT = 2048  # a chunk is one micro-batch, whose attention grows with the square of its length
 # Attention spans the whole micro-batch, so on a CPU packing more than this costs more than the calls it saves.
@@ -71,17 +70,8 @@ def derive(model: Model, settings: Settings, pooling: Pooling | None) -> tuple[L
         why = "a batch is pooled in one micro-batch" if pack == most else "more would only cost memory"
         notes.append(f"The batch and micro-batch are both {pack}: {why}.")
     sequences = 1 if model.recurrent else min(MOST_SEQUENCES, max(1, pack // (special + 2)))  # each has its own state
-    layout = Layout(
-        model=name,
-        window=window,
-        special=special,
-        pooling=_pooling(model, pooling),
-        causal=model.generates,
-        batch=max(window, pack),
-        pack=pack,
-        sequences=sequences,
-        fingerprint=model.header.fingerprint,
-    )
+    how = _pooling(model, pooling), model.generates
+    layout = Layout(name, window, special, *how, max(window, pack), pack, sequences, model.header.fingerprint)
     return layout, notes
 
 

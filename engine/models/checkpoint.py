@@ -1,26 +1,37 @@
 """A Hugging Face checkpoint folder: which of its files matter, and its JSON."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import MIB, read_text
+from tokenglass.configs import MIB, InputError, read_text
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 POOLING = "1_Pooling/config.json"
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "modules.json",
-    "sentence_bert_config.json",
-    POOLING,
-    SHARD_INDEX,
-)
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_SENTENCE = ("modules.json", "sentence_bert_config.json", POOLING)
+SMALL_FILES = ("config.json", "generation_config.json", *_TOKENIZER, *_SENTENCE, SHARD_INDEX)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint folder, and the repository that it is a snapshot of, if any."""
+
+    folder: Path
+    repo: str | None = None
+
+    def __str__(self) -> str:
+        return self.repo or str(self.folder)
+
+    @property
+    def name(self) -> str:
+        return Path(str(self)).name
+
+    @property
+    def default_quant(self) -> str:
+        return "F16" if is_encoder(self.folder) else "Q8_0"
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

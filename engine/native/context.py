@@ -2,28 +2,25 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.events import Memory, Step
-from tokenglass.engine.machine import usable_cores
-from tokenglass.engine.native.graph import Floats, Tap, floats_at
+from tokenglass.configs import Settings
+from tokenglass.engine.errors import Crashed, InternalError, OutOfMemory
+from tokenglass.engine.events import Memory
+from tokenglass.engine.native.graph import Floats, Reader, Tap, floats_at
 from tokenglass.engine.native.lib import INT, POINTER, captured, ggml, llama, type_id
-from tokenglass.engine.native.model import Model, buffers, failure
+from tokenglass.engine.native.model import Weights, buffers, failure
+from tokenglass.engine.system.machine import usable_cores
 
 MOST_OUTPUTS = 32  # rows of logits per call, so that memory never grows with context x vocabulary
 DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512
 _FLASH = {"auto": -1, "off": 0, "on": 1}
+_FAILURES = {-1: (InternalError, "invalid batch"), -2: (OutOfMemory, "out of memory"), 1: (Crashed, "cache full")}
 _logits_address = ggml("llama_get_logits_ith", POINTER, POINTER, INT)
 
 
-class Cancelled(Exception):
-    """The user stopped the work."""
-
-
-def parameters(model: Model, settings: Settings) -> Any:
+def parameters(model: Weights, settings: Settings) -> Any:
     """llama_context_params for these settings."""
     params = llama.llama_context_default_params()
     trained = model.trained_context or DEFAULT_CONTEXT
@@ -40,13 +37,7 @@ def parameters(model: Model, settings: Settings) -> Any:
 
 
 class Context:
-    """`tokens` is what the cache holds, and `journal` the calls that brought it to its state."""
-
-    def __init__(
-        self, model: Model, settings: Settings, *, tap: bool = False, cancelled: Callable[[], bool] = lambda: False
-    ) -> None:
-        if not model.generates:
-            raise InputError(f"{model.header.name} is not a model that continues text; try `tokenglass embed`")
+    def __init__(self, model: Weights, settings: Settings, *, tap: bool = False) -> None:
         params = parameters(model, settings)
         params.n_outputs_max = min(MOST_OUTPUTS, params.n_batch)
         self.tap = Tap() if tap else None
@@ -57,7 +48,7 @@ class Context:
         if not self.pointer:
             raise failure("create a context with these settings", self.log)
 
-        self.model, self.cancelled = model, cancelled
+        self.model = model
         self.size: int = llama.llama_n_ctx(self.pointer)
         self.batch: int = llama.llama_n_batch(self.pointer)
         self.ubatch: int = llama.llama_n_ubatch(self.pointer)
@@ -65,12 +56,7 @@ class Context:
         self.most_outputs = min(MOST_OUTPUTS, self.batch)
         refused = any(re.search(r"flash.att.*(disabled|forcing off)", line.text, re.IGNORECASE) for line in self.log)
         self.flash_attn = settings.flash_attn != "off" and not refused
-        self.tokens: list[int] = []
-        self.journal: list[Step] = []
         self._cache = llama.llama_get_memory(self.pointer)
-        self._abort = llama.ggml_abort_callback(lambda _: self.cancelled())
-        self._never = llama.ggml_abort_callback()
-
         self._batch = llama.llama_batch_init(self.batch, 0, 1)
         self._ids, self._positions, self._wanted = self._batch.token, self._batch.pos, self._batch.logits
         for index in range(self.batch):
@@ -79,12 +65,25 @@ class Context:
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self.pointer)
-        self.pointer = None
+        del self.pointer, self._cache, self._ids  # a later use raises, where llama.cpp would crash
 
-    @property
     def used(self) -> int:
         """Positions in the cache, as llama.cpp reports them."""
         return int(llama.llama_memory_seq_pos_max(self._cache, 0)) + 1
+
+    def oldest(self) -> int:
+        return int(llama.llama_memory_seq_pos_min(self._cache, 0))
+
+    def remove_from(self, position: int) -> bool:
+        return bool(llama.llama_memory_seq_rm(self._cache, 0, position, -1))
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._cache, True)
+
+    def subscribe(self, nodes: Iterable[str], read: Reader) -> None:
+        """From now on, `read` gets the name and rows of each of these graph nodes."""
+        assert self.tap
+        self.tap.subscribe(nodes, read)
 
     def memory(self) -> list[Memory]:
         """What llama.cpp allocated on each device."""
@@ -94,77 +93,33 @@ class Context:
             setattr(found[device], part, getattr(found[device], part) + count)
         return list(found.values())
 
-    def decode(self, tokens: Sequence[int], outputs: int = 1) -> None:
-        """Append at most `batch` tokens in one call, keeping logits for the last `outputs` of them."""
-        if self.cancelled():
-            raise Cancelled
-        start, count = len(self.tokens), len(tokens)
+    def decode(self, tokens: Sequence[int], start: int, outputs: int, cancelled: Callable[[], bool]) -> bool:
+        """One call from position `start`, with logits for the last `outputs` tokens. False if it was cancelled."""
+        count = self._batch.n_tokens = len(tokens)
         assert count <= self.batch
         for index, token in enumerate(tokens):
-            self._ids[index], self._positions[index], self._wanted[index] = (
-                token,
-                start + index,
-                index >= count - outputs,
-            )
-        self._batch.n_tokens = count
+            self._ids[index], self._positions[index] = token, start + index
+            self._wanted[index] = index >= count - outputs
         if count > MOST_OUTPUTS:  # short calls end soon by themselves, and are spared a Python call per node
-            llama.llama_set_abort_callback(self.pointer, self._abort, None)
+            abort = llama.ggml_abort_callback(lambda _: cancelled())  # the name keeps it alive
+            llama.llama_set_abort_callback(self.pointer, abort, None)
         status = llama.llama_decode(self.pointer, self._batch)
         if count > MOST_OUTPUTS:
-            llama.llama_set_abort_callback(self.pointer, self._never, None)
-        self.tokens += tokens
-        self.journal.append(Step(start, list(tokens), outputs))
-        if status == 2:  # whole micro-batches stay in the cache, but a recurrent state may be half written
-            kept = 0 if self.model.recurrent else min(self.used, start + count)
-            self.journal[-1:] = [Step(start, self.tokens[start:kept], 0)] if kept > start else []
-            self.rewind(kept)
-            raise Cancelled
-        if status:
-            self.reset()
-            cause = {1: "no room in the cache", -1: "invalid batch", -2: "out of memory"}.get(status, "compute failed")
-            raise EngineError(f"llama_decode returned {status} ({cause}) for {count} tokens at position {start}")
-
-    def prefill(self, tokens: Sequence[int], outputs: int = 1, step: int | None = None) -> None:
-        """Append any number of tokens, `step` (by default a batch) at a time."""
-        step = min(step or self.batch, self.batch)
-        for at in range(0, len(tokens), step):
-            part = tokens[at : at + step]
-            self.decode(part, min(outputs, len(part)) if at + step >= len(tokens) else 0)
+            llama.llama_set_abort_callback(self.pointer, llama.ggml_abort_callback(), None)
+        if self.tap and (error := self.tap.error):
+            self.tap.error = None
+            raise error
+        if status not in (0, 2):
+            kind, cause = _FAILURES.get(status, (Crashed, "compute failed"))
+            raise kind(f"llama_decode returned {status} ({cause}) for {count} tokens at position {start}")
+        return not status
 
     def logits(self, index: int = -1) -> Floats:
         """The logits after token `index` of the last call: a view that the next call overwrites."""
         address = _logits_address(self.pointer, index)
         if not address:
-            raise EngineError("llama.cpp returned no logits")
+            raise InternalError(f"logits were read for token {index} of a call that gave it none")
         return floats_at(address, self.model.vocab.size)
-
-    def rewind(self, length: int) -> bool:
-        """Keep the first `length` tokens. If the cache cannot do that, empty it and return False."""
-        if length >= len(self.tokens):
-            return True
-        oldest = llama.llama_memory_seq_pos_min(self._cache, 0)
-        slid_past = self.model.window and oldest > max(0, length - self.model.window)
-        if length and not slid_past and llama.llama_memory_seq_rm(self._cache, 0, length, -1):
-            del self.tokens[length:]
-            return True
-        self.reset()
-        return length == 0
-
-    def reset(self) -> None:
-        llama.llama_memory_clear(self._cache, True)
-        self.tokens.clear()
-
-    def replay(self, steps: Sequence[Step]) -> None:
-        """Repeat another context's calls. Batch shapes change rounding, so this is how a state is rebuilt exactly."""
-        for start, tokens, outputs in steps:
-            self.seek(start)
-            self.prefill(tokens, min(outputs, self.most_outputs))
-
-    def seek(self, length: int) -> None:
-        """Hold exactly the first `length` tokens, by prefilling them again if need be."""
-        kept = self.tokens[:length]
-        if not self.rewind(length):
-            self.prefill(kept, 0)
 
     def copy_inputs(self) -> None:
         """Have llama.cpp copy out the first layer's input. It aborts on an architecture that does not offer this."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.builds import reinstall_command
+from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine.native.lib import INT, POINTER, SIZE, TEXT, captured, ggml, llama, reason
+from tokenglass.engine.system.builds import reinstall_command
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "integrated gpu", 3: "accelerator"}
 _CONNECT_SECONDS = 5

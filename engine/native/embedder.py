@@ -7,46 +7,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.configs.errors import EngineError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.embedding.results import Layout
-from tokenglass.engine.native.context import Cancelled, parameters
+from tokenglass.configs import Settings
+from tokenglass.engine.errors import Crashed, Interrupted
+from tokenglass.engine.native.context import parameters
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.lib import captured, llama
-from tokenglass.engine.native.model import Model, failure
+from tokenglass.engine.native.model import Weights, failure
 
 _INTERRUPTIBLE = 512  # tokens; shorter calls end soon by themselves, and are spared a Python call per node
 
 
-def is_encoder_decoder(model: Model) -> bool:
+def is_encoder_decoder(model: Weights) -> bool:
     return bool(llama.llama_model_has_encoder(model.pointer) and llama.llama_model_has_decoder(model.pointer))
 
 
 class EmbeddingContext:
     """llama.cpp pools within a micro-batch, even for a causal model, so each call here is exactly one."""
 
-    def __init__(self, model: Model, settings: Settings, layout: Layout, cancelled: Callable[[], bool]) -> None:
-        assert layout.batch and layout.sequences and layout.pooling
+    def __init__(
+        self,
+        model: Weights,
+        settings: Settings,
+        batch: int,
+        sequences: int,
+        pooling: str,
+        cancelled: Callable[[], bool],
+    ) -> None:
         params = parameters(model, settings)
-        params.n_ctx = params.n_batch = params.n_ubatch = layout.batch
-        params.n_seq_max = layout.sequences
+        params.n_ctx = params.n_batch = params.n_ubatch = batch
+        params.n_seq_max = sequences
         params.embeddings = params.kv_unified = params.swa_full = True
         # With any pooling but none, llama.cpp neither computes nor allocates logits.
-        params.pooling_type = getattr(llama, f"LLAMA_POOLING_TYPE_{layout.pooling.upper()}")
+        params.pooling_type = getattr(llama, f"LLAMA_POOLING_TYPE_{pooling.upper()}")
         with captured() as log:
             self.pointer = llama.llama_init_from_model(model.pointer, params)
         if not self.pointer:
             raise failure("create an embedding context with these settings", log)
 
-        self.model, self.layout = model, layout
         self.width: int = llama.llama_model_n_embd_out(model.pointer)
         self._run = llama.llama_encode if llama.llama_model_has_encoder(model.pointer) else llama.llama_decode
         self._cache = llama.llama_get_memory(self.pointer)
         self._abort, self._never = llama.ggml_abort_callback(lambda _: cancelled()), llama.ggml_abort_callback()
-        self._ids, self._positions, self._owners = np.zeros((3, layout.batch), np.int32)
-        self._wanted, self._counts = np.ones(layout.batch, np.int8), np.ones(layout.batch, np.int32)
+        self._ids, self._positions, self._owners = np.zeros((3, batch), np.int32)
+        self._wanted, self._counts = np.ones(batch, np.int8), np.ones(batch, np.int32)
         # Each token has a list of the sequences that it belongs to: here, the address of its one owner.
-        self._lists = np.arange(layout.batch, dtype=np.uintp) * self._owners.itemsize + self._owners.ctypes.data
+        self._lists = np.arange(batch, dtype=np.uintp) * self._owners.itemsize + self._owners.ctypes.data
         self._batch, types = llama.llama_batch(), dict(llama.llama_batch._fields_)
         arrays: list[NDArray[Any]] = [self._ids, self._positions, self._counts, self._lists, self._wanted]
         for name, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays, strict=True):
@@ -54,10 +59,10 @@ class EmbeddingContext:
 
     def close(self) -> None:
         llama.llama_free(self.pointer)
-        self.pointer = None
+        del self.pointer, self._cache
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Floats:
-        """One row per sequence, not normalised. Together they must fit the layout's batch."""
+        """One row per sequence, not normalised. Together they must fit the batch."""
         count = 0
         for number, ids in enumerate(sequences):
             at, count = count, count + len(ids)
@@ -67,12 +72,12 @@ class EmbeddingContext:
             llama.llama_memory_clear(self._cache, True)
         llama.llama_set_abort_callback(self.pointer, self._abort if count > _INTERRUPTIBLE else self._never, None)
         if (status := self._run(self.pointer, self._batch)) == 2:
-            raise Cancelled
+            raise Interrupted
         if status:
-            raise EngineError(f"llama.cpp returned {status} for a batch of {count} tokens in {len(sequences)} chunks")
+            raise Crashed(f"llama.cpp returned {status} for a batch of {count} tokens in {len(sequences)} chunks")
         vectors = np.empty((len(sequences), self.width), np.float32)
         for number, vector in enumerate(vectors):
             if not (pooled := llama.llama_get_embeddings_seq(self.pointer, number)):
-                raise EngineError("llama.cpp returned no embedding")
+                raise Crashed("llama.cpp returned no embedding")
             ctypes.memmove(vector.ctypes.data, pooled, vector.nbytes)
         return vectors

@@ -2,17 +2,18 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.engine.models.header import Tensor
 from tokenglass.engine.native.lib import INT, POINTER, SIZE, TEXT, ggml, llama, type_id
 
 Floats = NDArray[np.float32]
+Reader = Callable[[str, Floats], None]
 
 
 @lru_cache(maxsize=64)
@@ -42,21 +43,30 @@ class _Traits(ctypes.Structure):
 
 
 class Tap:
-    """A cb_eval callback. While `read` is set, it gets the name and rows of each node in `names` once computed."""
+    """A cb_eval callback. Each subscriber gets the name and rows of the nodes that it asked for, once computed."""
 
     def __init__(self) -> None:
-        self.names: set[bytes] = set()
-        self.read: Callable[[str, Floats], None] | None = None
+        self.readers: dict[bytes, list[Reader]] = {}
+        self.error: Exception | None = None  # a reader's: ctypes would only print it
         name_of = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", llama._lib))  # keeps the GIL: runs for every node
 
         def on_node(node: int, asking: bool, _: Any) -> bool:
             if asking:
-                return name_of(node) in self.names
-            if self.read and (values := _values(node)) is not None:
-                self.read(name_of(node).decode(), values)
+                return name_of(node) in self.readers
+            try:
+                values = _values(node)
+                for read in self.readers.get(name_of(node), ()):
+                    if values is not None:
+                        read(name_of(node).decode(), values)
+            except Exception as error:
+                self.error = error
             return True
 
         self.callback = llama.ggml_backend_sched_eval_callback(on_node)
+
+    def subscribe(self, names: Iterable[str], read: Reader) -> None:
+        for name in names:
+            self.readers.setdefault(name.encode(), []).append(read)
 
 
 def _values(node: int) -> Floats | None:
@@ -73,17 +83,17 @@ def _values(node: int) -> Floats | None:
 class Table:
     """A tensor in the model file, read as rows of floats by ggml's own dequantisers."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.width = tensor.shape[0]
-        self.count = int(np.prod(tensor.shape[1:]))
-        self._stride = tensor.nbytes // max(1, self.count)
-        self._path, self._offset = tensor.file, tensor.offset
-        with tensor.file.open("rb") as file:
+    def __init__(self, path: Path, offset: int, nbytes: int, shape: tuple[int, ...], kind: str) -> None:
+        self.width = shape[0]
+        self.count = int(np.prod(shape[1:]))
+        self._stride = nbytes // max(1, self.count)
+        self._path, self._offset = path, offset
+        with path.open("rb") as file:
             self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        number = type_id(tensor.type)
+        number = type_id(kind)
         traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
         self._to_float = traits.to_float if traits else None
-        self.readable = bool(self._stride) and (tensor.type == "F32" or bool(self._to_float))
+        self.readable = bool(self._stride) and (kind == "F32" or bool(self._to_float))
 
     def rows(self, indices: Sequence[int]) -> Floats:
         starts = [self._offset + index * self._stride for index in indices]

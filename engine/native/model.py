@@ -5,10 +5,10 @@ import math
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
-from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.engine.errors import InputError, OutOfMemory
 from tokenglass.engine.events import Log
-from tokenglass.engine.models.header import Header
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native.devices import Device
 from tokenglass.engine.native.lib import POINTER, captured, llama, reason
@@ -17,10 +17,6 @@ from tokenglass.engine.native.vocab import Vocab
 _PLACED = re.compile(r"layer +(\d+) assigned to device ([^,]+),")
 _BUFFER = re.compile(r": +(\S+) +(model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 _ALLOCATION = re.compile(r"alloc|out of memory", re.IGNORECASE)
-
-
-class OutOfMemory(EngineError):
-    """A buffer could not be allocated."""
 
 
 def failure(doing: str, log: list[Log]) -> Exception:
@@ -55,12 +51,12 @@ def _shares(text: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
     return (ctypes.c_float * hardware.most_devices())(*shares)
 
 
-class Model:
+class Weights:
     """With `simulate`, llama.cpp plans every buffer and allocates none."""
 
     def __init__(
         self,
-        header: Header,
+        path: Path,
         devices: list[Device],
         layers: int,
         split: str | None = None,
@@ -68,8 +64,6 @@ class Model:
         simulate: bool = False,
         progress: Callable[[float], bool] = lambda _: True,
     ) -> None:
-        if not header.tensors:
-            raise InputError(f"{header.path} holds only a vocabulary, with no weights")
         params = llama.llama_model_default_params()
         self._arrays = hardware.pointers(devices), _shares(split, devices) if split else None  # llama.cpp keeps both
         params.devices, params.tensor_split = ctypes.cast(self._arrays[0], POINTER), self._arrays[1]
@@ -78,11 +72,11 @@ class Model:
         if simulate:
             params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
         with captured(quiet=simulate) as log:
-            self.pointer = llama.llama_model_load_from_file(os.fsencode(header.files[0]), params)
+            self.pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
-            raise failure(f"load {header.path}", log)
+            raise failure(f"load {path}", log)
 
-        self.header, self.devices, self.simulated = header, devices, simulate
+        self.devices, self.simulated = devices, simulate
         self.vocab = Vocab(self.pointer)
         self.layers: int = llama.llama_model_n_layer(self.pointer)
         self.width: int = llama.llama_model_n_embd(self.pointer)
@@ -90,15 +84,11 @@ class Model:
         self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
         self.attends: bool = not llama.llama_model_is_recurrent(self.pointer)  # a hybrid attends, and is recurrent too
         self.recurrent: bool = not self.attends or llama.llama_model_is_hybrid(self.pointer)
-        self.generates: bool = (
-            header.get("attention.causal", "bert" not in header.architecture)
-            and not llama.llama_model_has_encoder(self.pointer)
-            and not llama.llama_model_is_diffusion(self.pointer)
-        )
+        self.decodes = not (llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer))
         placed = {int(match[1]): match[2] for line in log if (match := _PLACED.search(line.text))}
         self.placement = [placed[layer] for layer in sorted(placed)]
         self.buffers = buffers(log, devices)
 
     def close(self) -> None:
         llama.llama_model_free(self.pointer)
-        self.pointer = None
+        del self.pointer, self.vocab.pointer  # a later use raises, where llama.cpp would crash

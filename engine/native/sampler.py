@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.configs.schema import Settings
+from tokenglass.configs import Settings
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.lib import TEXT, llama
 from tokenglass.engine.native.vocab import Vocab
@@ -67,9 +67,8 @@ class Sampler:
         if dry_window and s.dry_multiplier:
             shape = s.dry_multiplier, s.dry_base, s.dry_allowed_length, dry_window
             breakers = (TEXT * len(_DRY_BREAKERS))(*_DRY_BREAKERS)
-            self._penalties.append(
-                ("dry", llama.llama_sampler_init_dry(vocab.pointer, *shape, breakers, len(breakers)))
-            )
+            dry = llama.llama_sampler_init_dry(vocab.pointer, *shape, breakers, len(breakers))
+            self._penalties.append(("dry", dry))
         self._cuts: list[tuple[str, Any]] = []
         if s.top_k:
             self._cuts.append(("top_k", llama.llama_sampler_init_top_k(s.top_k)))

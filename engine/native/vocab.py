@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 from tokenglass.engine.native.lib import captured, llama, reason
 
 
@@ -32,8 +32,9 @@ class Vocab:
         if not model:
             raise InputError(f"llama.cpp cannot read the vocabulary of {path}: {reason(log)}")
         try:
-            yield Vocab(model)
+            yield (vocab := Vocab(model))
         finally:
+            del vocab.pointer
             llama.llama_model_free(model)
 
     def encode(self, text: str, *, parse_special: bool = False, add_special: bool = False) -> list[int]:
@@ -82,11 +83,8 @@ class Vocab:
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         mask, attr = control | llama.LLAMA_TOKEN_ATTR_USER_DEFINED, llama.llama_vocab_get_attr
         found = {self.piece(token): token for token in range(self.size) if attr(self.pointer, token) & mask}
-        return {
-            text: token
-            for text, token in found.items()
-            if text and (attr(self.pointer, token) & control or text.startswith("<|") or text.endswith("|>"))
-        }
+        marked = {text for text in found if text.startswith("<|") or text.endswith("|>")}
+        return {text: at for text, at in found.items() if text and (attr(self.pointer, at) & control or text in marked)}
 
     @cached_property
     def enders(self) -> list[int]:

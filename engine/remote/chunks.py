@@ -2,39 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from tokenglass.engine.decoder import StreamDecoder
 from tokenglass.engine.events import Alternative, Done, Token
 from tokenglass.engine.remote.errors import Refused
+from tokenglass.engine.remote.shapes import Chunk, Scored, Timings, Usage
+from tokenglass.engine.text.decoder import StreamDecoder
+from tokenglass.engine.text.parser import THINK
 
 _SURROGATES = re.compile("([\ud800-\udfff])")
-
-
-def dig(record: Any, *path: str | int) -> Any:
-    """The value at this path, or None."""
-    try:
-        for key in path:
-            record = None if isinstance(record, str) else record[key]
-    except (LookupError, TypeError):
-        return None
-    return record
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def whole(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 53 else None
-
-
-def finite(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else None
-
-
-def printable(value: Any) -> str:
-    return str(value).encode(errors="replace").decode()
 
 
 class Assembler:
@@ -47,40 +23,41 @@ class Assembler:
         self.answered = self.tool_calls = False
         self._decoder = StreamDecoder()
         self._high = ""  # the first half of a surrogate pair
-        self._reasoning = False
+        self._part: Literal["text", "reasoning"] | None = None
 
     def take(self, record: dict[str, Any], time: float) -> Iterator[Token]:
         self.done.time = time
-        self._figures(record.get("usage"), record.get("timings"))
-        choice = dig(record, "choices", 0)
-        self.answered |= isinstance(choice, dict)
-        delta = dig(choice, "delta") or dig(choice, "message")
-        thought = _text(dig(delta, "reasoning_content") or dig(delta, "reasoning"))
-        content = _text(dig(delta, "content") or dig(delta, "refusal") or dig(choice, "text"))
-        entries = _entries(dig(choice, "logprobs"))
-        for entry in entries:
-            self.spelt += bytes(byte for byte in listed(dig(entry, "bytes")) if whole(byte) is not None and byte < 256)
-        self.tool_calls |= bool(dig(delta, "tool_calls"))
-        for part, reasoning in ((thought, True), (content, False)):
-            if part:
-                token = self._token(part, time)
-                if reasoning != self._reasoning:
-                    token.text = ("<think>" if reasoning else "</think>") + token.text
-                    self._reasoning = reasoning
-                if not (thought and content):
-                    _score(token, entries)
-                yield token
-        if finish := dig(choice, "finish_reason"):
-            if finish in ("error", "abort"):
-                raise Refused(f"the server ended the reply with finish_reason {finish!r}")
-            self.finish = printable(finish)[:40]
+        chunk = Chunk.model_validate(record)
+        self._figures(chunk.usage, chunk.timings)
+        for choice in chunk.choices[:1]:
+            delta = choice.delta if choice.delta.model_fields_set else choice.message
+            entries = choice.logprobs.entries()
+            thought, content = delta.reasoning_content or delta.reasoning, delta.content or delta.refusal or choice.text
+            self.spelt += b"".join(bytes(entry.bytes) for entry in entries)
+            self.answered, self.tool_calls = True, self.tool_calls or bool(delta.tool_calls)
+            for text, reasons in ((thought, True), (content, False)):
+                if text:
+                    token = self._placed(self._token(text, time), reasons)
+                    if len(entries) == 1 and not (thought and content):  # only then is the chunk one token
+                        _score(token, entries[0])
+                    yield token
+            if choice.finish_reason in ("error", "abort"):
+                raise Refused(f"the server ended the reply with finish_reason {choice.finish_reason!r}")
+            self.finish = choice.finish_reason[:40] or self.finish
+
+    def _placed(self, token: Token, reasons: bool) -> Token:
+        """Once a server has set reasoning apart, it tells each chunk's part. The markers are only for showing."""
+        if reasons != (self._part == "reasoning"):
+            token.text, self._part = THINK[not reasons] + token.text, "reasoning" if reasons else "text"
+        token.part = self._part
+        return token
 
     def end(self) -> Done:
         done = self.done
         done.text = self._decoder.flush() + "\ufffd" * len(self._high)
         done.cut_character = bool(done.text)
-        if self._reasoning and done.finish_reason == "stop":
-            done.text += "</think>"
+        if self._part == "reasoning" and done.finish_reason == "stop":
+            done.text += THINK[1]
         return done
 
     def _token(self, content: str, time: float) -> Token:
@@ -102,50 +79,24 @@ class Assembler:
         pending = self._decoder.pending + self._high.encode(errors="surrogatepass")
         return Token(None, None, raw.hex(), text, time, pending.hex(), invalid=self._decoder.invalid)
 
-    def _figures(self, usage: Any, timings: Any) -> None:
+    def _figures(self, usage: Usage, timings: Timings | None) -> None:
         done = self.done
-        if isinstance(timings, dict):
-            count, elapsed = whole(timings.get("predicted_n")), finite(timings.get("predicted_ms")) or 0
-            fresh, cached = whole(timings.get("prompt_n")), whole(timings.get("cache_n"))
+        if timings:
+            count, elapsed = timings.predicted_n, timings.predicted_ms
             # llama-server's clock runs from the first token to the last, but its own rate counts the first token too.
             done.tokens_per_second = (count - 1) / elapsed * 1000 if count and count > 1 and elapsed > 0.01 else None
-            done.completion_tokens, done.prefill_ms = count, finite(timings.get("prompt_ms"))
-            done.drafted = whole(timings.get("draft_n")) or 0
-            done.accepted = whole(timings.get("draft_n_accepted")) or 0
-            if fresh is not None and cached is not None:
-                done.prompt_tokens, done.cached_tokens = fresh + cached, cached
+            done.completion_tokens, done.prefill_ms = count, timings.prompt_ms
+            done.drafted, done.accepted = timings.draft_n, timings.draft_n_accepted
+            if timings.prompt_n is not None and timings.cache_n is not None:
+                done.prompt_tokens, done.cached_tokens = timings.prompt_n + timings.cache_n, timings.cache_n
         # No prompt has zero tokens: servers that do not count fill in zeros.
-        done.prompt_tokens = whole(dig(usage, "prompt_tokens")) or done.prompt_tokens
-        done.completion_tokens = whole(dig(usage, "completion_tokens")) or done.completion_tokens
-        if (cached := whole(dig(usage, "prompt_tokens_details", "cached_tokens"))) is not None:
-            done.cached_tokens = cached
+        done.prompt_tokens = usage.prompt_tokens or done.prompt_tokens
+        done.completion_tokens = usage.completion_tokens or done.completion_tokens
+        done.cached_tokens = done.cached_tokens if usage.cached is None else usage.cached
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(text for part in content if isinstance(text := dig(part, "text"), str))
-    return content if isinstance(content, str) else ""
-
-
-def _entries(logprobs: Any) -> list[Any]:
-    """One entry per token, in the chat format. /completions has an older one, with a list per field."""
-    entries = list(listed(dig(logprobs, "content")))
-    for index, logprob in enumerate(listed(dig(logprobs, "token_logprobs"))):
-        top = dig(logprobs, "top_logprobs", index)
-        pairs = top.items() if isinstance(top, dict) else ()
-        entries.append({"logprob": logprob, "top_logprobs": [{"token": t, "logprob": p} for t, p in pairs]})
-    return entries
-
-
-def _score(token: Token, entries: list[Any]) -> None:
-    """A chunk has a probability only when it is one token."""
-    if len(entries) != 1:
-        return
-    entry, top = entries[0], listed(dig(entries[0], "top_logprobs"))
+def _score(token: Token, entry: Scored) -> None:
     # llama-server holds back the bytes of a character and then reports only its last token, under the whole text.
-    if any(dig(t, "id") == whole(dig(entry, "id")) is not None and dig(t, "bytes") != dig(entry, "bytes") for t in top):
-        return
-    token.logprob = finite(dig(entry, "logprob"))
-    for other in top:
-        if (logprob := finite(dig(other, "logprob"))) is not None:
-            token.top.append(Alternative(whole(dig(other, "id")), printable(dig(other, "token") or ""), logprob))
+    if not any(other.id == entry.id is not None and other.bytes != entry.bytes for other in entry.top_logprobs):
+        token.logprob = entry.logprob
+        token.top = [Alternative(t.id, t.token, t.logprob) for t in entry.top_logprobs if t.logprob is not None]

@@ -3,15 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import SPECS, Settings
+from tokenglass.configs import SPECS, InputError, Settings
 from tokenglass.engine.request import Request
+from tokenglass.engine.text.codec import to_openai
 
 # The settings that OpenAI's API lacks, each with the value at which leaving it out changes nothing.
-_EXTENSIONS = {
-    **{name: SPECS[name].default for name in SPECS if name.startswith(("repeat_", "dry_"))},
-    **{"top_k": 0, "min_p": 0.0, "ignore_eos": False, "thinking": "auto"},
-}
+_EXTENSIONS = {name: SPECS[name].default for name in SPECS if name.startswith(("repeat_", "dry_"))}
+_EXTENSIONS |= {"top_k": 0, "min_p": 0.0, "ignore_eos": False, "thinking": "auto"}
 _ALWAYS = ("top_k", "min_p", "repeat_penalty")  # sent even when off, because servers have defaults of their own
 _LOCAL = ("template", "special", "watch")
 _STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
@@ -23,13 +21,14 @@ class Dialect:
     fields: dict[str, str]  # each setting's field
     continuation: dict[str, bool] | None = None  # the fields that make it continue an assistant message
     fresh: dict[str, bool] = field(default_factory=dict)  # the fields that bypass its prompt cache
+    reasoning: str | None = None  # the field in which it takes earlier reasoning back
 
 
 def _fields(*names: str, **renamed: str) -> dict[str, str]:
     return {name: "chat_template_kwargs" if name == "thinking" else name for name in names} | renamed
 
 
-LLAMA = Dialect("llama-server", _fields(*_EXTENSIONS), {}, {"cache_prompt": False})
+LLAMA = Dialect("llama-server", _fields(*_EXTENSIONS), {}, {"cache_prompt": False}, "reasoning_content")
 UNKNOWN = Dialect("this server", LLAMA.fields, None, LLAMA.fresh)
 BY_OWNER = {  # the `owned_by` of /v1/models
     "llamacpp": LLAMA,
@@ -69,7 +68,7 @@ def build(request: Request, dialect: Dialect, seed: int, logprobs: int, stream: 
         required.setdefault("max_tokens", None)  # left out, it means 16 here
         return Call("/completions", required, optional | ({"logprobs": logprobs} if logprobs else {}))
 
-    required["messages"] = [vars(message) for message in request.with_system()]
+    required["messages"] = [to_openai(message, dialect.reasoning) for message in request.with_system()]
     if request.prefix:
         if dialect.continuation is None:
             raise InputError(f"{dialect.name} has no known way to continue a reply; llama-server and vLLM have")
@@ -84,11 +83,10 @@ def unsent(settings: Settings, dialect: Dialect) -> list[str]:
     changed = [name for name, value in settings.values().items() if value != SPECS[name].default]
     local = [name for name in changed if name in _LOCAL or SPECS[name].group in ("Runtime", "Offload")]
     active = [name for name, off in _EXTENSIONS.items() if getattr(settings, name) != off]
+    unsure = [name for name in active if name in changed]
     reasons = {
         "Not sent, because they apply only to a local model": local,
         f"Not sent, because {dialect.name} ignores them": [name for name in active if name not in dialect.fields],
-        "Sent, but not part of OpenAI's API, so this server may ignore them": [
-            name for name in active if name in changed and dialect is UNKNOWN
-        ],
+        "Sent, but not part of OpenAI's API, so this server may ignore them": unsure if dialect is UNKNOWN else [],
     }
     return [f"{reason}: {', '.join(names)}." for reason, names in reasons.items() if names]

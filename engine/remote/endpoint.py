@@ -3,96 +3,86 @@
 import re
 import secrets
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from tokenglass.configs.errors import EngineError
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.base import Backend, Listener, ignore
+from tokenglass.configs import EngineError, Settings
+from tokenglass.engine.backend import Backend, Events, Listener, ignore
+from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Event, Loaded, Notice, Prompt, Token
-from tokenglass.engine.process import Interrupted
 from tokenglass.engine.remote import dialects, wire
-from tokenglass.engine.remote.chunks import Assembler, dig, finite, listed, whole
+from tokenglass.engine.remote.chunks import Assembler
 from tokenglass.engine.remote.errors import Refused, TooLong
 from tokenglass.engine.remote.served import Served, discover
-from tokenglass.engine.remote.transport import Switch, Transport
-from tokenglass.engine.request import Request
+from tokenglass.engine.remote.shapes import Listing
+from tokenglass.engine.remote.transport import Transport
+from tokenglass.engine.request import Cancellation, Request
 
 __all__ = ["Endpoint", "TooLong"]
 
 
 class Endpoint(Backend):
-    """`load`, `embed` and `count` raise Interrupted if they are cancelled."""
-
+    remote = True
     logprobs = 5  # alternatives to ask for with each token; 0 asks for none, which spares the server that work
 
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(settings, **values)
-        self._switch = Switch()
         self._open: tuple[object, Transport, Served] | None = None
         self._rejected: list[tuple[str, Any]] = []  # fields, with the value that was refused
         self._requests, self._fresh = 0, False
 
     @property
-    def cancels(self) -> int:
-        """How often `cancel` was called, for work that spans several calls."""
-        return self._switch.count
-
-    @property
     def dialect(self) -> dialects.Dialect:
-        return self._begin(self.settings)[1].dialect
+        """Of the server that was last asked."""
+        if not self._open:
+            self.load()
+        return self._open[2].dialect if self._open else dialects.UNKNOWN
 
-    def _begin(self, settings: Settings) -> tuple[Transport, Served]:
-        self._switch.begin()
-        key, opened = settings.values("Model"), self._open
-        if opened is None or opened[0] != key:
-            self._release()
-            with ExitStack() as stack:
-                transport = Transport(settings, self._switch)
-                stack.callback(transport.close)
-                opened = self._open = key, transport, discover(transport, settings.model)
-                stack.pop_all()
-            self._rejected = []
-        return opened[1:]
+    @contextmanager
+    def _call(self, settings: Settings | None, asked: Cancellation | None = None) -> Iterator[tuple[Transport, Served]]:
+        settings = settings or self.settings
+        with self.cancellable() as cancellation, (asked or Cancellation()).calling(cancellation.cancel):
+            key, opened = settings.values("Model"), self._open
+            if opened is None or opened[0] != key:
+                self._release()
+                with ExitStack() as stack:
+                    stack.callback((transport := Transport(settings, cancellation)).close)
+                    opened = self._open = key, transport, discover(transport, settings.model)
+                    stack.pop_all()
+                self._rejected = []
+            opened[1].cancellation = cancellation
+            yield opened[1:]
 
-    def load(self, listener: Listener = ignore) -> Loaded:
-        _, served = self._begin(self.settings)
-        listener(served.loaded)
-        if served.notice:
-            listener(Notice(served.notice))
-        return served.loaded
+    def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
+        with self._call(settings) as (_, served):
+            listener(served.loaded)
+            if served.notice:
+                listener(Notice(served.notice))
+            return served.loaded
 
-    def generate(
-        self,
-        request: Request,
-        *,
-        stream: bool = True,
-        extra: dict[str, Any] | None = None,
-        assembler: Assembler | None = None,
-    ) -> Generator[Event, None, None]:
-        """`extra` fields go into the body as they are. The caller's `assembler` keeps what events leave out."""
-        assembler = assembler or Assembler()
-        try:
-            transport, served = self._begin(request.settings)
+    def _events(self, request: Request) -> Events:
+        return self.exchange(request, Assembler())
+
+    def exchange(self, request: Request, assembler: Assembler) -> Events:
+        """`generate` into the caller's assembler, which keeps what the events leave out."""
+        with suppress(Interrupted), self._call(request.settings, request.cancellation) as (transport, served):
             yield served.loaded
             notices = [served.notice, *dialects.unsent(request.settings, served.dialect)]
             yield from map(Notice, filter(None, notices))
             with ExitStack() as stack:
-                reads = yield from self._send(stack, transport, served, request, stream, extra or {})
+                reads = yield from self._send(stack, transport, served, request)
                 yield from _read(reads, transport, assembler)
             yield from _conclude(assembler, served.loaded)
-        except Interrupted:
-            pass
         yield assembler.end()
 
     def _send(
-        self, stack: ExitStack, transport: Transport, served: Served, request: Request, stream: bool, extra: Any
+        self, stack: ExitStack, transport: Transport, served: Served, request: Request
     ) -> Generator[Event, None, Iterator[wire.Read]]:
         """Post the request, without the optional fields that the server rejects."""
         seed = secrets.randbelow(2**31) if request.settings.seed in (None, -1) else request.settings.seed or 0
-        call = dialects.build(request, served.dialect, seed, self.logprobs, stream)
+        call = dialects.build(request, served.dialect, seed, self.logprobs * request.scored, request.stream)
         wanted = call.optional | (served.dialect.fresh if self._fresh else {})
-        kept = {key: value for key, value in wanted.items() if (key, value) not in self._rejected}
+        kept, extra = {key: v for key, v in wanted.items() if (key, v) not in self._rejected}, request.extra or {}
         while True:
             body = {"model": served.loaded.name, **call.required, **kept, **extra}
             try:
@@ -111,30 +101,25 @@ class Endpoint(Backend):
         yield prompt
         return reads
 
-    def embed(self, texts: list[str]) -> tuple[list[list[float]], int | None]:
+    def embed(self, texts: list[str], settings: Settings | None = None) -> tuple[list[list[float]], int | None]:
         """A vector per text, in order, and the tokens that the server says it read. Raises TooLong."""
-        transport, served = self._begin(self.settings)
-        answer = transport.fetch(f"{transport.base}/embeddings", {"model": served.loaded.name, "input": texts})
-        rows = sorted(listed(answer.get("data")), key=lambda row: whole(dig(row, "index")) or 0)
-        vectors = [listed(dig(row, "embedding")) for row in rows]
+        with self._call(settings) as (transport, served):
+            body = {"model": served.loaded.name, "input": texts}
+            answer = Listing.model_validate(transport.fetch(f"{transport.base}/embeddings", body))
+        vectors = [row.embedding for row in sorted(answer.data, key=lambda row: row.index)]
         if len(vectors) != len(texts):
             raise EngineError(f"the server returned {len(vectors)} embeddings for {len(texts)} texts")
-        if any(not v or len(v) != len(vectors[0]) or None in map(finite, v) for v in vectors):
+        if any(not vector or len(vector) != len(vectors[0]) for vector in vectors):
             raise EngineError("the server returned embeddings that are not equally long lists of finite numbers")
-        return vectors, whole(dig(answer, "usage", "prompt_tokens")) or None
+        return vectors, answer.usage.prompt_tokens or None
 
-    def count(self, text: str) -> int | None:
-        """Tokens in a text, without special ones, or None if the server has no /tokenize."""
-        transport, served = self._begin(self.settings)
-        body = {"model": served.loaded.name, "content": text, "prompt": text, "add_special_tokens": False}
-        try:
-            tokens = transport.fetch(f"{transport.root}/tokenize", body).get("tokens")
-        except Refused:
-            return None
-        return len(tokens) if isinstance(tokens, list) else None
-
-    def cancel(self) -> None:
-        self._switch.cancel()
+    def count(self, text: str, settings: Settings | None = None) -> int | None:
+        with self._call(settings) as (transport, served):
+            body = {"model": served.loaded.name, "content": text, "prompt": text, "add_special_tokens": False}
+            with suppress(Refused):
+                if isinstance(tokens := transport.fetch(f"{transport.root}/tokenize", body).get("tokens"), list):
+                    return len(tokens)
+        return None
 
     def reset(self) -> None:
         """The next request bypasses the server's prompt cache, where the server offers that."""

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenglass.configs.errors import EngineError
+from tokenglass.configs import EngineError
 
 _TOO_LONG = re.compile(
     r"too (?:long|large|many tokens)|more tokens than|(?:context|batch)[ _](?:size|length|window|limit)"

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError
 from tokenglass.engine.events import Token
 
 MASK = "[key]"

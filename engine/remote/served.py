@@ -2,13 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
-from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.configs import EngineError, InputError
 from tokenglass.engine.events import Loaded
-from tokenglass.engine.remote.chunks import dig, listed, printable, whole
 from tokenglass.engine.remote.dialects import BY_OWNER, LLAMA, UNKNOWN, Dialect
 from tokenglass.engine.remote.errors import Refused
+from tokenglass.engine.remote.shapes import Datum, Listing, Props
 from tokenglass.engine.remote.transport import Transport
 
 
@@ -21,31 +20,30 @@ class Served:
 
 def discover(transport: Transport, wanted: str | None) -> Served:
     try:
-        entries = listed(transport.fetch(f"{transport.base}/models").get("data"))
+        entries = Listing.model_validate(transport.fetch(f"{transport.base}/models")).data
     except Refused as error:
         if error.status not in (200, 400, 404, 405, 500, 501):
             raise
         if not wanted:
             raise EngineError(f"{error}; check the URL, or name the model with -m") from None
         entries = []
-    models: dict[str, Any] = {printable(entry["id"]): entry for entry in entries if dig(entry, "id")}
+    models = {entry.id: entry for entry in entries if entry.id}
     if not wanted and len(models) != 1:
         listing = f"{len(models)} models ({', '.join(models):.300})" if models else "no models"
         raise InputError(f"the server lists {listing}; name one with -m")
 
     name, notice = wanted or next(iter(models)), None
-    dialect = BY_OWNER.get(str(dig(models.get(name) or dig(entries, 0), "owned_by")), UNKNOWN)
-    if dialect is LLAMA and len(models) == 1 and name not in [*models, *listed(dig(entries, 0, "aliases"))]:
+    dialect = BY_OWNER.get((models.get(name) or next(iter(entries), Datum())).owned_by, UNKNOWN)
+    if dialect is LLAMA and len(models) == 1 and name not in [*models, *entries[0].aliases]:
         name = next(iter(models))
         notice = f"The server does not list {wanted}; it answers with its only model, {name}."
-    entry = models.get(name)
-    loaded = Loaded(name, transport.base, remote=True, size=whole(dig(entry, "meta", "size")))
-    loaded.context = whole(dig(entry, "meta", "n_ctx")) or whole(dig(entry, "max_model_len")) or None
+    entry = models.get(name, Datum())
+    loaded = Loaded(name, transport.base, remote=True, size=entry.size, context=entry.context or None)
     loaded.build = None if dialect is UNKNOWN else dialect.name
     if dialect is LLAMA:
         with suppress(EngineError):  # a gateway in front may pass on only /v1
-            props = transport.fetch(f"{transport.root}/props")
-            loaded.context = whole(dig(props, "default_generation_settings", "n_ctx")) or loaded.context
-            loaded.build = f"{dialect.name} {printable(props.get('build_info', '')):.40}".strip()
-            loaded.special_tokens = [printable(props[key]) for key in ("bos_token", "eos_token") if props.get(key)]
+            props = Props.model_validate(transport.fetch(f"{transport.root}/props"))
+            loaded.context = props.context or loaded.context
+            loaded.build = f"{dialect.name} {props.build_info:.40}".strip()
+            loaded.special_tokens = [token for token in (props.bos_token, props.eos_token) if token]
     return Served(loaded, dialect, notice)

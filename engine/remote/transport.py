@@ -12,13 +12,11 @@ from typing import Any
 
 import httpx
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.configs.files import MIB
-from tokenglass.configs.schema import Settings
-from tokenglass.engine.process import Interrupted
+from tokenglass.configs import MIB, EngineError, InputError, Settings
 from tokenglass.engine.remote import wire
 from tokenglass.engine.remote.errors import Refused, Unreachable, refusal, words
 from tokenglass.engine.remote.secret import Secret
+from tokenglass.engine.request import Cancellation
 
 BODY_LIMIT = 256 * MIB
 _ERROR_LIMIT = 64 * 1024
@@ -40,35 +38,19 @@ def base_url(given: str) -> str:
     return str(url.copy_with(path=path if re.search(r"/v\d\w*(?:/|$)", path) else f"{path}/v1", fragment=None))
 
 
-class Switch:
-    """Cancellation. It takes no lock, so a signal handler may call it."""
-
-    def __init__(self) -> None:
-        self.count = self._before = 0
-
-    def begin(self) -> None:
-        self._before = self.count
-
-    def cancel(self) -> None:
-        self.count += 1
-
-    def check(self) -> None:
-        if self.count != self._before:
-            raise Interrupted
-
-    def take(self, inbox: SimpleQueue[Any]) -> Any:
-        """Waits in short steps: a signal that comes just before a wait, or to another thread, does not end it."""
-        while True:
-            self.check()
-            with suppress(Empty):
-                return inbox.get(timeout=0.05)
+def _take(inbox: SimpleQueue[Any], cancellation: Cancellation) -> Any:
+    """Waits in short steps: a signal that comes just before a wait, or to another thread, does not end it."""
+    while True:
+        cancellation.check()
+        with suppress(Empty):
+            return inbox.get(timeout=0.05)
 
 
 class Transport:
-    def __init__(self, settings: Settings, switch: Switch) -> None:
+    def __init__(self, settings: Settings, cancellation: Cancellation) -> None:
         self.base, self.secret = base_url(settings.url or ""), Secret(settings.api_key_env)
         self.root = self.base.removesuffix("/v1")
-        self._switch, self._timeout = switch, settings.timeout
+        self.cancellation, self._timeout = cancellation, settings.timeout  # each call brings its own cancellation
         self._client = httpx.Client(
             headers={**self.secret.headers, "Accept-Encoding": "identity"},
             timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_SECONDS)),
@@ -96,7 +78,7 @@ class Transport:
 
     def _receive(self, url: str, body: dict[str, Any] | None) -> Generator[Any, None, None]:
         inbox: SimpleQueue[Any] = SimpleQueue()
-        self._switch.check()
+        (cancellation := self.cancellation).check()
         sockets: list[socket.socket] = []
         abandoned = threading.Event()
 
@@ -126,7 +108,7 @@ class Transport:
 
         threading.Thread(target=read, daemon=True, name="endpoint").start()
         try:
-            while (item := self._switch.take(inbox)) is not None:
+            while (item := _take(inbox, cancellation)) is not None:
                 if isinstance(item, Exception):
                     raise item
                 yield item

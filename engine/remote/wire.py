@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from tokenglass.configs.errors import EngineError
-from tokenglass.configs.files import MIB
+from tokenglass.configs import MIB, EngineError
 from tokenglass.engine.remote.errors import refusal, words
 from tokenglass.engine.remote.secret import Secret
 

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from support import TOKENGLASS, cli, damage
 from tokenglass.cli import chat, launch
 from tokenglass.cli.commands import COMMANDS, build
-from tokenglass.configs import loader
-from tokenglass.diagnostics.tokens import parse_groups
+from tokenglass.configs import SPECS, loader
+from tokenglass.diagnostics.tokens.ids import parse_groups
 from tokenglass.engine import InputError
-from tokenglass.engine.models.locate import tokenizer_json
-from tokenglass.engine.models.stores import STARTER
+from tokenglass.engine.models.sources.locate import tokenizer_json
+from tokenglass.engine.models.sources.stores import STARTER
 from tokenglass.engine.request import read_messages
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +87,22 @@ def test_a_messages_file(tmp_path):
             read_messages(path)
 
 
+def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "3", "tool_call_id": "1"},
+    ]
+    (path := tmp_path / "m.json").write_text(json.dumps(messages))
+    result = cli("run", "-m", tiny(), "-n", 1, "--messages", path, "--save", "--json")
+    assert b"one\ntwo" in bytes(token for token in result.json["prompt_ids"] if token < 256)
+    assert "tool_calls, tool_call_id" in result.json["notices"][0] in result.stderr
+    assert cli("conversations", "export", "--json").json[0] == messages[0]
+    path.write_text(json.dumps([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]))
+    assert "'image_url'" in cli("run", "-m", tiny(), "--messages", path).stderr
+
+
 def streaming(model, *arguments):
     command = [TOKENGLASS, "run", "-m", model, "-t", "1", "-c", "100000", "--ignore-eos", "hi", *arguments]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -105,6 +121,42 @@ def test_a_reply_that_is_cut_off_ends_cleanly(tiny, how, status):
         errors = process.stderr.read().decode()
     assert (process.returncode, "Traceback" in errors, worker.is_running()) == (status, False, False)
     assert cli("trace", "show", "--json").json["tokens"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+@pytest.mark.parametrize("module", ["tokenglass.engine", "typer", "pydantic"])
+def test_ctrl_c_while_it_starts_is_no_traceback(tiny, module):
+    """The signal comes inside a class statement, where Python turns an interrupt into another error."""
+    code = f"""if True:
+        import signal, sys
+        class Slot:
+            def __set_name__(self, *_): signal.raise_signal(signal.SIGINT)
+        class Finder:
+            def find_spec(self, name, *_):
+                if name.startswith({module!r}): type("Made", (), {{"slot": Slot()}})
+        sys.meta_path.insert(0, Finder())
+        from tokenglass.cli.main import main
+        main()"""
+    result = subprocess.run([sys.executable, "-Pc", code, "run", "-m", tiny(), "-n", "400", "hi"], capture_output=True)
+    assert (result.returncode, result.stderr) == (130, b"")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a POSIX shell")
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("run -m {} <&-", 2, "cannot read stdin"),
+        ("scan - <&-", 2, "cannot read stdin"),
+        ("embed -m {} <&-", 2, "cannot read stdin"),
+        ("-m {} <&-", 2, "needs a terminal"),
+        ("run -m {} -n 2 hi >&-", 2, "stdout is closed"),
+        ("models >&-", 2, "stdout is closed"),
+        ("run -m {} -n 2 hi --json <&- 2>&-", 0, ""),
+    ],
+)
+def test_a_closed_stream_is_one_line(tiny, line, status, said):
+    result = subprocess.run(f"{TOKENGLASS} {line.format(tiny())}", shell=True, capture_output=True, text=True)
+    assert (result.returncode, said in result.stderr, result.stderr.count("\n")) == (status, True, int(bool(status)))
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
@@ -207,6 +259,7 @@ def test_every_command_builds_and_help_imports_nothing_heavy():
         ("--stop a --stop b", False),
         ("--preset precise", False),
         ("--temp=0.5 -t2", False),
+        ("--timeout 5", False),
     ],
 )
 def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeypatch):
@@ -216,6 +269,18 @@ def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeyp
     values = launch.plain_flags(line.split())
     assert (values is not None) == plain
     assert not plain or started == [loader.load(values)]
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
+    started, value = [], (*spec.choices, "1")[0]
+    monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
+    for flag in spec.flags:
+        values = launch.plain_flags([flag, value])
+        assert (values is None) == (spec.type in (bool, tuple[str, ...]) or spec.name in ("timeout", "api_key_env"))
+        if values is not None:
+            build("chat")(["chat", flag, value], standalone_mode=False)
+            assert started.pop() == loader.load(values)
 
 
 def test_the_reference_page_is_up_to_date():

@@ -1,4 +1,12 @@
-from support import cli
+import os
+import signal
+import subprocess
+
+import pytest
+
+from support import TOKENGLASS, cli
+from support.server import CUT, STALL, chunk, scripted, stream
+from tokenglass.engine.conversations.store import Store
 
 
 def test_run_saves_and_continues_and_the_result_can_be_managed(starter, threads):
@@ -17,3 +25,35 @@ def test_run_saves_and_continues_and_the_result_can_be_managed(starter, threads)
 
 def test_models_lists_suggestions():
     assert cli("models", "--json").json["suggested"][0]["spec"] in cli("models").stdout
+
+
+@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+@pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129), ("head", 0)])
+def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, status):
+    command = [TOKENGLASS, "run", "-m", tiny(), "-t", "1", "-c", "100000", "--ignore-eos", "--save", "hi"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        printed = process.stdout.read(300)
+        if how == "head":
+            process.stdout.close()
+        else:
+            process.send_signal(getattr(signal, how))
+            printed += process.stdout.read().removesuffix(b"\n")
+    reply = Store().load().path[-1]
+    assert (process.returncode, reply.content.encode()[: len(printed)]) == (status, printed)
+    assert (reply.details["finish_reason"], len(Store().tokens(reply)) > 50) == ("cancelled", True)
+
+
+@pytest.mark.parametrize("ending", [CUT, STALL], ids=["failed", "cancelled"])
+def test_a_reply_that_never_began_is_neither_saved_nor_sent(ending):
+    replies = iter([[chunk(role="assistant"), ending], stream("Fine")])
+    with scripted(lambda _: next(replies)) as server:
+        with subprocess.Popen([TOKENGLASS, "run", "--url", server.url, "--save", "one"]) as process:
+            if ending is STALL:
+                while not Store().search():  # the prompt is saved once the server has taken it
+                    assert server.stalled.wait(60)
+                process.send_signal(signal.SIGINT)
+        assert process.returncode == (3 if ending is CUT else 130)
+        assert [(entry.role, entry.content) for entry in Store().load().entries.values()] == [("user", "one")]
+        cli("run", "--url", server.url, "--continue", "two")
+    (sent,) = server.requests[-1][1]["messages"]
+    assert [part["text"] for part in sent["content"]] == ["one", "two"]

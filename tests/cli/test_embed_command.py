@@ -5,7 +5,7 @@ from support import cli
 from tokenglass.cli import embed
 from tokenglass.cli.options import Flags
 from tokenglass.engine.embedding import Embedder
-from tokenglass.engine.models.stores import EMBEDDER
+from tokenglass.engine.models.sources.stores import EMBEDDER
 
 
 @pytest.fixture

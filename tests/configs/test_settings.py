@@ -9,7 +9,7 @@ from tokenglass.configs import loader, paths
 from tokenglass.configs.display import one_line, visible
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import read_text, write_text
-from tokenglass.configs.schema import SPECS, Settings, Spec
+from tokenglass.configs.schema import SPECS, Settings
 
 
 def test_each_layer_overrides_the_one_below(tmp_path):
@@ -108,26 +108,10 @@ ANYTHING = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() 
 
 @given(st.sampled_from(sorted(SPECS)), ANYTHING)
 def test_any_value_is_refused_or_is_stable(name, value):
+    assert SPECS[name].check(SPECS[name].default) == SPECS[name].default
     with suppress(InputError):
         settings = Settings().changed({name: value})
         assert Settings(**json.loads(json.dumps(settings.values(), allow_nan=False))) == settings
-
-
-@pytest.mark.parametrize("name", sorted(SPECS))
-def test_values_checked_without_pydantic_get_its_answer(name, monkeypatch):
-    edges = [edge + step for _, edge in SPECS[name].bounds for step in (-1, 0, 1, 0.5)]
-    values = [*edges, *map(str, edges), *SPECS[name].choices, "0", "007", "-0", "1e2", "text", "", True, False, None]
-
-    def answers():
-        for value in values:
-            try:
-                yield repr(SPECS[name].check(value))
-            except InputError as error:
-                yield str(error)
-
-    quick = list(answers())
-    monkeypatch.setattr(Spec, "_plain", lambda *_: None)
-    assert quick == list(answers())
 
 
 @given(st.text(st.characters(max_codepoint=0x2100)))

@@ -17,6 +17,17 @@ from tokenglass.engine.models.stores import STARTER
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
+# Parts of the worker and of the server's parser that the redesign replaced. No page of the manual named them.
+INNER = {
+    "engine.generation": {"prepare"},
+    "engine.host": {"Emit"},
+    "engine.native.context": {"Cancelled"},
+    "engine.native.model": {"Model"},
+    "engine.remote.chunks": {"dig", "listed", "whole", "finite", "printable"},
+    "engine.remote.transport": {"Switch"},
+    "engine.worker": {"main"},
+    "tui.actions.view": {"show_help"},
+}
 
 
 def listed(name):
@@ -25,7 +36,7 @@ def listed(name):
 
 def test_every_function_and_class_imports_from_where_it_was():
     for module, names in listed("names.txt").items():
-        assert names <= set(dir(importlib.import_module(f"tokenglass.{module}"))), module
+        assert names - INNER.get(module, set()) <= set(dir(importlib.import_module(f"tokenglass.{module}"))), module
 
 
 def test_every_flag_is_still_accepted():

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from tokenglass.engine.models.header import read_header
+from tokenglass.engine.models.gguf.header import read_header
 
 
 def copy(source, folder):

@@ -4,9 +4,9 @@ import re
 import threading
 
 from tokenglass.engine import Engine
+from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Alternative, Batch, Done, Loaded, Memory, Offload, Prompt, Reading, Token
-from tokenglass.engine.preview import Preview, Span
-from tokenglass.engine.process import Interrupted
+from tokenglass.engine.text.preview import Preview, Span
 
 PAUSE = object()  # the script waits here until it is released or cancelled
 HANG = object()  # only a kill ends this wait
@@ -43,8 +43,8 @@ class Scripted(Engine):
             self.id(piece), piece.replace(" ", "Ġ"), piece.encode().hex(), text, time, "", "", False, -0.4, 1, top
         )
 
-    def load(self, listener=None):
-        self.loads.append(self.settings)
+    def load(self, listener=None, settings=None):
+        self.loads.append(settings)
         if error := self.load_error:
             self.load_error = None
             raise error
@@ -111,7 +111,7 @@ class Scripted(Engine):
     def reset(self):
         self.resets += 1
 
-    def count(self, text):
+    def count(self, text, settings=None):
         return len(text.split())
 
     def preview(self, request):

@@ -5,9 +5,9 @@ from textual import events
 
 from support.scripted import HANG, PAUSE, Scripted
 from tokenglass.configs import paths
-from tokenglass.engine import EngineError, InputError
-from tokenglass.engine.conversation_store import Store
-from tokenglass.engine.conversations import Conversation, Entry
+from tokenglass.engine import ContextFull, EngineError, InputError
+from tokenglass.engine.conversations.store import Store
+from tokenglass.engine.conversations.tree import Conversation, Entry
 from tokenglass.engine.events import Done, Loaded, Prompt, Token
 from tokenglass.tui.message_lines import MessageLines
 
@@ -70,6 +70,23 @@ async def test_failures_keep_the_conversation_and_a_refused_message_comes_back(c
         await user.say("Short", [Prompt(2, 7, "p", [1], 0, dropped=2), "Fine"])
         assert "2 messages outside the context" in user.screen
     assert [entry.content for entry in Store().load().entries.values()] == ["Hello", "Half", "Short", "Fine"]
+
+
+async def test_a_reply_that_never_began_shows_its_error_and_is_not_sent(chat):
+    async with chat() as user:
+        await user.say("One", [EngineError("the engine died (SIGABRT): assert failed")])
+        assert "SIGABRT" in user.screen and [entry.content for entry in Store().load().path] == ["One"]
+        await user.say("Two")
+        assert [(each.role, each.content) for each in user.engine.requests[-1].messages] == [("user", "One\nTwo")]
+
+
+async def test_a_message_that_is_too_long_is_told_by_its_error_type(chat, monkeypatch):
+    def refuse(self, request):
+        raise ContextFull("in any words")
+
+    monkeypatch.setattr(Scripted, "preview", refuse)
+    async with chat() as user:
+        await user.sees("too long for the context of 2,048")
 
 
 async def test_outside_text_cannot_drive_the_terminal(chat):

@@ -8,9 +8,9 @@ from tokenglass.configs import loader
 from tokenglass.diagnostics.doctor import runner
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine import InputError
-from tokenglass.engine.conversation_store import Store
+from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.events import Token
-from tokenglass.engine.models.stores import STARTER
+from tokenglass.engine.models.sources.stores import STARTER
 
 REPLY = "## Plan\n\n1. Boil **water**\n2. Add 埼玉 tea 🍵\n\n"
 REPLY += "```python\nprint('done')\n```\n\n| a | b |\n|---|--:|\n| x | 12 |"
@@ -132,10 +132,12 @@ async def test_every_page_opens_and_survives_a_tiny_window(chat, monkeypatch):
             assert user.app.screen is user.chat
 
 
-async def test_no_color(chat, monkeypatch):
-    monkeypatch.setenv("NO_COLOR", "1")
+@pytest.mark.parametrize("no_color", [True, False])
+async def test_no_color(chat, monkeypatch, no_color):
+    monkeypatch.setenv("NO_COLOR", "1") if no_color else monkeypatch.delenv("NO_COLOR", raising=False)
     async with chat() as user:
         await user.say("Go", REPLY)
-        segments = [segment for strip in user.app.screen._compositor.render_strips() for segment in strip]
-        colours = {s.style.color.triplet for s in segments if s.style and s.style.color and s.style.color.triplet}
-        assert all(len(set(colour)) == 1 for colour in colours)
+        styles = [s.style for strip in user.app.screen._compositor.render_strips() for s in strip if s.style]
+        colours = {colour.triplet for style in styles for colour in (style.color, style.bgcolor) if colour}
+        assert "Boil water" in user.screen and styles
+        assert any(len(set(colour)) > 1 for colour in colours if colour) != no_color

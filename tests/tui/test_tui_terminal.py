@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from support import TOKENGLASS, cli
-from tokenglass.engine.conversation_store import Store
+from tokenglass.engine.conversations.store import Store
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")

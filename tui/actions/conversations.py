@@ -1,17 +1,12 @@
 """Starting, finding, naming and exporting conversations."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tokenglass.configs.errors import InputError
-from tokenglass.engine.conversations import Conversation
+from tokenglass.configs import InputError
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.tui.actions.messages import typed_path
-
-if TYPE_CHECKING:
-    from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.screens.chat import Chat
 
 
 async def _open(chat: Chat, conversation: Conversation) -> None:

@@ -1,18 +1,14 @@
 """Looking inside the model. The screens are imported when they are first asked for."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from tokenglass.configs.errors import InputError
-from tokenglass.engine import reasoning
-from tokenglass.engine.conversations import Entry
-from tokenglass.tui import resuming
+from tokenglass.configs import InputError
+from tokenglass.engine.conversations import resuming
+from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.text.parser import MARKERS
 from tokenglass.tui.actions.messages import redo
-
-if TYPE_CHECKING:
-    from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.room import next_request
+from tokenglass.tui.screens.chat import Chat
 
 
 async def tokens(chat: Chat, _: str) -> None:
@@ -29,7 +25,7 @@ async def tokens(chat: Chat, _: str) -> None:
         return
     index, choice = picked
     loaded = session.runner.loaded
-    reasons = any(marker.startswith(choice.text) for pair in reasoning.MARKERS for marker in pair)
+    reasons = any(marker.startswith(choice.text) for pair in MARKERS for marker in pair)
     if loaded and choice.text in loaded.special_tokens and not reasons:  # the turn ends here
         session.require_idle()
         start = resuming.branching(entry, found, index, choice._replace(text=""), loaded)
@@ -43,7 +39,6 @@ async def tokens(chat: Chat, _: str) -> None:
 
 async def prompt(chat: Chat, _: str) -> None:
     """For the selected reply, or else for the next one."""
-    from tokenglass.tui.room import next_request
     from tokenglass.tui.screens.prompt import PromptView
 
     session = chat.session

@@ -1,25 +1,20 @@
 """Writing, redoing and copying messages."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from textual.app import SuspendNotSupported
 
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.files import read_text
-from tokenglass.engine import Message, reasoning
+from tokenglass.configs import InputError, read_text
+from tokenglass.engine import Message
+from tokenglass.engine.conversations import resuming
 from tokenglass.engine.request import PROMPT_LIMIT
-from tokenglass.tui import resuming
+from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import counted
+from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
-
-if TYPE_CHECKING:
-    from tokenglass.tui.screens.chat import Chat
 
 
 def submit(chat: Chat, text: str) -> Awaitable[None]:
@@ -88,14 +83,14 @@ def _copy(chat: Chat, text: str) -> None:
 def copy(chat: Chat, _: str) -> None:
     entry = chat.message()
     whole = chat.transcript.raw or entry.role != "assistant"
-    _copy(chat, entry.content if whole else reasoning.split(entry.content).answer or entry.content)
+    _copy(chat, entry.content if whole else split(entry.parts).answer or entry.content)
 
 
 async def copy_code(chat: Chat, number: str) -> None:
     from tokenglass.tui.markdown import code_blocks
     from tokenglass.tui.screens.code_picker import CodePicker
 
-    blocks = code_blocks(reasoning.split(chat.message("assistant").content).answer)
+    blocks = code_blocks(split(chat.message("assistant").parts).answer)
     if not blocks or (number and number not in map(str, range(1, len(blocks) + 1))):
         raise InputError(f"the reply has {counted(len(blocks), 'code block')}")
     if number or len(blocks) == 1:

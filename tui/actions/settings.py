@@ -1,47 +1,19 @@
 """Choosing the model and the settings."""
 
-from __future__ import annotations
-
-import json
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
-from tokenglass.configs.display import size
-from tokenglass.configs.errors import InputError
-from tokenglass.configs.schema import SPECS, Spec, find
+from tokenglass.configs import SPECS, InputError, loader, size
+from tokenglass.configs.schema import find
+from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
-
-if TYPE_CHECKING:
-    from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.values import options, parsed, spelt
 
 _LEVELS = {"off": "Read nothing", "embeddings": "The input embeddings", "layers": "Also every layer; about 10% slower"}
 _TINY = (
     "This is the starter model. It is tiny: quick, but often wrong. "
     "For better answers, try /model ggml-org/Qwen3.5-0.8B-GGUF (under 1 GB), or Ctrl+L for more."
 )
-
-
-def spelt(value: Any) -> str:
-    """A setting's value as it would be typed."""
-    if isinstance(value, tuple) or "\n" in str(value):
-        return json.dumps(value, ensure_ascii=False) if value else "unset"
-    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def parsed(spec: Spec, text: str) -> Any:
-    if text in ("", "default", "unset"):
-        return spec.default
-    if not spec.bounds and text[0] in '["':  # JSON gives several stop strings, or one with a newline
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return text
-    return text
-
-
-def options(spec: Spec) -> tuple[str, ...]:
-    return ("true", "false") if spec.type is bool else spec.choices
 
 
 async def change(chat: Chat, text: str) -> None:
@@ -70,9 +42,8 @@ def show(chat: Chat, name: str) -> None:
     session, loaded = chat.session, chat.session.runner.loaded
     if name:
         spec = find(name)
-        return session.say(
-            f"{spec.name} = {spelt(getattr(session.settings, spec.name))}\n{spec.help} Takes {spec.accepts}."
-        )
+        value = spelt(getattr(session.settings, spec.name))
+        return session.say(f"{spec.name} = {value}\n{spec.help} Takes {spec.accepts}.")
     rows = []
     if loaded:
         facts = loaded.name, loaded.architecture, loaded.quantisation, loaded.size and size(loaded.size), loaded.build
@@ -99,16 +70,12 @@ async def system(chat: Chat, text: str) -> None:
 
 
 async def preset(chat: Chat, name: str) -> None:
-    from tokenglass.configs import loader
-
     values = loader.read(loader.preset_file(name))
     if await chat.session.configure(chat.session.settings.changed(values)):
         chat.session.say(f"Preset {name}: " + "  ".join(f"{key}={spelt(value)}" for key, value in values.items()))
 
 
 def presets(typed: str, _: Session) -> Iterator[tuple[str, str]]:
-    from tokenglass.configs import loader
-
     return ((name, "") for name in loader.presets())
 
 
@@ -150,7 +117,7 @@ async def reload(chat: Chat, _: str) -> None:
 
 async def begin(chat: Chat, starter: bool) -> None:
     """Load the model that was asked for, or else the last one; failing both, the starter or the user's pick."""
-    from tokenglass.engine.models.stores import STARTER
+    from tokenglass.engine.models.sources.stores import STARTER
 
     session = chat.session
     if not (session.settings.model or session.settings.url):

@@ -1,24 +1,19 @@
-"""The main screen: it lays the widgets out, routes keys to commands and tells the widgets when to redraw."""
+"""The main screen: it lays the widgets out and tells them when to redraw. Actions work on it."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from inspect import isawaitable
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import Screen
 from textual.timer import Timer
 
-from tokenglass.configs.display import visible
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.engine.conversations import Entry
-from tokenglass.engine.process import Interrupted
-from tokenglass.tui import commands
-from tokenglass.tui.actions.messages import submit
+from tokenglass.configs import EngineError, InputError, visible
+from tokenglass.engine import Interrupted
+from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.room import room
 from tokenglass.tui.runner import FRAME
 from tokenglass.tui.session import Session, sentence
@@ -36,27 +31,15 @@ _PANELS_FROM = 110  # columns
 
 class Chat(Screen[None]):
     AUTO_FOCUS = "Composer"
-    BINDINGS = [
-        Binding("escape", "escape", priority=True),
-        Binding("ctrl+c", "interrupt", priority=True),
-        Binding("tab,shift+tab", "tab"),
-        Binding("pageup", "page(-1)", priority=True),
-        Binding("pagedown", "page(1)", priority=True),
-        Binding("up", "choose(-1)", priority=True),
-        Binding("down", "choose(1)", priority=True),
-        Binding("enter,i", "escape_messages"),
-        *(Binding(c.key, f"command('{c.name}')", priority=True) for c in commands.TABLE if c.key),
-        *(Binding(c.letter, f"message_command('{c.name}')") for c in commands.TABLE if c.letter),
-    ]
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
         self.transcript, self.completions = Transcript(session), Completions(session)
-        self.composer = Composer(self._submitted)
+        self.composer = Composer(self.submitted)
         self.panels, self.diagnostics, self.status = Panels(session), Diagnostics(session), StatusBar(session)
         self.wants_panels: bool | None = None  # None leaves it to the width
-        self._frames, self._completed = 0, ""
+        self._frames = 0
         self._count: Timer | None = None
         self._counted: object = None
 
@@ -94,7 +77,7 @@ class Chat(Screen[None]):
             canvas.redraw()
         if (state := (session.conversation.head, session.settings, session.runner.jobs)) != self._counted:
             self._counted = state
-            self._count_soon()
+            self.count_soon()
 
     def tick(self) -> None:
         """While the backend works: the text at every frame, the figures less often."""
@@ -108,7 +91,7 @@ class Chat(Screen[None]):
                 self.status.redraw()
                 self.panels.redraw()
 
-    def _count_soon(self) -> None:
+    def count_soon(self) -> None:
         async def count() -> None:
             self.composer.border_subtitle = await room(self.session, self.composer)
 
@@ -164,67 +147,5 @@ class Chat(Screen[None]):
             self.transcript.selected = None
         self.redraw()
 
-    def on_text_area_changed(self) -> None:
-        self._completed = self.composer.text
-        self.completions.offer([] if self.composer.browsing else commands.complete(self.composer.text, self.session))
-        self._count_soon()
-
-    def _submitted(self) -> None:
-        if self.composer.text != self._completed:
-            self.on_text_area_changed()
-        text, offered = self.composer.message, self.completions
-        if offered.options and (offered.moved or len(offered.options) == 1 or not commands.named(text)):
-            text = offered.options[offered.index].text
-            if commands.is_partial(text):
-                return self.composer.put(text)
-        if commands.is_command(text):
-            self.attempt(partial(commands.execute, self, text))
-        elif text.strip():
-            self.attempt(partial(submit, self, text[1:] if text.startswith("//") else text))
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "choose":
-            return bool(self.completions.options) and self.composer.has_focus
-        return self.transcript.has_focus if action in ("message_command", "escape_messages") else True
-
-    def action_command(self, name: str) -> None:
-        self.attempt(partial(commands.BY_NAME[name].run, self, ""))
-
-    action_message_command = action_command
-
-    def action_choose(self, step: int) -> None:
-        self.completions.step(step)
-
-    def action_page(self, step: int) -> None:
-        self.transcript.action_move(step * max(1, self.transcript.size.height - 2))
-
-    def action_tab(self) -> None:
-        if self.transcript.has_focus:
-            self.write()
-        elif self.completions.options:
-            self.composer.put(self.completions.options[self.completions.index].text)
-        elif self.session.conversation.entries:
-            self.transcript.focus()
-
-    def action_escape_messages(self) -> None:
-        self.write()
-
-    def action_escape(self) -> None:
-        if self.completions.options:
-            self.completions.offer([])
-        elif self.session.runner.jobs:
-            self.session.runner.stop()
-        else:
-            self.write("" if self.composer.editing else None)
-            self.transcript.follow()
-
-    def action_interrupt(self) -> None:
-        if self.session.runner.jobs:
-            self.session.runner.stop()
-        elif self.composer.selected_text:
-            self.composer.action_copy()
-        elif self.composer.text:
-            self.composer.accept()
-            self.write()
-        else:
-            self.tell("Ctrl+Q quits.")
+    def submitted(self) -> None:
+        """Enter was pressed in the input."""

@@ -4,8 +4,8 @@ import time
 
 from textual.binding import Binding
 
-from tokenglass.engine.conversation_store import Summary
-from tokenglass.engine.conversations import Conversation
+from tokenglass.engine.conversations.store import Summary
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.tui.lines import Line, counted, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 

@@ -12,8 +12,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList
 
-from tokenglass.configs.display import one_line, visible
-from tokenglass.configs.errors import InputError
+from tokenglass.configs import InputError, one_line, visible
 from tokenglass.tui.lines import Line, hints, line, wrap
 from tokenglass.tui.screens.page import Drawing
 from tokenglass.tui.session import Session, sentence
@@ -66,12 +65,8 @@ class Question(Dialog[str]):
 
 
 class Picker(Dialog[T]):
-    BINDINGS = [
-        Binding("up", "go('cursor_up')"),
-        Binding("down", "go('cursor_down')"),
-        Binding("pageup", "go('page_up')"),
-        Binding("pagedown", "go('page_down')"),
-    ]
+    BINDINGS = [(key, f"go('cursor_{key}')") for key in ("up", "down")]
+    BINDINGS += [(f"page{key}", f"go('page_{key}')") for key in ("up", "down")]
     KEYS: tuple[tuple[str, str], ...] = ("↑↓", "choose"), ("Enter", "open"), ("Esc", "back")
     placeholder = "Type to filter"
 
@@ -106,10 +101,8 @@ class Picker(Dialog[T]):
     def _detail(self, width: int) -> Sequence[Line]:
         item = self.current
         text = self.problem or ("Nothing found." if item is None else self.describe(item))
-        return [
-            line(("─" * width, self.ink.faint)),
-            *wrap(width, (text, self.ink.bad if self.problem else self.ink.muted)),
-        ]
+        style = self.ink.bad if self.problem else self.ink.muted
+        return [line(("─" * width, self.ink.faint)), *wrap(width, (text, style))]
 
     async def update(self, keep_place: bool = False) -> None:
         at = self.options.highlighted or 0 if keep_place else 0

@@ -6,8 +6,7 @@ from textual.binding import Binding
 
 from tokenglass.diagnostics.doctor import report, runner
 from tokenglass.diagnostics.doctor.result import Result
-from tokenglass.engine import Backend
-from tokenglass.engine.base import Listener
+from tokenglass.engine import Backend, Listener
 from tokenglass.tui.lines import Line, line, rendered
 from tokenglass.tui.screens.inquiry import Inquiry
 from tokenglass.tui.session import Session
@@ -30,7 +29,7 @@ class Doctor(Inquiry):
         return line(*((f"{count} {status}  ", styles[status]) for status, count in sorted(counts.items())))
 
     def work(self, backend: Backend, listener: Listener) -> None:
-        for result in runner.examine(backend, backend.settings, only=self._only, quick=self._quick, listener=listener):
+        for result in runner.examine(backend, self.session.settings, self._only, self._quick, listener):
             self._results.append(result)
             self.call_later(self.redraw)
 

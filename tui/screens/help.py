@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from textual.binding import Binding
 
-from tokenglass.tui.commands import GROUPS, key_label
 from tokenglass.tui.lines import Line, fit, hang, line, rule, wrap
 from tokenglass.tui.screens.page import Page
+from tokenglass.tui.session import Session
 
 _WRITING = (
     ("Enter", "Send"),
@@ -31,6 +31,10 @@ class Help(Page[None]):
     BINDINGS = [Binding("f1", "close")]
     heading = "Keys and commands"
 
+    def __init__(self, session: Session, commands: dict[str, list[tuple[str, str, str]]]) -> None:
+        super().__init__(session)
+        self._commands = commands  # by group: keys, usage and help
+
     def _section(self, title: str, items: Iterable[tuple[Line, str]], width: int) -> list[Line]:
         rows = [rule(title, width, self.ink)]
         for keys, text in items:
@@ -43,12 +47,9 @@ class Help(Page[None]):
             self._section(title, ((line((keys, ink.accent)), text) for keys, text in items), column)
             for title, items in (("While writing", _WRITING), ("Among the messages, after Tab", _SELECTING))
         ]
-        for title, group in GROUPS.items():
-            keys = [f"{key_label(c.key):<7}{key_label(c.letter)}" if c.key else key_label(c.letter) for c in group]
-            labels = [
-                line((f"{key:<10}", ink.accent), (f"/{c.usage}", ink.user)) for key, c in zip(keys, group, strict=True)
-            ]
-            sections.append(self._section(title, zip(labels, (c.help for c in group), strict=True), column))
+        for title, group in self._commands.items():
+            items = ((line((f"{keys:<10}", ink.accent), (f"/{usage}", ink.user)), text) for keys, usage, text in group)
+            sections.append(self._section(title, items, column))
         left, right = ([row for section in half for row in section] for half in (sections[:4], sections[4:]))
         if column == width:
             return left + right

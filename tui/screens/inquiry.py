@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
-from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.engine import Backend
-from tokenglass.engine.base import Listener
-from tokenglass.engine.process import Interrupted
+from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener
 from tokenglass.tui.lines import Line, line, progress_line, wrap
 from tokenglass.tui.screens.page import Drawing, Page
 from tokenglass.tui.session import sentence

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from textual.app import ComposeResult
-from textual.binding import Binding
 
-from tokenglass.engine.conversations import Entry
+from tokenglass.engine.conversations.tree import Entry
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.tui.lines import ABSENT, Line, Part, bar, figure, fit, line, rule, styled
 from tokenglass.tui.screens.page import Drawing, Page
@@ -22,13 +21,8 @@ def _percent(chance: float | None) -> str:
 
 
 class Inspector(Page[tuple[int, Alternative]]):
-    BINDINGS = [
-        Binding("tab", "mark(1)"),
-        Binding("shift+tab", "mark(-1)"),
-        Binding("enter", "branch"),
-        Binding("ctrl+t,t", "close"),
-        *(Binding(str(rank % 10), f"rank({rank - 1})") for rank in range(1, 11)),
-    ]
+    BINDINGS = [("tab", "mark(1)"), ("shift+tab", "mark(-1)"), ("enter", "branch"), ("ctrl+t,t", "close")]
+    BINDINGS += [(str(rank % 10), f"rank({rank - 1})") for rank in range(1, 11)]
     KEYS = ("←→↑↓", "move"), ("n", "next unsure"), ("Tab 1-0", "alternative"), ("Enter", "branch"), ("Esc", "back")
 
     def __init__(self, session: Session, entry: Entry, tokens: list[Token]) -> None:
@@ -101,9 +95,8 @@ class Inspector(Page[tuple[int, Alternative]]):
             row += line(("● " if taken else "  ", ink.accent))
             row += fit(line((quoted(each.text), ink.strong if taken else ink.text)), text)
             row += bar(meter, ink, (chance, ink.muted if each.final == 0 else ink.accent))
-            row += line(
-                f"{_percent(chance):>7}", (f"{_percent(each.final):>8}  ", ink.text if each.final else ink.muted)
-            )
+            row += line(f"{_percent(chance):>7}")
+            row += line((f"{_percent(each.final):>8}  ", ink.text if each.final else ink.muted))
             row += line((_fate(each), ink.warn if each.final else ink.muted))
             yield styled(fit(row, width), ink.chip) if rank == self._marked else row
 

@@ -3,8 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
-from tokenglass.configs.display import size
-from tokenglass.engine.models import stores
+from tokenglass.configs import size
+from tokenglass.engine.models.sources import stores
 from tokenglass.tui.lines import Line, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 
@@ -20,9 +20,8 @@ class Choice(NamedTuple):
 def _choices() -> list[Choice]:
     found = [Choice(m.spec, m.name, size(m.size), m.store, f"-m {m.spec}") for m in stores.installed()]
     have = {choice.spec.partition(":")[0] for choice in found}
-    return found + [
-        Choice(s.spec, s.spec, s.size, "↓ download", s.note) for s in stores.SUGGESTED if s.spec not in have
-    ]
+    offered = [each for each in stores.SUGGESTED if each.spec not in have]
+    return found + [Choice(each.spec, each.spec, each.size, "↓ download", each.note) for each in offered]
 
 
 class Models(Picker[Choice]):
@@ -33,9 +32,8 @@ class Models(Picker[Choice]):
     async def find(self, words: str) -> list[Choice]:
         known = self._known = self._known or await asyncio.to_thread(_choices)
         typed = [Choice(words, words, "", "as typed", "A file, a Hugging Face repository or an Ollama model.")]
-        return [each for each in known if words.casefold() in f"{each.name} {each.spec}".casefold()] + typed * bool(
-            words
-        )
+        found = [each for each in known if words.casefold() in f"{each.name} {each.spec}".casefold()]
+        return found + typed if words else found
 
     def label(self, item: Choice, width: int) -> Line:
         ink, mark = self.ink, "● " if item.spec == self.session.settings.model else "  "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenglass.engine.preview import Preview
+from tokenglass.engine.text.preview import Preview
 from tokenglass.tui.lines import Line, Part, counted, line, wrap
 from tokenglass.tui.screens.page import Page
 from tokenglass.tui.session import Session
@@ -17,11 +17,8 @@ class PromptView(Page[None]):
 
     def subheading(self) -> Line:
         ink, preview = self.ink, self._preview
-        return line(
-            f"{preview.tokens:,} of {preview.capacity:,} tokens  ",
-            (f"┃ {preview.cached:,} cached  ", ink.user),
-            (f"│ {preview.tokens - preview.cached:,} new  ", ink.accent),
-        )
+        cached, new = f"┃ {preview.cached:,} cached  ", f"│ {preview.tokens - preview.cached:,} new  "
+        return line(f"{preview.tokens:,} of {preview.capacity:,} tokens  ", (cached, ink.user), (new, ink.accent))
 
     def rows(self, width: int) -> Sequence[Line]:
         ink, preview = self.ink, self._preview

@@ -4,23 +4,18 @@ from typing import Any
 
 from textual.binding import Binding
 
-from tokenglass.configs import loader
-from tokenglass.configs.display import one_line
-from tokenglass.configs.schema import SPECS, Settings, Spec
-from tokenglass.tui.actions.settings import options, parsed, spelt
+from tokenglass.configs import SPECS, Settings, loader, one_line
+from tokenglass.configs.schema import Spec
 from tokenglass.tui.lines import Line, fit, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 from tokenglass.tui.session import Session
+from tokenglass.tui.values import options, parsed, spelt
 
 _FIRST = ("Sampling", "Prompt")  # the ones that change most often
 
 
 class SettingsForm(Picker[Spec]):
-    BINDINGS = [
-        Binding("ctrl+d", "save_default", priority=True),
-        Binding("ctrl+r", "save_preset"),
-        Binding("f4", "dismiss"),
-    ]
+    BINDINGS = [Binding("ctrl+d", "save_default", priority=True), ("ctrl+r", "save_preset"), ("f4", "dismiss")]
     KEYS = ("Enter", "change"), ("Ctrl+D", "save as default"), ("Ctrl+R", "save as preset"), ("Esc", "apply")
     heading = "Settings"
 

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from tokenglass.configs.errors import InputError
-from tokenglass.diagnostics import traces, why, why_report
-from tokenglass.engine import Backend, Engine
-from tokenglass.engine.base import Listener
-from tokenglass.engine.conversations import Entry
+from tokenglass.diagnostics import traces, why
+from tokenglass.diagnostics.why import report as why_report
+from tokenglass.engine import Backend, InputError, Listener
+from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.lines import Line, line, rendered, wrap
 from tokenglass.tui.screens.inquiry import Inquiry
 from tokenglass.tui.session import Session
@@ -26,7 +25,7 @@ class Why(Inquiry):
 
     def work(self, backend: Backend, listener: Listener) -> None:
         recording = self.session.recording if self._entry is self.session.recorded else None
-        if not isinstance(backend, Engine):
+        if backend.remote:
             raise InputError("an endpoint's reply cannot be replayed; /doctor checks the server")
         if not recording:
             if not (trace := self._entry.details.get("trace")) or not Path(trace).exists():

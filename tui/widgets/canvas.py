@@ -55,10 +55,8 @@ class Canvas(Widget):
             self._base, self._background = self.rich_style, self.background_colors[1]
             self._strip.cache_clear()
         self.lines = self.draw(width, height)[:height]
-        old, self._strips = (
-            self._strips,
-            [self._strip(row) for row in (*self.lines, *[()] * (height - len(self.lines)))],
-        )
+        rows = *self.lines, *[()] * (height - len(self.lines))
+        old, self._strips = self._strips, [self._strip(row) for row in rows]
         changed = [y for y, strip in enumerate(self._strips) if y >= len(old) or strip is not old[y]]
         if changed:
             self.refresh(Region(0, changed[0], width, changed[-1] - changed[0] + 1))

@@ -7,10 +7,11 @@ from textual import events
 from textual.binding import Binding
 from textual.widgets import TextArea
 
-from tokenglass.configs.display import one_line, visible
-from tokenglass.engine.conversations import Entry
+from tokenglass.configs import one_line, visible
+from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.lines import counted
 
+COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
 _LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
 
 

@@ -109,9 +109,8 @@ class Diagnostics(Canvas):
         if not findings:
             yield line(("None in this reply." if entry else "No reply yet.", ink.muted))
         for each in findings[-max(1, height - 1) :]:
-            yield fit(
-                line((each["kind"], ink.bad), (f" {each['start']}-{each['end']} ", ink.muted), each["message"]), width
-            )
+            span = f" {each['start']}-{each['end']} "
+            yield fit(line((each["kind"], ink.bad), (span, ink.muted), each["message"]), width)
 
     def _log(self, width: int, height: int, note: str) -> Iterator[Line]:
         ink, log = self.ink, self.session.runner.log

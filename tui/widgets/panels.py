@@ -6,10 +6,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from tokenglass.configs.display import size
-from tokenglass.configs.schema import SPECS
+from tokenglass.configs import SPECS, size
+from tokenglass.engine import Reply
 from tokenglass.engine.events import Loaded, Token
-from tokenglass.engine.reply import Reply
 from tokenglass.tui.lines import ABSENT, Line, bar, duration, figure, line, rule, sparkline, spread, wrap
 from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.canvas import Canvas
@@ -93,9 +92,7 @@ class Panels(Canvas):
         if capacity:
             old = min(reused or 0, used or 0)
             yield bar(self._width, ink, (old / capacity, ink.user), (((used or 0) - old) / capacity, ink.accent))
-        yield self._row(
-            "used", f"{figure(used)} of {capacity:,}" if capacity else figure(used), line(("━ ", ink.accent))
-        )
+        yield self._row("used", figure(used) + (f" of {capacity:,}" if capacity else ""), line(("━ ", ink.accent)))
         yield self._row("reused", figure(reused), line(("━ ", ink.user)))
         free = capacity - used if capacity and used is not None else None
         yield self._row("remaining", figure(free), line(("─ ", ink.faint)))
@@ -143,9 +140,8 @@ class Panels(Canvas):
             layers = f" {spans[memory.device]}" if memory.device in spans else ""
             yield spread(line(memory.device, (layers, ink.muted)), line(size(memory.total)), self._width)
             if self._roomy:
-                yield from (
-                    self._row(f"  {part}", size(getattr(memory, part))) for part in ("weights", "cache", "compute")
-                )
+                for part in ("weights", "cache", "compute"):
+                    yield self._row(f"  {part}", size(getattr(memory, part)))
             if memory.device in self._devices:
                 yield self._row("  free", "{} of {}".format(*map(size, self._devices[memory.device])))
         if offload.note and self._roomy:

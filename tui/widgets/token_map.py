@@ -13,7 +13,7 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tokenglass.configs.display import one_line
+from tokenglass.configs import one_line
 from tokenglass.engine.events import Token
 from tokenglass.tui.theme import Ink
 from tokenglass.tui.token_lines import probability

@@ -3,9 +3,8 @@
 from functools import lru_cache
 
 from textual import events
-from textual.binding import Binding
 
-from tokenglass.engine.conversations import Entry
+from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.lines import Line, counted, line
 from tokenglass.tui.message_lines import Look, MessageLines, note_lines
 from tokenglass.tui.session import Note, Session
@@ -17,14 +16,8 @@ _INDENT = line("  ")
 
 
 class Transcript(Canvas, can_focus=True):
-    BINDINGS = [
-        Binding("up,k", "select(-1)"),
-        Binding("down,j", "select(1)"),
-        Binding("home,g", "select(-1000000)"),
-        Binding("end,G", "select(1000000)"),
-        Binding("shift+up,K", "move(-1)"),
-        Binding("shift+down,J", "move(1)"),
-    ]
+    BINDINGS = [("up,k", "select(-1)"), ("down,j", "select(1)"), ("shift+up,K", "move(-1)")]
+    BINDINGS += [("shift+down,J", "move(1)"), ("home,g", "select(-1000000)"), ("end,G", "select(1000000)")]
     FOCUS_ON_CLICK = False
 
     def __init__(self, session: Session) -> None:
@@ -44,7 +37,8 @@ class Transcript(Canvas, can_focus=True):
             notes.setdefault(note.after, []).append(note)
         self._blocks = [*notes.get(None, ()), *(block for e in path for block in (e, *notes.get(e.id, ())))]
         dropped = next((e.details["dropped_messages"] for e in reversed(path) if "dropped_messages" in e.details), 0)
-        self._outside = (path[dropped], dropped) if 0 < dropped < len(path) else None
+        sent = self.session.conversation.sent(path[-1].id) if dropped else []
+        self._outside = (sent[dropped][0], dropped) if 0 < dropped < len(sent) else None
         if self.place and self.place[0] not in self._blocks:
             self.place = None
         if self.selected and self.selected not in path:
@@ -55,9 +49,8 @@ class Transcript(Canvas, can_focus=True):
         if isinstance(block, Note):
             return [(), *note_lines(block.text, block.error, width, ink)]
         versions = self.session.conversation.siblings(block)
-        look = Look(
-            self.raw, block.id in self.unfolded, block is self.session.live, (versions.index(block) + 1, len(versions))
-        )
+        version = versions.index(block) + 1, len(versions)
+        look = Look(self.raw, block.id in self.unfolded, block is self.session.live, version)
         rows = self._message(block, width, ink).rows(look)
         if self._outside and block is self._outside[0]:
             label = f" ↑ {counted(self._outside[1], 'message')} outside the context "

@@ -1,4 +1,4 @@
-import json
+import shutil
 
 import numpy as np
 import pytest
@@ -28,8 +28,8 @@ def using(shared, minilm):
     return configure
 
 
-def test_matches_transformers(using, shared_data):
-    reference = json.loads((shared_data / "reference" / "minilm-embeddings.json").read_text(encoding="utf-8"))
+def test_matches_transformers(using, transformers):
+    reference = transformers["embeddings"]
     vectors = using().embed([row["text"] for row in reference])
     assert min(vector @ row["embedding"] for vector, row in zip(vectors, reference, strict=True)) > 0.999
 
@@ -119,3 +119,12 @@ def test_sizes_that_cannot_work_are_explained(using, options, values, message):
 def test_cls_pooling_is_refused_on_a_causal_model(using, starter):
     with pytest.raises(InputError, match="first token"):
         using(Options("cls"), model=str(starter)).embed("text")
+
+
+def test_a_replaced_model_file_gives_its_own_vectors(tiny, tmp_path):
+    with Embedder(model=str(shutil.copyfile(tiny(), tmp_path / "m.gguf")), threads=1) as embedder:
+        before = embedder.embed("a text")
+        shutil.copyfile(tiny("gemma4"), tmp_path / "new.gguf").replace(tmp_path / "m.gguf")
+        after = embedder.embed("a text")
+    with Embedder(model=tiny("gemma4"), threads=1) as embedder:
+        assert after @ embedder.embed("a text") > 0.9999 > after @ before

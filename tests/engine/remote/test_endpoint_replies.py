@@ -6,6 +6,7 @@ from support.server import DONE, Response, chunk, event, scripted, stream
 from tokenglass.engine import EngineError, InputError, Message, Request
 from tokenglass.engine.remote.endpoint import Endpoint, TooLong
 from tokenglass.engine.remote.transport import base_url
+from tokenglass.engine.text.parser import Reasoning, Text
 
 
 def chat(reply, owner="someone", **values):
@@ -55,6 +56,30 @@ def test_logprobs(logprobs):
 def test_reasoning_is_wrapped(name):
     reply, _ = chat([chunk(**{name: "Hm"}), chunk(**{name: "m."}), *stream("Yes")])
     assert reply.text == "<think>Hmm.</think>Yes"
+
+
+@pytest.mark.parametrize(
+    ("owner", "sent"),
+    [
+        ("llamacpp", {"content": "<think> is one", "reasoning_content": "Is </think> a tag?"}),
+        ("someone", {"content": "<think>Is </think> a tag?</think><think> is one"}),
+    ],
+)
+def test_reasoning_that_a_server_set_apart_stays_apart_whatever_it_quotes(owner, sent):
+    answer = [chunk(reasoning_content="Is </think>"), chunk(reasoning_content=" a tag?"), *stream("<think>", " is one")]
+    with scripted(answer, owner) as server, Endpoint(url=server.url) as endpoint:
+        parts = endpoint.chat("Hi").parts
+        assert parts == (Reasoning("Is </think> a tag?"), Text("<think> is one"))
+        endpoint.chat([Message("user", "Hi"), Message("assistant", parts), Message("user", "More")])
+    assert server.requests[-1][1]["messages"][1] == {"role": "assistant", **sent}
+
+
+def test_a_figure_of_the_wrong_shape_costs_only_itself():
+    usage = {"prompt_tokens": "nine", "completion_tokens": 2}
+    entry = {"logprob": -1, "bytes": None, "top_logprobs": [{"token": "b", "logprob": None}, {"logprob": -2}]}
+    reply, _ = chat([chunk("a", "stop", {"content": [entry]}), event({"usage": usage, "timings": 3}), DONE])
+    assert (reply.text, reply.prompt_tokens, reply.completion_tokens) == ("a", None, 2)
+    assert (reply.tokens[0].logprob, [each.logprob for each in reply.tokens[0].top]) == (-1, [-2])
 
 
 def test_a_server_that_does_not_stream():

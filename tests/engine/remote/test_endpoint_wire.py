@@ -60,6 +60,7 @@ def test_damaged_streams_give_text_or_one_clear_error():
             return {key: damaged(inner) for key, inner in value.items()}
         return [damaged(inner) for inner in value] if isinstance(value, list) else value
 
+    parsed = 0
     for _ in range(3000):
         body = bytearray(event(damaged(record)) + event(damaged(record)))
         for _ in range(rng.choice([0, 0, 1, 3])):
@@ -68,6 +69,8 @@ def test_damaged_streams_give_text_or_one_clear_error():
             text, tokens = assemble(*pieces(bytes(body), rng, 3))
             text.encode()
             json.dumps(tokens, default=vars, allow_nan=False, ensure_ascii=False).encode()
+            parsed += bool(tokens)
+    assert parsed > 1000
 
 
 def test_raw_and_pending_show_a_split_character():

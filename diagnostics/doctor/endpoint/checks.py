@@ -1,0 +1,66 @@
+"""The table of an endpoint's checks, and what an error in one proves."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import cast
+
+from tokenglass.diagnostics.doctor.endpoint import embedding, length, sampler, state, text
+from tokenglass.diagnostics.doctor.endpoint import reference as referee
+from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
+from tokenglass.diagnostics.doctor.suite import Suite
+from tokenglass.engine import Backend, InputError, Interrupted, Listener, Settings
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.errors import Refused
+
+Check = Callable[[Probe], Result]
+
+# State comes first, because a server with stale input is right only once. Long prompts come late: they may crash it.
+CHECKS: dict[str, Check] = {
+    "state.repeat": state.repeat,
+    "state.isolation": state.isolation,
+    "quality.short_replies": text.short_replies,
+    "detokenizer.split_characters": text.split_characters,
+    "detokenizer.dropped_characters": text.dropped_characters,
+    "detokenizer.markers": text.markers,
+    "detokenizer.mojibake": text.mojibake,
+    "detokenizer.stream": text.stream,
+    "template.special_tokens": text.special_tokens,
+    "sampler.greedy": sampler.greedy,
+    "sampler.seed": sampler.seed,
+    "sampler.max_tokens": sampler.max_tokens,
+    "sampler.stop": sampler.stop,
+    "sampler.penalties": sampler.penalties,
+    "backend.reference": referee.check,
+    "length.sweep": length.sweep,
+    "length.truncation": length.truncation,
+    "embedding.batch": embedding.batch,
+    "embedding.long_input": embedding.long_input,
+    "state.lasting": state.lasting,
+}
+
+
+class _Remote(Suite):
+    def __init__(self, probe: Probe) -> None:
+        self.names, self._probe = list(CHECKS), probe
+
+    def run(self, name: str, listener: Listener) -> Result:
+        self._probe.listener = listener
+        return CHECKS[name](self._probe)
+
+    def verdict(self, name: str, error: Exception) -> Result | None:
+        unready = isinstance(error, Refused) and not self._probe.answered and error.status in (401, 403, 404, 429, 503)
+        if unready or isinstance(error, InputError):
+            raise error
+        return Result("fail", f"A request failed: {error}.", {"error": str(error)}, "See the server's log.")
+
+
+@contextmanager
+def opened(backend: Backend, settings: Settings, quick: bool, given: str | None, listener: Listener) -> Iterator[Suite]:
+    """`given` is a local model to score the replies. A cancel ends the results without an error."""
+    with suppress(Interrupted), backend.cancellable() as cancellation, ExitStack() as stack:
+        probe = Probe(cast(Endpoint, backend), settings, quick, listener, cancellation)
+        if given:
+            probe.reference = stack.enter_context(referee.engine(given, settings))
+            stack.enter_context(cancellation.calling(probe.reference.cancel))
+            probe.reference.load(listener)
+        yield _Remote(probe)

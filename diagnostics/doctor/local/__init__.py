@@ -1,0 +1,1 @@
+"""Checks of a local model. All but `suite` runs in the worker."""

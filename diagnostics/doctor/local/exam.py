@@ -1,0 +1,60 @@
+"""What a check is given. Checks run in the worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tokenglass.configs import Settings
+from tokenglass.diagnostics.compare import forcing
+from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
+from tokenglass.diagnostics.compare.reference import Reference
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.worker.lab import Lab
+from tokenglass.engine.worker.model import Model
+
+__all__ = ["Check", "Exam", "Inconclusive", "Result", "group"]
+T = TypeVar("T")
+
+
+@dataclass
+class Exam:
+    lab: Lab
+    settings: Settings
+    quick: bool = False
+    tokenizer: str | None = None  # a tokenizer.json to compare with
+
+    @property
+    def header(self) -> Header:
+        return self.lab.header(self.settings)
+
+    @property
+    def reference(self) -> Settings:
+        return self.settings.changed(REFERENCE)
+
+    def plain(self, **values: Any) -> Reference:
+        return forcing.Local(PLAIN_CPU, self.reference.changed(values))
+
+    @property
+    def model(self) -> Model:
+        """The model on the CPU. A context with other offload closes it."""
+        return self.lab.model(self.reference)
+
+    @property
+    def limits(self) -> Limits:
+        """For runs with the user's settings. Measuring them replaces the open context, so read this first."""
+        return forcing.limits(self.lab, self.settings)
+
+    def once(self, name: Any, make: Callable[[], T]) -> T:
+        """Share a costly result between the checks of one examination."""
+        if name not in self.lab.memo:
+            self.lab.memo[name] = make()
+        found: T = self.lab.memo[name]
+        return found
+
+
+Check = Callable[[Exam], Result]
+
+
+def group(name: str, *checks: Check) -> dict[str, Check]:
+    return {f"{name}.{check.__name__}": check for check in checks}

@@ -1,0 +1,98 @@
+"""The chat template, and whether its markers mean to the vocabulary what they should."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenglass.diagnostics.compare import forcing
+from tokenglass.diagnostics.compare.divergence import figure
+from tokenglass.diagnostics.doctor.local.exam import Check, Exam, Result, group
+from tokenglass.engine import InputError, Message
+from tokenglass.engine.events import Step
+from tokenglass.engine.text.prompt import Prompter, Rendered
+
+_QUESTION, _ANSWER, _NEXT = "What is the capital of France?", "The capital of France is Paris.", "And of Peru?"
+_CHAT = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _NEXT)]
+_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_turn>|</?s>")
+_OTHER = "Use the model's own template, or give a correct one with --chat-template-file."
+
+
+def _prompter(exam: Exam) -> Prompter:
+    return Prompter(exam.model.vocab, exam.header.metadata)
+
+
+def _with_chat(check: Callable[[Exam, Rendered], Result]) -> Check:
+    @functools.wraps(check)
+    def rendered(exam: Exam) -> Result:
+        if exam.settings.raw:
+            return Result("skip", "--raw uses no template.")
+        if not exam.settings.template and not exam.header.metadata.get("tokenizer.chat_template"):
+            return Result("skip", "The model has no chat template.", advice="Use --raw or --chat-template-file.")
+        try:
+            chat = _prompter(exam).build(_CHAT, exam.settings)
+        except InputError as error:
+            if check.__name__ != "renders":
+                return Result("skip", "The template does not render.")
+            return Result("fail", f"{error}.", advice=_OTHER)
+        return check(exam, chat)
+
+    return rendered
+
+
+@_with_chat
+def renders(exam: Exam, chat: Rendered) -> Result:
+    if not re.search(".*".join(re.escape(message.content) for message in _CHAT), chat.text, re.DOTALL):
+        return Result("fail", "The template leaves out or reorders messages.", {"prompt": chat.text[-600:]}, _OTHER)
+    return Result("pass", "A two-turn chat renders with every message in place.", {"prompt": chat.text[-600:]})
+
+
+@_with_chat
+def bos(exam: Exam, chat: Rendered) -> Result:
+    vocab = exam.model.vocab
+    count = next((at for at, token in enumerate(chat.ids) if token != vocab.bos), len(chat.ids))
+    evidence = {"leading_bos": count, "add_bos": vocab.add_bos, "first_ids": chat.ids[:4]}
+    if count > 1:
+        return Result("fail", f"The prompt begins with {count} BOS tokens.", evidence, _OTHER)
+    return Result("pass", f"The prompt begins with {'one' if count else 'no'} BOS token.", evidence)
+
+
+@_with_chat
+def markers(exam: Exam, chat: Rendered) -> Result:
+    vocab = exam.model.vocab
+    found = sorted({*_MARKER.findall(chat.text), *(text for text in vocab.specials if text in chat.text)})
+    ids = {marker: vocab.encode(marker, parse_special=True) for marker in found}
+    plain = [m for m in found if m not in vocab.specials and not vocab.attribute(ids[m][-1], "USER_DEFINED")]
+    evidence = {"markers": ids}
+    if plain and (mistyped := sorted({vocab.piece(token) for token in range(vocab.size)}.intersection(plain))):
+        summary = f"{', '.join(mistyped)} is in the vocabulary, but not as a control token, so it is spelt in pieces."
+        return Result("fail", summary, evidence, "The token types were converted wrongly. Convert the model again.")
+    own = str(exam.header.metadata.get("tokenizer.chat_template", ""))
+    missing = [text for text in vocab.specials if text in own]
+    if exam.settings.template and missing and not any(text in chat.text for text in missing):
+        return Result("fail", f"The template has none of this model's markers: {', '.join(missing)}.", evidence, _OTHER)
+    if plain:
+        advice = f"A few models were trained that way. If this one was not: {_OTHER}"
+        return Result("warn", f"These markers are plain text to this model: {', '.join(plain)}.", evidence, advice)
+    return Result("pass", f"Each of the {len(found)} markers is one special token.", evidence)
+
+
+@_with_chat
+def terminator(exam: Exam, chat: Rendered) -> Result:
+    vocab = exam.model.vocab
+    between = chat.text.partition(_ANSWER)[2].partition(_NEXT)[0]
+    if enders := [vocab.piece(token) for token in vocab.encode(between, parse_special=True) if vocab.ends_turn(token)]:
+        return Result("pass", f"A turn ends with {enders[0]}, which ends generation.", {"terminator": enders[0]})
+    # Some templates end past turns differently from the latest, so the model is asked too.
+    ids = _prompter(exam).build(_CHAT[:1], exam.settings).ids + vocab.encode(_ANSWER)
+    ((_, logprobs),) = forcing.fresh(exam.lab, exam.reference, [Step(0, ids, 1)])
+    chance = float(np.exp(logprobs[vocab.enders]).sum())
+    evidence = {"after_a_turn": between[:80], "chance_of_ending": figure(chance)}
+    if chance > 0.2:
+        return Result("pass", "The model ends its turn with a token that ends generation.", evidence)
+    advice = f"Replies will run on. Set the file's end-of-turn token, or pass --stop. {_OTHER}"
+    return Result("fail", f"A turn ends with {between[:40]!r}, which does not end generation.", evidence, advice)
+
+
+CHECKS = group("template", renders, bos, markers, terminator)

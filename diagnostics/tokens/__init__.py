@@ -1,0 +1,3 @@
+"""Text to tokens and back, for any vocabulary."""
+
+from tokenglass.diagnostics.tokens.ids import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Traces: storing, showing and replaying them."""
+
+from tokenglass.diagnostics.traces.store import *  # noqa: F403

@@ -1,0 +1,73 @@
+"""A trace's lines, key by key. A field that is not listed here is neither written nor read."""
+
+from functools import cache
+from typing import Any, get_args
+
+from tokenglass.configs import SPECS, Settings
+from tokenglass.engine import Message, Request
+from tokenglass.engine.events import Event
+from tokenglass.engine.text.codec import restored_parts, stored_parts
+
+_KEYS = {
+    "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
+        flash_attn watch kv_bytes offload memory special_tokens load_ms""",
+    "Offload": "requested layers total placement note",
+    "Memory": "device weights cache compute",
+    "Prompt": "request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities",
+    "Batch": "request phase start tokens time kv_used readings layer_norms",
+    "Reading": "name source shape norm fingerprint matches fault",
+    "Token": "id piece raw text time pending held invalid logprob entropy top drafted non_finite part",
+    "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
+        cached_tokens completion_tokens tokens_per_second""",
+    "Failed": "message internal",
+    "Notice": "text",
+    "Log": "level text",
+    "Finding": "kind start end message cause advice",
+    "Options": "pooling combine overlap",
+    "Layout": "model window special pooling causal batch pack sequences fingerprint",
+    "Chunk": "start end tokens weight batch norm",
+    "Pass": "chunks tokens ms",
+}
+KEYS = {name: keys.split() for name, keys in _KEYS.items()}
+_EVENTS = {kind.__name__.lower(): kind for kind in get_args(Event) if kind.__name__ in KEYS}
+
+
+def fields(value: object) -> dict[str, Any]:
+    """Also the `default` with which JSON takes the objects inside these."""
+    return {key: getattr(value, key) for key in KEYS[type(value).__name__]}
+
+
+def line(value: object) -> dict[str, Any]:
+    return {"type": type(value).__name__.lower(), **fields(value)}
+
+
+@cache
+def _validator(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind).validate_python
+
+
+def event(record: dict[str, Any]) -> Event | None:
+    if not (kind := _EVENTS.get(record["type"])):
+        return None
+    if record["type"] == "failed":  # a trace without this key tells by its words
+        record.setdefault("internal", " failed in the worker: " in record["message"])
+    found: Event = _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record})
+    return found
+
+
+def header(request: Request) -> dict[str, Any]:
+    messages = [(m.role, m.content, stored_parts(m.role, m.content, m.parts)) for m in request.messages]
+    start = {"prefix": request.prefix, "prefix_ids": request.prefix_ids, "prompt_ids": request.prompt_ids}
+    return {
+        "messages": [{"role": r, "content": c, **p} for r, c, p in messages],
+        "settings": request.settings.values(),
+        **start,
+    }
+
+
+def request(record: dict[str, Any]) -> Request:
+    settings = Settings(**{name: value for name, value in record["settings"].items() if name in SPECS})
+    messages = [Message(m["role"], restored_parts(m.get("parts", [])) or "" + m["content"]) for m in record["messages"]]
+    return Request(messages, settings, record["prefix"], record["prefix_ids"])

@@ -1,0 +1,54 @@
+"""Running a recorded request again."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Backend, InputError, Listener, Reply, Request, Settings, ignore
+from tokenglass.engine.text.prefix import shared
+
+
+def recorded_settings(engine: Backend, recording: Recording, model: str | None, *, same_file: bool) -> Settings:
+    """The settings of a reply, with everything that was left to `auto` fixed at what it obtained."""
+    loaded, prompt = recording.loaded, recording.prompt
+    if recording.remote:
+        raise InputError("that reply came from an endpoint, which cannot be replayed: use `doctor --url`")
+    if not loaded or not prompt or not prompt.ids:
+        raise InputError(f"that request never reached the model: {recording.error}")
+    settings = recording.request.settings.changed(model=model or loaded.source, seed=prompt.seed)
+    settings = settings.changed({name: getattr(loaded, name) for name in ("context", "threads", "batch", "ubatch")})
+    if loaded.offload and settings.gpu_layers == "auto":
+        settings = settings.changed(gpu_layers=loaded.offload.layers)
+    if same_file and engine.call("tokenglass.engine.worker.jobs:header", settings).fingerprint != loaded.fingerprint:
+        raise InputError(f"{settings.model} is not the file that gave this reply: give that one with -m")
+    return settings
+
+
+@dataclass
+class Replayed:
+    identical: bool
+    first_difference: int | None  # index in the reply
+    recorded: list[int]
+    replayed: list[int]
+    text: str
+    changed: list[str]  # what is not as it was
+
+
+def replay(
+    engine: Backend, recording: Recording, changes: dict[str, Any] | None = None, listener: Listener = ignore
+) -> Replayed:
+    """The same tokens, settings and seed, on a context rebuilt by the calls that it had served."""
+    changes = dict(changes or {})
+    settings = recorded_settings(engine, recording, changes.pop("model", None), same_file=False).changed(changes)
+    prompt, before, reply = recording.prompt, recording.ids or [], Reply()
+    assert prompt and recording.loaded
+    request = Request([], settings.changed(max_tokens=len(before)), prefix_ids=prompt.prefix_ids, prompt_ids=prompt.ids)
+    state = (prompt.history, prompt.cached) if settings.reuse_context else ([], 0)
+    for event in engine.generate(request, *state):
+        reply.add(event)
+        listener(event)
+    after = reply.ids or []
+    first = None if before == after else shared(before, after)
+    names = {"fingerprint": "the model file", "build": "the build", "flash_attn": "flash attention"}
+    changed = [n for key, n in names.items() if getattr(recording.loaded, key) != getattr(reply.loaded, key, None)]
+    return Replayed(first is None, first, before, after, reply.text, changed)

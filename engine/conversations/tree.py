@@ -1,0 +1,148 @@
+"""A conversation: a tree of messages, of which one path is shown and sent to the model."""
+
+import json
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenglass.configs import Settings, one_line, write_text
+from tokenglass.engine.events import Token
+from tokenglass.engine.reply import Reply
+from tokenglass.engine.request import Message
+from tokenglass.engine.text.codec import to_openai
+from tokenglass.engine.text.message import parts_in
+from tokenglass.engine.text.parser import Part, spell, split
+
+_FINDING = ("kind", "start", "end", "message", "cause", "advice")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One message. Ids are random, so that two programs can add to one conversation."""
+
+    role: str
+    content: str
+    parent: str | None = None
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    created: float = field(default_factory=time.time)
+    details: dict[str, Any] = field(default_factory=dict)  # of a reply: its figures, settings, findings and trace
+    tokens: list[Token] | None = None  # held here only until they are stored
+    given: tuple[Part, ...] = ()  # its parts, as they came
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.given if spell(self.given) == self.content else parts_in(self.role, self.content)
+
+    @property
+    def blank(self) -> bool:
+        """A reply that failed or was stopped before it said anything. It is no turn of the chat."""
+        unfinished = bool(self.details) and self.details.get("finish_reason") in (None, "cancelled")
+        return self.role == "assistant" and unfinished and self.content == self.details.get("opener", "")
+
+    def take(self, reply: Reply, settings: Settings, findings: Iterable[object], trace: Path | None) -> None:
+        """Become what `reply` holds so far."""
+        if reply.prompt:
+            self.given = reply.parts
+            self.content = spell(self.given)
+        self.details = {
+            **self.details,
+            **reply.figures(),
+            "settings": settings.values(),
+            "fingerprint": reply.loaded.fingerprint if reply.loaded else None,
+            "opener": reply.opener,
+            "findings": [{key: getattr(finding, key) for key in _FINDING} for finding in findings],
+            "trace": str(trace) if trace else None,
+        }
+
+
+@dataclass(eq=False)
+class Conversation:
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    title: str = ""
+    model: str | None = None
+    system: str | None = None
+    head: str | None = None  # the last message of the current path
+    entries: dict[str, Entry] = field(default_factory=dict)
+    _children: defaultdict[str | None, list[Entry]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, entry: Entry) -> Entry:
+        """Hang a message under its parent and make it the head. A second child is a branch."""
+        self.entries[entry.id], self.head = entry, entry.id
+        self._children[entry.parent].append(entry)
+        self.title = self.title or one_line(" ".join(entry.content[:400].split()), 60)
+        return entry
+
+    def remove(self, entry: Entry) -> None:
+        """Take back a message that has no children."""
+        self._children[entry.parent].remove(self.entries.pop(entry.id))
+        self.head = entry.parent
+        self.title = self.title if self.entries else ""
+
+    def use(self, settings: Settings) -> None:
+        self.model, self.system = lasting_model(settings) or self.model, settings.system
+
+    def path_to(self, last: str | None) -> list[Entry]:
+        found: list[Entry] = []
+        while last in self.entries and len(found) < len(self.entries):  # a damaged file could hold a cycle
+            found.append(self.entries[last])
+            last = found[-1].parent
+        return found[::-1]
+
+    @property
+    def path(self) -> list[Entry]:
+        return self.path_to(self.head)
+
+    def sent(self, last: str | None) -> list[list[Entry]]:
+        """The entries in each message. An unanswered one joins the next: many templates want roles to alternate."""
+        groups: list[list[Entry]] = []
+        for entry in self.path_to(last):
+            if groups and groups[-1][0].role == entry.role == "user":
+                groups[-1].append(entry)
+            elif not entry.blank:
+                groups.append([entry])
+        return groups
+
+    def messages(self, last: str | None) -> list[Message]:
+        return [Message(group[0].role, [part for entry in group for part in entry.parts]) for group in self.sent(last)]
+
+    def siblings(self, entry: Entry) -> list[Entry]:
+        return self._children[entry.parent]
+
+    def switch(self, entry: Entry, step: int) -> Entry:
+        """Show the next or previous version of a message, and the newest of what followed it."""
+        versions = self.siblings(entry)
+        chosen = last = versions[(versions.index(entry) + step) % len(versions)]
+        while self._children[last.id]:
+            last = self._children[last.id][-1]
+        self.head = last.id
+        return chosen
+
+    def as_json(self) -> str:
+        """The current path as OpenAI-style messages."""
+        system = [Message("system", self.system)] if self.system else []
+        messages = system + [Message(entry.role, entry.parts) for entry in self.path if not entry.blank]
+        return json.dumps([*map(to_openai, messages)], ensure_ascii=False, indent=2) + "\n"
+
+    def as_markdown(self) -> str:
+        parts = [f"# {self.title}", *(["## System", self.system] if self.system else [])]
+        for entry in (entry for entry in self.path if not entry.blank):
+            thought, answer, _ = split(entry.parts)
+            parts.append(f"## {entry.role.title()}")
+            parts += [f"<details><summary>Reasoning</summary>\n\n{thought}\n\n</details>"] if thought else []
+            parts.append(answer)
+        return "\n\n".join(parts) + "\n"
+
+    def export(self, path: Path) -> None:
+        """JSON if the file is named .json, otherwise Markdown."""
+        write_text(path, self.as_json() if path.suffix.lower() == ".json" else self.as_markdown())
+
+
+def lasting_model(settings: Settings) -> str | None:
+    """The local model, named so that it is found from any folder."""
+    if settings.url or not settings.model:
+        return None
+    return str(Path(settings.model).absolute()) if Path(settings.model).exists() else settings.model

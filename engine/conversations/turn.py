@@ -1,0 +1,55 @@
+"""One turn of a conversation, for the chat and for `run`: what is sent, and the entry that the reply fills."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tokenglass.configs import Settings
+from tokenglass.engine.conversations.resuming import Start
+from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.reply import Reply
+from tokenglass.engine.request import Message, Request
+
+_SAVE_EVERY = 1.0  # seconds, while a reply streams
+
+
+class Turn:
+    """It adds the questions and the reply's entry under `parent` at once. Saving is the caller's."""
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        parent: str | None,
+        settings: Settings,
+        questions: Sequence[Message] = (),
+        start: Start | None = None,
+    ) -> None:
+        self.conversation, self._head, self._start = conversation, conversation.head, start or Start()
+        self._added, self._due = list[Entry](), 0.0
+        conversation.use(settings)
+        for each in questions:
+            self._added.append(conversation.add(Entry(each.role, each.content, parent, given=each.parts)))
+            parent = conversation.head
+        messages = [*conversation.messages(self._added[0].id if questions else parent), *questions[1:]]
+        self.request = Request(messages, settings, self._start.text, self._start.ids)
+        self.entry = conversation.add(Entry("assistant", self._start.shown, parent))
+        self.entry.details = {"starts": self._start.starts}
+
+    def due(self) -> bool:
+        """Whether it is time to save the reply so far."""
+        if due := time.monotonic() >= self._due:
+            self._due = time.monotonic() + _SAVE_EVERY
+        return due
+
+    def sync(self, reply: Reply, findings: Iterable[object], trace: Path | None, ended: bool = False) -> None:
+        self.entry.take(reply, self.request.settings, findings, trace)
+        if ended:
+            self.entry.details["finish_reason"] = reply.finish_reason or "cancelled"
+            self.entry.tokens = self._start.inherited(reply) + reply.tokens
+
+    def retract(self) -> list[Entry]:
+        """Leave the conversation as it was, because the request was refused. Returns what was taken back."""
+        for entry in (entries := [self.entry, *reversed(self._added)]):
+            self.conversation.remove(entry)
+        self.conversation.head = self._head
+        return entries

@@ -1,0 +1,36 @@
+"""What can go wrong in a call. Each keeps its type across the worker's pipe, and verdicts go by the type."""
+
+import traceback
+from pathlib import Path
+
+from tokenglass.configs.errors import EngineError, InputError
+
+__all__ = ["ContextFull", "Crashed", "EngineError", "InputError", "InternalError", "Interrupted", "OutOfMemory"]
+
+
+class ContextFull(InputError):
+    """The tokens do not fit in the context."""
+
+
+class Crashed(EngineError):
+    """llama.cpp aborted, or failed to compute a valid batch. Only this error is evidence against a runtime."""
+
+
+class OutOfMemory(EngineError):
+    """A buffer could not be allocated."""
+
+
+class InternalError(EngineError):
+    """A bug in Tokenglass. It says nothing about the model, the runtime or the server."""
+
+    def __str__(self) -> str:
+        return f"Tokenglass itself failed, which says nothing about the model: {self.args[0]}"
+
+    @classmethod
+    def of(cls, error: Exception) -> "InternalError":
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return cls(f"{error!r:.300} in {place.name} ({Path(place.filename).name}:{place.lineno})")
+
+
+class Interrupted(Exception):
+    """A call was cancelled before it had a result."""

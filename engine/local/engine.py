@@ -1,0 +1,97 @@
+"""A model on this machine, in a worker process that is started, and started again, as needed."""
+
+import threading
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+from tokenglass.configs import Settings
+from tokenglass.engine.backend import Backend, Events, Listener, ignore
+from tokenglass.engine.errors import Interrupted
+from tokenglass.engine.events import Done, Event, Loaded, Token
+from tokenglass.engine.local.process import Worker, new_worker
+from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.text.preview import Preview
+
+_JOBS = "tokenglass.engine.worker.jobs"
+
+
+class Engine(Backend):
+    def __init__(self, settings: Settings | None = None, **values: Any) -> None:
+        super().__init__(settings, **values)
+        self._worker: Worker | None = None
+        self._busy = threading.Lock()
+        self._owner: int | None = None
+
+    @property
+    def pid(self) -> int | None:
+        worker = self._worker
+        return worker.pid if worker and worker.alive else None
+
+    def start(self) -> Worker:
+        """Start the worker now, so that it imports llama.cpp while the caller does something else."""
+        if not (self._worker and self._worker.alive):
+            self.close()
+            self._worker = new_worker()
+        return self._worker
+
+    def _run(self, job: str, arguments: tuple[Any, ...], asked: Cancellation) -> Generator[Event, None, Any]:
+        if self._owner == threading.get_ident():
+            raise RuntimeError("finish or close the engine's running stream before the next call")
+        with self._busy, self.cancellable() as cancellation, asked.calling(cancellation.cancel):
+            self._owner = threading.get_ident()
+            try:
+                self.start().settle()
+                cancellation.check()
+                return (yield from self.start().run(job, arguments, self.interval, cancellation))
+            finally:
+                self._owner = None
+
+    def call(self, job: str | Callable[..., Any], *arguments: Any, listener: Listener = ignore) -> Any:
+        name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
+        with closing(self._run(name, arguments, Cancellation())) as events:
+            while True:
+                try:
+                    event = next(events)
+                except StopIteration as end:
+                    return end.value
+                listener(event)
+
+    def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
+        heard = listener is not ignore  # notices that nobody would hear wait for the first reply
+        loaded: Loaded = self.call(f"{_JOBS}:load", settings or self.settings, heard, listener=listener)
+        return loaded
+
+    def _events(self, request: Request) -> Events:
+        last, job = 0.0, "tokenglass.engine.worker.generation:generate"
+        try:
+            with closing(self._run(job, (request,), request.cancellation)) as events:
+                for event in events:
+                    last = event.time if isinstance(event, Token) else last
+                    yield event
+        except Interrupted:
+            yield Done("cancelled", last)
+
+    def preview(self, request: Request) -> Preview:
+        preview: Preview = self.call(f"{_JOBS}:preview", request)
+        return preview
+
+    def count(self, text: str, settings: Settings | None = None) -> int:
+        return int(self.call(f"{_JOBS}:count", settings or self.settings, text))
+
+    def device_memory(self) -> dict[str, tuple[int, int]]:
+        return dict(self.call(f"{_JOBS}:device_memory")) if self.pid else {}
+
+    def reset(self) -> None:
+        if self.pid:
+            self.call(f"{_JOBS}:reset")
+
+    def kill(self) -> None:
+        if worker := self._worker:
+            worker.kill()
+        self.cancel()
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()

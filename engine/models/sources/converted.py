@@ -1,0 +1,84 @@
+"""The folder of converted models. Beside each GGUF is a record of the source that it was made from."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenglass.configs import InputError, paths
+from tokenglass.engine.models import checkpoint
+from tokenglass.engine.models.checkpoint import Source
+from tokenglass.engine.models.progress import Progress
+
+QUANTS = ("Q8_0", "F16", "F32")
+REVISION = 1  # raise it when the converter's output changes, so that older files are made again
+
+
+def check_quant(source: Source, quant: str | None) -> str:
+    if quant and quant.upper() not in QUANTS:
+        raise InputError(f"{source} holds safetensors, which convert to {', '.join(QUANTS)}, not to {quant}")
+    return quant.upper() if quant else source.default_quant
+
+
+def ensure(source: Source, quant: str | None, progress: Progress) -> Path:
+    """The source as a GGUF, converted now unless that was already done."""
+    quant = check_quant(source, quant)
+    place = hashlib.sha256(os.fsencode(source.folder)).hexdigest()[:8]
+    target = _repo_target(source.repo or f"{source.name[:48]}-{place}", quant)
+    try:
+        if _is_fresh(source, target):
+            return target
+        from filelock import FileLock
+
+        target.parent.mkdir(parents=True, exist_ok=True)
+        progress(f"Converting {source.name}", 0, 0)
+        with FileLock(target.parent / ".lock"):
+            if not _is_fresh(source, target):
+                _publish(source, quant, target, progress)
+    except OSError as error:
+        raise InputError(f"cannot convert {source} into {target.parent}: {error.strerror or error}") from None
+    return target
+
+
+def earlier(repo: str, quant: str | None) -> Path | None:
+    """A repository's earlier conversion, which outlives the download that it was made from."""
+    for each in QUANTS:
+        target = _repo_target(repo, each)
+        if (made := record(target)) and (each == quant.upper() if quant else made.get("spec") == repo):
+            return target
+    return None
+
+
+def record(target: Path) -> dict[str, Any]:
+    """How a converted file was made; empty if it is absent or no longer what was written."""
+    try:
+        made: dict[str, Any] = checkpoint.read_json(target.with_suffix(".json"))
+        return made if (made.get("revision"), made.get("size")) == (REVISION, target.stat().st_size) else {}
+    except (OSError, InputError):
+        return {}
+
+
+def _repo_target(repo: str, quant: str) -> Path:
+    return paths.models_dir() / f"{repo.replace('/', '--')}-{quant}.gguf"
+
+
+def _is_fresh(source: Source, target: Path) -> bool:
+    return record(target).get("stamp") == checkpoint.stamp(source.folder)
+
+
+def _publish(source: Source, quant: str, target: Path, progress: Progress) -> None:
+    from tokenglass.engine.models.convert import convert
+
+    # One name for every conversion, so that the next one removes whatever a killed process left.
+    partial = target.with_name("converting.partial")
+    spec = str(source) if quant == source.default_quant else f"{source}:{quant.lower()}"
+    made = {"revision": REVISION, "spec": spec, "stamp": checkpoint.stamp(source.folder)}
+    try:
+        convert(source, quant, partial, progress)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    target.with_suffix(".json").write_text(json.dumps(made | {"size": target.stat().st_size}))

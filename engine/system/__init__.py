@@ -1,0 +1,1 @@
+"""This machine: its cores, its GPUs, and time limits on a process."""

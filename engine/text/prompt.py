@@ -1,0 +1,176 @@
+"""From messages to the token ids of a prompt that fits the context."""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenglass.configs import InputError, Settings, read_text
+from tokenglass.engine.errors import ContextFull
+from tokenglass.engine.text import template
+from tokenglass.engine.text.message import Message
+
+if TYPE_CHECKING:
+    from tokenglass.engine.native.vocab import Vocab
+
+_MARKUP = 8  # about the tokens that a template puts around a message
+_REPLY_ROOM = 1024  # tokens kept free for the reply when old turns are dropped; at most a quarter of the context
+
+
+@dataclass
+class Rendered:
+    text: str
+    ids: list[int]
+    dropped: int = 0
+
+
+class Prompter:
+    def __init__(self, vocab: "Vocab", metadata: dict[str, Any]) -> None:
+        self.vocab = vocab
+        self._own = metadata.get("tokenizer.chat_template")
+        self._counts: dict[str, int] = {}  # the tokens in each message of the last conversation that was too long
+
+    def source(self, settings: Settings) -> str:
+        if settings.template:
+            return read_text(Path(settings.template).expanduser(), template.SIZE_LIMIT)
+        if not self._own or not isinstance(self._own, str):
+            raise InputError("the model has no chat template: use --raw, or give one with --chat-template-file")
+        return self._own
+
+    def _shown(self, settings: Settings) -> str:
+        return self.source(settings) if settings.template and not settings.raw else str(self._own or "")
+
+    def markers(self, settings: Settings) -> list[str]:
+        """The special tokens that structure a chat with this model."""
+        source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.enders}
+        return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
+
+    def idle_settings(self, settings: Settings) -> list[str]:
+        """What to say about prompt settings that do nothing here."""
+        idle = []
+        if settings.special and not settings.raw:
+            idle.append("--special has no effect without --raw.")
+        if settings.raw and (settings.template or settings.thinking != "auto"):
+            idle.append("--chat-template-file and --thinking have no effect with --raw.")
+        elif settings.thinking != "auto" and "enable_thinking" not in self._shown(settings):
+            idle.append("--thinking has no effect: this template has no enable_thinking.")
+        return idle
+
+    def _plain(self, text: str) -> list[int]:
+        """llama.cpp matches user-defined tokens even when told not to parse special ones, so those are cut in two."""
+        found = re.finditer(self._special, text)
+        cuts = [m.start() + 1 for m in found if self.vocab.attribute(self.vocab.specials[m[0]], "USER_DEFINED")]
+        return [token for a, b in pairwise([0, *cuts, len(text)]) for token in self.vocab.encode(text[a:b])]
+
+    @cached_property
+    def _special(self) -> str:
+        return "|".join(map(re.escape, sorted(self.vocab.specials, key=len, reverse=True))) or "(?!)"
+
+    def build(self, messages: list[Message], settings: Settings) -> Rendered:
+        vocab = self.vocab
+        if settings.raw:
+            text = "".join(message.content for message in messages)
+            ids = vocab.encode(text, parse_special=True) if settings.special else self._plain(text)
+        else:
+            text, ids = self._chat(messages, settings)
+        if vocab.add_bos and vocab.bos >= 0 and ids[:1] != [vocab.bos]:
+            ids.insert(0, vocab.bos)
+        if not ids:
+            raise InputError("the prompt is empty")
+        return Rendered(text, ids)
+
+    def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, list[int]]:
+        vocab = self.vocab
+        bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
+        source, typed = self.source(settings), "\n".join(message.content for message in messages)
+        if not re.search(self._special, typed):
+            text = template.render(source, messages, bos=bos, eos=eos, thinking=settings.thinking)
+            return text, vocab.encode(text, parse_special=True)
+
+        # Special-token text inside a message is marked through the template, and then tokenised as plain text.
+        taken = set(typed + source)
+        mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
+        marking = partial(re.sub, f"(?={self._special})", mark)
+        marked = [Message(m.role, [replace(part, text=marking(part.text)) for part in m.parts]) for m in messages]
+        text = template.render(source, marked, bos=bos, eos=eos, thinking=settings.thinking)
+        parts = re.split(f"(?<!{mark})({self._special})", text)
+        specials = [vocab.specials[part] for part in parts[1::2]]
+        ids: list[int] = []
+        for index, plain in enumerate(parts[::2]):
+            if index and vocab.attribute(specials[index - 1], "RSTRIP"):
+                plain = plain.lstrip()
+            if index < len(specials) and vocab.attribute(specials[index], "LSTRIP"):
+                plain = plain.rstrip()
+            ids += self._plain(plain.replace(mark, "")) + specials[index : index + 1]
+        return text.replace(mark, ""), ids
+
+    def fit(self, messages: list[Message], settings: Settings, context: int, taken: int = 0) -> Rendered:
+        """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room."""
+        head = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+        wanted = settings.max_tokens if settings.max_tokens > 0 else _REPLY_ROOM
+        room = context - taken - min(wanted, _REPLY_ROOM, context // 4)
+        turns = [head, *(index for index in range(head + 1, len(messages)) if messages[index].role == "user")]
+        characters = [0, *accumulate(len(message.content) for message in messages)]
+
+        @cache
+        def from_cut(cut: int) -> Rendered:
+            return replace(self.build(messages[:head] + messages[cut:], settings), dropped=cut - head)
+
+        def fits(cut: int) -> bool:
+            hopeless = characters[-1] - characters[cut] > 64 * context  # spares rendering a very long history
+            return not hopeless and len(from_cut(cut).ids) <= room
+
+        cut = head
+        if len(turns) > 1 and not fits(head):
+            # The cut goes on to the next of some marks, which are counted in tokens from the start of the conversation.
+            # So it stays where it is for several turns, and those turns reuse the cache.
+            first, known = bisect_left(turns, True, lo=1, hi=len(turns) - 1, key=fits), self._counts
+            texts = [message.content[: 64 * context] for message in messages]
+            self._counts = {text: known.get(text) or len(self.vocab.encode(text)) for text in texts}
+            before = [0, *accumulate(self._counts[text] + _MARKUP for text in texts)]
+            stretch = max(1, context // 5)
+            marks = (b for a, b in pairwise(turns[first - 1 :]) if before[a] // stretch < before[b] // stretch)
+            cut = next(marks, turns[first])
+            cut = cut if len(from_cut(cut).ids) + taken >= context // 2 else turns[first]
+        rendered = from_cut(cut)
+        if (needed := len(rendered.ids) + taken) >= context:
+            raise ContextFull(
+                f"the prompt needs {needed} tokens and the context holds {context}, which leaves none for a reply: "
+                "shorten it or raise the context (-c)"
+            )
+        return rendered
+
+    def unspellable(self, text: str) -> list[str]:
+        """Characters whose bytes the vocabulary lacks. The tokenizer drops those bytes without a word."""
+        lost = []
+        for char in sorted(char for char in set(text) if not " " <= char <= "~" and not char.isspace()):
+            spelt = b"".join(map(self.vocab.bytes_of, self.vocab.encode(char))).strip(b" ")
+            if not spelt or (len(spelt) < len(char.encode()) and not spelt.decode(errors="ignore")):
+                lost.append(char)
+        return lost
+
+    def aligned(self, ids: list[int], cached: list[int]) -> list[int]:
+        """The same text, spelt with the cache's tokens where it can be.
+
+        A sampled reply need not be split the way the tokenizer would split it, and that would cost its whole cache.
+        """
+        special = set(self.vocab.specials.values())
+        new = old = 0
+        agreed = (0, 0)
+        ours = theirs = b""
+        while ours.startswith(theirs) or theirs.startswith(ours):
+            if ours == theirs:
+                while new < len(ids) and old < len(cached) and ids[new] == cached[old]:
+                    new, old = new + 1, old + 1
+                agreed, ours, theirs = (new, old), b"", b""
+            tokens, at = (ids, new) if len(ours) <= len(theirs) else (cached, old)
+            if at == len(tokens) or tokens[at] in special or not (data := self.vocab.bytes_of(tokens[at])):
+                break
+            if tokens is ids:
+                ours, new = ours + data, new + 1
+            else:
+                theirs, old = theirs + data, old + 1
+        return cached[: agreed[1]] + ids[agreed[0] :]

@@ -1,0 +1,153 @@
+"""The decode loop. It runs in the worker and emits the events of one reply."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator
+
+from tokenglass.engine.errors import Interrupted
+from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
+from tokenglass.engine.native.sampler import Choice, Sampler
+from tokenglass.engine.request import Request
+from tokenglass.engine.text.decoder import StreamDecoder
+from tokenglass.engine.text.parser import opener
+from tokenglass.engine.worker.draft import Lookup
+from tokenglass.engine.worker.host import Chat, Host
+from tokenglass.engine.worker.sequence import Plan
+
+_NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead of with the next group
+
+
+def generate(host: Host, request: Request) -> None:
+    if request.history is not None or not request.settings.reuse_context:
+        host.close_context()
+    chat = host.chat(request.settings)
+    chat.announce(request.settings)
+    if request.history is not None:
+        chat.sequence.replay(request.history)
+        chat.sequence.seek(request.cached)
+    _Generation(host, chat, request).run()
+
+
+class _Generation:
+    def __init__(self, host: Host, chat: Chat, request: Request) -> None:
+        self.began = time.perf_counter()
+        self.host, self.chat, self.request = host, chat, request
+        self.sequence, self.vocab, self.settings = chat.sequence, chat.sequence.vocab, request.settings
+        self.decoder = StreamDecoder()
+        self.done = Done("cancelled", 0)
+        self.sampled, self.slow = 0, False
+        self.taken: list[tuple[Token, Choice]] = []
+
+    def now(self) -> float:
+        return round((time.perf_counter() - self.began) * 1000, 3)
+
+    def run(self) -> None:
+        plan, seed = self.begin()
+        sequence, done = self.sequence, self.done
+        can_draft = self.settings.draft == "lookup" and not sequence.model.recurrent
+        lookup = Lookup(plan.ids, sequence.most_outputs - 1 if can_draft else 0)
+        try:
+            self.prefill(plan)
+            with sequence.sampler(self.settings, seed, plan.ids) as sampler:
+                done.finish_reason = self.decode(sampler, lookup)
+        except Interrupted:
+            pass
+        finally:
+            self.send()
+        done.text, done.cut_character = self.decoder.flush(), self.decoder.invalid and not self.decoder.stopped
+        done.time, done.kv_used = self.now(), sequence.used()
+        done.drafted, done.accepted = lookup.drafted, lookup.accepted
+        self.host.emit(done, now=True)
+
+    def begin(self) -> tuple[Plan, int]:
+        """Build the prompt, keep what the cache shares with it, and announce it."""
+        rendered, prefix, plan = self.chat.prepare(self.request)
+        plan = self.sequence.apply(plan)
+        seed = secrets.randbelow(2**31) if self.settings.seed in (None, -1) else self.settings.seed or 0
+        start = self.decoder.push(b"".join(map(self.vocab.bytes_of, prefix)))
+        self.decoder.stops = self.settings.stop
+        prompt = Prompt(self.sequence.requests, seed, rendered.text, plan.ids, plan.keep, plan.miss, rendered.dropped)
+        prompt.prefix, prompt.prefix_ids, prompt.history = start, prefix, self.sequence.history
+        prompt.thinking = not self.settings.raw and bool(opener(rendered.text))
+        self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
+        if rendered.dropped:
+            self.host.emit(Notice(f"The {rendered.dropped} oldest messages no longer fit in the context."))
+        if self.request.messages and (lost := self.chat.prompter.unspellable(self.request.messages[-1].content)):
+            codes = ", ".join(f"U+{ord(char):04X}" for char in lost[:8])
+            self.host.emit(Notice(f"This model's vocabulary cannot spell {codes}, so the model does not see it whole."))
+        return plan, seed
+
+    def prefill(self, plan: Plan) -> None:
+        total, started = len(plan.ids) - plan.keep, self.now()
+        for start, tokens, outputs in plan.prefill:
+            if total > self.sequence.most_outputs:
+                self.host.emit(Progress("Reading the prompt", start - plan.keep, total), now=True)
+            self.submit(tokens, outputs, "prefill")
+        self.sequence.synchronize()
+        self.done.prefill_ms = round(self.now() - started, 3)
+
+    def submit(self, tokens: list[int], outputs: int, phase: Phase) -> None:
+        began = self.now()
+        self.send(self.sequence.submit(tokens, outputs, phase))
+        self.slow = self.now() - began > _NOTICEABLE_MS
+
+    def send(self, batches: Callable[[], list[Batch]] = list, now: bool = False) -> None:
+        """Tokens go with the batch after them, so that the parent wakes while sampling leaves a core idle."""
+        taken, self.taken, stamp, vocab = self.taken, [], self.now(), self.vocab
+
+        def describe() -> Iterator[Token | Batch]:
+            for token, choice in taken:
+                token.piece, token.non_finite = vocab.piece(choice.token), choice.non_finite
+                token.logprob, token.entropy = round(choice.logprob, 5), round(choice.entropy, 5)
+                for other, logprob, final, fate in choice.top:
+                    text = vocab.bytes_of(other).decode(errors="backslashreplace")
+                    token.top.append(Alternative(other, text, logprob, final, fate))
+                yield token
+            for batch in batches():
+                batch.time = stamp
+                yield batch
+
+        self.host.emit(describe, now=now)
+
+    def decode(self, sampler: Sampler, lookup: Lookup) -> FinishReason:
+        sequence = self.sequence
+        draft: list[int] = []
+        if self.settings.max_tokens == 0:
+            return "length"
+        while True:
+            # Each position is sampled as usual. A drafted token only saves the next call when the draw agrees with it.
+            for accepted in range(len(draft) + 1):
+                choice = sampler.sample(sequence.logits(accepted - len(draft) - 1))
+                agreed = choice is not None and draft[accepted : accepted + 1] == [choice.token]
+                finish = self.take(choice, agreed)
+                if choice is None or finish or not agreed:
+                    break
+            if draft:
+                lookup.report(len(draft), accepted + agreed)
+                lookup.tokens += draft[:accepted]
+                sequence.seek(len(sequence.tokens) - len(draft) + accepted)
+            if choice is None or finish:
+                return finish or "stop"
+            if (room := sequence.size - len(sequence.tokens) - 1) < 0:
+                return "context"
+            lookup.tokens.append(choice.token)
+            draft = lookup.propose()[:room] if lookup.most else []
+            self.submit([choice.token, *draft], len(draft) + 1, "draft" if draft else "decode")
+
+    def take(self, choice: Choice | None, drafted: bool) -> FinishReason | None:
+        """Emit a sampled token, and say whether it ends the reply."""
+        if choice is None:
+            self.done.non_finite = True
+            return "stop"
+        stamp, vocab, decoder = self.now(), self.vocab, self.decoder
+        data, ends = vocab.bytes_of(choice.token), vocab.ends_turn(choice.token)
+        text = decoder.push(b"" if ends else data)
+        token = Token(choice.token, None, data.hex(), text, stamp, decoder.pending.hex(), decoder.held, decoder.invalid)
+        token.drafted = drafted
+        self.taken.append((token, choice))
+        self.sampled += 1
+        if self.sampled == 1 or self.slow:
+            self.send(now=True)
+        if ends or decoder.stopped:
+            return "stop"
+        return "length" if self.sampled == self.settings.max_tokens else None

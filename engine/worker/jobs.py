@@ -1,0 +1,65 @@
+"""Small jobs that run in the worker."""
+
+from typing import Any
+
+from tokenglass.configs import Settings
+from tokenglass.engine.events import Loaded, Notice
+from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import lib
+from tokenglass.engine.request import Request
+from tokenglass.engine.system.machine import usable_cores
+from tokenglass.engine.text.preview import Preview, Span
+from tokenglass.engine.worker.host import Host
+
+
+def load(host: Host, settings: Settings, notices: bool = True) -> Loaded:
+    return host.chat(settings).announce(settings, notices)
+
+
+def load_model(host: Host, settings: Settings) -> None:
+    host.model(settings)
+
+
+def header(host: Host, settings: Settings) -> Header:
+    return host.header(settings)
+
+
+def reset(host: Host) -> None:
+    if host.current:
+        host.current.sequence.reset()
+
+
+def preview(host: Host, request: Request) -> Preview:
+    chat = host.chat(request.settings)
+    vocab, (rendered, _, plan) = chat.sequence.vocab, chat.prepare(request)
+    special = set(vocab.specials.values())
+    runs: list[tuple[bool, bool, bytearray]] = []
+    for position, token in enumerate(plan.ids):
+        kind = token in special, position < plan.keep
+        if not runs or runs[-1][:2] != kind or token in special:
+            runs.append((*kind, bytearray()))
+        runs[-1][2].extend(vocab.bytes_of(token))
+    spans = [Span(data.decode(errors="backslashreplace"), *kind) for *kind, data in runs]
+    return Preview(spans, len(plan.ids), plan.keep, rendered.dropped, chat.sequence.size)
+
+
+def count(host: Host, settings: Settings, text: str) -> int:
+    return len(host.chat(settings).sequence.vocab.encode(text))
+
+
+def device_memory(host: Host) -> dict[str, tuple[int, int]]:
+    devices = hardware.refreshed(host.current.sequence.model.devices) if host.current else []
+    return {device.name: (device.free, device.total) for device in devices}
+
+
+def devices(host: Host, rpc: str | None) -> dict[str, Any]:
+    found = hardware.local() + hardware.lent(rpc)
+    rows = [{key: value for key, value in vars(device).items() if key != "pointer"} for device in found]
+    return {"build": lib.build(), "backends": hardware.backends(), "devices": rows}
+
+
+def lend(host: Host, endpoint: str, names: str | None, threads: int | None) -> None:
+    lent = hardware.to_lend(names)
+    host.emit(Notice(f"Lending {', '.join(device.name for device in lent)} on {endpoint}."), now=True)
+    hardware.serve(endpoint, lent, threads or usable_cores())

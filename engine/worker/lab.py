@@ -1,0 +1,136 @@
+"""What a job is given: one model and one context at a time, opened as it asks for them. See `Backend.call`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol, TypeVar
+
+from tokenglass.configs import InputError, Settings
+from tokenglass.engine.errors import Interrupted, OutOfMemory
+from tokenglass.engine.events import Event, Later, Progress
+from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native.graph import Table
+from tokenglass.engine.native.vocab import Vocab
+from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.model import Model
+from tokenglass.engine.worker.sequence import Sequence
+
+__all__ = ["SIZING", "Lab", "Vocab"]
+T = TypeVar("T")
+SIZING = ("context", "batch", "ubatch", "flash_attn", "cache_type_k", "cache_type_v")
+_LARGE_CONTEXT = 16384  # from here on, check that the cache fits before allocating it
+
+
+class Emit(Protocol):
+    def __call__(self, event: Event | Later, now: bool = False) -> None: ...
+
+
+class Lab:
+    """Opening a model or a context closes the one before. Using a closed one raises, and never reaches llama.cpp."""
+
+    def __init__(self, emit: Emit, cancelled: Callable[[], bool] = lambda: False) -> None:
+        self.emit, self.cancelled = emit, cancelled
+        self.memo: dict[Any, Any] = {}  # for jobs to keep results between calls
+        self._headers: dict[str, tuple[Header, object]] = {}
+        self._model: Model | None = None
+        self._context: Any = None
+        self._model_key: object = None
+        self._context_key: object = None
+
+    def progress(self, label: str, done: int = 0, total: int = 0) -> None:
+        if self.cancelled():
+            raise Interrupted
+        self.emit(Progress(label, done, total), now=done == 0)
+
+    def header(self, settings: Settings) -> Header:
+        """Find, download or convert the model, and read its header."""
+        if not settings.model:
+            raise InputError("no model was given: pass -m MODEL, or see `tokenglass models`")
+        header, stamp = self._headers.get(settings.model, (None, None))
+        if header is None or stamp != _stamp(header):
+            header = read_header(resolve(settings.model, self.progress))
+            self._headers[settings.model] = header, _stamp(header)
+        return header
+
+    def identity(self, settings: Settings) -> object:
+        """It changes when the model's file is replaced, so it belongs in the key of whatever is kept."""
+        return _stamp(self.header(settings))
+
+    def vocabulary(self, settings: Settings) -> AbstractContextManager[Vocab]:
+        """The vocabulary without the weights."""
+        return Vocab.open(self.header(settings).path)
+
+    def weights(self, tensor: Tensor) -> Table:
+        return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
+
+    def model(self, settings: Settings) -> Model:
+        header, devices = self.header(settings), hardware.chosen(settings, self._model.devices if self._model else ())
+        sizing = [getattr(settings, name) for name in SIZING if settings.gpu_layers == "auto"]
+        split = settings.tensor_split if devices or not settings.device else None
+        key = (_stamp(header), split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
+        if self._model is None or key != self._model_key:
+            self.close()
+            devices = hardware.refreshed(devices)
+            layers = offload.wanted_layers(header, devices, settings)
+
+            def report(share: float) -> bool:
+                self.emit(Progress("Loading the model", round(share * 100), 100), now=share == 0)
+                return not self.cancelled()
+
+            with self._allocating(settings):
+                self._model, self._model_key = Model(header, devices, layers, split, progress=report), key
+        return self._model
+
+    @contextmanager
+    def sequence(self, settings: Settings, *, watch: str = "off", tap: bool = False) -> Iterator[Sequence]:
+        """A new context, which has served nothing."""
+        opened = self.kept(object(), settings, lambda model: Sequence(model, settings, self.cancelled, watch, tap))
+        try:
+            yield opened
+        finally:
+            if self._context is opened:
+                self.close_context()
+
+    def kept(self, key: object, settings: Settings, make: Callable[[Model], T]) -> T:
+        """The context that `make` gives, anything with a `close` method. It is made anew when `key` changes."""
+        if (key := (key, self.identity(settings))) != self._context_key:
+            model = self.model(settings)
+            self.close_context()
+            if model.generates and (settings.context == 0 or (settings.context or 0) >= _LARGE_CONTEXT):
+                layers = offload.obtained(model, settings).layers
+                if shortage := offload.host_shortage(model.header, model.devices, layers, settings):
+                    raise InputError(shortage)
+            with self._allocating(settings):
+                self._context, self._context_key = make(model), key
+        context: T = self._context
+        return context
+
+    @contextmanager
+    def _allocating(self, settings: Settings) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemory as error:
+            self.close()
+            advice = offload.what_fits(self.header(settings), hardware.chosen(settings), settings)
+            raise OutOfMemory(f"{error}; {advice}") from None
+        except InputError:
+            if self.cancelled():  # llama.cpp reports a stopped load as a failed one
+                raise Interrupted from None
+            raise
+
+    def close_context(self) -> None:
+        if self._context:
+            self._context.close()
+        self._context = self._context_key = None
+
+    def close(self) -> None:
+        self.close_context()
+        if self._model:
+            self._model.close()
+        self._model = None
+
+
+def _stamp(header: Header) -> object:
+    found = [(file, file.stat()) for file in header.files if file.exists()]
+    return tuple((file, stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in found)

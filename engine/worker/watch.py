@@ -1,0 +1,131 @@
+"""The embedding path: what really entered the model, checked against the tokens that were submitted."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from tokenglass.engine.events import Batch, Reading
+from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.native.context import Context
+from tokenglass.engine.native.graph import Floats, Table
+
+# Architectures whose graphs let llama.cpp copy out the first layer's input. Asking any other aborts the process.
+_COPIES_INPUT = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "granite", "lfm2", "gpt-oss"}
+_INPUT_NODES = ("inp_scaled", "embd")  # some graphs rename the node
+_PER_LAYER_NODE = "inp_per_layer_selected"
+_TABLES = {"embeddings": "token_embd.weight", "per_layer": "per_layer_token_embd.weight"}
+_SAME_DIRECTION = 0.999  # a cosine, since some models scale the row
+
+
+def _has_per_layer(header: Header) -> bool:
+    return any(tensor.name == _TABLES["per_layer"] for tensor in header.tensors)
+
+
+def level(header: Header, asked: str) -> str:
+    """auto is on where it is nearly free, and for a per-layer input, which is where stale input has been seen."""
+    if asked != "auto":
+        return asked
+    return "embeddings" if header.architecture in _COPIES_INPUT or _has_per_layer(header) else "off"
+
+
+def needs_tap(header: Header, level: str) -> bool:
+    free = header.architecture in _COPIES_INPUT and not _has_per_layer(header)
+    return level == "layers" or (level == "embeddings" and not free)
+
+
+def _norm(values: Floats) -> float | None:
+    flat = values.reshape(-1)
+    norm = math.sqrt(flat @ flat)
+    return round(norm, 4) if math.isfinite(norm) else None
+
+
+class Watch:
+    """Describes each micro-batch of the calls that a context makes between `begin` and `end`."""
+
+    def __init__(self, context: Context, header: Header, level: str) -> None:
+        self.context, self._copies = context, level != "off" and not context.tap
+        tensors = {tensor.name: tensor for tensor in header.tensors if level != "off"}
+        rotated = any("hadamard" in key for key in header.metadata)  # such a table is not what enters the graph
+        found = {name: tensors[key] for name, key in _TABLES.items() if key in tensors}
+        tables = {name: Table(t.file, t.offset, t.nbytes, t.shape, t.type) for name, t in found.items()}
+        self._tables = {name: table for name, table in tables.items() if table.readable and not rotated}
+        self._last: dict[str, bytes] = {}
+        self.begin()
+        if self._copies:
+            context.copy_inputs()
+        elif level != "off":
+            layers = [f"l_out-{layer}" for layer in range(context.model.layers) if level == "layers"]
+            context.subscribe([*_INPUT_NODES, _PER_LAYER_NODE, *layers], self._read)
+
+    def begin(self) -> None:
+        self._nodes: dict[str, list[Floats]] = defaultdict(list)
+        self._norms: dict[int, list[float | None]] = defaultdict(list)
+
+    def _read(self, name: str, values: Floats) -> None:
+        if name.startswith("l_out-"):  # the last layer has only the rows that give logits
+            self._norms[int(name[6:])].append(_norm(values) if values.size else -1)
+        else:
+            self._nodes[name].append(values)
+
+    def end(self, call: Batch) -> Callable[[], list[Batch]]:
+        """Take what the graph held now. What this returns checks the readings, and can wait."""
+        copied = self.context.copied_inputs(len(call.tokens)) if self._copies else None
+        describe = partial(self._describe, call, copied, self._nodes, self._norms)
+        self.begin()  # a call that nobody watches must not add to these
+        return describe
+
+    def _describe(
+        self, call: Batch, copied: Floats | None, nodes: dict[str, list[Floats]], layers: dict[int, list[float | None]]
+    ) -> list[Batch]:
+        count, step = len(call.tokens), self.context.ubatch
+        sizes = [min(step, count - at) for at in range(0, count, step)]
+        source = next((name for name in _INPUT_NODES if name in nodes), "layer_input")
+        inputs = nodes.get(source, [])
+        if sum(map(len, inputs)) == count:
+            sizes = [len(rows) for rows in inputs]
+        elif copied is not None:
+            inputs = [copied[at : at + step] for at in range(0, count, step)]
+        per_layer = nodes.get(_PER_LAYER_NODE, [])
+
+        batches, at = [], 0
+        for index, size in enumerate(sizes):
+            batch = Batch(call.request, call.phase, call.start + at, call.tokens[at : at + size], kv_used=call.kv_used)
+            if index < len(inputs):
+                batch.readings.append(self._check("embeddings", source, inputs[index], batch))
+            if index < len(per_layer):
+                batch.readings.append(self._check("per_layer", _PER_LAYER_NODE, per_layer[index], batch))
+            for norms in layers.values():
+                batch.layer_norms += [norm for norm in norms[index : index + 1] if norm != -1]
+            batches.append(batch)
+            at += size
+        return batches
+
+    def _check(self, name: Literal["embeddings", "per_layer"], source: str, rows: Floats, batch: Batch) -> Reading:
+        table = self._tables.get(name)
+        if name == "per_layer" and table and rows.size % table.width == 0:
+            rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
+        data = rows.tobytes()
+        reading = Reading(name, source, list(rows.shape), _norm(rows), f"{zlib.crc32(data):08x}", None)
+        if not table or table.width != rows.shape[1] or reading.norm is None:
+            return reading
+        if len(rows) != len(batch.tokens):
+            reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
+        elif (own := table.rows(batch.tokens)).tobytes() != data:  # unless the model scales its input, they are equal
+            agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
+            wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
+            if wrong.any():
+                first = int(wrong.argmax())
+                reading.fault = (
+                    f"{wrong.sum()} of {len(rows)} rows are not the submitted tokens' own, "
+                    f"the first at position {batch.start + first}"
+                )
+                if rows[first].tobytes() == self._last.get(name):
+                    reading.fault += ", which repeats the last row of the call before"
+        reading.matches = reading.fault is None
+        self._last[name] = data[-4 * table.width :]
+        return reading

@@ -1,0 +1,75 @@
+"""Every command is given an unusual value for every setting. It must read that value, or name the setting."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from support import cli
+from support.server import scripted, stream
+from support.tiny import CHATML
+from tokenglass.cli.commands import COMMANDS, build
+from tokenglass.configs import SPECS
+
+UNUSUAL = {
+    **{"api_key_env": "OTHER", "timeout": 77.0, "context": 1024, "threads": 1, "batch": 96, "ubatch": 48},
+    **{"flash_attn": "on", "cache_type_k": "f32", "cache_type_v": "f32", "draft": "off", "reuse_context": False},
+    **{"gpu_layers": 1, "device": "cpu", "tensor_split": "7", "rpc": "127.0.0.1:1", "temperature": 0.77, "top_k": 7},
+    **{"top_p": 0.77, "min_p": 0.07, "repeat_penalty": 1.07, "repeat_last_n": 7, "presence_penalty": 0.07},
+    **{"frequency_penalty": 0.07, "dry_multiplier": 0.07, "dry_base": 1.7, "dry_allowed_length": 7, "seed": 77},
+    **{"dry_penalty_last_n": 77, "max_tokens": 7, "stop": ["§"], "ignore_eos": True, "stop_loops": False},
+    **{"system": "Be odd.", "special": True, "raw": True, "thinking": "on", "watch": "layers", "trace": False},
+    **{"trace_limit_mb": 7.0, "theme": "light"},
+}
+CASES = {  # by command: its arguments, and whether it takes --url
+    "run": (["hi"], True),
+    "doctor": (["--quick"], True),
+    "bench": (["-p", 8, "-n", 4, "-r", 1], True),
+    "embed": (["--text", "a"], True),
+    "inspect": ([], False),
+    "diff": (["--tokens", 9], False),
+    "trace replay": ([], False),
+}
+EITHER = {"raw", "trace"}  # each leaves other settings nothing to do, so it has a run of its own
+
+
+def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
+    root = typer.main.get_command(build(*COMMANDS)).commands
+    every = root | {f"{name} {n}": c for name, each in root.items() for n, c in getattr(each, "commands", {}).items()}
+    takers = {name for name, command in every.items() if any(each.name == "config" for each in command.params)}
+    assert takers == {*CASES, "chat"}  # the chat serves the requests that `run` does
+    assert {*UNUSUAL, "model", "url", "template"} == {*SPECS}
+
+
+@pytest.mark.parametrize("switches", [False, True], ids=["", "raw, untraced"])
+@pytest.mark.parametrize(
+    ("command", "remote"), [(name, url) for name, (_, takes) in CASES.items() for url in {False, takes}]
+)
+def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path, monkeypatch):
+    (template := tmp_path / "t.jinja").write_text(CHATML)
+    given = {name: value for name, value in UNUSUAL.items() if switches or name not in EITHER}
+    given |= {"template": str(template), "model": "tiny" if remote else tiny()}
+    if command == "trace replay":
+        cli("run", "-m", tiny(), "-n", 2, "hi")
+
+    def answer(body):
+        vectors = [{"embedding": [1.0, 2.0]} for _ in body.get("input", ())]
+        return {"data": vectors} if vectors or "content" in body else stream("a", "b")
+
+    with scripted(answer, "llamacpp") as server:
+        given |= {"url": server.url} if remote else {}
+        for name in ("batch", "ubatch") if (command, remote) == ("embed", True) else ():
+            del given[name]  # refused by name
+        given |= {"context": 48} if command == "embed" else {}
+        (config := tmp_path / "all.json").write_text(json.dumps(given))
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support" / "reads"))
+        monkeypatch.setenv("READS", str(log := tmp_path / "reads"))
+        result = cli(*command.split(), *CASES[command][0], "--config", config)
+    assert result.returncode in (0, 1), result.stderr
+    read = {name for name, value in map(json.loads, log.read_text().splitlines()) if given.get(name) == value}
+    words = set(re.findall(r"[\w-]+", " ".join(re.findall("^note: .*", result.stderr, re.MULTILINE))))
+    named = {name for name in given if words & {name, *SPECS[name].flags}}
+    wanted = {*EITHER, "model"} if switches else set(given)
+    assert wanted - read - named == set()

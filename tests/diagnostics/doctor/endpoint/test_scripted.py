@@ -1,0 +1,92 @@
+"""The runner, and models too weak to judge a server by, on scripted servers."""
+
+import pytest
+
+from support.server import DONE, Response, chunk, scripted, stream
+from tokenglass.diagnostics.doctor.endpoint import probe
+from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
+from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.engine import EngineError, InputError
+from tokenglass.engine.remote.endpoint import Endpoint
+
+
+def statuses(reply, only=()):
+    with scripted(reply) as server, Endpoint(url=server.url) as endpoint:
+        return {result.id: result.status for result in examine(endpoint, endpoint.settings, only, quick=True)}
+
+
+def scored(text, **top):
+    others = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
+    entry = {"logprob": top[text], "top_logprobs": others}
+    return [chunk(text, "stop", {"content": [entry]}), DONE]
+
+
+def test_a_server_failure_fails_its_check_and_the_rest_go_on():
+    assert set(statuses(Response({"error": "boom"}, 500), ["state", "sampler"]).values()) == {"fail"}
+
+
+@pytest.mark.parametrize("status", [401, 404, 503])
+def test_a_server_that_never_answers_is_an_error(status, monkeypatch):
+    monkeypatch.setattr(probe, "WAITS", (0,))
+    with pytest.raises(EngineError, match=str(status)):
+        statuses(Response({"error": "no"}, status))
+
+
+def test_a_busy_server_is_not_a_faulty_one(monkeypatch):
+    monkeypatch.setattr(probe, "WAITS", (0,))
+    replies = iter([Response({}, 503), stream("Paris")])
+    assert statuses(lambda _: next(replies, Response({}, 429)), ["state.repeat"]) == {"state.repeat": "skip"}
+
+
+def test_cancel_between_checks_and_progress():
+    with scripted(stream("Paris")) as server, Endpoint(url=server.url) as endpoint:
+        events = []
+        results = examine(endpoint, endpoint.settings, listener=events.append)
+        next(results)
+        endpoint.cancel()
+        assert not list(results)
+        with pytest.raises(InputError):
+            next(examine(endpoint, endpoint.settings, ["nothing"]))
+    assert (events[0].label, events[0].total) == ("state.repeat", len(CHECKS))
+
+
+@pytest.mark.parametrize(("gap", "status"), [(0.1, "pass"), (3, "fail")])
+def test_only_a_near_tie_excuses_a_changed_reply(gap, status):
+    replies = iter([scored("Yes", Yes=-1, No=-1 - gap)])
+    found = statuses(lambda _: next(replies, scored("No", No=-1, Yes=-1 - gap)), ["state.repeat"])
+    assert found == {"state.repeat": status}
+
+
+def refusing(body):
+    return stream("I am sorry, but I cannot help with that.")
+
+
+def looping(body):
+    return stream(*[" the"] * 12)
+
+
+def leaving_out(body):
+    return stream(body["messages"][-1]["content"].encode("ascii", "ignore").decode()[-80:])
+
+
+def misspelling(body):
+    data = body["messages"][-1]["content"].encode()[-80:].replace(b"\xbc", b"").replace(b"\xa6", b"")
+    return [chunk(data.decode(errors="replace"), "stop", {"content": [{"bytes": list(data)}]}), DONE]
+
+
+def unparsable(body):
+    return Response({"error": {"message": "Failed to parse input at pos 22: hem\ufffd"}}, 500)
+
+
+@pytest.mark.parametrize("model", [refusing, looping, leaving_out, misspelling, unparsable])
+def test_a_weak_model_is_not_blamed_on_the_server(model):
+    assert "fail" not in statuses(model, ["detokenizer", "template", "length", "state", "quality"]).values()
+
+
+def test_a_model_that_always_reasons_gets_room_to_answer():
+    def reasoner(body):
+        if body["max_tokens"] < 200:
+            return [chunk(finish="length", reasoning_content="Let me think."), DONE]
+        return [chunk(reasoning_content="Let me think."), *stream(body["messages"][-1]["content"])]
+
+    assert set(statuses(reasoner, ["detokenizer"]).values()) == {"pass"}

@@ -1,0 +1,159 @@
+"""Offload to real devices: RPC servers on loopback."""
+
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from support import TOKENGLASS, cli
+from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.why import explain
+from tokenglass.engine import Engine, EngineError, InputError, Message, Request, Settings
+from tokenglass.engine.events import Token
+from tokenglass.engine.native import devices
+from tokenglass.engine.system import builds
+from tokenglass.engine.worker import offload
+
+pytestmark = pytest.mark.skipif("RPC" not in devices.backends(), reason="this build of llama.cpp has no RPC backend")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server():
+    port = free_port()
+    with subprocess.Popen([TOKENGLASS, "rpc-serve", "-p", str(port), "-t", "1"], stderr=subprocess.PIPE) as process:
+        try:
+            assert f"on 127.0.0.1:{port}" in process.stderr.readline().decode()
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+            yield f"127.0.0.1:{port}", process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def endpoints():
+    with ExitStack() as stack:
+        yield [stack.enter_context(server())[0] for _ in range(2)]
+
+
+def test_the_starter_splits_across_two_servers_and_agrees_with_the_cpu(starter, endpoints):
+    values = {"rpc": ",".join(endpoints), "gpu_layers": 12, "tensor_split": "1,2", "context": 1024}
+    with Engine(model=str(starter), threads=1, temperature=0, max_tokens=6, flash_attn="off", **values) as engine:
+        planned = engine.call("tokenglass.engine.worker.inspection:inspect", engine.settings)["memory"]["devices"]
+        split = engine.chat("What is the capital of France?")
+        assert split.loaded.offload.spans() == {"CPU": "0-18", "RPC0": "19-22", "RPC1": "23-30"}
+        assert set(engine.device_memory()) == {"RPC0", "RPC1"}
+        for estimate, obtained in zip(planned, split.loaded.memory, strict=True):
+            assert obtained.device == estimate["device"]
+            for part in ("weights", "cache", "compute"):
+                assert estimate[part] == pytest.approx(getattr(obtained, part), rel=0.1), (obtained.device, part)
+        local = engine.chat("What is the capital of France?", device="none")
+    assert (local.loaded.offload.layers, local.ids) == (0, split.ids)
+    assert [t.logprob for t in split.tokens] == pytest.approx([t.logprob for t in local.tokens], abs=0.05)
+
+
+def test_auto_offloads_everything_that_fits_and_device_chooses(tiny, endpoints):
+    with Engine(model=tiny(), threads=1, rpc=",".join(endpoints), device="rpc1", max_tokens=1) as engine:
+        assert engine.load().offload.spans() == {"RPC1": "0-4"}
+        with pytest.raises(InputError, match="no device is named 'cuda7'; there are: RPC0, RPC1"):
+            engine.chat("hi", device="CUDA7")
+        with pytest.raises(InputError, match="2 shares, but 1 devices"):
+            engine.chat("hi", tensor_split="1,1")
+
+
+def fits(host, settings, free):
+    """A job: the layers that auto picks for a device with this much free, and its need at that count and one more."""
+    header, small = host.header(settings), [replace(devices.chosen(settings)[0], free=free)]
+    layers = offload.fitting_layers(header, small, settings)
+    needs = [offload.estimate(header, small, count, settings).memory[1].total for count in (layers, layers + 1)]
+    return layers, needs, offload.what_fits(header, small, settings.changed(gpu_layers="all"))
+
+
+def test_auto_stops_where_the_device_is_full(starter, endpoints, monkeypatch, request):
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parents[2]) + ":" + str(request.path.parent))
+    with Engine() as engine:
+        layers, needs, advice = engine.call("test_offload:fits", Settings(model=str(starter), rpc=endpoints[0]), 2**27)
+    assert needs[0] <= 0.9 * 2**27 < needs[1]
+    assert f"-ngl {layers} would fit" in advice
+
+
+def test_a_fault_on_one_offloaded_layer_is_bisected(tiny, endpoints, plant):
+    plant("layer=2 offloaded")
+    with Engine(model=tiny(), threads=1, rpc=endpoints[0], max_tokens=4, context=256, seed=1) as engine:
+        (result,) = examine(engine, engine.settings, ["backend.offload"], True)
+        assert (result.status, result.evidence["first_layer"], result.advice) == ("fail", 2, "Avoid it with -ngl 2.")
+        found = explain(engine, record(engine, Recording(request=Request([Message("user", "hi")], engine.settings))))
+    assert (found.verdict, found.setting, found.first_layer, found.flag) == ("runtime", "gpu_layers", 2, "-ngl 2")
+    difference = cli("diff", "-m", tiny(), "-t", 1, "--rpc", endpoints[0], "--tokens", 40, "--json").json
+    assert difference["first_bad_offloaded_layer"] == difference["first_layer"] == 2
+
+
+def test_healthy_offload_passes(tiny, endpoints):
+    with Engine(model=tiny(), threads=1, rpc=endpoints[0], context=256) as engine:
+        results = list(examine(engine, engine.settings, ["state", "length", "backend.offload"], True))
+    assert [each.id for each in results if each.status != "pass"] == ["state.cancel"]
+    assert (len(results), results[6].status, "before it could be cancelled" in results[6].summary) == (9, "skip", True)
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="it needs a memory limit on another process")
+def test_a_failed_allocation_is_an_error_with_advice(starter):
+    with server() as (endpoint, process), Engine(model=str(starter), rpc=endpoint, gpu_layers="all") as engine:
+        (worker,) = psutil.Process(process.pid).children()
+        worker.rlimit(psutil.RLIMIT_AS, [worker.memory_info().vms + 2**26] * 2)
+        with pytest.raises(EngineError, match=r"alloc.*RPC0 has .* free"):
+            engine.load()
+
+
+def test_an_unreachable_server_is_named(tiny):
+    result = cli("run", "-m", tiny(), "--rpc", endpoint := f"127.0.0.1:{free_port()}", "hi")
+    assert (result.returncode, f"cannot reach the RPC server {endpoint}" in result.stderr) == (3, True)
+    assert cli("run", "-m", tiny(), "--rpc", "nonsense", "hi").returncode == 2
+
+
+def test_a_server_that_dies_in_mid_reply_leaves_the_partial_reply(tiny):
+    with server() as (endpoint, process), Engine(model=tiny(), threads=1, rpc=endpoint, ignore_eos=True) as engine:
+        (worker,) = psutil.Process(process.pid).children()
+        recording = Recording(request=Request([Message("user", "hi")], engine.settings))
+        with pytest.raises(EngineError, match="RPC server"):
+            record(engine, recording, lambda e: isinstance(e, Token) and len(recording.tokens) == 1 and worker.kill())
+        assert recording.tokens
+        with pytest.raises(EngineError, match="cannot reach"):  # and no verdict about the computation
+            explain(engine, recording)
+        assert len(engine.chat("hi", rpc=None, max_tokens=2).tokens) == 2
+
+
+def test_devices_lists_local_and_lent_ones(endpoints):
+    found = cli("devices", "--rpc", endpoints[0], "--json").json
+    assert {"CPU", "RPC"} <= set(found["backends"])
+    assert [(d["name"], d["description"]) for d in found["devices"] if d["backend"] != "CPU"][-1] == (
+        "RPC0",
+        endpoints[0],
+    )
+    assert all(device["total"] >= device["free"] > 0 for device in found["devices"])
+
+
+def test_a_gpu_that_the_build_cannot_use_gets_the_command(tmp_path, monkeypatch):
+    for name, (kind, vendor) in {"gpu": ("0x030000", "0x1002"), "network": ("0x020000", "0x8086")}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "class").write_text(kind)
+        (tmp_path / name / "vendor").write_text(f"{vendor}\n")
+    present = builds.gpus_present(tmp_path)
+    assert (present.get("AMD"), present.get("Intel")) == ("ROCm", None)
+    monkeypatch.setattr(builds, "gpus_present", lambda: {"AMD": "ROCm"})
+    (line,) = builds.advice(["CPU", "RPC"], ["cpu"])
+    assert 'CMAKE_ARGS="-DGGML_RPC=ON -DGGML_HIP=ON"' in line
+    assert line.endswith("llama-cpp-python==0.3.38")
+    assert builds.advice(["CPU", "RPC", "ROCm"], ["cpu", "gpu"]) == []
+    assert "no RPC backend" in builds.advice(["CPU", "ROCm"], ["cpu", "gpu"])[0]

@@ -1,0 +1,28 @@
+"""A setting's value as it is typed."""
+
+import json
+from typing import Any
+
+from tokenglass.configs.schema import Spec
+
+
+def spelt(value: Any) -> str:
+    """A setting's value as it would be typed."""
+    if isinstance(value, tuple) or "\n" in str(value):
+        return json.dumps(value, ensure_ascii=False) if value else "unset"
+    return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def parsed(spec: Spec, text: str) -> Any:
+    if text in ("", "default", "unset"):
+        return spec.default
+    if not spec.bounds and text[0] in '["':  # JSON gives several stop strings, or one with a newline
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return text
+    return text
+
+
+def options(spec: Spec) -> tuple[str, ...]:
+    return ("true", "false") if spec.type is bool else spec.choices
