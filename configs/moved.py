@@ -26,7 +26,7 @@ MOVED = {f"{new.rpartition('.')[0]}.{n}": f"{new}.{n}" for new, names in _SUBFOL
     "engine.prompting": "engine.text.prompt",
     "engine.reasoning": "engine.text.parser",
     "diagnostics.blackbox": "diagnostics.doctor.endpoint",
-    "diagnostics.blackbox.runner": "diagnostics.doctor.endpoint.checks diagnostics.doctor.runner",
+    "diagnostics.blackbox.runner": "diagnostics.doctor.endpoint.checks diagnostics.doctor.blackbox",
     "diagnostics.embedding_trace": "diagnostics.traces.embedding",
     "diagnostics.trace_report": "diagnostics.traces.report",
     "diagnostics.why_report": "diagnostics.why.report",

@@ -69,7 +69,8 @@ def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path
         result = cli(*command.split(), *CASES[command][0], "--config", config)
     assert result.returncode in (0, 1), result.stderr
     read = {name for name, value in map(json.loads, log.read_text().splitlines()) if given.get(name) == value}
-    words = set(re.findall(r"[\w-]+", " ".join(re.findall("^note: .*", result.stderr, re.MULTILINE))))
+    said = re.findall("^note: .*|.* no effect.*", result.stderr + result.stdout, re.MULTILINE)
+    words = set(re.findall(r"[\w-]+", " ".join(said)))
     named = {name for name in given if words & {name, *SPECS[name].flags}}
     wanted = {*EITHER, "model"} if switches else set(given)
     assert wanted - read - named == set()

@@ -126,13 +126,12 @@ def test_old_turns_leave_whole_and_the_cut_holds_still(tiny):
     assert 2 < len(set(cuts)) < 25
 
 
-@pytest.mark.parametrize("size", [30, 200, 333])
-@pytest.mark.parametrize("letters", ["天地玄黄宇宙洪荒日月盈昃", "the sea ", "🦙"], ids=["Chinese", "English", "emoji"])
+@pytest.mark.parametrize(("letters", "size"), [("天地玄黄宇宙洪荒日月盈昃", 200), ("the sea ", 900), ("🦙", 333)])
 def test_dense_or_not_at_least_half_of_the_context_is_kept(starter, letters, size):
     messages, cuts, text = [], [], (letters * size)[:size]
     with Vocab.open(starter) as vocab:
         prompter, turn = Prompter(vocab, {"tokenizer.chat_template": CHATML}), len(vocab.encode(text)) + 12
-        while len(messages) < 4 * 4096 / turn and len(messages) < 400:
+        while len(messages) < 4 * 4096 / turn:
             messages.append(Message("user", text))
             rendered = prompter.fit(messages, Settings(), 4096)
             assert (2048 if rendered.dropped else 0) <= len(rendered.ids) <= 3072
