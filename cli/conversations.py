@@ -47,13 +47,9 @@ def export(
 ) -> None:
     """Print the current branch of a conversation."""
     conversation = Store().load(name)
+    as_json |= output is not None and output.suffix.lower() == ".json"
     text = conversation.as_json() if as_json else conversation.as_markdown()
-    if output and as_json:
-        write_text(output, text)
-    elif output:
-        conversation.export(output)
-    else:
-        print(visible(text) if sys.stdout.isatty() else text, end="")
+    write_text(output, text) if output else print(visible(text) if sys.stdout.isatty() else text, end="")
 
 
 @app.command()

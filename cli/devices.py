@@ -20,8 +20,7 @@ def command(
         found = engine.call("tokenglass.engine.worker.jobs:devices", rpc)
     found["advice"] = builds.advice(found["backends"], [device["kind"] for device in found["devices"]])
     if as_json:
-        print_json(found)
-        return
+        return print_json(found)
     rows = [(d["name"], d["kind"], size(d["free"]), size(d["total"]), d["description"]) for d in found["devices"]]
     show(grid(["device", "kind", "free", "total", ""], rows), "", f"Backends: {', '.join(found['backends'])}")
     print(found["build"], *(f"\n{line}" for line in found["advice"]), sep="\n")

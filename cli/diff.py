@@ -27,15 +27,9 @@ def _changes(text: str) -> dict[str, str]:
         changes = {find(key).name: value for key, value in zip(words[::2], words[1::2], strict=True)}
     except ValueError:
         raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
-    return _comparable(changes)
-
-
-def _comparable(values: dict[str, Any]) -> dict[str, Any]:
-    if "url" in values:
-        raise InputError("diff compares local models; for a server, use `doctor --url` with --reference")
-    if others := [name for name in values if name not in _VARIED]:
+    if others := [name for name in changes if name != "url" and name not in _VARIED]:
         raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")
-    return values
+    return changes
 
 
 @with_settings(*LOCAL)
@@ -50,7 +44,8 @@ def command(
 ) -> None:
     """With one model and neither --a nor --b, A is the plain CPU reference and B is your settings."""
     settings = flags.load()
-    _comparable({name: value for name, value in flags.given().items() if name == "url"})
+    if "url" in flags.given() | _changes(a) | _changes(b):
+        raise InputError("diff compares local models; for a server, use `doctor --url` with --reference")
     flags.uses(*_VARIED, but=["model"] * (len(models or ()) > 1))
     names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]
     if not 1 <= len(names) <= 2:
@@ -66,9 +61,8 @@ def command(
     for side, chosen in (("a", first), ("b", second)):
         result[side] = {name: getattr(chosen, name) for name in differing}
     if as_json:
-        print_json(result)
-    else:
-        _show(result)
+        return print_json(result)
+    _show(result)
 
 
 def _show(result: dict[str, Any]) -> None:

@@ -14,8 +14,7 @@ def command(flags: Flags, as_json: Json = False) -> None:
     with Engine() as engine, Status() as status:
         found = engine.call("tokenglass.engine.worker.inspection:inspect", settings, listener=status)
     if as_json:
-        print_json(found)
-        return
+        return print_json(found)
     facts = {key: found[key] for key in ("name", "path", "architecture", "quantisation", "layers", "trained_context")}
     facts |= {"parameters": f"{found['parameters']:,}", "file": size(found["size"]), "vocabulary": found["vocabulary"]}
     facts |= {f"{role} token": f"{token['id']} {token['piece']}" for role, token in found["special_tokens"].items()}

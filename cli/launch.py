@@ -6,6 +6,8 @@ import sys
 
 from tokenglass.cli.output import say
 from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.engine import connect
+from tokenglass.engine.conversations.store import Store
 
 
 def plain_flags(arguments: list[str]) -> dict[str, str] | None:
@@ -21,17 +23,12 @@ def start(settings: Settings, resume: str | None = None, starter: bool = False) 
     gc.disable()  # the app turns it on again after the first frame
     if settings.model and not settings.url:
         _check_file(settings.model)
-    conversation = None
-    if resume:
-        from tokenglass.engine.conversations.store import Store
-
-        conversation = Store().load(resume)
-        if settings.system is None and conversation.system:
-            settings = settings.changed(system=conversation.system)
+    conversation = Store().load(resume) if resume else None
+    if conversation and settings.system is None and conversation.system:
+        settings = settings.changed(system=conversation.system)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("the chat needs a terminal; `tokenglass run` reads and writes pipes")
 
-    from tokenglass.engine import connect
     from tokenglass.tui.app import Tokenglass
     from tokenglass.tui.session import Session
 

@@ -13,8 +13,7 @@ def command(as_json: Json = False) -> None:
     models = stores.installed()
     if as_json:
         installed = [{**vars(model), "path": str(model.path)} for model in models]
-        print_json({"installed": installed, "suggested": stores.SUGGESTED})
-        return
+        return print_json({"installed": installed, "suggested": stores.SUGGESTED})
     here = _table("On this machine (give it to -m)", "Size", "Store")
     for model in models:
         here.add_row(one_line(model.spec), size(model.size), model.store)

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import one_line, visible
@@ -41,7 +41,7 @@ def show(*renderables: "RenderableType") -> None:
     print("\n".join(line.rstrip(" ") for line in captured.get().split("\n")), end="", flush=True)
 
 
-class Status:
+class Status(AbstractContextManager["Status"]):
     """A listener that shows notices and progress: one live line on a terminal, otherwise a line per slow step."""
 
     def __init__(self) -> None:
@@ -80,9 +80,6 @@ class Status:
         if self._shown:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
             self._shown = False
-
-    def __enter__(self) -> "Status":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()

@@ -50,10 +50,8 @@ def command(
             raise InputError("the prompt is empty")
         history.append(Message("user", text))
 
-    saving = None
-    if save or last or resume is not None:
-        saving = Saving(resume or "last" if last or resume is not None else None, history, settings)
-
+    name = resume or "last" if last or resume is not None else None
+    saving = Saving(name, history, settings) if save or name else None
     recording = saving.recording if saving else Recording(request=Request(history, settings))
     settings, stop = recording.request.settings, recording.request.cancellation.cancel
     with connect(settings) as backend, Status() as status, first_interrupt(stop, backend.kill) as signals:
@@ -90,8 +88,7 @@ def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: st
     if not as_json and not recording.text.endswith("\n"):
         print(flush=True)
     if as_json:
-        print_json({**recording.report(), "conversation": conversation})
-        return
+        return print_json({**recording.report(), "conversation": conversation})
     if conversation:
         say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:

@@ -18,7 +18,7 @@ class Saving:
             conversation.system, messages = messages[0].content, messages[1:]
         model = settings.model or (None if settings.url else conversation.model)
         settings = settings.changed(model=model, system=settings.system or conversation.system)
-        self._turn = Turn(conversation, conversation.head, settings, messages)
+        self._turn = Turn(conversation, conversation.head, settings, messages, None)
         self.recording, self._works = Recording(request=self._turn.request), True
 
     def listen(self, event: Event) -> None:

@@ -28,8 +28,7 @@ def command(
     if other:
         result |= {"tokenizer_ids": other[0]["ids"], "disagreements": tokens.disagreements(result, other[0])}
     if as_json:
-        print_json(result)
-        return
+        return print_json(result)
     print(f"{'id':>7}  {'piece':<24} bytes")
     for token, piece, data in zip(result["ids"], result["pieces"], result["bytes"], strict=True):
         print(f"{token:>7}  {one_line(piece):<24} {bytes.fromhex(data).hex(' ')}")

@@ -39,8 +39,7 @@ def list_(limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 2
     stored = traces.stored()
     entries = [_entry(path) for path in stored[:limit]]
     if as_json:
-        print_json(entries)
-        return
+        return print_json(entries)
     rows = [
         (e["id"], size(e["bytes"]), e["finish_reason"] or e["kind"], " ".join(e["findings"]), one_line(e["prompt"], 40))
         for e in entries
@@ -59,14 +58,12 @@ def show_(
     path = traces.find(trace, ("reply", "embedding"))
     if traces.kind(path) == "embedding":
         described = embedding_trace.describe(path)
-        print_json({"kind": "embedding", "text": described}) if as_json else print(described)
-        return
+        return print_json({"kind": "embedding", "text": described}) if as_json else print(described)
     recording = traces.load(path)
     if as_json:
         start = {"settings": recording.request.settings.values(), "loaded": recording.loaded}
         events = {"prompt": recording.prompt, "decode": recording.tokens, "batches": recording.batches}
-        print_json(recording.report() | start | events, codec.fields)
-        return
+        return print_json(recording.report() | start | events, codec.fields)
     print(trace_report.summary(recording), visible(recording.text), sep="\n\n")
     for finding in recording.findings:
         print(one_line(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause}"))

@@ -30,6 +30,7 @@ MOVED = {f"{new.rpartition('.')[0]}.{n}": f"{new}.{n}" for new, names in _SUBFOL
     "diagnostics.embedding_trace": "diagnostics.traces.embedding",
     "diagnostics.trace_report": "diagnostics.traces.report",
     "diagnostics.why_report": "diagnostics.why.report",
+    "tui.token_lines": "tui.lines",
     "tui.resuming": "engine.conversations.resuming",
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.diagnostics.detectors import Scanner
-from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.engine import Reply, Request
 from tokenglass.engine.events import Batch, Done, Event, Failed, Prompt, Token
 from tokenglass.engine.text.parser import Reasoning
@@ -67,12 +67,9 @@ class Recording(Reply):
             layer = batch.layer_norms.index(None)
             self._flag("non_finite", f"Layer {layer} gave values that are not finite, from position {batch.start}")
 
-    def _flag(self, kind: str, message: str, width: int = 0) -> None:
-        if kind not in self._engine:
-            if kind == "stale_input":
-                self._engine[kind] = Finding("stale_input", self._length, 0, message + ".", *_STALE)
-            else:
-                self._engine[kind] = Finding("non_finite", self._length, 0, message + ".", *_NON_FINITE)
+    def _flag(self, kind: Kind, message: str, width: int = 0) -> None:
+        advice = _STALE if kind == "stale_input" else _NON_FINITE
+        self._engine.setdefault(kind, Finding(kind, self._length, 0, message + ".", *advice))
         self._engine[kind].end = self._length + width
 
     @property

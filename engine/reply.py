@@ -83,9 +83,7 @@ class Reply:
 
     @property
     def completion_tokens(self) -> int | None:
-        if self.remote:
-            return self.done.completion_tokens if self.done else None
-        return len(self.tokens)
+        return len(self.tokens) if not self.remote else self.done.completion_tokens if self.done else None
 
     @property
     def ttft_ms(self) -> float | None:

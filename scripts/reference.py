@@ -12,13 +12,15 @@ INTRODUCTION = """# Commands and settings
 
 `make docs` generates this page.
 
-Exit status: 0 done, 1 a fault or regression was found, 2 bad input or usage, 3 the engine or server failed,
-130 interrupted, 141 the pipe closed before a verdict. Data goes to stdout; progress and messages go to stderr.
+Exit status: 0 done, 1 a fault or regression was found, 2 bad input or usage, 3 the engine, the server or Tokenglass
+itself failed, 130 interrupted, 141 the pipe closed before a verdict. Data goes to stdout; progress and messages go to
+stderr.
 
 ## Settings
 
 Later sources win: defaults, your `settings.toml`, `--preset`, `--config`, flags. In a file or `/set`, a key is the
-setting's name or any of its flags. [Files](formats.md) says where `settings.toml` is."""
+setting's name or any of its flags. [Files](formats.md) says where `settings.toml` is. A note names each setting from
+the last three sources that the command has no use for."""
 
 
 def settings():

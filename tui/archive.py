@@ -4,14 +4,11 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from tokenglass.configs import InputError
+from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.tree import Conversation, Entry
-
-if TYPE_CHECKING:
-    from tokenglass.engine.conversations.store import Store
 
 T = TypeVar("T")
 
@@ -19,23 +16,17 @@ T = TypeVar("T")
 class Archive:
     def __init__(self, report: Callable[[str | None], None]) -> None:
         """`report` hears of each new fault, and None when it has passed."""
-        self._report = report
+        self._report, self._store = report, Store()
         self._thread = ThreadPoolExecutor(1, "archive")
         self._unsaved: dict[Conversation, set[Entry]] = {}  # belongs to that thread
         self._saving = 0
         self.problem: str | None = None
 
-    @cached_property
-    def _store(self) -> "Store":
-        from tokenglass.engine.conversations.store import Store
-
-        return Store()
-
-    async def call(self, work: "Callable[[Store], T]") -> T:
+    async def call(self, work: Callable[[Store], T]) -> T:
         """Runs after every earlier save. Raises InputError."""
         return await asyncio.wrap_future(self._thread.submit(lambda: work(self._store)))
 
-    async def attempt(self, work: "Callable[[Store], T]") -> T | None:
+    async def attempt(self, work: Callable[[Store], T]) -> T | None:
         """`call`, for what the chat can do without."""
         try:
             return await self.call(work)

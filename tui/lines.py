@@ -1,5 +1,6 @@
 """Styled lines of terminal cells. All text that enters one is made harmless here."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -107,3 +108,16 @@ def hints(ink: Ink, width: int, *pairs: tuple[str, str]) -> Line:
             break
         row = longer
     return row
+
+
+def probability(logprob: float | None) -> float | None:
+    return None if logprob is None else math.exp(min(0, logprob))
+
+
+def hex_bytes(digits: str) -> str:
+    return " ".join(digits[at : at + 2] for at in range(0, min(len(digits), 96), 2)) + "…" * (len(digits) > 96)
+
+
+def quoted(text: str) -> str:
+    """A piece of text with its spaces in sight."""
+    return text.replace(" ", "·")

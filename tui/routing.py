@@ -8,16 +8,14 @@ from tokenglass.tui import commands
 from tokenglass.tui.actions.messages import submit
 from tokenglass.tui.screens.chat import Chat
 
+_FIRST = {"escape": "escape", "ctrl+c": "interrupt", "pageup": "page(-1)", "pagedown": "page(1)"}
+_FIRST |= {"up": "choose(-1)", "down": "choose(1)"}  # these keys are the screen's before they are a widget's
+
 
 class Routed(Chat):
     BINDINGS = [
-        Binding("escape", "escape", priority=True),
-        Binding("ctrl+c", "interrupt", priority=True),
+        *(Binding(key, action, priority=True) for key, action in _FIRST.items()),
         Binding("tab,shift+tab", "tab"),
-        Binding("pageup", "page(-1)", priority=True),
-        Binding("pagedown", "page(1)", priority=True),
-        Binding("up", "choose(-1)", priority=True),
-        Binding("down", "choose(1)", priority=True),
         Binding("enter,i", "escape_messages"),
         *(Binding(c.key, f"command('{c.name}')", priority=True) for c in commands.TABLE if c.key),
         *(Binding(c.letter, f"message_command('{c.name}')") for c in commands.TABLE if c.letter),

@@ -58,10 +58,8 @@ class Session:
         self.changed()
 
     def _report_saving(self, problem: str | None) -> None:
-        if problem:
-            self.say(f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file.", True)
-        else:
-            self.say("Saving works again.")
+        failing = f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file."
+        self.say(failing if problem else "Saving works again.", bool(problem))
 
     def require_idle(self) -> None:
         if self.live:

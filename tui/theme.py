@@ -26,28 +26,11 @@ class Ink:
             (0.05, wash(bad, 0.3) + Style(underline=True)),
             (0.0, wash(bad, 0.55) + Style(underline=True, bold=True)),
         )
-        self.theme = Theme(
-            f"tokenglass-{name}",
-            primary=accent,
-            secondary=user,
-            accent=accent,
-            success=good,
-            warning=warn,
-            error=bad,
-            foreground=text,
-            background=back,
-            surface=surface,
-            panel=panel,
-            dark=name == "dark",
-            variables={
-                "text-muted": muted,
-                "border-blurred": faint,
-                "block-cursor-background": f"{accent} 25%",
-                "block-cursor-foreground": text,
-                "scrollbar": faint,
-                "scrollbar-background": back,
-            },
-        )
+        cursor = {"block-cursor-background": f"{accent} 25%", "block-cursor-foreground": text}
+        named = {"text-muted": muted, "border-blurred": faint, "scrollbar": faint, "scrollbar-background": back}
+        self.theme = theme = Theme(f"tokenglass-{name}", accent, dark=name == "dark", variables=cursor | named)
+        theme.secondary, theme.accent, theme.success, theme.warning, theme.error = user, accent, good, warn, bad
+        theme.foreground, theme.background, theme.surface, theme.panel = text, back, surface, panel
 
     def band(self, chance: float | None) -> Style:
         return next((style for low, style in self.bands if chance is not None and chance >= low), Style())

@@ -1,7 +1,7 @@
 """Jobs that make given calls on a new context and compare the outcome, for `why` and `diff`."""
 
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -78,5 +78,4 @@ def noise(lab: Lab, settings: Settings, tokens: list[int]) -> Floats:
     """Layer by layer, the distance between batches and single tokens under healthy settings."""
     start = tokens[:24]
     batched, single = (_sketch(lab, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
-    means: Floats = layers.errors(batched, single).mean(axis=1)
-    return means
+    return cast(Floats, layers.errors(batched, single).mean(axis=1))

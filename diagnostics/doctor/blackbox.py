@@ -3,15 +3,10 @@
 from typing import Any
 
 from tokenglass.diagnostics.doctor import runner
-from tokenglass.engine import Settings, ignore
+from tokenglass.engine import ignore
 
 
 def examine(
-    endpoint: Any,
-    settings: Settings,
-    only: Any = (),
-    quick: bool = False,
-    reference: Any = None,
-    listener: Any = ignore,
+    endpoint: Any, settings: Any, only: Any = (), quick: bool = False, reference: Any = None, listener: Any = ignore
 ) -> Any:
     return runner.examine(endpoint, settings, only, quick, listener, reference=reference)

@@ -1,11 +1,13 @@
-"""What a check reports."""
+"""What a check reports, and what the runner needs from a set of checks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
 from tokenglass.configs import InputError
+from tokenglass.engine import Listener
 
+Check = TypeVar("Check", bound=Callable[[Any], "Result"])
 FILE_GROUPS = ("file", "weights", "tokenizer", "detokenizer", "template", "quality")
 GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding")
 
@@ -29,6 +31,10 @@ class Inconclusive(InputError):
     """The check is skipped, for this reason."""
 
 
+def group(name: str, *checks: Check) -> dict[str, Check]:
+    return {f"{name}.{check.__name__}": check for check in checks}
+
+
 def selected(ids: Iterable[str], only: Sequence[str]) -> list[str]:
     """The checks that --only names, by group or by id."""
     ids = list(ids)
@@ -36,3 +42,16 @@ def selected(ids: Iterable[str], only: Sequence[str]) -> list[str]:
         if name not in GROUPS and name not in ids:
             raise InputError(f"there is no check or group {name!r}; the groups are {', '.join(GROUPS)}")
     return [each for each in ids if not only or each in only or each.split(".")[0] in only]
+
+
+class Suite(Protocol):
+    names: list[str]
+
+    def run(self, name: str, listener: Listener) -> Result: ...
+
+    def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
+        """The result of an earlier check without which this one cannot run, or the reason that it does not apply."""
+        return None
+
+    def verdict(self, name: str, error: Exception) -> Result | None:
+        """The failure that an error in a check proves, if any. It raises one that ends the examination."""

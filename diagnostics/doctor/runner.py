@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics.doctor.result import Inconclusive, Result, selected
-from tokenglass.diagnostics.doctor.suite import Suite
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
 from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted
 from tokenglass.engine.events import Event, Progress
@@ -69,9 +68,7 @@ def _attempt(suite: Suite, name: str, listener: Listener) -> Result:
         return Result("skip", f"The context is too small for this check: {error}.", advice="Raise -c.")
     except Interrupted:
         raise
-    except (EngineError, InputError) as error:
-        if not isinstance(error, InternalError) and (verdict := suite.verdict(name, error)):
-            return verdict
-        return Result("skip", f"{error}.", {"error": str(error)})
     except Exception as error:
-        return Result("skip", f"{(bug := InternalError.of(error))}.", {"error": str(bug)})
+        cause = error if isinstance(error, EngineError | InputError) else InternalError.of(error)
+        verdict = None if isinstance(cause, InternalError) else suite.verdict(name, cause)
+        return verdict or Result("skip", f"{cause}.", {"error": str(cause)})

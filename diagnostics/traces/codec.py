@@ -1,7 +1,7 @@
 """A trace's lines, key by key. A field that is not listed here is neither written nor read."""
 
 from functools import cache
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from tokenglass.configs import SPECS, Settings
 from tokenglass.engine import Message, Request
@@ -53,8 +53,7 @@ def event(record: dict[str, Any]) -> Event | None:
         return None
     if record["type"] == "failed":  # a trace without this key tells by its words
         record.setdefault("internal", " failed in the worker: " in record["message"])
-    found: Event = _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record})
-    return found
+    return cast(Event, _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record}))
 
 
 def header(request: Request) -> dict[str, Any]:

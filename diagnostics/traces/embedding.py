@@ -1,12 +1,11 @@
 """The trace of an embedding run: its chunk plan, batch layout, pooling and norms. It holds no text or vectors."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs import InputError, Settings, one_line, read_text
+from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.traces import codec, store
 from tokenglass.engine import Listener
 from tokenglass.engine.embedding import Layout, Report
@@ -46,17 +45,10 @@ def headline(layout: Layout) -> str:
 
 def describe(path: Path) -> str:
     """A trace as text that is safe to print, up to its last whole line."""
-    shown, record = list[str](), dict[str, Any]()
-    for number, line in enumerate(read_text(path, store.SIZE_LIMIT).split("\n")[:-1], 1):
-        try:
-            if line.strip():
-                record = json.loads(line)
-                shown += _lines(record) if shown else _opening(path, record)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
-            fault = f"is damaged at line {number}" if shown else "is not an embedding trace"
-            raise InputError(f"{path} {fault}") from None
-    if not shown:
-        raise InputError(f"{path} is not an embedding trace")
+    with store.reading(path, "an embedding trace") as records:
+        shown = _opening(path, record := next(records))
+        for record in records:
+            shown += _lines(record)
     if record["type"] != "done":
         shown.append("The trace ends before the run did.")
     return "\n".join(map(one_line, shown))

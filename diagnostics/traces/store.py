@@ -3,8 +3,8 @@
 import json
 import os
 import secrets
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
@@ -116,24 +116,31 @@ def kind(path: Path) -> str:
     return "reply"
 
 
-def load(path: Path) -> Recording:
-    """Feed a trace's events again, up to its last whole line."""
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[Iterator[dict[str, Any]]]:
+    """A trace's records, up to its last whole line. An error in using one names its line."""
     *lines, last = read_text(path, SIZE_LIMIT).split("\n")
     with suppress(ValueError, RecursionError):
         lines += [last] if json.loads(last) else []
-    recording = None
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line) if line.strip() else None
-            if record is not None and recording is None:
-                recording = _begin(path, record)
-            elif record is not None and recording and (event := codec.event(record)):
-                recording.add(event)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            fault = f"is damaged at line {number}" if recording else "is not a Tokenglass trace"
-            raise InputError(f"{path} {fault}") from None
-    if recording is None:
-        raise InputError(f"{path} is not a Tokenglass trace")
+    read: list[int] = []
+
+    def records() -> Iterator[dict[str, Any]]:
+        for number in (number for number, line in enumerate(lines, 1) if line.strip()):
+            read.append(number)
+            yield json.loads(lines[number - 1])
+
+    try:
+        yield records()
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError, StopIteration):
+        raise InputError(f"{path} is damaged at line {read[-1]}" if read[1:] else f"{path} is not {what}") from None
+
+
+def load(path: Path) -> Recording:
+    """Feed a trace's events again."""
+    with reading(path, "a Tokenglass trace") as records:
+        recording = _begin(path, next(records))
+        for event in filter(None, map(codec.event, records)):
+            recording.add(event)
     if not recording.done and recording.error is None:
         recording.add(Failed(CUT_SHORT))
     return recording

@@ -1,7 +1,7 @@
 """One turn of a conversation, for the chat and for `run`: what is sent, and the entry that the reply fills."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from tokenglass.configs import Settings
@@ -14,25 +14,20 @@ _SAVE_EVERY = 1.0  # seconds, while a reply streams
 
 
 class Turn:
-    """It adds the questions and the reply's entry under `parent` at once. Saving is the caller's."""
+    """It adds what is asked and the reply's entry under `parent` at once. Saving is the caller's."""
 
     def __init__(
-        self,
-        conversation: Conversation,
-        parent: str | None,
-        settings: Settings,
-        questions: Sequence[Message] = (),
-        start: Start | None = None,
+        self, tree: Conversation, parent: str | None, settings: Settings, asked: list[Message], start: Start | None
     ) -> None:
-        self.conversation, self._head, self._start = conversation, conversation.head, start or Start()
+        self.conversation, self._head, self._start = tree, tree.head, start or Start()
         self._added, self._due = list[Entry](), 0.0
-        conversation.use(settings)
-        for each in questions:
-            self._added.append(conversation.add(Entry(each.role, each.content, parent, given=each.parts)))
-            parent = conversation.head
-        messages = [*conversation.messages(self._added[0].id if questions else parent), *questions[1:]]
+        tree.use(settings)
+        for each in asked:
+            self._added.append(tree.add(Entry(each.role, each.content, parent, given=each.parts)))
+            parent = tree.head
+        messages = [*tree.messages(self._added[0].id if asked else parent), *asked[1:]]
         self.request = Request(messages, settings, self._start.text, self._start.ids)
-        self.entry = conversation.add(Entry("assistant", self._start.shown, parent))
+        self.entry = tree.add(Entry("assistant", self._start.shown, parent))
         self.entry.details = {"starts": self._start.starts}
 
     def due(self) -> bool:

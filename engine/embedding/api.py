@@ -1,7 +1,8 @@
 """The Python API: texts in, unit vectors out, from a local model or an endpoint."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from tokenglass.engine.local.engine import Engine
 from tokenglass.engine.models.sources.stores import EMBEDDER
 
 
-class Embedder:
+class Embedder(AbstractContextManager["Embedder"]):
     """Keyword arguments beyond the three named are settings, such as `model`, `context`, `threads` and `url`."""
 
     def __init__(
@@ -39,8 +40,7 @@ class Embedder:
             from tokenglass.engine.embedding import remote
 
             return remote.embed(*arguments, listener)
-        report: Report = self.engine.call("tokenglass.engine.embedding.job:embed", *arguments, listener=listener)
-        return report
+        return cast(Report, self.engine.call("tokenglass.engine.embedding.job:embed", *arguments, listener=listener))
 
     def embed(self, texts: str | Iterable[str]) -> Vectors:
         """A unit vector for a text, or a row for each of several. Raises if any cannot be embedded."""
@@ -55,9 +55,6 @@ class Embedder:
 
     def close(self) -> None:
         self.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 from tokenglass.configs import Settings
 from tokenglass.engine.backend import Backend, Events, Listener, ignore
@@ -59,8 +59,7 @@ class Engine(Backend):
 
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
         heard = listener is not ignore  # notices that nobody would hear wait for the first reply
-        loaded: Loaded = self.call(f"{_JOBS}:load", settings or self.settings, heard, listener=listener)
-        return loaded
+        return cast(Loaded, self.call(f"{_JOBS}:load", settings or self.settings, heard, listener=listener))
 
     def _events(self, request: Request) -> Events:
         last, job = 0.0, "tokenglass.engine.worker.generation:generate"
@@ -73,8 +72,7 @@ class Engine(Backend):
             yield Done("cancelled", last)
 
     def preview(self, request: Request) -> Preview:
-        preview: Preview = self.call(f"{_JOBS}:preview", request)
-        return preview
+        return cast(Preview, self.call(f"{_JOBS}:preview", request))
 
     def count(self, text: str, settings: Settings | None = None) -> int:
         return int(self.call(f"{_JOBS}:count", settings or self.settings, text))

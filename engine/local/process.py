@@ -91,11 +91,10 @@ class Worker:
         """Read an abandoned job to its end, so that not even its crash is taken for the next one's."""
         try:
             deque(self._receive(), 0)
-        except (EngineError, InputError):
+        except BaseException as error:
             self.kill()
-        except BaseException:
-            self.kill()
-            raise
+            if not isinstance(error, EngineError | InputError):
+                raise
 
     def _receive(self) -> Generator[Event, None, Any]:
         assert self._process.stdout

@@ -25,13 +25,7 @@ class EmbeddingContext:
     """llama.cpp pools within a micro-batch, even for a causal model, so each call here is exactly one."""
 
     def __init__(
-        self,
-        model: Weights,
-        settings: Settings,
-        batch: int,
-        sequences: int,
-        pooling: str,
-        cancelled: Callable[[], bool],
+        self, model: Weights, settings: Settings, batch: int, sequences: int, pooling: str, stop: Callable[[], bool]
     ) -> None:
         params = parameters(model, settings)
         params.n_ctx = params.n_batch = params.n_ubatch = batch
@@ -47,7 +41,7 @@ class EmbeddingContext:
         self.width: int = llama.llama_model_n_embd_out(model.pointer)
         self._run = llama.llama_encode if llama.llama_model_has_encoder(model.pointer) else llama.llama_decode
         self._cache = llama.llama_get_memory(self.pointer)
-        self._abort, self._never = llama.ggml_abort_callback(lambda _: cancelled()), llama.ggml_abort_callback()
+        self._abort, self._never = llama.ggml_abort_callback(lambda _: stop()), llama.ggml_abort_callback()
         self._ids, self._positions, self._owners = np.zeros((3, batch), np.int32)
         self._wanted, self._counts = np.ones(batch, np.int8), np.ones(batch, np.int32)
         # Each token has a list of the sequences that it belongs to: here, the address of its one owner.

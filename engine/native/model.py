@@ -14,6 +14,7 @@ from tokenglass.engine.native.devices import Device
 from tokenglass.engine.native.lib import POINTER, captured, llama, reason
 from tokenglass.engine.native.vocab import Vocab
 
+Going = Callable[[float], bool]  # hears the share that is loaded, and says whether to go on
 _PLACED = re.compile(r"layer +(\d+) assigned to device ([^,]+),")
 _BUFFER = re.compile(r": +(\S+) +(model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 _ALLOCATION = re.compile(r"alloc|out of memory", re.IGNORECASE)
@@ -26,10 +27,8 @@ def failure(doing: str, log: list[Log]) -> Exception:
 
 def buffers(log: list[Log], devices: list[Device]) -> list[tuple[str, str, int]]:
     """Device, kind and bytes of each buffer that the log reports. Pinned and mapped host memory count as CPU."""
-    found = []
-    for match in filter(None, (_BUFFER.search(line.text) for line in log)):
-        found.append((owner(match[1], devices), match[2], round(float(match[3]) * 2**20)))
-    return found
+    found = filter(None, (_BUFFER.search(line.text) for line in log))
+    return [(owner(match[1], devices), match[2], round(float(match[3]) * 2**20)) for match in found]
 
 
 def owner(buffer: str, devices: list[Device]) -> str:
@@ -52,23 +51,17 @@ def _shares(text: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
 
 
 class Weights:
-    """With `simulate`, llama.cpp plans every buffer and allocates none."""
+    """Without `progress`, llama.cpp plans every buffer and allocates none."""
 
     def __init__(
-        self,
-        path: Path,
-        devices: list[Device],
-        layers: int,
-        split: str | None = None,
-        *,
-        simulate: bool = False,
-        progress: Callable[[float], bool] = lambda _: True,
+        self, path: Path, devices: list[Device], layers: int, split: str | None, progress: Going | None
     ) -> None:
+        simulate = progress is None
         params = llama.llama_model_default_params()
         self._arrays = hardware.pointers(devices), _shares(split, devices) if split else None  # llama.cpp keeps both
         params.devices, params.tensor_split = ctypes.cast(self._arrays[0], POINTER), self._arrays[1]
         params.n_gpu_layers = layers if devices else 0
-        params.progress_callback = llama.llama_progress_callback(lambda done, _: progress(done))
+        params.progress_callback = llama.llama_progress_callback(lambda done, _: not progress or progress(done))
         if simulate:
             params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
         with captured(quiet=simulate) as log:

@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Iterable
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,8 +50,7 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
         ids = (logits >= maxima[-count]).nonzero()[0]
     else:
         ids = np.arange(len(logits))
-    order: NDArray[np.intp] = ids[(-logits[ids]).argsort(kind="stable")[:count]]
-    return order
+    return cast(NDArray[np.intp], ids[(-logits[ids]).argsort(kind="stable")[:count]])
 
 
 class Sampler:

@@ -30,13 +30,10 @@ def _fields(*names: str, **renamed: str) -> dict[str, str]:
 
 LLAMA = Dialect("llama-server", _fields(*_EXTENSIONS), {}, {"cache_prompt": False}, "reasoning_content")
 UNKNOWN = Dialect("this server", LLAMA.fields, None, LLAMA.fresh)
+_VLLM = _fields("top_k", "min_p", "ignore_eos", "thinking", repeat_penalty="repetition_penalty")
 BY_OWNER = {  # the `owned_by` of /v1/models
     "llamacpp": LLAMA,
-    "vllm": Dialect(
-        "vLLM",
-        _fields("top_k", "min_p", "ignore_eos", "thinking", repeat_penalty="repetition_penalty"),
-        {"continue_final_message": True, "add_generation_prompt": False},
-    ),
+    "vllm": Dialect("vLLM", _VLLM, {"continue_final_message": True, "add_generation_prompt": False}),
     "library": Dialect("Ollama", {}),
     "organization_owner": Dialect("LM Studio", _fields("top_k", "repeat_penalty")),
 }

@@ -27,16 +27,15 @@ class Endpoint(Backend):
 
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(settings, **values)
-        self._open: tuple[object, Transport, Served] | None = None
+        self._open: tuple[dict[str, Any], Transport, Served] | None = None
         self._rejected: list[tuple[str, Any]] = []  # fields, with the value that was refused
         self._requests, self._fresh = 0, False
 
     @property
     def dialect(self) -> dialects.Dialect:
         """Of the server that was last asked."""
-        if not self._open:
-            self.load()
-        return self._open[2].dialect if self._open else dialects.UNKNOWN
+        with self._call(Settings(**self._open[0]) if self._open else None) as (_, served):
+            return served.dialect
 
     @contextmanager
     def _call(self, settings: Settings | None, asked: Cancellation | None = None) -> Iterator[tuple[Transport, Served]]:

@@ -23,11 +23,7 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
     return {
         "name": header.name,
         "path": str(header.path),
-        "fingerprint": header.fingerprint,
-        "architecture": header.architecture,
-        "quantisation": header.quantisation,
-        "parameters": header.parameters,
-        "size": header.size,
+        **{key: getattr(header, key) for key in ("fingerprint", "architecture", "quantisation", "parameters", "size")},
         "layers": _plain(header.get("block_count")),
         "trained_context": _plain(header.get("context_length")),
         "vocabulary": len(pieces),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.errors import Interrupted, OutOfMemory
@@ -79,7 +79,7 @@ class Lab:
                 return not self.cancelled()
 
             with self._allocating(settings):
-                self._model, self._model_key = Model(header, devices, layers, split, progress=report), key
+                self._model, self._model_key = Model(header, devices, layers, split, report), key
         return self._model
 
     @contextmanager
@@ -103,8 +103,7 @@ class Lab:
                     raise InputError(shortage)
             with self._allocating(settings):
                 self._context, self._context_key = make(model), key
-        context: T = self._context
-        return context
+        return cast(T, self._context)
 
     @contextmanager
     def _allocating(self, settings: Settings) -> Iterator[None]:

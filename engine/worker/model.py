@@ -8,9 +8,9 @@ from tokenglass.engine.native.model import Weights
 
 
 class Model(Weights):
-    def __init__(self, header: Header, *placement: Any, **options: Any) -> None:
+    def __init__(self, header: Header, *placement: Any) -> None:
         if not header.tensors:
             raise InputError(f"{header.path} holds only a vocabulary, with no weights")
-        super().__init__(header.path, *placement, **options)
+        super().__init__(header.path, *placement)
         self.header = header
         self.generates = bool(self.decodes and header.get("attention.causal", "bert" not in header.architecture))

@@ -7,10 +7,22 @@ from textual.app import ComposeResult
 
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.engine.events import Alternative, Token
-from tokenglass.tui.lines import ABSENT, Line, Part, bar, figure, fit, line, rule, styled
+from tokenglass.tui.lines import (
+    ABSENT,
+    Line,
+    Part,
+    bar,
+    figure,
+    fit,
+    hex_bytes,
+    line,
+    probability,
+    quoted,
+    rule,
+    styled,
+)
 from tokenglass.tui.screens.page import Drawing, Page
 from tokenglass.tui.session import Session
-from tokenglass.tui.token_lines import hex_bytes, probability, quoted
 from tokenglass.tui.widgets.token_map import TokenMap
 
 _FACTS = 24  # columns

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 
 from tokenglass.engine.events import Batch, Token
-from tokenglass.tui.lines import ABSENT, Line, Part, figure, fit, line, rule
-from tokenglass.tui.token_lines import hex_bytes, probability, quoted
+from tokenglass.tui.lines import ABSENT, Line, Part, figure, fit, hex_bytes, line, probability, quoted, rule
 from tokenglass.tui.widgets.canvas import Canvas
 
 SECTIONS = ("buffers", "embeddings", "findings", "log")

@@ -8,15 +8,14 @@ from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.binding import Binding
 from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from tokenglass.configs import one_line
 from tokenglass.engine.events import Token
+from tokenglass.tui.lines import probability
 from tokenglass.tui.theme import Ink
-from tokenglass.tui.token_lines import probability
 
 _CURSOR = Style(reverse=True, bold=True)
 _UNSURE = 0.5
@@ -38,18 +37,9 @@ def _label(token: Token) -> str:
 
 
 class TokenMap(ScrollView):
-    BINDINGS = [
-        Binding("left,h", "step(-1)"),
-        Binding("right,l", "step(1)"),
-        Binding("up,k", "row(-1)"),
-        Binding("down,j", "row(1)"),
-        Binding("pageup", "row(-10)"),
-        Binding("pagedown", "row(10)"),
-        Binding("home,g", "step(-100000000)"),
-        Binding("end,G", "step(100000000)"),
-        Binding("n", "unsure(1)"),
-        Binding("N", "unsure(-1)"),
-    ]
+    BINDINGS = [("left,h", "step(-1)"), ("right,l", "step(1)"), ("up,k", "row(-1)"), ("down,j", "row(1)")]
+    BINDINGS += [("pageup", "row(-10)"), ("pagedown", "row(10)"), ("n", "unsure(1)"), ("N", "unsure(-1)")]
+    BINDINGS += [("home,g", "step(-100000000)"), ("end,G", "step(100000000)")]
 
     def __init__(self, tokens: list[Token], ink: Ink, moved: Callable[[], None]) -> None:
         super().__init__()

@@ -67,9 +67,7 @@ class Transcript(Canvas, can_focus=True):
         return index, max(0, offset)
 
     def _top(self) -> tuple[int, int]:
-        if self.place:
-            return self._walk(self._blocks.index(self.place[0]), self.place[1])
-        return self._end()
+        return self._walk(self._blocks.index(self.place[0]), self.place[1]) if self.place else self._end()
 
     def _end(self) -> tuple[int, int]:
         return self._walk(len(self._blocks), -self.size.height)

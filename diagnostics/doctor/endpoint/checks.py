@@ -7,35 +7,22 @@ from typing import cast
 from tokenglass.diagnostics.doctor.endpoint import embedding, length, sampler, state, text
 from tokenglass.diagnostics.doctor.endpoint import reference as referee
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
-from tokenglass.diagnostics.doctor.suite import Suite
+from tokenglass.diagnostics.doctor.result import Suite, group
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Settings
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Refused
 
-Check = Callable[[Probe], Result]
-
 # State comes first, because a server with stale input is right only once. Long prompts come late: they may crash it.
-CHECKS: dict[str, Check] = {
-    "state.repeat": state.repeat,
-    "state.isolation": state.isolation,
-    "quality.short_replies": text.short_replies,
-    "detokenizer.split_characters": text.split_characters,
-    "detokenizer.dropped_characters": text.dropped_characters,
-    "detokenizer.markers": text.markers,
-    "detokenizer.mojibake": text.mojibake,
-    "detokenizer.stream": text.stream,
-    "template.special_tokens": text.special_tokens,
-    "sampler.greedy": sampler.greedy,
-    "sampler.seed": sampler.seed,
-    "sampler.max_tokens": sampler.max_tokens,
-    "sampler.stop": sampler.stop,
-    "sampler.penalties": sampler.penalties,
+CHECKS: dict[str, Callable[[Probe], Result]] = {
+    **group("state", state.repeat, state.isolation),
+    **group("quality", text.short_replies),
+    **group("detokenizer", text.split_characters, text.dropped_characters, text.markers, text.mojibake, text.stream),
+    **group("template", text.special_tokens),
+    **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
     "backend.reference": referee.check,
-    "length.sweep": length.sweep,
-    "length.truncation": length.truncation,
-    "embedding.batch": embedding.batch,
-    "embedding.long_input": embedding.long_input,
-    "state.lasting": state.lasting,
+    **group("length", length.sweep, length.truncation),
+    **group("embedding", embedding.batch, embedding.long_input),
+    **group("state", state.lasting),
 }
 
 

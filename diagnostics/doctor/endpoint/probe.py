@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer
 from tokenglass.diagnostics.doctor.endpoint.prompts import user
@@ -45,8 +45,7 @@ class Probe:
         """Evidence that several checks read, gathered once."""
         if make not in self._kept:
             self._kept[make] = make(self)
-        kept: T = self._kept[make]
-        return kept
+        return cast(T, self._kept[make])
 
     def ask(
         self, prompt: str | list[Message], *, stream: bool = True, extra: dict[str, Any] | None = None, **values: Any

@@ -6,7 +6,7 @@ from itertools import combinations, cycle, islice
 import numpy as np
 
 from tokenglass.configs import Settings
-from tokenglass.diagnostics.doctor.local.exam import Check, Exam, Result, group
+from tokenglass.diagnostics.doctor.local.exam import Check, Exam, Inconclusive, Result, group
 from tokenglass.engine.embedding import Options, Report, job, sizing
 from tokenglass.engine.embedding.results import Vectors
 
@@ -16,10 +16,6 @@ _WORDS = "the old man went to the sea with a small boat and came back home at ni
 SAME = 1e-6  # cosine distance: float32 rounding stays under this
 UNMOVED = 1e-9  # a long head dilutes a tail, so only next to no change proves that it was dropped
 _RUNTIME = "Try -fa off and -ngl 0: if either cures it, that part of the backend is at fault. If not, convert again."
-
-
-class _Unusable(Exception):
-    """A probe got no vector."""
 
 
 def _settings(exam: Exam) -> Settings:
@@ -36,7 +32,7 @@ def _run(exam: Exam, texts: Sequence[str]) -> Report:
 
 def _vectors(report: Report) -> list[Vectors]:
     if broken := next((document for document in report.documents if document.error), None):
-        raise _Unusable(f"a text {broken.error}")
+        raise Inconclusive(f"a text {broken.error}")
     return [document.vector for document in report.documents if document.vector is not None]
 
 
@@ -140,7 +136,7 @@ def _guarded(check: Callable[[Exam], Result]) -> Check:
             return Result("skip", f"{reason}.")
         try:
             return check(exam)
-        except _Unusable as error:
+        except Inconclusive as error:
             if all(document.vector is not None for document in _alone(exam).documents):
                 return Result("fail", f"Short texts embed alone, but here {error}.", advice=_RUNTIME)
             return Result("skip", f"There is nothing to compare: {error}.")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
-from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.model import Model
@@ -49,12 +49,7 @@ class Exam:
         """Share a costly result between the checks of one examination."""
         if name not in self.lab.memo:
             self.lab.memo[name] = make()
-        found: T = self.lab.memo[name]
-        return found
+        return cast(T, self.lab.memo[name])
 
 
 Check = Callable[[Exam], Result]
-
-
-def group(name: str, *checks: Check) -> dict[str, Check]:
-    return {f"{name}.{check.__name__}": check for check in checks}

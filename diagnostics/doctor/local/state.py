@@ -12,6 +12,8 @@ from tokenglass.engine import Interrupted
 from tokenglass.engine.events import Reading
 from tokenglass.engine.worker.sequence import Sequence
 
+Ids = list[int]
+Act = Callable[[Sequence], object]
 _REPLY = 5  # tokens at the end of a request that are decoded one at a time, as a reply is
 _ADVICE = "State from earlier requests leaks into later ones. Avoid it with --no-reuse-sequence, and report it."
 
@@ -29,13 +31,7 @@ def _serve(sequence: Sequence, tokens: list[int], readings: list[Reading]) -> tu
     return plan.keep, rows
 
 
-def _judge(
-    exam: Exam,
-    after: str,
-    requests: list[list[int]],
-    earlier: list[int] | None = None,
-    between: Callable[[Sequence], object] = lambda _: None,
-) -> Result:
+def _judge(exam: Exam, after: str, requests: list[Ids], earlier: Ids, between: Act = lambda _: None) -> Result:
     """On one context: the `earlier` request, then each of `requests`, with `between` before each that follows one."""
     limits, fresh, divergences, readings = exam.limits, [], [], list[Reading]()
     for tokens in requests:
@@ -70,7 +66,7 @@ def _texts(exam: Exam, *lengths: int) -> list[list[int]]:
 
 def reset(exam: Exam) -> Result:
     lengths = (24, 40, 12, 16, 24) if exam.quick else (48, 114, 12, 70, 30)
-    return _judge(exam, "a reset", _texts(exam, *lengths), between=Sequence.reset)
+    return _judge(exam, "a reset", _texts(exam, *lengths), [], Sequence.reset)
 
 
 def rewind(exam: Exam) -> Result:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tokenglass.diagnostics.doctor.result import Result
-from tokenglass.diagnostics.doctor.suite import Suite
+from tokenglass.diagnostics.doctor.result import Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
 
 _JOBS = "tokenglass.diagnostics.doctor.local.checks"
