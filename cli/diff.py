@@ -44,7 +44,7 @@ def command(
 ) -> None:
     """With one model and neither --a nor --b, A is the plain CPU reference and B is your settings."""
     settings = flags.load()
-    if "url" in flags.given() | _changes(a) | _changes(b):
+    if "url" in flags.given() | _changes(a) | _changes(b) or any("://" in name for name in models or ()):
         raise InputError("diff compares local models; for a server, use `doctor --url` with --reference")
     flags.uses(*_VARIED, but=["model"] * (len(models or ()) > 1))
     names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]

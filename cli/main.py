@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 
 _interrupts: list[int] = []
@@ -41,10 +40,12 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def main() -> None:
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _interrupt)
     sys.unraisablehook = lambda lost: os._exit(130) if _interrupts else sys.__unraisablehook__(lost)
     try:
+        import signal  # even this takes long enough to be interrupted
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt)
         _dispatch(sys.argv[1:])
     except (KeyboardInterrupt, Exception) as error:
         if _interrupts or not isinstance(error, Exception):

@@ -41,7 +41,8 @@ class Flags:
     def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
         """Name what was given beyond these settings and groups, so that none is ignored in silence."""
         used = {*named(*keys)} - {*named(*but, *(() if url else ENDPOINT))}
-        if unused := [name for name in self.given() if name not in used]:
+        used -= {"trace_limit_mb"} if (given := self.given()).get("trace") is False else set()
+        if unused := [name for name in given if name not in used]:
             say(f"note: These settings have no effect here: {', '.join(unused)}.")
 
 

@@ -35,8 +35,10 @@ def command(
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
-    notices: list[str] = []
+    notices, failures = list[str](), list[Exception]()
     history = read_messages(messages, notices.append) if messages else []
+    if settings.system and history and history[0].role == "system":
+        notices.append(f"The system setting replaces the system message in {messages}.")
     parts = [read_text(file, PROMPT_LIMIT)] if file else []
     if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
         if sys.stdin.isatty():
@@ -62,7 +64,11 @@ def command(
         def listen(event: Event) -> None:
             if isinstance(event, Token | Done) and not as_json:
                 status.clear()
-                print(visible(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+                try:
+                    print(visible(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+                except OSError as error:  # the reply still gets its end, in the trace and in the conversation
+                    failures.append(error)
+                    stop()
             elif isinstance(event, Log) and verbose:
                 status.clear()
                 say(event.text)
@@ -71,17 +77,18 @@ def command(
             if saving:
                 saving.listen(event)
 
-        failure = None
         try:
             record(backend, recording, listen)
         except EngineError as error:
-            failure = error
-        finally:  # also after a closed pipe or a second Ctrl+C
+            failures.append(error)
+        finally:  # also after a second Ctrl+C
             conversation = saving.finish() if saving and recording.prompt else None
-    if recording.prompt or not failure:
+    if failures and isinstance(failures[0], OSError):
+        say(f"note: the output was closed; the reply so far is saved in {conversation}") if conversation else None
+    elif recording.prompt or not failures:
         _finish(recording, as_json, verbose, conversation)
-    if failure or signals:
-        raise failure or typer.Exit(128 + signals[0])
+    if signals or failures:
+        raise typer.Exit(128 + signals[0]) if signals else failures[0]
 
 
 def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: str | None) -> None:

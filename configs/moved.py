@@ -47,7 +47,10 @@ class _Finder:
         assert module.__spec__ and module.__spec__.origin
         homes = [importlib.import_module(f"tokenglass.{name}") for name in module.__spec__.origin.split()]
         vars(module).update({name: value for home in homes for name, value in vars(home).items() if name[0] != "_"})
-        sys.modules[module.__name__] = module if homes[1:] else homes[0]
+        if hasattr(homes[0], "__path__"):
+            module.__path__ = []  # its modules come through this finder too
+        elif not homes[1:]:
+            sys.modules[module.__name__] = homes[0]
 
 
 sys.meta_path.insert(0, _Finder())

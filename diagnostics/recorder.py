@@ -4,7 +4,7 @@ from contextlib import closing
 
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.store import TraceWriter
-from tokenglass.engine import Backend, EngineError, InternalError, Listener, ignore
+from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, ignore
 from tokenglass.engine.events import Done, Event, Failed, Notice
 
 
@@ -33,6 +33,7 @@ def record(backend: Backend, recording: Recording, listener: Listener = ignore) 
                     looped = True
                     backend.cancel()
         except EngineError as error:
-            take(Failed(str(error), isinstance(error, InternalError)))
+            internal, crashed = isinstance(error, InternalError), isinstance(error, Crashed)
+            take(Failed(str(error), "internal" if internal else "crashed" if crashed else "other"))
             raise
     return recording

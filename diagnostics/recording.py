@@ -25,7 +25,7 @@ _STALE = (
 class Recording(Reply):
     request: Request
     trace: Path | None = None
-    internal: bool = False  # `error` is Tokenglass's own fault
+    failure: str | None = None  # the kind of `error`
     _scanner: Scanner | None = None
     _engine: dict[str, Finding] = field(default_factory=dict)  # one finding per kind, from the engine's own evidence
     _length: int = 0
@@ -43,7 +43,7 @@ class Recording(Reply):
             case Batch():
                 self._check(event)
             case Done() | Failed():
-                self.internal = isinstance(event, Failed) and event.internal
+                self.failure = event.kind if isinstance(event, Failed) else None
                 if isinstance(event, Done):
                     self._feed(event.text)
                     if event.non_finite:

@@ -58,6 +58,8 @@ class Backend(ABC):
     def stream(self, prompt: str | Sequence[Message], **values: Any) -> Events:
         """`generate` for one user message or a conversation, with settings changed for this reply."""
         messages = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
+        if not all(isinstance(message, Message) for message in messages):
+            raise InputError("a prompt is a text or a list of Message(role, content)")
         return self.generate(Request(messages, self.settings.changed(values)))
 
     def chat(self, prompt: str | Sequence[Message], **values: Any) -> Reply:

@@ -191,7 +191,7 @@ class Failed:
     """Takes the place of Done in a trace when the engine or server failed."""
 
     message: str
-    internal: bool = False  # Tokenglass's own fault
+    kind: Literal["crashed", "internal", "other"] = "crashed"  # by the error's type
 
 
 Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Done | Failed

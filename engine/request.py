@@ -9,9 +9,9 @@ from tokenglass.configs import Settings
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Step
 from tokenglass.engine.text.codec import read_messages
-from tokenglass.engine.text.message import PROMPT_LIMIT, Message
+from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 
-__all__ = ["PROMPT_LIMIT", "Cancellation", "Message", "Request", "read_messages"]
+__all__ = ["PROMPT_LIMIT", "ROLES", "Cancellation", "Message", "Request", "read_messages"]
 
 
 class Cancellation:

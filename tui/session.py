@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tokenglass.configs.schema import named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
@@ -169,7 +170,8 @@ class Session:
 
 def _loading(settings: Settings) -> dict[str, object]:
     """The settings that decide what is loaded."""
-    return {**settings.values("Model", "Runtime", "Offload"), "watch": settings.watch, "draft": None}
+    names = named("Model", "Runtime", "Offload", "watch", "template")
+    return {name: getattr(settings, name) for name in names if name != "draft"}
 
 
 def sentence(error: object) -> str:

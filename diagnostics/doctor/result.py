@@ -38,10 +38,11 @@ def group(name: str, *checks: Check) -> dict[str, Check]:
 def selected(ids: Iterable[str], only: Sequence[str]) -> list[str]:
     """The checks that --only names, by group or by id."""
     ids = list(ids)
-    for name in only:
-        if name not in GROUPS and name not in ids:
-            raise InputError(f"there is no check or group {name!r}; the groups are {', '.join(GROUPS)}")
-    return [each for each in ids if not only or each in only or each.split(".")[0] in only]
+    chosen = [each for each in ids if not only or each in only or each.split(".")[0] in only]
+    if unknown := [name for name in only if name not in ids and (name not in GROUPS or not chosen)]:
+        groups = ", ".join(dict.fromkeys(each.split(".")[0] for each in ids))
+        raise InputError(f"there is no check or group {unknown[0]!r} here; the groups are {groups}")
+    return chosen
 
 
 class Suite(Protocol):

@@ -19,7 +19,7 @@ _KEYS = {
     "Token": "id piece raw text time pending held invalid logprob entropy top drafted non_finite part",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
         cached_tokens completion_tokens tokens_per_second""",
-    "Failed": "message internal",
+    "Failed": "message kind",
     "Notice": "text",
     "Log": "level text",
     "Finding": "kind start end message cause advice",
@@ -52,7 +52,7 @@ def event(record: dict[str, Any]) -> Event | None:
     if not (kind := _EVENTS.get(record["type"])):
         return None
     if record["type"] == "failed":  # a trace without this key tells by its words
-        record.setdefault("internal", " failed in the worker: " in record["message"])
+        record.setdefault("kind", "internal" if " failed in the worker: " in record["message"] else "crashed")
     return cast(Event, _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record}))
 
 

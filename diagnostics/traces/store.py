@@ -142,7 +142,7 @@ def load(path: Path) -> Recording:
         for event in filter(None, map(codec.event, records)):
             recording.add(event)
     if not recording.done and recording.error is None:
-        recording.add(Failed(CUT_SHORT))
+        recording.add(Failed(CUT_SHORT, "other"))
     return recording
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from tokenglass.diagnostics.compare.divergence import REFERENCE, Run
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.replay import recorded_settings
-from tokenglass.diagnostics.traces.store import CUT_SHORT
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request
 from tokenglass.engine.events import Done, Event, Progress, Step
@@ -13,7 +12,7 @@ from tokenglass.engine.events import Done, Event, Progress, Step
 
 class Case:
     def __init__(self, engine: Backend, recording: Recording, listener: Listener, model: str | None) -> None:
-        if recording.internal:
+        if recording.failure == "internal":
             raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
         if not recording.remote and not all(token.top for token in recording.tokens):
             raise InputError("that reply's probabilities were not recorded, so there is nothing to compare")
@@ -24,11 +23,11 @@ class Case:
         self.prompt_ids = recording.prompt.ids
         self.tokens = self.prompt_ids + (recording.ids or [])
         self.first = len(self.prompt_ids) - 1  # the position whose logits gave the first token
-        self.crashed = recording.error not in (None, CUT_SHORT)
+        self.crashed = recording.failure == "crashed"
         self.broke_off = self.crashed or bool(recording.done and recording.done.non_finite)
         self.last = len(self.tokens) - (1 if self.broke_off else 2)  # the last position that gave logits
         if self.last < self.first:
-            raise InputError("that reply was stopped before its first token, so there is nothing to explain")
+            raise InputError(f"that reply has no token to explain: {recording.error or 'it was stopped'}")
         self.reference = self.settings.changed(REFERENCE, batch=None, ubatch=32)
         self.explanation = Explanation()
         self._doing = ""

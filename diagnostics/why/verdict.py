@@ -15,6 +15,8 @@ def explain(
     case = Case(engine, recording, listener, model)
     found, seen = case.explanation, causes.symptom(recording)
     case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")
+    if recording.error and not case.crashed:
+        case.note(f"It ended early, which says nothing about how it was computed: {recording.error}.")
     if case.prompt.dropped:
         case.note(f"The model did not see the {case.prompt.dropped} oldest messages, which no longer fit.")
     if Runtime(case).is_at_fault() or causes.model_file(case):

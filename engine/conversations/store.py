@@ -90,21 +90,16 @@ class Store:
             db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def save(self, conversation: Conversation, *changed: Entry) -> None:
-        """Write the changed messages, and any that the database lacks. Stored tokens leave their entries.
-
-        A blank reply is left out unless the chat went on from it.
-        """
-        c, stored, entries = conversation, [], list(conversation.entries.values())
-        parents = {entry.parent for entry in entries}
-        unborn = {entry.id: entry.parent for entry in entries if entry.blank and entry.id not in parents}
+        """Write the changed messages, and any that the database lacks. Stored tokens leave their entries."""
+        c, stored, (entries, head) = conversation, [], conversation.lasting()
         with self._open() as db:
             db.execute(
                 """INSERT INTO conversations VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                 ON CONFLICT (id) DO UPDATE SET model = ?3, system = ?4, head = ?5, updated = ?6""",
-                (c.id, c.title, c.model, c.system, unborn.get(c.head or "", c.head), time.time()),
+                (c.id, c.title, c.model, c.system, head, time.time()),
             )
             known = {row[0] for row in db.execute("SELECT id FROM messages WHERE conversation = ?", (c.id,))}
-            for e in (entry for entry in entries if entry.id not in unborn):
+            for e in entries:
                 if e.id not in known or e in changed or e.tokens is not None:
                     details = e.details | stored_parts(e.role, e.content, e.parts)
                     db.execute(

@@ -40,7 +40,7 @@ class Entry:
     @property
     def blank(self) -> bool:
         """A reply that failed or was stopped before it said anything. It is no turn of the chat."""
-        unfinished = bool(self.details) and self.details.get("finish_reason") in (None, "cancelled")
+        unfinished = bool(self.details) and self.details.get("finish_reason") != "stop"
         return self.role == "assistant" and unfinished and self.content == self.details.get("opener", "")
 
     def take(self, reply: Reply, settings: Settings, findings: Iterable[object], trace: Path | None) -> None:
@@ -100,7 +100,8 @@ class Conversation:
         """The entries in each message. An unanswered one joins the next: many templates want roles to alternate."""
         groups: list[list[Entry]] = []
         for entry in self.path_to(last):
-            if groups and groups[-1][0].role == entry.role == "user":
+            past_blank = groups and entry.parent != groups[-1][-1].id
+            if groups and groups[-1][0].role == entry.role == "user" and (past_blank or "joins" in entry.details):
                 groups[-1].append(entry)
             elif not entry.blank:
                 groups.append([entry])
@@ -115,17 +116,29 @@ class Conversation:
     def switch(self, entry: Entry, step: int) -> Entry:
         """Show the next or previous version of a message, and the newest of what followed it."""
         versions = self.siblings(entry)
-        chosen = last = versions[(versions.index(entry) + step) % len(versions)]
-        while self._children[last.id]:
-            last = self._children[last.id][-1]
-        self.head = last.id
+        self.head = self._newest(chosen := versions[(versions.index(entry) + step) % len(versions)])
         return chosen
 
+    def _newest(self, entry: Entry) -> str:
+        while self._children[entry.id]:
+            entry = self._children[entry.id][-1]
+        return entry.id
+
+    def lasting(self) -> tuple[list[Entry], str | None]:
+        """The entries and the head to save. A blank reply counts only if the chat went on from it."""
+        kept = {key: entry for key, entry in list(self.entries.items()) if not entry.blank or self._children[key]}
+        if (last := self.entries.get(self.head or "")) is None or last.id in kept:
+            return list(kept.values()), self.head
+        others = [each for each in self.siblings(last) if each.id in kept]  # as after a regenerate that failed
+        path = self.path_to(self._newest(others[-1]) if others else last.parent)
+        return list(kept.values()), next((entry.id for entry in reversed(path) if entry.id in kept), None)
+
     def as_json(self) -> str:
-        """The current path as OpenAI-style messages."""
+        """The current path as OpenAI-style messages. Reasoning stays in the content unless it quotes its marker."""
         system = [Message("system", self.system)] if self.system else []
         messages = system + [Message(entry.role, entry.parts) for entry in self.path if not entry.blank]
-        return json.dumps([*map(to_openai, messages)], ensure_ascii=False, indent=2) + "\n"
+        records = [to_openai(m, None if split(m.content) == split(m.parts) else "reasoning_content") for m in messages]
+        return json.dumps(records, ensure_ascii=False, indent=2) + "\n"
 
     def as_markdown(self) -> str:
         parts = [f"# {self.title}", *(["## System", self.system] if self.system else [])]

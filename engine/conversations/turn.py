@@ -25,8 +25,9 @@ class Turn:
         for each in asked:
             self._added.append(tree.add(Entry(each.role, each.content, parent, given=each.parts)))
             parent = tree.head
-        messages = [*tree.messages(self._added[0].id if asked else parent), *asked[1:]]
-        self.request = Request(messages, settings, self._start.text, self._start.ids)
+        if asked and (before := tree.entries.get(self._added[0].parent or "")) and before.role == "user":
+            self._added[0].details["joins"] = True  # the message before it was left unanswered
+        self.request = Request(tree.messages(parent), settings, self._start.text, self._start.ids)
         self.entry = tree.add(Entry("assistant", self._start.shown, parent))
         self.entry.details = {"starts": self._start.starts}
 

@@ -82,6 +82,7 @@ def unsent(settings: Settings, dialect: Dialect) -> list[str]:
     active = [name for name, off in _EXTENSIONS.items() if getattr(settings, name) != off]
     unsure = [name for name in active if name in changed]
     reasons = {
+        "No effect with --raw": ["thinking"] * (settings.raw and "thinking" in changed),
         "Not sent, because they apply only to a local model": local,
         f"Not sent, because {dialect.name} ignores them": [name for name in active if name not in dialect.fields],
         "Sent, but not part of OpenAI's API, so this server may ignore them": unsure if dialect is UNKNOWN else [],

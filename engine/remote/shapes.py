@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, field_validator
+import pydantic
+from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, OnErrorOmit
 from pydantic_core import PydanticUseDefault
 
 
@@ -19,7 +20,7 @@ Content = Annotated[str, BeforeValidator(_joined)]  # it may hold halves of char
 
 
 class Shape(BaseModel):
-    @field_validator("*", mode="wrap")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
     def _or_absent(cls, value: Any, validate: Any) -> Any:
         try:
@@ -33,11 +34,11 @@ class Scored(Shape):
     token: Printable = ""
     bytes: list[Annotated[int, Field(ge=0, lt=256)]] = []
     logprob: Finite | None = None
-    top_logprobs: list["Scored"] = []
+    top_logprobs: list[OnErrorOmit["Scored"]] = []
 
 
 class Logprobs(Shape):
-    content: list[Scored] = []
+    content: list[OnErrorOmit[Scored]] = []
     token_logprobs: list[Any] = []  # /completions has an older form, with a list per field
     top_logprobs: list[dict[str, Any] | None] = []
 
@@ -80,7 +81,7 @@ class Timings(Shape):
 
 
 class Chunk(Shape):
-    choices: list[Choice] = []
+    choices: list[OnErrorOmit[Choice]] = []
     usage: Usage = Usage()
     timings: Timings | None = None
 
@@ -88,7 +89,7 @@ class Chunk(Shape):
 class Datum(Shape):
     """A model of /models, or a vector of /embeddings."""
 
-    id: Printable = ""
+    id: Annotated[Printable, BeforeValidator(lambda name: str(name or ""))] = ""
     owned_by: str = ""
     aliases: list[str] = []
     size: Whole | None = Field(default=None, validation_alias=AliasPath("meta", "size"))
@@ -98,7 +99,7 @@ class Datum(Shape):
 
 
 class Listing(Shape):
-    data: list[Datum] = []
+    data: list[OnErrorOmit[Datum]] = []
     usage: Usage = Usage()
 
 

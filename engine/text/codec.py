@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenglass.configs import InputError, read_text
 from tokenglass.engine.text.message import Message, parts_in
-from tokenglass.engine.text.parser import Part, Reasoning, Text, spell, split
+from tokenglass.engine.text.parser import Part, Reasoning, Text, is_apart, spell, split
 
-_READ = ("role", "content", "reasoning_content", "reasoning")
+_REASONING = ("reasoning_content", "reasoning")
 _PARTS = {"text": (Text, ("text",)), "reasoning": (Reasoning, ("text", "markers", "closed"))}
 
 
@@ -30,7 +30,7 @@ def to_openai(message: Message, reasoning_field: str | None = None) -> dict[str,
     parts = message.parts
     if len(parts) > 1 and all(isinstance(part, Text) for part in parts):
         return {"role": message.role, "content": [{"type": "text", "text": part.text} for part in parts]}
-    if reasoning_field and any(isinstance(part, Reasoning) and not part.markers for part in parts):
+    if reasoning_field and any(map(is_apart, parts)):
         thought, answer, _ = split(parts)
         return {"role": message.role, "content": answer, reasoning_field: thought}
     return {"role": message.role, "content": message.content}
@@ -43,7 +43,7 @@ def _from_openai(item: Any) -> Message:
     if other := next((part["type"] for part in content if "text" not in part), None):
         raise InputError(f"it has a part of type {other!r:.40}, and only text can be sent")
     parts: list[Part] = [Text(part["text"]) for part in content]
-    if thought := item.get("reasoning_content") or item.get("reasoning"):
+    if thought := next((item.pop(key) for key in _REASONING if item.get(key) and isinstance(item[key], str)), None):
         parts.insert(0, Reasoning(thought))
     return Message(role, parts if len(parts) > 1 else spell(parts))
 
@@ -68,6 +68,6 @@ def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) ->
             raise InputError(f"{path}: message {number} needs a role and text content") from None
         except InputError as error:
             raise InputError(f"{path}: message {number}: {error}") from None
-    if left := dict.fromkeys(key for item in items for key in item if key not in _READ and item[key]):
+    if left := dict.fromkeys(key for item in items for key in item if key not in ("role", "content") and item[key]):
         note(f"The model does not see these fields of the messages in {path}: {', '.join(left)}.")
     return messages

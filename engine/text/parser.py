@@ -41,6 +41,10 @@ class Reasoning:
 Part = Text | Reasoning
 
 
+def is_apart(part: Part) -> bool:
+    return isinstance(part, Reasoning) and not part.markers
+
+
 def parse(text: str, parts: tuple[Part, ...] = (), told: str | None = None) -> tuple[Part, ...]:
     """The parts of a reply once `text` has followed `parts`. Where a stream is cut makes no difference.
 

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
@@ -12,6 +13,7 @@ from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.text import template
 from tokenglass.engine.text.message import Message
+from tokenglass.engine.text.parser import is_apart
 
 if TYPE_CHECKING:
     from tokenglass.engine.native.vocab import Vocab
@@ -48,8 +50,8 @@ class Prompter:
         source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.enders}
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
 
-    def idle_settings(self, settings: Settings) -> list[str]:
-        """What to say about prompt settings that do nothing here."""
+    def idle_settings(self, settings: Settings, messages: Sequence[Message] = ()) -> list[str]:
+        """What to say about prompt settings, and parts of messages, that do nothing here."""
         idle = []
         if settings.special and not settings.raw:
             idle.append("--special has no effect without --raw.")
@@ -57,6 +59,8 @@ class Prompter:
             idle.append("--chat-template-file and --thinking have no effect with --raw.")
         elif settings.thinking != "auto" and "enable_thinking" not in self._shown(settings):
             idle.append("--thinking has no effect: this template has no enable_thinking.")
+        if any(is_apart(p) for m in messages for p in m.parts) and not template.reasoning_field(self._shown(settings)):
+            idle.append("Earlier reasoning is left out: this template has no place for it.")
         return idle
 
     def _plain(self, text: str) -> list[int]:

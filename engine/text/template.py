@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenglass.configs import MIB, InputError
 from tokenglass.engine.system.watchdog import time_limit
 from tokenglass.engine.text.message import Message
-from tokenglass.engine.text.parser import Reasoning, split
+from tokenglass.engine.text.parser import Reasoning, is_apart, spell, split
 
 SIZE_LIMIT = MIB
 SECONDS_LIMIT = 5
@@ -59,13 +59,16 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _as_dict(message: Message, source: str) -> dict[str, str]:
-    """Past reasoning goes in the field that the template reads, so that the template decides what to keep."""
-    for field in ("reasoning_content", "thinking") if any(isinstance(p, Reasoning) for p in message.parts) else ():
-        if f".{field}" in source or f"'{field}'" in source:
-            thought, answer, _ = split(message.parts)
-            return {"role": message.role, "content": answer, field: thought}
-    return {"role": message.role, "content": message.content}
+def reasoning_field(source: str) -> str | None:
+    return next((n for n in ("reasoning_content", "thinking") if f".{n}" in source or f"'{n}'" in source), None)
+
+
+def _as_dict(message: Message, field: str | None) -> dict[str, str]:
+    """Past reasoning goes in the template's field for it. Without one, only what was written in the text stays."""
+    if field and any(isinstance(part, Reasoning) for part in message.parts):
+        thought, answer, _ = split(message.parts)
+        return {"role": message.role, "content": answer, field: thought}
+    return {"role": message.role, "content": spell([part for part in message.parts if not is_apart(part)])}
 
 
 def render(source: str, messages: Sequence[Message], *, bos: str = "", eos: str = "", thinking: str = "auto") -> str:
@@ -73,7 +76,8 @@ def render(source: str, messages: Sequence[Message], *, bos: str = "", eos: str 
     if len(source) > SIZE_LIMIT:
         raise InputError(f"the chat template is over the limit of {SIZE_LIMIT // MIB} MiB")
     variables: dict[str, Any] = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
-    variables["messages"] = [_as_dict(message, source) for message in messages]
+    field = reasoning_field(source)
+    variables["messages"] = [_as_dict(message, field) for message in messages]
     if thinking != "auto":
         variables["enable_thinking"] = thinking == "on"
     room, parts = _GROWTH_LIMIT + sum(len(message.content) for message in messages), []

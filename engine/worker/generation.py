@@ -22,7 +22,7 @@ def generate(host: Host, request: Request) -> None:
     if request.history is not None or not request.settings.reuse_context:
         host.close_context()
     chat = host.chat(request.settings)
-    chat.announce(request.settings)
+    chat.announce(request)
     if request.history is not None:
         chat.sequence.replay(request.history)
         chat.sequence.seek(request.cached)

@@ -24,11 +24,12 @@ class Chat:
         self._loaded, self._told = _describe(self.sequence, settings, level), set[str]()
         self._loaded.load_ms = round((time.perf_counter() - began) * 1000, 1)
 
-    def announce(self, settings: Settings, notices: bool = True) -> Loaded:
-        """Say what is loaded and, once each, where that is not what these settings ask for."""
+    def announce(self, request: Request, notices: bool = True) -> Loaded:
+        """Say what is loaded and, once each, where that is not what the request asks for."""
+        settings, idle = request.settings, self.prompter.idle_settings(request.settings, request.messages)
         loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings))
         self._lab.emit(loaded)
-        for text in (*_differences(self.sequence, settings, loaded), *self.prompter.idle_settings(settings)):
+        for text in (*_differences(self.sequence, settings, loaded), *idle):
             if notices and text not in self._told:
                 self._told.add(text)
                 self._lab.emit(Notice(text))

@@ -14,7 +14,7 @@ from tokenglass.engine.worker.host import Host
 
 
 def load(host: Host, settings: Settings, notices: bool = True) -> Loaded:
-    return host.chat(settings).announce(settings, notices)
+    return host.chat(settings).announce(Request([], settings), notices)
 
 
 def load_model(host: Host, settings: Settings) -> None:

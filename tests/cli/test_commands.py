@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -120,7 +121,8 @@ def test_a_reply_that_is_cut_off_ends_cleanly(tiny, how, status):
             process.stdout.read()
         errors = process.stderr.read().decode()
     assert (process.returncode, "Traceback" in errors, worker.is_running()) == (status, False, False)
-    assert cli("trace", "show", "--json").json["tokens"]
+    shown = cli("trace", "show", "--json").json
+    assert shown["tokens"] and shown["finish_reason"] == (None if status == 3 else "cancelled")
 
 
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
@@ -281,6 +283,16 @@ def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
         if values is not None:
             build("chat")(["chat", flag, value], standalone_mode=False)
             assert started.pop() == loader.load(values)
+
+
+def test_every_flag_that_a_message_names_exists():
+    accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
+    accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
+    sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
+    texts = [path.read_text(encoding="utf-8") for path in sources if path.name != "builds.py"]  # it has pip's flags
+    assert {
+        flag for text in texts for flag in re.findall(r"(?<=[ \"])--[a-z][a-z-]+(?![a-z{-])", text)
+    } - accepted == set()
 
 
 def test_the_reference_page_is_up_to_date():

@@ -36,7 +36,9 @@ def listed(name):
 
 def test_every_function_and_class_imports_from_where_it_was():
     for module, names in listed("names.txt").items():
-        assert names - INNER.get(module, set()) <= set(dir(importlib.import_module(f"tokenglass.{module}"))), module
+        exec("from {} import {} as imported".format(*f"tokenglass.{module}".rsplit(".", 1)), found := {})
+        assert names - INNER.get(module, set()) <= set(dir(found["imported"])), module
+        assert importlib.import_module(f"tokenglass.{module}") is found["imported"]
 
 
 def test_every_flag_is_still_accepted():
@@ -105,5 +107,7 @@ def test_the_calls_of_an_engine(tiny):
         assert all((reply.ids, reply.ttft_ms, reply.tokens_per_second, reply.prefill_per_second, reply.kv_used))
         with pytest.raises(InputError):
             engine.chat("x" * 9999)
+        with pytest.raises(InputError, match="list of Message"):
+            engine.chat([{"role": "user", "content": "hi"}])
     with pytest.raises(EngineError):
         Engine(model=tiny(), rpc="127.0.0.1:1").load()

@@ -74,7 +74,9 @@ def test_a_trace_written_again_has_every_key_and_value(name):
 
 
 def test_an_old_trace_replays(starter):
-    assert cli("trace", "replay", FILES / "chat.jsonl", "-m", starter, "--json").json["replayed"]
+    found = cli("trace", "replay", FILES / "chat.jsonl", "-m", starter, "--json").json
+    assert (found["recorded"], len(found["replayed"])) == (traces.load(FILES / "chat.jsonl").ids, 3)
+    assert found["identical"] or "the build" in found["changed"]
 
 
 def test_benchmark_rows_are_a_baseline_and_keep_their_keys(tiny):

@@ -80,6 +80,19 @@ async def test_a_reply_that_never_began_shows_its_error_and_is_not_sent(chat):
         assert [(each.role, each.content) for each in user.engine.requests[-1].messages] == [("user", "One\nTwo")]
 
 
+async def test_a_regenerate_that_fails_leaves_the_earlier_reply_in_view_when_reopened(chat):
+    async with chat() as user:
+        await user.say("Question", "Good")
+        await user.say("/regen", [EngineError("the server answered 500")])
+    assert [entry.content for entry in Store().load().path] == ["Question", "Good"]
+
+
+async def test_a_saved_message_that_got_no_reply_can_be_regenerated(chat):
+    async with chat(conversation=long_conversation(3)) as user:
+        await user.say("/regen", "At last")
+        assert user.contents[2:] == ["message 2", "At last"]
+
+
 async def test_a_message_that_is_too_long_is_told_by_its_error_type(chat, monkeypatch):
     def refuse(self, request):
         raise ContextFull("in any words")

@@ -40,7 +40,9 @@ async def redo(chat: Chat, parent: str | None, start: resuming.Start | None = No
 
 
 async def regenerate(chat: Chat, _: str) -> None:
-    await redo(chat, chat.message("assistant").parent)
+    last = chat.message()  # a saved conversation may end with a message that got no reply
+    unanswered = last.role == "user" and last.id == chat.session.conversation.head
+    await redo(chat, last.id if unanswered else chat.message("assistant").parent)
 
 
 async def resume(chat: Chat, _: str) -> None:

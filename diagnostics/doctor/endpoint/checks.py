@@ -9,6 +9,7 @@ from tokenglass.diagnostics.doctor.endpoint import reference as referee
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
 from tokenglass.diagnostics.doctor.result import Suite, group
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Settings
+from tokenglass.engine.events import Progress
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Refused
 
@@ -49,5 +50,5 @@ def opened(backend: Backend, settings: Settings, quick: bool, given: str | None,
         if given:
             probe.reference = stack.enter_context(referee.engine(given, settings))
             stack.enter_context(cancellation.calling(probe.reference.cancel))
-            probe.reference.load(listener)
+            probe.reference.load(lambda event: isinstance(event, Progress) and listener(event))
         yield _Remote(probe)

@@ -60,7 +60,9 @@ def check(probe: Probe) -> Result:
             other = theirs and theirs != scored.prompt_tokens
             advice = f"The server's prompt has {theirs} tokens, not {scored.prompt_tokens}: compare the templates."
             return Result("fail", summary, evidence, advice if other else _ADVICE)
-    evidence = {"tokens": len(gaps), "mean_nats_behind": round(fmean(gaps or [0]), 3)}
-    if fmean(gaps or [0]) > _DRIFT:
+    if not gaps:
+        raise Inconclusive("The replies hold no token to score.")
+    evidence = {"tokens": len(gaps), "mean_nats_behind": round(fmean(gaps), 3)}
+    if fmean(gaps) > _DRIFT:
         return Result("warn", "No token is implausible, but many are not the reference's choice.", evidence, _ADVICE)
     return Result("pass", f"All {len(gaps)} tokens of {len(answers)} replies are plausible.", evidence)

@@ -15,7 +15,7 @@ from tokenglass.engine.worker.sequence import Sequence
 Ids = list[int]
 Act = Callable[[Sequence], object]
 _REPLY = 5  # tokens at the end of a request that are decoded one at a time, as a reply is
-_ADVICE = "State from earlier requests leaks into later ones. Avoid it with --no-reuse-sequence, and report it."
+_ADVICE = "State from earlier requests leaks into later ones. Avoid it with --no-reuse-context, and report it."
 
 
 def _new(exam: Exam) -> AbstractContextManager[Sequence]:

@@ -3,7 +3,7 @@
 import pytest
 
 from support import cli
-from support.server import scripted, stream
+from support.server import DONE, chunk, scripted, stream
 from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Settings, connect
@@ -65,3 +65,11 @@ def test_why_gives_no_verdict_on_a_reply_that_one_ended(tiny, bug, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     result = cli("why")
     assert (result.returncode, result.stdout, "Tokenglass itself failed" in result.stderr) == (2, "", True)
+
+
+def test_checking_nothing_is_never_a_pass(starter):
+    with scripted([chunk(finish="length"), DONE]) as server:
+        none = cli("doctor", "--url", server.url, "--only", "weights")
+        empty = cli("doctor", "--url", server.url, "--only", "backend", "--quick", "--reference", starter, "--json")
+    assert (none.returncode, "no check or group 'weights'" in none.stderr) == (2, True)
+    assert (empty.json["checks"][0]["status"], "note:" in empty.stderr) == ("skip", False)

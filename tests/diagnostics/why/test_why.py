@@ -1,5 +1,6 @@
 import io
 
+import psutil
 import pytest
 from rich.console import Console
 
@@ -104,6 +105,17 @@ def test_a_trace_that_was_cut_short_is_not_a_crash(engine, sound_file):
     trace = ask(engine, "Hi there", temperature=0, max_tokens=6).trace
     trace.write_bytes(trace.read_bytes().rpartition(b'{"type":"token"')[0])
     assert explain(engine, traces.load(trace)).verdict == "healthy"
+
+
+def test_a_kill_from_outside_is_not_the_runtimes_fault(engine, sound_file):
+    recording = Recording(
+        request=Request([Message("user", "Count.")], engine.settings.changed(max_tokens=99, seed=1, ignore_eos=True))
+    )
+    pid = engine.pid or (engine.load() and engine.pid)
+    with pytest.raises(EngineError, match="from outside"):
+        record(engine, recording, lambda event: recording.tokens[:1] == [event] and psutil.Process(pid).kill())
+    found = explain(engine, traces.load(recording.trace))
+    assert (found.verdict, "killed from outside" in found.steps[1]) == ("healthy", True)
 
 
 def test_a_crash_in_mid_reply_is_met_again(tiny, plant):

@@ -56,13 +56,16 @@ def test_prose_keeps_its_tokens_and_is_cut_after_sentences(encode):
 
 def test_overlap_repeats_whole_words(encode):
     text = "alpha beta gamma delta " * 40
-    for piece in list(split(text, encode, 40, 12))[1:]:
+    _, *later = split(text, encode, 40, 12)
+    assert later
+    for piece in later:
         assert piece.start < piece.own and text[piece.start] == " "
 
 
 @pytest.mark.parametrize("unit", ["e\u0301", "👩‍👧", "👍🏽", "今日は晴れです。"])
 def test_clusters_and_japanese_sentences_stay_whole(unit):
-    assert all(piece.end % len(unit) == 0 for piece in split(unit * 50, str.encode, 61))
+    ends = [piece.end for piece in split(unit * 50, str.encode, 61)]
+    assert len(ends) > 1 and {end % len(unit) for end in ends} == {0}
 
 
 @pytest.mark.parametrize("unit", ["Some words here. ", "x", " ", "\n", "県"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.server import DONE, Response, chunk, event, scripted, stream
+from support.server import DONE, Response, chunk, event, scripted, serve, stream
 from tokenglass.engine import EngineError, InputError, Message, Request
 from tokenglass.engine.remote.endpoint import Endpoint, TooLong
 from tokenglass.engine.remote.transport import base_url
@@ -80,6 +80,15 @@ def test_a_figure_of_the_wrong_shape_costs_only_itself():
     reply, _ = chat([chunk("a", "stop", {"content": [entry]}), event({"usage": usage, "timings": 3}), DONE])
     assert (reply.text, reply.prompt_tokens, reply.completion_tokens) == ("a", None, 2)
     assert (reply.tokens[0].logprob, [each.logprob for each in reply.tokens[0].top]) == (-1, [-2])
+
+
+def test_a_bad_item_in_a_list_costs_only_itself():
+    def respond(path, body):
+        return {"choices": [{"text": "a"}, None]} if body else {"data": [{"id": 7}, None]}
+
+    with serve(respond) as server, Endpoint(url=server.url) as endpoint:
+        reply = endpoint.chat("Hi")
+    assert (reply.text, reply.loaded.name) == ("a", "7")
 
 
 def test_a_server_that_does_not_stream():

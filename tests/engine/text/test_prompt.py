@@ -147,6 +147,13 @@ def test_reasoning_reaches_the_template_as_it_came():
     assert template.render(source, [Message("assistant", parts)]) == "is </think> a tag?|<think> is one"
 
 
+def test_reasoning_from_a_field_is_left_out_of_a_template_without_one_and_that_is_said(tiny):
+    chat = [*HI, Message("assistant", [Reasoning("secret"), Text("yes")]), *HI]
+    with Engine(model=tiny(), threads=1, max_tokens=1) as engine:
+        reply = engine.chat(chat)
+    assert "assistant\nyes<" in reply.prompt.text and "reasoning is left out" in reply.notices[0]
+
+
 def test_a_reply_split_unusually_still_matches_the_cache(tiny):
     with Vocab.open(tiny()) as vocab:
         prompter, (a, b, c), (joined,) = Prompter(vocab, {}), b"abc", vocab.encode("ab")
