@@ -157,7 +157,8 @@ class Spec:
         try:
             if self.bounds and isinstance(value, bool):
                 raise ValueError
-            value = _adapter(self).validate_python(value)
+            if not (type(value) is str and self.type == str | None):  # so `-m MODEL` opens the chat without pydantic
+                value = _adapter(self).validate_python(value)
             for text in value if isinstance(value, tuple) else [value]:
                 str(text).encode()  # refuses lone surrogates, which is how bytes that are not UTF-8 arrive in argv
             if isinstance(value, tuple) and "" in value:

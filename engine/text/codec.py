@@ -40,7 +40,7 @@ def _from_openai(item: Any) -> Message:
     role, content = "system" if item["role"] == "developer" else item["role"], item.get("content")
     if isinstance(content, str) or (content is None and role == "assistant"):
         content = [{"text": content or ""}]
-    if other := next((part["type"] for part in content if "text" not in part), None):
+    if (other := next((part["type"] for part in content if "text" not in part), "text")) != "text":
         raise InputError(f"it has a part of type {other!r:.40}, and only text can be sent")
     parts: list[Part] = [Text(part["text"]) for part in content]
     if thought := next((item.pop(key) for key in _REASONING if item.get(key) and isinstance(item[key], str)), None):
