@@ -10,7 +10,7 @@ import typer
 
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, say, show
-from tokenglass.configs import EngineError, InputError
+from tokenglass.configs import EngineError, InputError, loader
 from tokenglass.diagnostics.bench import baseline as baselines
 from tokenglass.diagnostics.bench import formats, plan
 from tokenglass.diagnostics.bench import scenario as scenarios
@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """A comma list in any setting is a sweep, such as -ngl 0,16,99 -t 1,2 -ctk f16,q8_0."""
     values = flags.values | ({"model": ",".join(model)} if model else {})
-    configurations = plan.configurations(Flags({}, flags.preset, flags.config).load(), values)
+    configurations = plan.configurations(loader.load(flags.from_files), values)
     names = [each for name in scenario or () for each in (scenarios.bundled() if name == "all" else [name])]
     tests = plan.tests(prompt, generate, depth, [scenarios.load(name) for name in names])
     url = configurations[0].settings().url

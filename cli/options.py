@@ -30,13 +30,18 @@ class Flags:
     preset: str | None
     config: Path | None
 
+    @functools.cached_property
+    def from_files(self) -> dict[str, Any]:
+        """What the preset and --config set. They are read once, as a pipe can be."""
+        files = [self.preset and loader.preset_file(self.preset), self.config]
+        return {name: value for file in files if file for name, value in loader.read(file).items()}
+
     def load(self) -> Settings:
-        return loader.load(self.values, preset=self.preset, config=self.config)
+        return loader.load(self.given())
 
     def given(self) -> dict[str, Any]:
         """Only what this command line sets, without the defaults and the user's file."""
-        files = [self.preset and loader.preset_file(self.preset), self.config]
-        return {name: value for file in files if file for name, value in loader.read(file).items()} | self.values
+        return self.from_files | self.values
 
     def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
         """Name what was given beyond these settings and groups, so that none is ignored in silence."""

@@ -8,11 +8,15 @@ from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.composer import COMMAND, Composer
 
 
+def _typed(composer: Composer) -> str:
+    return "" if COMMAND.fullmatch(composer.text) else composer.message
+
+
 def next_request(session: Session, composer: Composer) -> Request:
     """What Enter would send now."""
-    parent = composer.editing.parent if composer.editing else session.conversation.head
-    text = "" if COMMAND.fullmatch(composer.text) else composer.message
-    return Request([*session.conversation.messages(parent), Message("user", text)], session.settings)
+    tree = session.conversation
+    parent = composer.editing.parent if composer.editing else tree.head
+    return Request(tree.messages(parent, *tree.pending(parent, [Message("user", _typed(composer))])), session.settings)
 
 
 async def room(session: Session, composer: Composer) -> Content | None:
@@ -21,7 +25,6 @@ async def room(session: Session, composer: Composer) -> Content | None:
         return None
 
     def measure(engine: Backend) -> Content:
-        text = request.messages[-1].content
         tokens = counted(engine.count(text, request.settings) or 0, "token") + " · " if text else ""
         try:
             preview = engine.preview(request)
@@ -31,7 +34,7 @@ async def room(session: Session, composer: Composer) -> Content | None:
         return Content(f"{left} · without the oldest {preview.dropped}" if preview.dropped else left)
 
     try:
-        request = next_request(session, composer)
+        text, request = _typed(composer), next_request(session, composer)
         return await session.runner.ask(measure)
     except InputError:  # sending will say what is wrong
         return None

@@ -96,10 +96,19 @@ class Conversation:
     def path(self) -> list[Entry]:
         return self.path_to(self.head)
 
-    def sent(self, last: str | None) -> list[list[Entry]]:
+    def pending(self, parent: str | None, asked: Iterable[Message]) -> list[Entry]:
+        """The entries for messages that are to follow `parent`. They are not added."""
+        entries: list[Entry] = []
+        for each in asked:
+            entries.append(Entry(each.role, each.content, entries[-1].id if entries else parent, given=each.parts))
+        if entries and parent in self.entries and self.entries[parent].role == "user":
+            entries[0].details["joins"] = True  # the message before it was left unanswered
+        return entries
+
+    def sent(self, last: str | None, *pending: Entry) -> list[list[Entry]]:
         """The entries in each message. An unanswered one joins the next: many templates want roles to alternate."""
         groups: list[list[Entry]] = []
-        for entry in self.path_to(last):
+        for entry in (*self.path_to(last), *pending):
             past_blank = groups and entry.parent != groups[-1][-1].id
             if groups and groups[-1][0].role == entry.role == "user" and (past_blank or "joins" in entry.details):
                 groups[-1].append(entry)
@@ -107,8 +116,9 @@ class Conversation:
                 groups.append([entry])
         return groups
 
-    def messages(self, last: str | None) -> list[Message]:
-        return [Message(group[0].role, [part for entry in group for part in entry.parts]) for group in self.sent(last)]
+    def messages(self, last: str | None, *pending: Entry) -> list[Message]:
+        groups = self.sent(last, *pending)
+        return [Message(group[0].role, [part for entry in group for part in entry.parts]) for group in groups]
 
     def siblings(self, entry: Entry) -> list[Entry]:
         return self._children[entry.parent]

@@ -20,13 +20,10 @@ class Turn:
         self, tree: Conversation, parent: str | None, settings: Settings, asked: list[Message], start: Start | None
     ) -> None:
         self.conversation, self._head, self._start = tree, tree.head, start or Start()
-        self._added, self._due = list[Entry](), 0.0
+        self._added, self._due = tree.pending(parent, asked), 0.0
         tree.use(settings)
-        for each in asked:
-            self._added.append(tree.add(Entry(each.role, each.content, parent, given=each.parts)))
-            parent = tree.head
-        if asked and (before := tree.entries.get(self._added[0].parent or "")) and before.role == "user":
-            self._added[0].details["joins"] = True  # the message before it was left unanswered
+        for entry in self._added:
+            parent = tree.add(entry).id
         self.request = Request(tree.messages(parent), settings, self._start.text, self._start.ids)
         self.entry = tree.add(Entry("assistant", self._start.shown, parent))
         self.entry.details = {"starts": self._start.starts}

@@ -298,3 +298,9 @@ def test_every_flag_that_a_message_names_exists():
 def test_the_reference_page_is_up_to_date():
     made = subprocess.run([sys.executable, ROOT / "scripts" / "reference.py"], capture_output=True, check=True).stdout
     assert made.decode() == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8"), "run `make docs`"
+
+
+@pytest.mark.parametrize("command", ["run -n 2 hi", "inspect", "bench -p 4 -n 0 -r 1"])
+def test_a_config_that_can_be_read_only_once_is_both_used_and_noted(tiny, command):
+    done = cli(*command.split(), "--config", "/dev/stdin", stdin=f"model = '{tiny()}'\ntimeout = 5\n")
+    assert done.returncode == 0 and "no effect here: timeout" in done.stderr

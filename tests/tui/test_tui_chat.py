@@ -10,6 +10,7 @@ from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.tree import Conversation, Entry
 from tokenglass.engine.events import Done, Loaded, Prompt, Token
 from tokenglass.tui.message_lines import MessageLines
+from tokenglass.tui.room import next_request
 
 
 def long_conversation(messages):
@@ -208,3 +209,12 @@ async def test_resuming_says_which_settings_the_last_reply_had(chat):
         await user.say("Hi", "Hello")
     async with chat(conversation=Store().load(), stop=["END"]) as user:
         await user.sees("other settings: temperature 0.2.")
+
+
+async def test_the_next_prompt_is_what_enter_sends_after_a_message_that_got_no_reply(chat):
+    async with chat(conversation=long_conversation(3)) as user:
+        await user.press(*"Again")
+        shown = next_request(user.session, user.pilot.app.screen.composer).messages
+        await user.sees("1 token ·")
+        await user.say("Again", "At last")
+        assert shown == user.engine.requests[-1].messages and shown[-1].content == "message 2\nAgain"
