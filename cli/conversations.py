@@ -47,9 +47,13 @@ def export(
 ) -> None:
     """Print the current branch of a conversation."""
     conversation = Store().load(name)
-    as_json |= output is not None and output.suffix.lower() == ".json"
     text = conversation.as_json() if as_json else conversation.as_markdown()
-    write_text(output, text) if output else print(visible(text) if sys.stdout.isatty() else text, end="")
+    if output and as_json:
+        write_text(output, text)
+    elif output:
+        conversation.export(output)
+    else:
+        print(visible(text) if sys.stdout.isatty() else text, end="")
 
 
 @app.command()

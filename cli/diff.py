@@ -44,15 +44,16 @@ def command(
 ) -> None:
     """With one model and neither --a nor --b, A is the plain CPU reference and B is your settings."""
     settings = flags.load()
-    if "url" in flags.given() | _changes(a) | _changes(b) or any("://" in name for name in models or ()):
+    side_a, side_b = _changes(a), _changes(b)
+    if "url" in flags.given() | side_a | side_b or any("://" in name for name in models or ()):
         raise InputError("diff compares local models; for a server, use `doctor --url` with --reference")
     flags.uses(*_VARIED, but=["model"] * (len(models or ()) > 1))
     names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]
     if not 1 <= len(names) <= 2:
         raise InputError("give one model with -m, or two as arguments")
-    first = settings.changed(_changes(a) if a or b or len(names) > 1 else REFERENCE | {"ubatch": 32})
-    second = settings.changed(model=names[-1]).changed(_changes(b))
-    first = first.changed(model=names[0]).changed(_changes(a))
+    first = settings.changed(side_a if a or b or len(names) > 1 else REFERENCE | {"ubatch": 32})
+    second = settings.changed(model=names[-1]).changed(side_b)
+    first = first.changed(model=names[0]).changed(side_a)
     text = read_text(file, PROMPT_LIMIT) if file else PROSE
     with Engine() as engine, Status() as status:
         job = "tokenglass.diagnostics.compare.diff:compare"

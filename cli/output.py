@@ -93,7 +93,10 @@ def first_interrupt(action: Callable[[], None], end: Callable[[], None] = lambda
     def handle(number: int, _: object) -> None:
         seen.append(number)
         action()
-        signal.signal(number, before[number]) if number == signal.SIGINT else end()
+        if number == signal.SIGINT:
+            signal.signal(number, before[number])
+        else:
+            end()
 
     numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup

@@ -84,7 +84,8 @@ def command(
         finally:  # also after a second Ctrl+C
             conversation = saving.finish() if saving and recording.prompt else None
     if failures and isinstance(failures[0], OSError):
-        say(f"note: the output was closed; the reply so far is saved in {conversation}") if conversation else None
+        if conversation:
+            say(f"note: the output was closed; the reply so far is saved in {conversation}")
     elif recording.prompt or not failures:
         _finish(recording, as_json, verbose, conversation)
     if signals or failures:

@@ -37,7 +37,8 @@ def command(
         text, findings = regrouped.text, regrouped.cuts
         more = {"text": text, "as_grouped": regrouped.as_grouped}
     if (model and tokenizer) or (source and not groups):
-        say(f"note: {'-m' if model else '--tokenizer'} has no effect here: only token ids use a vocabulary, and one")
+        flag = "-m" if model else "--tokenizer"
+        say(f"note: {flag} has no effect here: only token ids need a vocabulary, and only one")
     elif groups and not source:
         say("note: this looks like token ids; give -m or --tokenizer to decode them")
     findings = sorted(findings + scan_text(text), key=lambda finding: finding.start)

@@ -82,7 +82,10 @@ def export(
 ) -> None:
     """Write a Markdown bug report."""
     report = trace_report.markdown(traces.load(traces.find(trace)), with_text=not no_text)
-    write_text(output, report) if output else print(report, end="")
+    if output:
+        write_text(output, report)
+    else:
+        print(report, end="")
 
 
 @app.command("replay")

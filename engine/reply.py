@@ -83,7 +83,9 @@ class Reply:
 
     @property
     def completion_tokens(self) -> int | None:
-        return len(self.tokens) if not self.remote else self.done.completion_tokens if self.done else None
+        if self.remote:
+            return self.done.completion_tokens if self.done else None
+        return len(self.tokens)
 
     @property
     def ttft_ms(self) -> float | None:

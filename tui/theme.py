@@ -26,18 +26,38 @@ class Ink:
             (0.05, wash(bad, 0.3) + Style(underline=True)),
             (0.0, wash(bad, 0.55) + Style(underline=True, bold=True)),
         )
-        cursor = {"block-cursor-background": f"{accent} 25%", "block-cursor-foreground": text}
-        named = {"text-muted": muted, "border-blurred": faint, "scrollbar": faint, "scrollbar-background": back}
-        self.theme = theme = Theme(f"tokenglass-{name}", accent, dark=name == "dark", variables=cursor | named)
-        theme.secondary, theme.accent, theme.success, theme.warning, theme.error = user, accent, good, warn, bad
-        theme.foreground, theme.background, theme.surface, theme.panel = text, back, surface, panel
+        self.theme = Theme(
+            f"tokenglass-{name}",
+            primary=accent,
+            secondary=user,
+            accent=accent,
+            success=good,
+            warning=warn,
+            error=bad,
+            foreground=text,
+            background=back,
+            surface=surface,
+            panel=panel,
+            dark=name == "dark",
+            variables={
+                "text-muted": muted,
+                "border-blurred": faint,
+                "block-cursor-background": f"{accent} 25%",
+                "block-cursor-foreground": text,
+                "scrollbar": faint,
+                "scrollbar-background": back,
+            },
+        )
 
     def band(self, chance: float | None) -> Style:
         return next((style for low, style in self.bands if chance is not None and chance >= low), Style())
 
 
-_COLOURS = {
-    "dark": "#14161c #1c1f29 #272b3a #3d4358 #868ea3 #dadee8 #5fd0c5 #93aaff #8bd17c #e8c170 #f27983 #c99cf5",
-    "light": "#fbfaf7 #f0eee8 #e4e1d8 #c4c1b6 #676e7c #262a35 #087a73 #3f54c4 #2c7a30 #946200 #c62f3e #8437c0",
+INKS = {
+    "dark": Ink(
+        "dark", "#14161c #1c1f29 #272b3a #3d4358 #868ea3 #dadee8 #5fd0c5 #93aaff #8bd17c #e8c170 #f27983 #c99cf5"
+    ),
+    "light": Ink(
+        "light", "#fbfaf7 #f0eee8 #e4e1d8 #c4c1b6 #676e7c #262a35 #087a73 #3f54c4 #2c7a30 #946200 #c62f3e #8437c0"
+    ),
 }
-INKS = {name: Ink(name, colours) for name, colours in _COLOURS.items()}

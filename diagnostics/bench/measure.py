@@ -21,9 +21,10 @@ class Sample:
 
     def rate(self, *, prefill: bool) -> float | None:
         """Tokens over time, across the replies for which both are known."""
-        parts = [((r.completion_tokens or 1) - 1, r.tokens_per_second) for r in self.replies]
         if prefill:
             parts = [((r.prompt_tokens or 0) - (r.cached_tokens or 0), r.prefill_per_second) for r in self.replies]
+        else:
+            parts = [((r.completion_tokens or 1) - 1, r.tokens_per_second) for r in self.replies]
         known = [(count, rate) for count, rate in parts if count and rate]
         return sum(count for count, _ in known) / sum(count / rate for count, rate in known) if known else None
 

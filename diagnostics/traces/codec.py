@@ -57,13 +57,11 @@ def event(record: dict[str, Any]) -> Event | None:
 
 
 def header(request: Request) -> dict[str, Any]:
-    messages = [(m.role, m.content, stored_parts(m.role, m.content, m.parts)) for m in request.messages]
+    messages = [
+        {"role": m.role, "content": m.content, **stored_parts(m.role, m.content, m.parts)} for m in request.messages
+    ]
     start = {"prefix": request.prefix, "prefix_ids": request.prefix_ids, "prompt_ids": request.prompt_ids}
-    return {
-        "messages": [{"role": r, "content": c, **p} for r, c, p in messages],
-        "settings": request.settings.values(),
-        **start,
-    }
+    return {"messages": messages, "settings": request.settings.values(), **start}
 
 
 def request(record: dict[str, Any]) -> Request:

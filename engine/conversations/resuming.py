@@ -59,6 +59,7 @@ def branching(entry: Entry, tokens: list[Token], index: int, choice: Alternative
     text = before + "".join(token.text for token in tokens[:index]) + (tokens[index - 1].held if index else "")
     raw = "" if "\\x" in choice.text else choice.text.encode().hex()
     old = tokens[index]
-    picked = Token(choice.id, None, raw, choice.text, old.time, logprob=choice.logprob)
-    picked.entropy, picked.top = old.entropy, old.top
+    picked = Token(
+        choice.id, None, raw, choice.text, old.time, logprob=choice.logprob, entropy=old.entropy, top=old.top
+    )
     return _start(entry, text + choice.text, [] if before else [*tokens[:index], picked], loaded)

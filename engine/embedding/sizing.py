@@ -70,8 +70,17 @@ def derive(model: Model, settings: Settings, pooling: Pooling | None) -> tuple[L
         why = "a batch is pooled in one micro-batch" if pack == most else "more would only cost memory"
         notes.append(f"The batch and micro-batch are both {pack}: {why}.")
     sequences = 1 if model.recurrent else min(MOST_SEQUENCES, max(1, pack // (special + 2)))  # each has its own state
-    how = _pooling(model, pooling), model.generates
-    layout = Layout(name, window, special, *how, max(window, pack), pack, sequences, model.header.fingerprint)
+    layout = Layout(
+        model=name,
+        window=window,
+        special=special,
+        pooling=_pooling(model, pooling),
+        causal=model.generates,
+        batch=max(window, pack),
+        pack=pack,
+        sequences=sequences,
+        fingerprint=model.header.fingerprint,
+    )
     return layout, notes
 
 

@@ -54,10 +54,9 @@ class Tap:
             if asking:
                 return name_of(node) in self.readers
             try:
-                values = _values(node)
-                for read in self.readers.get(name_of(node), ()):
-                    if values is not None:
-                        read(name_of(node).decode(), values)
+                if (values := _values(node)) is not None:
+                    for read in self.readers.get(name := name_of(node), ()):
+                        read(name.decode(), values)
             except Exception as error:
                 self.error = error
             return True

@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Iterable
 from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,8 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
         ids = (logits >= maxima[-count]).nonzero()[0]
     else:
         ids = np.arange(len(logits))
-    return cast(NDArray[np.intp], ids[(-logits[ids]).argsort(kind="stable")[:count]])
+    ranked: NDArray[np.intp] = ids[(-logits[ids]).argsort(kind="stable")[:count]]
+    return ranked
 
 
 class Sampler:

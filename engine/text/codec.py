@@ -10,19 +10,30 @@ from tokenglass.engine.text.message import Message, parts_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, is_apart, spell, split
 
 _REASONING = ("reasoning_content", "reasoning")
-_PARTS = {"text": (Text, ("text",)), "reasoning": (Reasoning, ("text", "markers", "closed"))}
 
 
 def stored_parts(role: str, content: str, parts: tuple[Part, ...]) -> dict[str, Any]:
     """The key `parts`, where the content alone would not give them back."""
-    typed = [(type(part).__name__.lower(), part) for part in parts if parts != parts_in(role, content)]
-    records = [{"type": name} | {key: getattr(part, key) for key in _PARTS[name][1]} for name, part in typed]
-    return {"parts": records} if records else {}
+    return {} if not parts or parts == parts_in(role, content) else {"parts": [_record(part) for part in parts]}
 
 
 def restored_parts(records: list[Any]) -> tuple[Part, ...]:
-    found = [(*_PARTS[each["type"]], each | {"markers": tuple(each.get("markers") or ()) or None}) for each in records]
-    return tuple(kind(*(record[key] for key in keys)) for kind, keys, record in found)
+    return tuple(map(_part, records))
+
+
+def _record(part: Part) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    return {"type": "reasoning", "text": part.text, "markers": part.markers, "closed": part.closed}
+
+
+def _part(record: dict[str, Any]) -> Part:
+    match record["type"]:
+        case "text":
+            return Text(record["text"])
+        case "reasoning":
+            return Reasoning(record["text"], tuple(record.get("markers") or ()) or None, record["closed"])
+    raise KeyError(record["type"])
 
 
 def to_openai(message: Message, reasoning_field: str | None = None) -> dict[str, Any]:

@@ -41,6 +41,10 @@ class _Outbox:
                 except OSError:
                     os._exit(0)
 
+    def finish(self, value: object = None, error: BaseException | None = None) -> None:
+        """Send a job's last frame, with whatever events still wait."""
+        self.emit(lambda: [], now=True, outcome=(value, error))
+
     def log(self, line: Log) -> None:
         if line.level == "error":  # the parent quotes stderr if an abort follows
             print(line.text, file=sys.stderr, flush=True)
@@ -84,13 +88,13 @@ def main() -> None:
         module, name = job.split(":")
         try:
             value = getattr(importlib.import_module(module), name)(host, *pickle.loads(arguments))
-            outbox.emit(list, True, (value, None))
+            outbox.finish(value)
         except (InputError, EngineError, Interrupted) as error:
-            outbox.emit(list, True, (None, error))
+            outbox.finish(error=error)
         except (MemoryError, OSError) as error:  # the machine's doing
-            outbox.emit(list, True, (None, EngineError(str(error) or "out of memory")))
+            outbox.finish(error=EngineError(str(error) or "out of memory"))
         except Exception as error:
-            outbox.emit(list, True, (None, InternalError.of(error)))
+            outbox.finish(error=InternalError.of(error))
 
 
 main()

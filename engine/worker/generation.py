@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
 
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
@@ -47,11 +46,14 @@ class _Generation:
         sequence, done = self.sequence, self.done
         can_draft = self.settings.draft == "lookup" and not sequence.model.recurrent
         lookup = Lookup(plan.ids, sequence.most_outputs - 1 if can_draft else 0)
-        with suppress(Interrupted), ExitStack() as stack:
-            stack.callback(self.send)
+        try:
             self.prefill(plan)
-            sampler = stack.enter_context(sequence.sampler(self.settings, seed, plan.ids))
-            done.finish_reason = self.decode(sampler, lookup)
+            with sequence.sampler(self.settings, seed, plan.ids) as sampler:
+                done.finish_reason = self.decode(sampler, lookup)
+        except Interrupted:
+            pass
+        finally:
+            self.send()
         done.text, done.cut_character = self.decoder.flush(), self.decoder.invalid and not self.decoder.stopped
         done.time, done.kv_used = self.now(), sequence.used()
         done.drafted, done.accepted = lookup.drafted, lookup.accepted

@@ -64,11 +64,24 @@ class Host(Lab):
 
 def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
     header, memory = sequence.model.header, sequence.memory
-    file = {name: getattr(header, name) for name in ("name", "fingerprint", "architecture", "quantisation", "size")}
-    obtained = {name: getattr(sequence, name) for name in ("threads", "batch", "ubatch", "flash_attn", "memory")}
-    loaded = Loaded(source=str(header.path.absolute()), build=lib.build(), context=sequence.size, **file, **obtained)
-    loaded.watch, loaded.kv_bytes = level, sum(device.cache for device in memory)
-    return replace(loaded, offload=offload.obtained(sequence.model, settings))
+    return Loaded(
+        name=header.name,
+        source=str(header.path.absolute()),
+        fingerprint=header.fingerprint,
+        architecture=header.architecture,
+        quantisation=header.quantisation,
+        size=header.size,
+        build=lib.build(),
+        context=sequence.size,
+        threads=sequence.threads,
+        batch=sequence.batch,
+        ubatch=sequence.ubatch,
+        flash_attn=sequence.flash_attn,
+        watch=level,
+        kv_bytes=sum(device.cache for device in memory),
+        offload=offload.obtained(sequence.model, settings),
+        memory=memory,
+    )
 
 
 def _differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Iterator[str]:

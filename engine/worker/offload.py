@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 
 def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> Plan:
     """llama.cpp plans the placement, cache and compute buffers without allocating; the file gives the weights."""
-    with closing(Model(header, devices, layers, settings.tensor_split if devices else None, None)) as model:
+    with closing(Model(header, devices, layers, settings.tensor_split if devices else None, progress=None)) as model:
         memory = {name: Memory(name) for name in ("CPU", *(device.name for device in devices))}
         report, length = obtained(model, settings), None
         if model.generates:

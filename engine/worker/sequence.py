@@ -115,7 +115,8 @@ class Sequence:
             raise
         self.tokens += tokens
         if whole:
-            return self._journal.append(Step(start, list(tokens), outputs))
+            self._journal.append(Step(start, list(tokens), outputs))
+            return
         # Whole micro-batches stay in the cache, but a recurrent state may be half written.
         kept = 0 if self.model.recurrent else min(self.used(), end)
         self._journal += [Step(start, self.tokens[start:kept], 0)] if kept > start else []

@@ -1,15 +1,24 @@
 """The table of checks, and the jobs that run one in the worker."""
 
-from importlib import import_module
-
 from tokenglass.configs import Settings
-from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.local import (
+    backend,
+    embedding,
+    file,
+    length,
+    quality,
+    sampler,
+    state,
+    template,
+    tokenizer,
+)
+from tokenglass.diagnostics.doctor.local.exam import Check, Exam
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.worker.lab import Lab
 
-_MODULES = "file", "tokenizer", "template", "quality", "length", "state", "backend", "sampler", "embedding"
-CHECKS = {name: check for each in _MODULES for name, check in import_module(f"{__package__}.{each}").CHECKS.items()}
+_GROUPS = file, tokenizer, template, quality, length, state, backend, sampler, embedding
+CHECKS: dict[str, Check] = {name: check for group in _GROUPS for name, check in group.CHECKS.items()}
 
 
 def begin(lab: Lab, settings: Settings) -> list[str]:
@@ -23,5 +32,4 @@ def begin(lab: Lab, settings: Settings) -> list[str]:
 
 
 def run(lab: Lab, name: str, settings: Settings, quick: bool, tokenizer: str | None) -> Result:
-    result: Result = CHECKS[name](Exam(lab, settings, quick, tokenizer))
-    return result
+    return CHECKS[name](Exam(lab, settings, quick, tokenizer))
