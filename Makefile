@@ -4,7 +4,7 @@ BIN := .venv/bin
 BACKEND ?=
 export CMAKE_ARGS ?= -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(BACKEND)
 
-.PHONY: run setup test lint types docs
+.PHONY: run setup test lint types docs zoo
 
 run: setup
 	$(BIN)/tokenglass chat $(if $(ARGS),$(ARGS),--starter)
@@ -19,6 +19,18 @@ setup: .venv/installed
 
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.
+ZOO := build/zoo
+TORCH ?= torch
+zoo: $(ZOO)/venv/installed
+	$(ZOO)/venv/bin/pytest tests/zoo >&2
+	@TOKENGLASS_HOME=$(ZOO)/home $(ZOO)/venv/bin/python scripts/zoo.py $(ARGS)
+
+$(ZOO)/venv/installed: pyproject.toml
+	$(PYTHON) -m venv $(ZOO)/venv
+	$(ZOO)/venv/bin/python -m pip install --quiet "$(TORCH)" -e ".[dev,original]"
+	touch $@
 
 lint: types
 	$(BIN)/ruff check .

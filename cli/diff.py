@@ -8,7 +8,7 @@ import typer
 
 from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
-from tokenglass.configs import InputError, read_text
+from tokenglass.configs import SPECS, InputError, read_text
 from tokenglass.configs.schema import find, named
 from tokenglass.diagnostics.compare.divergence import REFERENCE
 from tokenglass.diagnostics.render import charts
@@ -18,14 +18,22 @@ from tokenglass.engine import Engine
 from tokenglass.engine.request import PROMPT_LIMIT
 
 _VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
+_SWITCHES = {flag: (name, value) for name, spec in SPECS.items() for flag, value in spec.switches.items()}
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
 
 
-def _changes(text: str) -> dict[str, str]:
+def _changes(text: str) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
     try:
-        words = [part for word in shlex.split(text) for part in word.split("=", 1)]
-        changes = {find(key).name: value for key, value in zip(words[::2], words[1::2], strict=True)}
-    except ValueError:
+        words = shlex.split(text)
+        while words:
+            key, equals, value = words.pop(0).partition("=")
+            if key in _SWITCHES and not equals and (not words or words[0].startswith("-") or "=" in words[0]):
+                changes.update([_SWITCHES[key]])
+                continue
+            spec, value = find(key), value if equals else words.pop(0)
+            changes[spec.name] = (*changes.get(spec.name, ()), value) if spec.default == () and value else value
+    except (ValueError, IndexError):
         raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
     if others := [name for name in changes if name != "url" and name not in _VARIED]:
         raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")

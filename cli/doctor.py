@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import REQUESTS, Flags, Json, with_settings
+from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import connect
+
+_TEMPLATE = ("template", "thinking", "reasoning_effort", "chat_template_kwargs")
 
 
 @with_settings("Model", "Runtime", "Offload", "Sampling", "Prompt")
@@ -27,7 +29,7 @@ def command(
     if (settings := flags.load()).url:
         flags.uses("Model", *["threads"] * bool(reference), url=settings.url)
     else:
-        flags.uses("Model", "Runtime", "Offload", "raw", "template", "thinking", but=REQUESTS)
+        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context"))
     if (reference and not settings.url) or (tokenizer and settings.url):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []

@@ -10,14 +10,15 @@ import typer
 
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
-from tokenglass.configs import SPECS, InputError, Settings, loader, one_line
+from tokenglass.configs import InputError, Settings, loader, one_line
+from tokenglass.configs.schema import ADAPTING, DEFAULT
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
 from tokenglass.engine.embedding.inputs import Input, gather
 from tokenglass.engine.embedding.results import Combine, Pooling, Vectors
 
 MOST_COMPARED = 2000
-_CHAT_ONLY = ("model", "url", "context", "batch", "ubatch", "cache_type_k", "cache_type_v")
+_CHAT_ONLY = ("model", "url", "context", "batch", "ubatch", "cache_type_k", "cache_type_v", *ADAPTING)
 
 
 @with_settings("Model", "Runtime", "Offload", "Recording", skip=("draft", "watch", "cache_type_k", "cache_type_v"))
@@ -42,7 +43,7 @@ def command(
         raise InputError(f"-o takes a .npy file in a folder that exists, not {output}")
     sources = files or ([] if text else ["-"])
     settings = _settings(flags)
-    local = ("Offload", "threads", "flash_attn") if not settings.url else ()
+    local = ("Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING) if not settings.url else ()
     flags.uses("Model", "context", "batch", "ubatch", "trace", "trace_limit_mb", *local, url=settings.url)
     with Embedder(settings, pooling=pooling, combine=combine, overlap=overlap) as embedder, Status() as status:
         if "-" in sources and sys.stdin.isatty():
@@ -74,7 +75,7 @@ def command(
 
 def _settings(flags: Flags) -> Settings:
     """The user's settings file describes their chat model, so its model and sizes do not apply here."""
-    given = {name: SPECS[name].default for name in _CHAT_ONLY}
+    given = dict.fromkeys(_CHAT_ONLY, DEFAULT)
     return loader.load(given | flags.given())
 
 

@@ -25,6 +25,10 @@ def command(flags: Flags, as_json: Json = False) -> None:
         for device in memory["devices"]:
             parts = ", ".join(f"{part} {size(device[part])}" for part in ("weights", "cache", "compute"))
             print(one_line(f"  {device['device']:<8}layers {device['layers'] or 'none':<8}{parts}"))
-    if found["note"]:
-        print(f"\n{one_line(found['note'])}")
+    if found["advice"]:
+        print("\nThe model's own defaults")
+    for name, each in found["advice"].items():
+        print(f"  {name:<19}{one_line(str(each['value']), 60)}  ({each['origin']})")
+    for note in filter(None, [found["note"], *found["notices"]]):
+        print(f"\n{one_line(note)}")
     print(f"\nChat template\n{visible(found['template'])}" if found["template"] else "\nNo chat template.")

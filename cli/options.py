@@ -17,8 +17,8 @@ Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TraceName = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
 ENDPOINT = ("url", "api_key_env", "timeout")
-REQUESTS = ("draft", "reuse_context")  # they act only where requests are served
-LOCAL = ("model", "Runtime", "Offload")
+REQUESTS = ("draft", "reuse_context", "checkpoints")  # they act only where requests are served
+LOCAL = ("model", "model_defaults", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
 
 
@@ -31,13 +31,19 @@ class Flags:
     config: Path | None
 
     @functools.cached_property
-    def from_files(self) -> dict[str, Any]:
+    def _layers(self) -> dict[str, dict[str, Any]]:
         """What the preset and --config set. They are read once, as a pipe can be."""
-        files = [self.preset and loader.preset_file(self.preset), self.config]
-        return {name: value for file in files if file for name, value in loader.read(file).items()}
+        return loader.layers(self.preset, self.config)
+
+    @property
+    def from_files(self) -> dict[str, Any]:
+        return {name: value for values in self._layers.values() for name, value in values.items()}
 
     def load(self) -> Settings:
-        return loader.load(self.given())
+        settings = loader.load()
+        for origin, values in (*self._layers.items(), ("flag", self.values)):
+            settings = settings.taking(values, origin)
+        return settings
 
     def given(self) -> dict[str, Any]:
         """Only what this command line sets, without the defaults and the user's file."""
@@ -45,7 +51,7 @@ class Flags:
 
     def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
         """Name what was given beyond these settings and groups, so that none is ignored in silence."""
-        used = {*named(*keys)} - {*named(*but, *(() if url else ENDPOINT))}
+        used = {*named(*keys)} - {*named(*but, *(("model_defaults",) if url else ENDPOINT))}
         used -= {"trace_limit_mb"} if (given := self.given()).get("trace") is False else set()
         if unused := [name for name in given if name not in used]:
             say(f"note: These settings have no effect here: {', '.join(unused)}.")
@@ -55,7 +61,7 @@ def _option(spec: Spec) -> tuple[Any, Any]:
     flags, kind, metavar = spec.flags, str, "|".join(spec.choices[:4]) + "|…" * (len(spec.choices) > 4)
     annotation: Any = {bool: bool, tuple[str, ...]: list[str]}.get(spec.type, kind)
     if spec.type is bool:
-        flags = (f"{flags[0]}/--no-{flags[0][2:]}",)
+        flags = (f"{flags[0]}/--no-{flags[0][2:]}", *flags[1:])
     else:
         metavar = metavar or ("N" if spec.bounds else "TEXT")
     default = "" if spec.default in (None, ()) or spec.default is False else f" Default: {str(spec.default).lower()}."

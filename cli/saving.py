@@ -1,6 +1,7 @@
 """Keeping the reply of `tokenglass run` in a conversation."""
 
 from tokenglass.cli.output import say
+from tokenglass.configs.schema import DEFAULT
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Message, Settings
 from tokenglass.engine.conversations.store import Store, StoreError
@@ -16,8 +17,9 @@ class Saving:
         conversation = Store().load(name) if name else Conversation()
         if messages and messages[0].role == "system":
             conversation.system, messages = messages[0].content, messages[1:]
+        unset = None if "system" in settings.origins else DEFAULT  # which leaves room for the model's own
         model = settings.model or (None if settings.url else conversation.model)
-        settings = settings.changed(model=model, system=settings.system or conversation.system)
+        settings = settings.changed(model=model, system=settings.system or conversation.system or unset)
         self._turn = Turn(conversation, conversation.head, settings, messages, None)
         self.recording, self._works = Recording(request=self._turn.request), True
 

@@ -1,4 +1,4 @@
-"""Settings from files: defaults < the user's file < a preset < --config < flags."""
+"""Settings from files: defaults < the model's advice < the user's file < a preset < --config < flags."""
 
 import json
 import re
@@ -24,11 +24,16 @@ _AX_SWITCHES = {  # each switch's setting, and the value that turns that stage o
 
 def load(flags: Mapping[str, Any] | None = None, *, preset: str | None = None, config: Path | None = None) -> Settings:
     user = paths.settings_file()
-    files = [user if user.exists() else None, preset_file(preset) if preset else None, config]
     settings = Settings()
-    for file in filter(None, files):
-        settings = settings.changed(read(file))
-    return settings.changed(flags)
+    for origin, values in layers(preset, config, user if user.exists() else None).items():
+        settings = settings.taking(values, origin)
+    return settings.taking(flags or {}, "flag")
+
+
+def layers(preset: str | None, config: Path | None, user: Path | None = None) -> dict[str, dict[str, Any]]:
+    """What each of these files sets, weakest first, under the name of its origin."""
+    files = {"settings.toml": user, f"preset {preset}": preset and preset_file(preset), "--config": config}
+    return {origin: read(file) for origin, file in files.items() if file}
 
 
 def parse_table(path: Path) -> dict[str, Any]:
@@ -80,8 +85,9 @@ def preset_file(name: str) -> Path:
 
 
 def save_default(settings: Settings) -> Path:
-    """Write the values that differ from the built-in defaults to the user's file."""
-    values = {name: value for name, value in settings.values().items() if value != SPECS[name].default}
+    """Write the values that differ from the built-in defaults to the user's file, and sampling that was chosen."""
+    chosen = settings.origins.keys() & settings.values("Sampling")  # even at its default, it overrules a model's advice
+    values = {n: value for n, value in settings.values().items() if value != SPECS[n].default or n in chosen}
     return _save(paths.settings_file(), values)
 
 

@@ -1,12 +1,15 @@
 """Every setting, declared once. Flags, files, /set, the settings form and the reference derive from this."""
 
+import copy as copying
 import dataclasses
 import difflib
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+from tokenglass.configs import forms
 from tokenglass.configs.errors import InputError
 
 Group = Literal["Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording", "Interface"]
@@ -14,14 +17,38 @@ CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"
 MOST = 1 << 24  # tokens: above any context, and far inside the 32-bit counts of llama.cpp
 
 
-def _setting(default: Any, group: Group, flags: str, help: str, **bounds: float) -> Any:
+DEFAULT: Any = ...  # as a value for `changed`: as if the setting had never been given
+Advice = Mapping[str, tuple[Any, str]]  # a model's own value for each setting, and where that stands
+
+
+def _setting(
+    default: Any, group: Group, flags: str, help: str, *, form: Callable[[str], str] | None = None, **bounds: float
+) -> Any:
     declared = {"group": group, "flags": tuple(flags.split()), "help": help, "bounds": tuple(bounds.items())}
-    return dataclasses.field(default=default, metadata=declared)
+    return dataclasses.field(default=default, metadata={**declared, "form": form})
+
+
+class _Sourced:
+    """`origins` says where each value that was given came from. It is no field, so equality ignores it."""
+
+    __slots__ = ("origins",)
+    origins: dict[str, str]
+
+    def __new__(cls, **values: Any) -> Any:
+        object.__setattr__(self := super().__new__(cls), "origins", dict.fromkeys(values, "given"))
+        return self
+
+    def __getstate__(self) -> object:
+        return vars(self), self.origins
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, str]]) -> None:
+        vars(self).update(state[0])
+        self.origins.update(state[1])
 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(_Sourced):
     """A checked, immutable set of values. Text such as "0.2" or "off" becomes the setting's type."""
 
     model: str | None = _setting(None, "Model", "-m --model",
@@ -31,6 +58,8 @@ class Settings:
         "Environment variable that holds the endpoint's key.")
     timeout: float = _setting(120.0, "Model", "--timeout", "Seconds of silence before an endpoint counts as stalled.",
         gt=0, le=86400)
+    model_defaults: bool = _setting(True, "Model", "--model-defaults",
+        "Where a setting is not given, follow the model: its GGUF, generation_config.json or Ollama manifest.")
 
     context: int | None = _setting(None, "Runtime", "-c --ctx-size",
         "Context in tokens; 0 is the model's trained length. Unset: 4096, or the trained length if less.",
@@ -49,6 +78,34 @@ class Settings:
         "Draft tokens by looking them up in the context, and verify them in one batch.")
     reuse_context: bool = _setting(True, "Runtime", "--reuse-context",
         "Keep the context and its cache between requests. Off gives each request a new one.")
+    checkpoints: int = _setting(8, "Runtime", "--ctx-checkpoints --swa-checkpoints",
+        "States kept at turn boundaries, for recurrent, hybrid and sliding-window models; 0 is off.", ge=0, le=1024)
+    swa_full: bool = _setting(False, "Runtime", "--swa-full", "Give sliding-window layers a cache of the full context.")
+    mmap: bool = _setting(True, "Runtime", "--mmap", "Map the model file into memory. Off reads it whole.")
+    mlock: bool = _setting(False, "Runtime", "--mlock", "Keep the weights in RAM, never swapped out.")
+    lora: tuple[str, ...] = _setting((), "Runtime", "--lora --lora-scaled",
+        "A LoRA adapter in GGUF, as FILE or FILE:SCALE. Repeatable.", form=forms.lasting_adapter)
+    override_kv: tuple[str, ...] = _setting((), "Runtime", "--override-kv",
+        "Replace a metadata value: KEY=TYPE:VALUE, where TYPE is int, float, bool or str. Repeatable.",
+        form=forms.kept_if(forms.overrides))
+    rope_scaling: Literal["auto", "none", "linear", "yarn"] = _setting("auto", "Runtime", "--rope-scaling",
+        "How RoPE is scaled; auto is the model's own way.")
+    rope_scale: float | None = _setting(None, "Runtime", "--rope-scale",
+        "Stretch the context by this factor: the inverse of --rope-freq-scale.", gt=0, le=1e6)
+    rope_freq_base: float | None = _setting(None, "Runtime", "--rope-freq-base",
+        "RoPE base frequency. Unset or 0: the model's.", ge=0, le=1e12)
+    rope_freq_scale: float | None = _setting(None, "Runtime", "--rope-freq-scale",
+        "RoPE frequency scale. Unset or 0: the model's.", ge=0, le=1e6)
+    yarn_orig_ctx: int | None = _setting(None, "Runtime", "--yarn-orig-ctx",
+        "YaRN: the context that the model was trained on. Unset or 0: the model's.", ge=0, le=MOST)
+    yarn_ext_factor: float | None = _setting(None, "Runtime", "--yarn-ext-factor",
+        "YaRN: the share of extrapolation; 0 is pure interpolation. Unset or -1: the model's.", ge=-1, le=1e3)
+    yarn_attn_factor: float | None = _setting(None, "Runtime", "--yarn-attn-factor",
+        "YaRN: scale of the attention. Unset or -1: the model's.", ge=-1, le=1e3)
+    yarn_beta_fast: float | None = _setting(None, "Runtime", "--yarn-beta-fast",
+        "YaRN: low correction dimension. Unset or -1: the model's.", ge=-1, le=1e6)
+    yarn_beta_slow: float | None = _setting(None, "Runtime", "--yarn-beta-slow",
+        "YaRN: high correction dimension. Unset or -1: the model's.", ge=-1, le=1e6)
 
     gpu_layers: int | Literal["auto", "all"] = _setting("auto", "Offload", "-ngl --n-gpu-layers --gpu-layers",
         "Layers to offload: a number, all (or -1), or auto for as many as fit.", ge=-1, le=MOST)
@@ -57,6 +114,14 @@ class Settings:
     tensor_split: str | None = _setting(None, "Offload", "-ts --tensor-split",
         "Each device's share of the layers, such as 3,1. Unset: by free memory.")
     rpc: str | None = _setting(None, "Offload", "--rpc", "RPC servers to offload to: host:port, comma-separated.")
+    cpu_moe: bool = _setting(False, "Offload", "--cpu-moe -cmoe", "Keep the weights of all experts on the CPU.")
+    n_cpu_moe: int = _setting(0, "Offload", "-ncmoe --n-cpu-moe",
+        "Keep the experts of the first N layers on the CPU.", ge=0, le=4096)
+    override_tensor: tuple[str, ...] = _setting((), "Offload", "-ot --override-tensor",
+        "Put the tensors that a regular expression finds on a device: PATTERN=DEVICE. Repeatable.",
+        form=forms.kept_if(forms.placements))
+    kv_offload: bool = _setting(True, "Offload", "--kv-offload -kvo/-nkvo",
+        "Keep each offloaded layer's cache on its device. Off keeps the whole cache on the CPU.")
 
     temperature: float = _setting(0.7, "Sampling", "--temp --temperature", "Temperature; 0 is greedy.", ge=0, le=100)
     top_k: int = _setting(40, "Sampling", "--top-k", "Keep the k likeliest tokens; 0 is off.", ge=0, le=MOST)
@@ -64,6 +129,16 @@ class Settings:
         "Keep the likeliest tokens that add up to p; 1 is off.", ge=0, le=1)
     min_p: float = _setting(0.05, "Sampling", "--min-p",
         "Drop tokens under this share of the likeliest one; 0 is off.", ge=0, le=1)
+    typical: float = _setting(1.0, "Sampling", "--typical --typical-p",
+        "Keep the tokens whose surprise is nearest the entropy, until they add up to p; 1 is off.", ge=0, le=1)
+    top_n_sigma: float = _setting(-1.0, "Sampling", "--top-n-sigma --top-nsigma",
+        "Keep the logits within n standard deviations of the largest; 0 or less is off.", ge=-1, le=100)
+    xtc_probability: float = _setting(0.0, "Sampling", "--xtc-probability",
+        "Chance that XTC removes all but the least likely of the tokens above its threshold; 0 is off.", ge=0, le=1)
+    xtc_threshold: float = _setting(0.1, "Sampling", "--xtc-threshold",
+        "Probability from which XTC removes tokens; above 0.5 is off.", ge=0, le=1)
+    logit_bias: tuple[str, ...] = _setting((), "Sampling", "--logit-bias -l",
+        "Add to a token's logit: ID+BIAS or ID-BIAS; ID-inf bans it. Repeatable.", form=forms.kept_if(forms.biases))
     repeat_penalty: float = _setting(1.0, "Sampling", "--repeat-penalty",
         "Scale down the logits of recent tokens; 1 is off.", ge=0.01, le=100)
     repeat_last_n: int = _setting(64, "Sampling", "--repeat-last-n",
@@ -94,10 +169,16 @@ class Settings:
     template: str | None = _setting(None, "Prompt", "--chat-template-file --template",
         "Jinja file to use instead of the model's chat template.")
     thinking: Literal["auto", "on", "off"] = _setting("auto", "Prompt", "--thinking",
-        "The template's enable_thinking; auto leaves it to the template.")
+        "Turn reasoning on or off, by whichever variable the template reads; auto leaves it to the template.")
+    reasoning_effort: str | None = _setting(None, "Prompt", "--reasoning-effort",
+        "How hard to reason, in the template's own words, such as low, medium or high.")
+    reasoning_budget: int = _setting(-1, "Prompt", "--reasoning-budget",
+        "Most tokens of reasoning, after which it is closed and the answer begins; -1 is no limit.", ge=-1, le=MOST)
+    chat_template_kwargs: str | None = _setting(None, "Prompt", "--chat-template-kwargs",
+        "Variables for the chat template, as a JSON object.", form=forms.kept_if(forms.variables))
 
     watch: Literal["auto", "off", "embeddings", "layers"] = _setting("auto", "Recording", "--watch",
-        "What to read from the graph. auto is embeddings where that is nearly free, otherwise off.")
+        "What to read from the graph. auto is embeddings; where that is not nearly free, only up to the first step.")
     trace: bool = _setting(True, "Recording", "--trace", "Record each reply to a trace file.")
     trace_limit_mb: float = _setting(200.0, "Recording", "--trace-limit-mb",
         "Total size of the traces, in MB; the oldest are deleted beyond it.", gt=0, le=1e6)
@@ -107,12 +188,32 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, spec in SPECS.items():
-            if (value := getattr(self, name)) is not spec.default:
-                object.__setattr__(self, name, spec.check(value))
+            object.__setattr__(self, name, spec.check(getattr(self, name)))
 
     def changed(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> "Settings":
         """A copy with other values. Keys are setting names or their flags' spellings."""
-        return dataclasses.replace(self, **{find(key).name: v for key, v in {**(values or {}), **more}.items()})
+        return self.taking({**(values or {}), **more}, "given")
+
+    def taking(self, values: Mapping[str, Any], origin: str) -> "Settings":
+        """`changed`, with a word on where the values come from."""
+        new = {find(key).name: value for key, value in values.items()}
+        origins = self.origins | dict.fromkeys(new, origin)
+        origins = {name: place for name, place in origins.items() if new.get(name) is not DEFAULT}
+        copy = copying.copy(self)
+        vars(copy).update({n: SPECS[n].check(value) if n in origins else SPECS[n].default for n, value in new.items()})
+        object.__setattr__(copy, "origins", origins)
+        return copy
+
+    def advised(self, advice: Advice) -> "Settings":
+        """With the model's own values for the settings that were not given."""
+        settings = self
+        for name, (value, origin) in advice.items() if self.model_defaults else ():
+            if name in SPECS and name not in self.origins:
+                settings = settings.taking({name: value}, origin)
+        return settings
+
+    def origin(self, name: str) -> str:
+        return self.origins.get(name, "default")
 
     def values(self, *groups: Group) -> dict[str, Any]:
         return {name: getattr(self, name) for name, spec in SPECS.items() if not groups or spec.group in groups}
@@ -129,10 +230,25 @@ class Spec:
     flags: tuple[str, ...]
     help: str
     bounds: tuple[tuple[str, float], ...]
+    form: Callable[[str], str] | None = None  # checks a text that has a syntax, and gives it as it is to be kept
 
     @property
     def choices(self) -> tuple[str, ...]:
         return get_args(self.type) if get_origin(self.type) is Literal else ()
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """The flags of a true-or-false setting, each with the value that it sets."""
+        if self.type is not bool:
+            return {}
+        pairs = [flag.split("/") for flag in (f"{self.flags[0]}/--no-{self.flags[0][2:]}", *self.flags[1:])]
+        return {flag: not index for pair in pairs for index, flag in enumerate(pair)}
+
+    def as_flag(self, value: Any) -> str:
+        """What to type to get this value."""
+        if self.switches:
+            return next(flag for flag, sets in self.switches.items() if sets == value)
+        return " ".join(f"{self.flags[0]} {each}" for each in (value if isinstance(value, tuple) else [value]))
 
     @property
     def accepts(self) -> str:
@@ -148,6 +264,12 @@ class Spec:
 
     def check(self, given: Any) -> Any:
         value = given
+        if given is self.default:
+            return given
+        if self.form and isinstance(value, dict):  # a table in a settings file
+            value = json.dumps(value, default=str)
+        elif self.form and value == "":
+            return self.default
         if self.type == tuple[str, ...] and isinstance(value, str):
             value = (value,)
         elif "on" in self.choices and isinstance(value, bool):
@@ -165,7 +287,12 @@ class Spec:
                 raise ValueError
         except ValueError:
             raise InputError(f"{self.name} ({self.flags[0]}) must be {self.accepts}, not {given!r:.80}") from None
-        return value
+        if not (self.form and value):
+            return value
+        try:
+            return tuple(map(self.form, value)) if isinstance(value, tuple) else self.form(value)
+        except ValueError as error:
+            raise InputError(f"{self.name} ({self.flags[0]}) {error}") from None
 
 
 @cache
@@ -181,7 +308,17 @@ def _adapter(spec: Spec) -> Any:
 
 
 SPECS = {each.name: Spec(each.name, each.type, each.default, **each.metadata) for each in dataclasses.fields(Settings)}
-_SPELLINGS = {key.lstrip("-").replace("-", "_"): spec for spec in SPECS.values() for key in (spec.name, *spec.flags)}
+_SPELLINGS = {
+    key.partition("/")[0].lstrip("-").replace("-", "_"): spec
+    for spec in SPECS.values()
+    for key in (spec.name, *spec.flags)
+}
+# These change what the model computes, on purpose. So a reference shares them, and they are tried apart.
+ADAPTING = ("lora", "override_kv", *(name for name in SPECS if name.startswith(("rope_", "yarn_"))))
+
+
+def adapted(settings: Settings) -> list[str]:
+    return [name for name in ADAPTING if getattr(settings, name) != SPECS[name].default]
 
 
 def named(*keys: str) -> list[str]:

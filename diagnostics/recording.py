@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tokenglass.diagnostics.detectors import Scanner
+from tokenglass.configs import SPECS
+from tokenglass.diagnostics.detectors import Scanner, scan_text
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.engine import Reply, Request
-from tokenglass.engine.events import Batch, Done, Event, Failed, Prompt, Token
-from tokenglass.engine.text.parser import Reasoning
+from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Prompt, Token
+from tokenglass.engine.text.parser import Text, split, unmarked
 
 _NON_FINITE = (
     "A weight is NaN or infinite, or a value overflowed in this backend or cache type.",
@@ -33,6 +34,8 @@ class Recording(Reply):
     def add(self, event: Event) -> None:
         super().add(event)
         match event:
+            case Loaded():
+                self.request = self.request.advised(event.advice)
             case Prompt():
                 self._scanner = Scanner(self.loaded.special_tokens if self.loaded else ())
                 self._feed(event.prefix)
@@ -83,7 +86,8 @@ class Recording(Reply):
         if "stale_input" in self._engine:  # everything after a wrong input rests on it
             self._engine["stale_input"].end = self._length
         for finding in list(self._scanner.findings) if self._scanner else ():
-            if finding.kind == "special_token_leak" and self._is_reasoning_marker(finding):
+            if finding.kind == "special_token_leak" and not all(isinstance(part, Text) for part in self.parts):
+                found += self._beside_markers(finding)
                 continue
             if self._is_cut_end(finding):
                 cause = f"The reply ended ({self.finish_reason}) before the rest of this character's bytes came."
@@ -100,23 +104,30 @@ class Recording(Reply):
         cut = self.done is not None and self.done.cut_character
         return cut and finding.kind == "replacement_char" and finding.start >= self._length - 1
 
-    def _is_reasoning_marker(self, finding: Finding) -> bool:
-        """Some models write their reasoning between control tokens, which is no leak."""
-        text, first = self.text, self.parts[0]
-        if not isinstance(first, Reasoning):
-            return False
-        for marker in first.markers or ():
-            text = text.replace(marker, " " * len(marker), 1)
-        rest = Scanner(self.loaded.special_tokens if self.loaded else ())
-        return not any(f.kind == finding.kind for f in rest.feed(text[finding.start : finding.end]) + rest.finish())
+    def _beside_markers(self, finding: Finding) -> list[Finding]:
+        """What is left of a leak without the control tokens that a model writes around its reasoning and answer."""
+        text = unmarked(self.parts)[len(self.opener) :][finding.start : finding.end]
+        left = scan_text(text, self.loaded.special_tokens if self.loaded else ())
+        at = finding.start
+        return [replace(each, start=at + each.start, end=at + each.end) for each in left if each.kind == finding.kind]
 
     @property
     def perplexity(self) -> float | None:
         logprobs = [token.logprob for token in self.tokens if token.logprob is not None]
         return math.exp(min(700, -sum(logprobs) / len(logprobs))) if logprobs else None
 
+    @property
+    def chosen(self) -> dict[str, dict[str, Any]]:
+        """The value and origin of each sampling setting, and of the others that are not at their default."""
+        settings = self.request.settings
+        others = (name for name in SPECS if settings.origin(name) != "default" and SPECS[name].group != "Model")
+        names = [*settings.values("Sampling"), *others]
+        return {name: {"value": getattr(settings, name), "origin": settings.origin(name)} for name in names}
+
     def report(self) -> dict[str, Any]:
         """What `run --json` prints."""
         whole = {"text": self.text, "prompt_ids": self.prompt.ids if self.prompt else None, "tokens": self.ids}
         findings, trace = [vars(finding) for finding in self.findings], self.trace and str(self.trace)
-        return {**whole, **self.figures(), "findings": findings, "trace": trace}
+        reasoning, content, _ = split(self.parts)
+        whole |= {"content": content, "reasoning": reasoning or None}
+        return {**whole, **self.figures(), "settings": self.chosen, "findings": findings, "trace": trace}

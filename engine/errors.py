@@ -6,10 +6,15 @@ from pathlib import Path
 from tokenglass.configs.errors import EngineError, InputError
 
 __all__ = ["ContextFull", "Crashed", "EngineError", "InputError", "InternalError", "Interrupted", "OutOfMemory"]
+__all__ += ["Unsupported"]
 
 
 class ContextFull(InputError):
     """The tokens do not fit in the context."""
+
+
+class Unsupported(InputError):
+    """The file is for another runtime. It says nothing about whether the file is sound."""
 
 
 class Crashed(EngineError):

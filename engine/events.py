@@ -6,7 +6,10 @@ Times are milliseconds since the request, stamped where the work happens. None m
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+from tokenglass.engine.markers import PLAIN, Framing
 
 Phase = Literal["prefill", "decode", "draft"]
 FinishReason = Literal["stop", "length", "context", "loop", "cancelled"]
@@ -87,6 +90,12 @@ class Loaded:
     memory: list[Memory] = field(default_factory=list)
     special_tokens: list[str] = field(default_factory=list)  # those that the template uses or that end a turn
     load_ms: float | None = None
+    watch_ends: bool = False  # the graph is read only for the prefill and the first step after it
+    enders: list[str] = field(default_factory=list)  # the tokens that end a turn
+    advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)  # for Settings.advised
+
+
+SAVE, RESTORE = -1, -2  # as the `outputs` of a step with no tokens: a checkpoint at `start` is made, or returned to
 
 
 class Step(NamedTuple):
@@ -95,6 +104,13 @@ class Step(NamedTuple):
     start: int
     tokens: list[int]
     outputs: int  # how many of the last tokens gave logits
+
+
+def prefill_steps(ids: list[int], start: int, stops: Iterable[int], batch: int) -> list[Step]:
+    """The calls that add `ids[start:]`. None runs across one of `stops`, and only the last gives logits."""
+    spans = pairwise([start, *(at for at in stops if at > start), len(ids)])
+    cuts = [(at, min(at + batch, end)) for first, end in spans for at in range(first, end, batch)]
+    return [Step(at, ids[at:end], int(end == len(ids))) for at, end in cuts]
 
 
 @dataclass
@@ -111,6 +127,8 @@ class Prompt:
     thinking: bool = False  # the template has already opened a reasoning block
     history: list[Step] = field(default_factory=list)  # rebuilds the context's state before this request
     probabilities: str = "the model's logits, before penalties, truncation and temperature"
+    boundaries: list[int] = field(default_factory=list)  # where the prefill stopped to make a checkpoint
+    framing: Framing = PLAIN  # the markers of a reply under this template
 
 
 @dataclass
@@ -166,6 +184,7 @@ class Token:
     drafted: bool = False
     non_finite: int = 0  # logits that were NaN or +inf
     part: Literal["text", "reasoning"] | None = None  # where a server tells; `text` opens a change with its marker
+    forced: bool = False  # not drawn, but put there to close the reasoning at its budget
 
 
 @dataclass

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Notice, Prompt, Token
+from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text.parser import Part, opener, parse
 
 
@@ -26,18 +27,18 @@ class Reply:
         match event:
             case Token():
                 self.tokens.append(event)
-                self.parts = parse(event.text, self.parts, event.part)
+                self.parts = parse(event.text, self.parts, event.part, self.framing)
             case Batch():
                 self.batches.append(event)
             case Loaded():
                 self.loaded = event
             case Prompt():
                 self.prompt = event
-                self.parts = parse(self.opener + event.prefix)
+                self.parts = parse(self.opener + event.prefix, framing=self.framing)
             case Notice():
                 self.notices.append(event.text)
             case Done():
-                self.done, self.parts = event, parse(event.text, self.parts)
+                self.done, self.parts = event, parse(event.text, self.parts, framing=self.framing)
             case Failed():
                 self.error = event.message
 
@@ -47,9 +48,13 @@ class Reply:
         return start + "".join([token.text for token in self.tokens]) + end
 
     @property
+    def framing(self) -> Framing:
+        return self.prompt.framing if self.prompt else PLAIN
+
+    @property
     def opener(self) -> str:
         """The reasoning marker that the template wrote."""
-        return opener(self.prompt.text or "") if self.prompt and self.prompt.thinking else ""
+        return opener(self.prompt.text or "", self.framing) if self.prompt and self.prompt.thinking else ""
 
     def token_at(self, character: int) -> int:
         """The index of the token that emitted this character of `text`."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenglass.configs import Settings
+from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Step
 from tokenglass.engine.text.codec import read_messages
@@ -56,6 +57,13 @@ class Request:
     scored: bool = True  # endpoint: ask for logprobs, which cost the server time
     extra: dict[str, Any] | None = None  # endpoint: fields for the body, as they are
     cancellation: Cancellation = field(default_factory=Cancellation, compare=False, repr=False)
+    boundaries: list[int] | None = None  # local: where to make checkpoints, as a trace has them
+
+    def advised(self, advice: Advice) -> "Request":
+        """With the model's own defaults. Its system prompt is for a chat that brings none."""
+        own = self.settings.raw or any(message.role == "system" for message in self.messages[:1])
+        taken = {name: each for name, each in advice.items() if not (own and name == "system")}
+        return replace(self, settings=self.settings.advised(taken)) if taken else self
 
     def with_system(self) -> list[Message]:
         """The messages, led by the system setting if there is one."""

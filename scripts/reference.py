@@ -18,9 +18,9 @@ stderr.
 
 ## Settings
 
-Later sources win: defaults, your `settings.toml`, `--preset`, `--config`, flags. In a file or `/set`, a key is the
-setting's name or any of its flags. [Files](formats.md) says where `settings.toml` is. A note names each setting from
-the last three sources that the command has no use for."""
+Later sources win: defaults, [the model's advice](models.md#the-models-advice), your `settings.toml`, `--preset`,
+`--config`, flags. In a file or `/set`, a key is the setting's name or any of its flags. [Files](formats.md) says where
+`settings.toml` is. A note names each setting from the last three sources that the command has no use for."""
 
 
 def settings():
@@ -28,7 +28,7 @@ def settings():
         rows = [
             (
                 spec.name,
-                " ".join(spec.flags) + (f" --no-{spec.flags[0][2:]}" if spec.type is bool else ""),
+                " ".join(spec.switches or spec.flags),
                 "" if spec.default in (None, ()) else spec.default,
                 spec.accepts,
                 spec.help,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenglass.configs.schema import named
+from tokenglass.configs.schema import DEFAULT, named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
@@ -45,6 +45,11 @@ class Session:
     def live(self) -> Entry | None:
         """The reply being written."""
         return self._turn.entry if self._turn else None
+
+    def advised(self, settings: Settings | None = None) -> Settings:
+        """The settings as the next reply will have them, with the loaded model's own defaults."""
+        loaded = self.runner.loaded
+        return (settings or self.settings).advised(loaded.advice if loaded else {})
 
     @property
     def cache_use(self) -> tuple[int | None, int | None]:
@@ -87,7 +92,9 @@ class Session:
     async def configure(self, settings: Settings) -> bool:
         """Use other settings from the next reply on. If they need a load and it fails, the old ones come back."""
         before, worked = self.settings, self.runner.loaded is not None
-        reload = _loading(before) != _loading(settings) and bool(settings.model or settings.url)
+        reload = _loading(self.advised(before)) != _loading(self.advised(settings)) and bool(
+            settings.model or settings.url
+        )
         if reload:
             self.require_idle()
         self.settings = settings
@@ -107,7 +114,7 @@ class Session:
         self.require_idle()
         self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
         if conversation.entries:
-            self.settings = self.settings.changed(system=conversation.system)
+            self.settings = self.settings.changed(system=conversation.system or DEFAULT)
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
 

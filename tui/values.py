@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from tokenglass.configs.schema import Spec
+from tokenglass.configs import Settings
+from tokenglass.configs.schema import DEFAULT, Spec
 
 
 def spelt(value: Any) -> str:
@@ -13,8 +14,16 @@ def spelt(value: Any) -> str:
     return "unset" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def sourced(settings: Settings, name: str, most: int | None = None) -> str:
+    """A value, and where it comes from unless it is the built-in default."""
+    origin = settings.origin(name)
+    return spelt(getattr(settings, name))[:most] + f" ({origin})" * (origin not in ("default", "given"))
+
+
 def parsed(spec: Spec, text: str) -> Any:
     if text in ("", "default", "unset"):
+        return DEFAULT
+    if text == "off" and spec.form:
         return spec.default
     if not spec.bounds and text[0] in '["':  # JSON gives several stop strings, or one with a newline
         try:

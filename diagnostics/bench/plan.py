@@ -10,7 +10,7 @@ from tokenglass.configs.schema import MOST
 from tokenglass.diagnostics.bench.scenario import Scenario
 
 MOST_CONFIGURATIONS = 1000
-_NEVER_SPLIT = ("system", "template", "url", "rpc", "api_key_env")
+_NEVER_SPLIT = ("system", "template", "url", "rpc", "api_key_env", "chat_template_kwargs")
 _SLASHED = ("device", "tensor_split")  # as in llama-bench, a slash joins within one value
 
 

@@ -9,7 +9,9 @@ from tokenglass.engine.events import Step
 
 # All work on the CPU, by the plainest path that llama.cpp has.
 CPU_ONLY: dict[str, Any] = {"gpu_layers": 0, "device": "none", "rpc": None, "tensor_split": None}
+CPU_ONLY |= {"cpu_moe": False, "n_cpu_moe": 0, "override_tensor": (), "kv_offload": True}
 REFERENCE = CPU_ONLY | {"flash_attn": "off", "cache_type_k": "f16", "cache_type_v": "f16", "draft": "off"}
+REFERENCE |= {"swa_full": False, "mmap": True, "mlock": False}
 PLAIN_CPU = "the CPU reference"
 # The mean KL beyond which a smaller cache is no longer a trade but a fault: about ten times what the starter loses.
 _EXPECTED_LOSS = {"f32": 0, "f16": 0, "bf16": 0.05, "q8_0": 0.05, "q5_0": 0.2, "q5_1": 0.2}
@@ -78,15 +80,21 @@ class Limits:
     token: float
     noise: float  # the mean KL that was measured between two healthy runs
 
+    @staticmethod
+    def cap(loose: bool) -> float:
+        return 0.05 if loose else 0.01
+
     @classmethod
-    def above(cls, noise: Divergence, *, loose: bool = False) -> "Limits":
+    def above(cls, noise: Divergence, *, loose: bool = False, touchy: "Divergence | None" = None) -> "Limits":
         """Well above the measured floor, which is capped so that a fault cannot pass itself off as noise.
 
         `loose` is for a quantised cache or a mixture of experts, where rounding flips whole decisions.
+        `touchy` is what mere rounding does to this model on one and the same path. It lifts the cap.
         """
-        scale = 5 if loose else 1
-        mean, worst = min(noise.mean, 0.01 * scale), min(noise.worst, 0.05 * scale)
-        return cls(max(0.01 * scale, 8 * mean), max(0.1 * scale, 10 * worst), noise.mean)
+        cap = cls.cap(loose)
+        lift = (3 * touchy.mean, 3 * touchy.worst) if touchy and math.isfinite(touchy.worst) else (0, 0)
+        mean, worst = min(noise.mean, max(cap, lift[0])), min(noise.worst, max(5 * cap, lift[1]))
+        return cls(max(cap, 8 * mean), max(10 * cap, 10 * worst), noise.mean)
 
     def exceeded(self, divergence: Divergence) -> bool:
         """One moderate outlier is allowed: near-ties inside a healthy model cause those."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenglass.configs import Settings
-from tokenglass.diagnostics.compare.divergence import CPU_ONLY, Divergence, Limits, expected_loss
+from tokenglass.diagnostics.compare.divergence import CPU_ONLY, REFERENCE, Divergence, Limits, expected_loss
 from tokenglass.diagnostics.compare.layers import Layers
 from tokenglass.diagnostics.compare.reference import Reference, Rows, Scores, Top
 from tokenglass.diagnostics.tokens.texts import prose_tokens
@@ -36,8 +36,9 @@ def log_softmax(logits: Floats) -> Floats:
 
 def run(sequence: Sequence, plan: Iterable[Step], layers: Layers | None = None) -> Iterator[tuple[int, Floats]]:
     """The position and log-probabilities of each output. A step longer than the batch is split as a prefill is."""
-    for start, tokens, outputs in plan:
-        sequence.seek(start)
+    for step in plan:
+        sequence.begin(step)
+        start, tokens, outputs = step
         for at in range(0, len(tokens), sequence.batch):
             part = tokens[at : at + sequence.batch]
             wanted = max(0, min(outputs - (len(tokens) - at - len(part)), len(part), sequence.most_outputs))
@@ -99,20 +100,29 @@ def compare(scores: Scores, rows: Rows) -> Divergence:
     return Divergence(scores.name, kl, same_top)
 
 
+def _touchiness(lab: Lab, settings: Settings, tokens: list[int]) -> Divergence:
+    """The same calls on the plainest path, with the cache in 16 bits and in 32. A fault of that path is in both."""
+    plan, plain = steps(tokens, 8), settings.changed(REFERENCE)
+    exact = keep("a 32-bit cache", fresh(lab, plain.changed(cache_type_k="f32", cache_type_v="f32"), plan))
+    return compare(exact, fresh(lab, plain, plan))
+
+
 def limits(lab: Lab, settings: Settings) -> Limits:
     """Limits from this model's noise floor: the same tokens in one batch, and half of them one at a time."""
     key = ("limits", lab.identity(settings), settings.flash_attn, settings.cache_type_k, settings.cache_type_v)
     if key not in lab.memo:
         loose = bool(expected_loss(settings) or lab.header(settings).get("expert_count"))
-        with lab.sequence(settings.changed(CPU_ONLY, context=256, batch=None, ubatch=None)) as sequence:
-            for size in _NOISE_BATCHES:
-                lab.progress("Measuring the noise floor")
+        small = settings.changed(CPU_ONLY, context=256, batch=None, ubatch=None)
+        for size in _NOISE_BATCHES:
+            lab.progress("Measuring the noise floor")
+            with lab.sequence(small) as sequence:
                 tokens = prose_tokens(sequence.vocab, size)
                 batched = keep("one batch", run(sequence, steps(tokens, size)))
-                singly = [Step(0, tokens[: size // 2], 0), *steps(tokens, 1, size // 2)]
-                noise = compare(batched, run(sequence, singly))
-                lab.memo[key] = Limits.above(noise, loose=loose)
-                if noise.mean < lab.memo[key].mean:  # otherwise that batch met a fault, not noise
-                    break
+                noise = compare(batched, run(sequence, [Step(0, tokens[: size // 2], 0), *steps(tokens, 1, size // 2)]))
+            capped = noise.mean > Limits.cap(loose) or noise.worst > 5 * Limits.cap(loose)
+            touchy = _touchiness(lab, small, tokens) if capped else None
+            lab.memo[key] = Limits.above(noise, loose=loose, touchy=touchy)
+            if noise.mean < lab.memo[key].mean:  # otherwise that batch met a fault, not noise
+                break
     found: Limits = lab.memo[key]
     return found

@@ -4,7 +4,6 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tokenglass.configs import MIB, InputError, read_text
 
@@ -12,12 +11,13 @@ from tokenglass.configs import MIB, InputError, read_text
 class JsonVocab:
     def __init__(self, path: Path) -> None:
         from gguf.vocab import bytes_to_unicode
-        from tokenizers import Tokenizer
+
+        from tokenglass.engine.models.tokenizer_file import TokenizerFile
 
         source = read_text(path / "tokenizer.json" if path.is_dir() else path, 128 * MIB)
         try:
             table = json.loads(source)
-            self._tokenizer: Any = Tokenizer.from_str(source).compile()
+            self._tokenizer = TokenizerFile(source)
         except Exception as error:  # tokenizers raises bare exceptions
             raise InputError(f"{path} is not a tokenizer.json: {error}") from None
         self._added = {entry["id"] for entry in table.get("added_tokens", ())}
@@ -25,8 +25,7 @@ class JsonVocab:
         self._bytes = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
 
     def encode(self, text: str, *, parse_special: bool = False, add_special: bool = False) -> list[int]:
-        options = {"add_special_tokens": add_special, "encode_special_tokens": not parse_special}
-        return list(self._tokenizer.encode(text, padding=None, truncation=None, **options).ids)
+        return self._tokenizer.encode(text, parse_special=parse_special, add_special=add_special)
 
     def piece(self, token: int) -> str:
         piece = self._tokenizer.id_to_token(token) if 0 <= token < 2**31 else None

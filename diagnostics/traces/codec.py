@@ -10,13 +10,15 @@ from tokenglass.engine.text.codec import restored_parts, stored_parts
 
 _KEYS = {
     "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
-        flash_attn watch kv_bytes offload memory special_tokens load_ms""",
+        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders""",
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
-    "Prompt": "request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities",
+    "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
+        framing""",
+    "Framing": "pairs leads tail",
     "Batch": "request phase start tokens time kv_used readings layer_norms",
     "Reading": "name source shape norm fingerprint matches fault",
-    "Token": "id piece raw text time pending held invalid logprob entropy top drafted non_finite part",
+    "Token": "id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
         cached_tokens completion_tokens tokens_per_second""",
     "Failed": "message kind",
@@ -61,10 +63,13 @@ def header(request: Request) -> dict[str, Any]:
         {"role": m.role, "content": m.content, **stored_parts(m.role, m.content, m.parts)} for m in request.messages
     ]
     start = {"prefix": request.prefix, "prefix_ids": request.prefix_ids, "prompt_ids": request.prompt_ids}
-    return {"messages": messages, "settings": request.settings.values(), **start}
+    return {"messages": messages, "settings": request.settings.values(), "origins": request.settings.origins, **start}
 
 
 def request(record: dict[str, Any]) -> Request:
-    settings = Settings(**{name: value for name, value in record["settings"].items() if name in SPECS})
+    given = {name: value for name, value in record["settings"].items() if name in SPECS}
+    settings = Settings(**{name: spec.default for name, spec in SPECS.items()} | given)  # so no new advice applies
+    if "origins" in record:
+        settings.origins.update({name: str(record["origins"].get(name, "default")) for name in SPECS})
     messages = [Message(m["role"], restored_parts(m.get("parts", [])) or "" + m["content"]) for m in record["messages"]]
     return Request(messages, settings, record["prefix"], record["prefix_ids"])

@@ -43,6 +43,7 @@ def replay(
     prompt, before, reply = recording.prompt, recording.ids or [], Reply()
     assert prompt and recording.loaded
     request = Request([], settings.changed(max_tokens=len(before)), prefix_ids=prompt.prefix_ids, prompt_ids=prompt.ids)
+    request.boundaries = prompt.boundaries
     state = (prompt.history, prompt.cached) if settings.reuse_context else ([], 0)
     for event in engine.generate(request, *state):
         reply.add(event)

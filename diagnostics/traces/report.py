@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from rich.table import Table
 
-from tokenglass.configs import one_line
+from tokenglass.configs import SPECS, one_line
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render import markdown as md
 from tokenglass.diagnostics.render.charts import grid
@@ -17,7 +17,8 @@ from tokenglass.engine.events import Batch, Token
 TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "ms", "logprob", "entropy")
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
 _REPORT_ROWS = 60
-_PRIVATE = ("system", "stop", "model", "template", "url", "rpc")  # settings that hold the user's text, paths or hosts
+# The settings that hold the user's text, paths or hosts.
+_PRIVATE = ("system", "stop", "model", "template", "url", "rpc", "lora", "override_kv", "chat_template_kwargs")
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -74,6 +75,11 @@ def facts(recording: Recording) -> dict[str, str]:
             f"seed {_shown(prompt.seed, 'd')}, first token {_shown(recording.ttft_ms, '.0f')} ms, "
             f"{_shown(recording.tokens_per_second, '.1f')} tokens/s"
         )
+        settings, by_origin = recording.request.settings, dict[str, list[str]]()
+        for name, value in settings.values("Sampling").items():
+            if value != SPECS[name].default and name not in _PRIVATE:
+                by_origin.setdefault(settings.origin(name), []).append(f"{name} {value}")
+        found["sampling"] = "; ".join(f"{', '.join(v)} ({origin})" for origin, v in by_origin.items()) or "the defaults"
         found["probabilities"] = prompt.probabilities
     return found | ({"error": recording.error} if recording.error else {})
 
@@ -111,5 +117,6 @@ def markdown(recording: Recording, *, with_text: bool = True) -> str:
         keep = [at for at, head in enumerate(BATCH_HEADS) if with_text or head not in ("norm", "fingerprint")]
         lines = ([row[at] for at in keep] for batch in batches for row in batch_rows(batch))
         parts += ["## Embedding path", md.table([BATCH_HEADS[at] for at in keep], lines)]
-    parts += ["## Settings", md.table(["Setting", "Value"], settings.items())]
+    sourced = [(name, value, recording.request.settings.origin(name)) for name, value in settings.items()]
+    parts += ["## Settings", md.table(["Setting", "Value", "From"], sourced)]
     return "\n\n".join(parts) + "\n"

@@ -4,6 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from tokenglass.configs import SPECS
+from tokenglass.configs.schema import ADAPTING, adapted
 from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.doctor.runner import examine
@@ -14,7 +15,8 @@ from tokenglass.engine import EngineError, Request
 
 _FILE_CHECKS = ("file.metadata", "weights", "tokenizer.round_trip", "detokenizer", "template", "quality")
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier")
-_KNOBS = ("temperature", "ignore_eos", *_PENALTIES, "top_k", "top_p", "min_p")
+_CUTS = ("top_k", "top_p", "min_p", "typical", "top_n_sigma", "xtc_probability")
+_KNOBS = ("temperature", "ignore_eos", "logit_bias", *_PENALTIES, *_CUTS, "reasoning_budget")
 _SURPRISE = 2.0  # nats per token by which the draws may be less likely than the model's own would be
 _LEAD, _LONGEST_TRIAL = 100, 500  # tokens that are sampled again before the fault, and in all
 
@@ -23,11 +25,22 @@ def symptom(recording: Recording) -> str | None:
     """What is wrong with a reply, in a few words."""
     if kinds := dict.fromkeys(finding.kind.replace("_", " ") for finding in recording.faults):
         return " and ".join(kinds)
-    excess = [-t.logprob - t.entropy for t in recording.tokens if t.logprob is not None and t.entropy is not None]
+    drawn = (token for token in recording.tokens if not token.forced)
+    excess = [-t.logprob - t.entropy for t in drawn if t.logprob is not None and t.entropy is not None]
     # Fair draws have an excess of 0 and a spread of about 2 nats each, so a short reply needs a larger mean.
     if excess and sum(excess) / len(excess) > max(_SURPRISE, 9 / len(excess) ** 0.5):
         return "tokens that the model found very unlikely"
     return None
+
+
+def _adaptation(case: Case, name: str, seen: str) -> bool:
+    """An adapter is a file of the model's. An override is how the runtime was told to run it."""
+    found, flag = case.explanation, SPECS[name].flags[0]
+    found.flag = _flag(name, SPECS[name].default)
+    if name == "lora":
+        advice = f"Leave out {flag}, lower its scale, or check that it was trained on this model."
+        return found.conclude("model_file", f"The adapter harms the model. {seen}", advice, name)
+    return found.conclude("runtime", f"The setting {name} does not suit this model. {seen}", f"Leave out {flag}.", name)
 
 
 def model_file(case: Case) -> bool:
@@ -42,6 +55,8 @@ def model_file(case: Case) -> bool:
         elif result.status == "fail":
             case.note(f"{result.id}: {result.summary}")
             found.evidence[result.id] = result.evidence
+            if setting := result.evidence.get("setting"):
+                return _adaptation(case, setting, result.summary)
             if result.id.startswith("template") and case.settings.template:
                 summary = f"The template file does not suit this model. {result.summary}"
                 return found.conclude("prompt", summary, result.advice, "template")
@@ -75,7 +90,8 @@ def prompt(case: Case) -> bool:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
     header = case.engine.call("tokenglass.engine.worker.jobs:header", settings)
-    if len(case.tokens) > header.get("context_length", len(case.tokens)):
+    stretched = settings.rope_scale or settings.rope_freq_scale
+    if len(case.tokens) > header.get("context_length", len(case.tokens)) and not stretched:
         summary = f"The conversation runs past the {header.get('context_length')} tokens that the model was trained on."
         return found.conclude("prompt", summary, "Lower -c, so that old turns leave the context.", "context")
     if (settings.raw or settings.template) and "tokenizer.chat_template" in header.metadata:
@@ -91,18 +107,22 @@ def sampling(case: Case) -> bool:
     found, settings, seen = case.explanation, case.settings, symptom(case.recording)
     seeds = [((case.prompt.seed or 0) + step) % 2**31 for step in (1, 2)]
 
+    def again(label: str, values: dict[str, Any]) -> bool:
+        return _again(case, label, values, rebuild="override_kv" in values)  # which can change the tokenizer
+
     def clean(label: str, values: dict[str, Any]) -> int:
         if settings.changed(values).temperature == 0:  # the seed makes no difference
-            return len(seeds) * _again(case, label, values) if values else 0
-        return sum(_again(case, f"{label}, seed {seed}", {**values, "seed": seed}) for seed in seeds)
+            return len(seeds) * again(label, values) if values else 0
+        return sum(again(f"{label}, seed {seed}", {**values, "seed": seed}) for seed in seeds)
 
     if (control := clean("the same settings", {})) == len(seeds):
         summary = f"An unlucky draw gave the {seen}: other seeds are clean."
         return found.conclude("sampling", summary, "Regenerate.", "seed")
     unusual = {name: SPECS[name].default for name in _KNOBS if getattr(settings, name) != SPECS[name].default}
-    trials = [(name, _flag(name, value), {name: value}) for name, value in unusual.items()]
-    if len(unusual) > 1:
-        trials.append((next(iter(unusual)), " ".join(flag for _, flag, _ in trials), unusual))
+    trials = []
+    for group in ({name: SPECS[name].default for name in adapted(settings)}, unusual):
+        single = [(name, _flag(name, value), {name: value}) for name, value in group.items()]
+        trials += single + ([(single[0][0], " ".join(flag for _, flag, _ in single), group)] if single[1:] else [])
     if expected_loss(settings):
         trials.append(("cache", "-ctk f16 -ctv f16", {"cache_type_k": "f16", "cache_type_v": "f16"}))
     best, most = None, control
@@ -116,10 +136,11 @@ def sampling(case: Case) -> bool:
         summary = f"The quantised cache loses no more than expected, but with an f16 one the {seen} does not come."
         culprit = "cache_type_v" if settings.cache_type_k == "f16" else "cache_type_k"
         return found.conclude("runtime", summary, f"Use {found.flag}.", culprit)
+    if name in ADAPTING:
+        return _adaptation(case, name, f"Without {' and '.join(values)}, the {seen} does not come.")
     listed = ", ".join(f"{each} is {getattr(settings, each)}" for each in values)
     return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", f"Use {found.flag}.", name)
 
 
 def _flag(name: str, value: object) -> str:
-    flag = SPECS[name].flags[0]
-    return f"--no-{flag[2:]}" if value is False else f"{flag} {value}"
+    return f"no {SPECS[name].flags[0]}" if value in (None, ()) else SPECS[name].as_flag(value)

@@ -6,12 +6,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenglass.diagnostics.compare.divergence import CPU_ONLY, Divergence, Limits, Run, expected_loss, figure
+from tokenglass.configs import SPECS
+from tokenglass.diagnostics.compare.divergence import (
+    CPU_ONLY,
+    REFERENCE,
+    Divergence,
+    Limits,
+    Run,
+    expected_loss,
+    figure,
+)
 from tokenglass.diagnostics.compare.reference import Scores
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.engine import Crashed
+from tokenglass.engine.events import SAVE
 from tokenglass.engine.system.machine import usable_cores
 
+_PLACING = ("override_tensor", "cpu_moe", "n_cpu_moe", "kv_offload")
 _AFTER = 12  # tokens past the first divergence that each trial replays
 
 
@@ -105,8 +116,15 @@ class Runtime:
             yield _Change("cache_type_k", "-ctk f16", {"cache_type_k": "f16"})
         if settings.cache_type_v != "f16":
             yield _Change("cache_type_v", "-ctv f16", {"cache_type_v": "f16"})
-        if len(loaded.memory) > 1:
+        offloaded = len(loaded.memory) > 1
+        for name in ("mmap", "mlock", "swa_full", *_PLACING * offloaded):
+            if getattr(settings, name) != (usual := REFERENCE[name]):
+                flag = SPECS[name].as_flag(usual) or f"no {SPECS[name].flags[0]}"
+                yield _Change(name, flag, {name: usual})
+        if offloaded:
             yield _Change("gpu_layers", "--device none", CPU_ONLY)
+        if any(step.outputs == SAVE for step in case.prompt.history):
+            yield _Change("checkpoints", "--ctx-checkpoints 0", {"checkpoints": 0})
         if loaded.flash_attn:
             also = "" if settings.cache_type_v == "f16" else " -ctv f16"
             yield _Change("flash_attn", f"-fa off{also}", {"flash_attn": "off", "cache_type_v": "f16"})

@@ -35,7 +35,8 @@ class Turn:
         return due
 
     def sync(self, reply: Reply, findings: Iterable[object], trace: Path | None, ended: bool = False) -> None:
-        self.entry.take(reply, self.request.settings, findings, trace)
+        request = self.request.advised(reply.loaded.advice) if reply.loaded else self.request
+        self.entry.take(reply, request.settings, findings, trace)
         if ended:
             self.entry.details["finish_reason"] = reply.finish_reason or "cancelled"
             self.entry.tokens = self._start.inherited(reply) + reply.tokens

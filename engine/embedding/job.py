@@ -26,6 +26,7 @@ class _Embedding(EmbeddingContext):
 
 def open_context(lab: Lab, settings: Settings, pooling: Pooling | None = None) -> _Embedding:
     """The context for these settings. It is kept until another job replaces it."""
+    settings = lab.advised(settings)
     return lab.kept((settings, pooling), settings, lambda model: _Embedding(lab, model, settings, pooling))
 
 

@@ -9,6 +9,8 @@ from tokenglass.configs import MIB, InputError, read_text
 
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+PICKLED = "pytorch_model.bin"
+PICKLED_INDEX = "pytorch_model.bin.index.json"
 POOLING = "1_Pooling/config.json"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _SENTENCE = ("modules.json", "sentence_bert_config.json", POOLING)
@@ -47,13 +49,20 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
+def is_pickled(folder: Path) -> bool:
+    """Whether the weights come only in torch's older format."""
+    found = {name for name in (WEIGHTS, SHARD_INDEX, PICKLED, PICKLED_INDEX) if (folder / name).is_file()}
+    return bool(found) and found <= {PICKLED, PICKLED_INDEX}
+
+
 def weight_names(folder: Path) -> list[str]:
-    if (folder / WEIGHTS).is_file() or not (folder / SHARD_INDEX).is_file():
-        return [WEIGHTS]
-    shards = read_json(folder / SHARD_INDEX).get("weight_map")
+    whole, index = (PICKLED, PICKLED_INDEX) if is_pickled(folder) else (WEIGHTS, SHARD_INDEX)
+    if (folder / whole).is_file() or not (folder / index).is_file():
+        return [whole]
+    shards = read_json(folder / index).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
     if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
-        raise InputError(f"{folder / SHARD_INDEX} does not list shards in its own folder")
+        raise InputError(f"{folder / index} does not list shards in its own folder")
     return sorted(set(names))
 
 

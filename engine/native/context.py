@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tokenglass.configs import Settings
+from tokenglass.configs import SPECS, InputError, Settings
 from tokenglass.engine.errors import Crashed, InternalError, OutOfMemory
 from tokenglass.engine.events import Memory
 from tokenglass.engine.native.graph import Floats, Reader, Tap, floats_at
@@ -16,6 +16,10 @@ from tokenglass.engine.system.machine import usable_cores
 MOST_OUTPUTS = 32  # rows of logits per call, so that memory never grows with context x vocabulary
 DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512
 _FLASH = {"auto": -1, "off": 0, "on": 1}
+_ROPE = {"auto": -1, "none": 0, "linear": 1, "yarn": 2}
+_ROPE_FIELDS = [name for name in SPECS if name.startswith(("rope_freq_", "yarn_"))]  # named as llama.cpp names them
+_UNREWINDABLE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_SCHEDULER = "_ZNK13llama_context9get_schedEv"  # llama_context::get_sched, which the C API does not offer
 _FAILURES = {-1: (InternalError, "invalid batch"), -2: (OutOfMemory, "out of memory"), 1: (Crashed, "cache full")}
 _logits_address = ggml("llama_get_logits_ith", POINTER, POINTER, INT)
 
@@ -30,8 +34,15 @@ def parameters(model: Weights, settings: Settings) -> Any:
     params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
     params.flash_attn_type = _FLASH[settings.flash_attn]
     params.type_k, params.type_v = type_id(settings.cache_type_k), type_id(settings.cache_type_v)
-    params.op_offload = params.offload_kqv = bool(model.devices)
-    params.swa_full = False
+    params.op_offload, params.offload_kqv = bool(model.devices), bool(model.devices) and settings.kv_offload
+    params.swa_full = settings.swa_full
+    params.rope_scaling_type = _ROPE[settings.rope_scaling]
+    for name in _ROPE_FIELDS:
+        if (value := getattr(settings, name)) is not None:
+            setattr(params, name, value)
+    if settings.rope_scale and settings.rope_freq_scale:
+        raise InputError("--rope-scale is the inverse of --rope-freq-scale: give only one of them")
+    params.rope_freq_scale = 1 / settings.rope_scale if settings.rope_scale else params.rope_freq_scale
     params.no_perf = True
     return params
 
@@ -44,7 +55,7 @@ class Context:
         if self.tap:
             params.cb_eval = self.tap.callback
         with captured(quiet=model.simulated) as self.log:
-            self.pointer = llama.llama_init_from_model(model.pointer, params)
+            self.pointer = model.create(params)
         if not self.pointer:
             raise failure("create a context with these settings", self.log)
 
@@ -80,6 +91,27 @@ class Context:
     def clear(self) -> None:
         llama.llama_memory_clear(self._cache, True)
 
+    def state(self) -> bytearray:
+        """A copy of what cannot be rewound: the recurrent state, or the sliding window."""
+        data = bytearray(llama.llama_state_seq_get_size_ext(self.pointer, 0, _UNREWINDABLE))
+        buffer = (ctypes.c_uint8 * len(data)).from_buffer(data)
+        written = llama.llama_state_seq_get_data_ext(self.pointer, buffer, len(data), 0, _UNREWINDABLE)
+        return data if written else bytearray()
+
+    def restore(self, state: bytearray, length: int) -> bool:
+        """Go back to the `length` tokens that the cache held at `state`."""
+        buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
+        read = llama.llama_state_seq_set_data_ext(self.pointer, buffer, len(state), 0, _UNREWINDABLE)
+        return bool(read) and self.remove_from(length) and self.used() == length
+
+    def pause_tap(self, paused: bool) -> None:
+        """Paused, the graph never calls Python. Each new graph gets the tap anew, so call this each time."""
+        assert self.tap
+        self.tap.paused, switch = paused, paused or self.tap.paused
+        if switch and hasattr(llama._lib, _SCHEDULER):  # otherwise the tap is called, and wants nothing
+            attach = ggml("ggml_backend_sched_set_eval_callback", None, POINTER, POINTER, POINTER)
+            attach(ggml(_SCHEDULER, POINTER, POINTER)(self.pointer), None if paused else self.tap.callback, None)
+
     def subscribe(self, nodes: Iterable[str], read: Reader) -> None:
         """From now on, `read` gets the name and rows of each of these graph nodes."""
         assert self.tap
@@ -89,7 +121,7 @@ class Context:
         """What llama.cpp allocated on each device."""
         found = {name: Memory(name) for name in ("CPU", *(device.name for device in self.model.devices))}
         for device, kind, count in self.model.buffers + buffers(self.log, self.model.devices):
-            part = {"model": "weights", "KV": "cache", "RS": "cache"}.get(kind, "compute")
+            part = {"model": "weights", "LoRA": "weights", "KV": "cache", "RS": "cache"}.get(kind, "compute")
             setattr(found[device], part, getattr(found[device], part) + count)
         return list(found.values())
 

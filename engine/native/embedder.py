@@ -34,7 +34,7 @@ class EmbeddingContext:
         # With any pooling but none, llama.cpp neither computes nor allocates logits.
         params.pooling_type = getattr(llama, f"LLAMA_POOLING_TYPE_{pooling.upper()}")
         with captured() as log:
-            self.pointer = llama.llama_init_from_model(model.pointer, params)
+            self.pointer = model.create(params)
         if not self.pointer:
             raise failure("create an embedding context with these settings", log)
 

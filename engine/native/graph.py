@@ -47,12 +47,13 @@ class Tap:
 
     def __init__(self) -> None:
         self.readers: dict[bytes, list[Reader]] = {}
+        self.paused = False
         self.error: Exception | None = None  # a reader's: ctypes would only print it
         name_of = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", llama._lib))  # keeps the GIL: runs for every node
 
         def on_node(node: int, asking: bool, _: Any) -> bool:
             if asking:
-                return name_of(node) in self.readers
+                return not self.paused and name_of(node) in self.readers
             try:
                 if (values := _values(node)) is not None:
                     for read in self.readers.get(name := name_of(node), ()):

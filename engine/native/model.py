@@ -6,17 +6,20 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from tokenglass.configs import Settings
 from tokenglass.engine.errors import InputError, OutOfMemory
 from tokenglass.engine.events import Log
 from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import overrides
 from tokenglass.engine.native.devices import Device
 from tokenglass.engine.native.lib import POINTER, captured, llama, reason
 from tokenglass.engine.native.vocab import Vocab
 
 Going = Callable[[float], bool]  # hears the share that is loaded, and says whether to go on
 _PLACED = re.compile(r"layer +(\d+) assigned to device ([^,]+),")
-_BUFFER = re.compile(r": +(\S+) +(model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 _ALLOCATION = re.compile(r"alloc|out of memory", re.IGNORECASE)
 
 
@@ -54,12 +57,21 @@ class Weights:
     """Without `progress`, llama.cpp plans every buffer and allocates none."""
 
     def __init__(
-        self, path: Path, devices: list[Device], layers: int, split: str | None, progress: Going | None
+        self,
+        path: Path,
+        devices: list[Device],
+        layers: int,
+        split: str | None,
+        progress: Going | None,
+        settings: Settings,
     ) -> None:
         simulate = progress is None
         params = llama.llama_model_default_params()
         self._arrays = hardware.pointers(devices), _shares(split, devices) if split else None  # llama.cpp keeps both
         params.devices, params.tensor_split = ctypes.cast(self._arrays[0], POINTER), self._arrays[1]
+        self._overrides = overrides.metadata(settings), overrides.placements(settings, devices)
+        params.kv_overrides, params.tensor_buft_overrides = self._overrides[0], ctypes.cast(self._overrides[1], POINTER)
+        params.load_mode = overrides.load_mode(settings)
         params.n_gpu_layers = layers if devices else 0
         params.progress_callback = llama.llama_progress_callback(lambda done, _: not progress or progress(done))
         if simulate:
@@ -68,8 +80,15 @@ class Weights:
             self.pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise failure(f"load {path}", log)
+        try:
+            self.unused_overrides = overrides.unused_metadata(settings, log)
+        except InputError:
+            llama.llama_model_free(self.pointer)
+            raise
 
         self.devices, self.simulated = devices, simulate
+        self.unlocked = any("failed to mlock" in line.text for line in log)
+        self._adapters: list[tuple[Any, float]] = []
         self.vocab = Vocab(self.pointer)
         self.layers: int = llama.llama_model_n_layer(self.pointer)
         self.width: int = llama.llama_model_n_embd(self.pointer)
@@ -77,10 +96,29 @@ class Weights:
         self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
         self.attends: bool = not llama.llama_model_is_recurrent(self.pointer)  # a hybrid attends, and is recurrent too
         self.recurrent: bool = not self.attends or llama.llama_model_is_hybrid(self.pointer)
+        self.roped: bool = llama.llama_model_rope_type(self.pointer) != llama.LLAMA_ROPE_TYPE_NONE
         self.decodes = not (llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer))
         placed = {int(match[1]): match[2] for line in log if (match := _PLACED.search(line.text))}
         self.placement = [placed[layer] for layer in sorted(placed)]
         self.buffers = buffers(log, devices)
+
+    def adapt(self, path: Path, scale: float) -> None:
+        """Load a LoRA for every later context. It is freed with the model."""
+        with captured() as log:
+            adapter = llama.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not adapter:
+            raise failure(f"apply the adapter {path} to this model", log)
+        self._adapters.append((adapter, scale))
+        self.buffers += buffers(log, self.devices)
+
+    def create(self, params: Any) -> Any:
+        """A llama_context with the adapters applied, or None."""
+        context = llama.llama_init_from_model(self.pointer, params)
+        if context and (count := len(self._adapters)):
+            adapters, scales = zip(*self._adapters, strict=True)
+            pointers = (llama.llama_adapter_lora_p_ctypes * count)(*adapters)
+            llama.llama_set_adapters_lora(context, pointers, count, (ctypes.c_float * count)(*scales))
+        return context
 
     def close(self) -> None:
         llama.llama_model_free(self.pointer)

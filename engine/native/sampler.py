@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.configs import Settings
+from tokenglass.configs import InputError, Settings, forms
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.lib import TEXT, llama
 from tokenglass.engine.native.vocab import Vocab
@@ -61,6 +61,12 @@ class Sampler:
         s = settings
         window, dry_window = (context if n < 0 else min(n, context) for n in (s.repeat_last_n, s.dry_penalty_last_n))
         self._penalties: list[tuple[str, Any]] = []
+        biases = forms.biases(*s.logit_bias)
+        if outside := [token for token in biases if token >= vocab.size]:
+            raise InputError(f"--logit-bias names token {outside[0]}, but the ids end at {vocab.size - 1}")
+        if finite := [llama.llama_logit_bias(token, bias) for token, bias in biases.items() if bias > -math.inf]:
+            table = (llama.llama_logit_bias * len(finite))(*finite)
+            self._penalties.append(("logit_bias", llama.llama_sampler_init_logit_bias(vocab.size, len(finite), table)))
         if window and (s.repeat_penalty != 1 or s.frequency_penalty or s.presence_penalty):
             strengths = s.repeat_penalty, s.frequency_penalty, s.presence_penalty
             self._penalties.append(("penalties", llama.llama_sampler_init_penalties(vocab.size, window, *strengths)))
@@ -69,25 +75,33 @@ class Sampler:
             breakers = (TEXT * len(_DRY_BREAKERS))(*_DRY_BREAKERS)
             dry = llama.llama_sampler_init_dry(vocab.pointer, *shape, breakers, len(breakers))
             self._penalties.append(("dry", dry))
+        if s.top_n_sigma > 0:
+            self._penalties.append(("top_n_sigma", llama.llama_sampler_init_top_n_sigma(s.top_n_sigma)))
         self._cuts: list[tuple[str, Any]] = []
         if s.top_k:
             self._cuts.append(("top_k", llama.llama_sampler_init_top_k(s.top_k)))
+        if s.typical < 1:
+            self._cuts.append(("typical", llama.llama_sampler_init_typical(s.typical, 1)))
         if s.top_p < 1:
             self._cuts.append(("top_p", llama.llama_sampler_init_top_p(s.top_p, 1)))
         if s.min_p:
             self._cuts.append(("min_p", llama.llama_sampler_init_min_p(s.min_p, 1)))
+        if s.xtc_probability:
+            self._cuts.append(("xtc", llama.llama_sampler_init_xtc(s.xtc_probability, s.xtc_threshold, 1, seed)))
         # Dividing by a tinier temperature overflows, and it would mean greedy anyway.
         self._draw = [llama.llama_sampler_init_temp(s.temperature * (s.temperature > 1e-6))]
         self._draw.append(llama.llama_sampler_init_dist(seed))
 
-        self._banned = sorted({*vocab.suppressed, *(vocab.enders if s.ignore_eos else ())})
+        never = (token for token, bias in biases.items() if bias == -math.inf)
+        self._banned = sorted({*never, *vocab.suppressed, *(vocab.enders if s.ignore_eos else ())})
         # When top-k is the first stage, the tokens beyond it cannot matter, and the chain is spared them.
         narrow = 0 < s.top_k <= _COLUMNS // 4 and not self._penalties
         self._shortlist = max(s.top_k + len(self._banned), ALTERNATIVES) if narrow else 0
         self._all = np.arange(vocab.size, dtype=np.int32)
         self._candidates = np.zeros(vocab.size, _CANDIDATE)
         self._ids, self._logits, self._chances = (self._candidates[name] for name in ("id", "logit", "p"))
-        self._array = llama.llama_token_data_array(self._candidates.ctypes.data_as(llama.llama_token_data_p))
+        self._data = self._candidates.ctypes.data_as(llama.llama_token_data_p)
+        self._array = llama.llama_token_data_array(self._data)
         self._reference = ctypes.pointer(self._array)
         self._weights = np.empty(vocab.size, np.float32)
         for token in history if self._penalties else ():
@@ -97,8 +111,11 @@ class Sampler:
         for sampler in [stage for _, stage in self._penalties + self._cuts] + self._draw:
             llama.llama_sampler_free(sampler)
 
-    def sample(self, logits: Floats) -> Choice | None:
-        """Draw a token. Logits that are NaN or +inf are left out and counted; None if no other is left."""
+    def sample(self, logits: Floats, forced: int | None = None) -> Choice | None:
+        """Draw a token, or take the `forced` one.
+
+        Logits that are NaN or +inf are left out and counted; None if no other is left.
+        """
         # This runs with the CPU's caches just emptied by the model, where every numpy call is dear.
         order, non_finite = likeliest(logits, self._shortlist or ALTERNATIVES), 0
         best = logits[order].tolist()
@@ -116,7 +133,7 @@ class Sampler:
 
         ids = order.tolist()
         fates = self._apply(logits, ids, best)
-        selected = self._candidates[self._array.selected].item()[0]
+        selected = self._candidates[self._array.selected].item()[0] if forced is None else forced
         self._accept(selected)
         left = self._candidates[: self._array.size]
         if len(left) > _COLUMNS:
@@ -158,6 +175,9 @@ class Sampler:
         for name, stage in self._cuts:
             llama.llama_sampler_apply(stage, self._reference)
             if self._array.size < size:
+                if name == "xtc":  # it removes the likeliest by moving the start of the array
+                    self._candidates[: self._array.size] = self._candidates[size - self._array.size : size]
+                    self._array.data = self._data
                 size = self._array.size
                 for token in (removed := alive.difference(self._ids[:size].tolist())):
                     fates[token] += f", {name}" if fates[token] else name

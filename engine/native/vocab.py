@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs import InputError
+from tokenglass.configs import InputError, Settings
+from tokenglass.engine.native import overrides
 from tokenglass.engine.native.lib import captured, llama, reason
 
 
@@ -23,10 +24,10 @@ class Vocab:
 
     @staticmethod
     @contextmanager
-    def open(path: Path) -> Iterator["Vocab"]:
+    def open(path: Path, settings: Settings | None = None) -> Iterator["Vocab"]:
         """Load a GGUF's vocabulary without its weights."""
         params = llama.llama_model_default_params()
-        params.vocab_only = True
+        params.vocab_only, params.kv_overrides = True, overrides.metadata(settings or Settings())
         with captured(quiet=True) as log:
             model = llama.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
@@ -45,6 +46,11 @@ class Vocab:
             ids = (llama.llama_token * -count)()
             count = llama.llama_tokenize(self.pointer, data, len(data), ids, len(ids), add_special, parse_special)
         return list(ids[:count])
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of a text in mid-reply: with its control tokens, and without the space that may open a text."""
+        before, ids = self.encode("\0"), self.encode("\0" + text, parse_special=True)
+        return ids[len(before) :] if ids[: len(before)] == before else self.encode(text, parse_special=True)
 
     def decode(self, ids: list[int]) -> str:
         """llama.cpp's own one-shot decoding, which also tidies spaces."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from tokenglass.engine.events import Alternative, Done, Token
+from tokenglass.engine.markers import THINK
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.shapes import Chunk, Scored, Timings, Usage
 from tokenglass.engine.text.decoder import StreamDecoder
-from tokenglass.engine.text.parser import THINK
 
 _SURROGATES = re.compile("([\ud800-\udfff])")
 

@@ -3,15 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.configs import SPECS, InputError, Settings, forms
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.codec import to_openai
 
 # The settings that OpenAI's API lacks, each with the value at which leaving it out changes nothing.
 _EXTENSIONS = {name: SPECS[name].default for name in SPECS if name.startswith(("repeat_", "dry_"))}
-_EXTENSIONS |= {"top_k": 0, "min_p": 0.0, "ignore_eos": False, "thinking": "auto"}
+_EXTENSIONS |= {"top_k": 0, "min_p": 0.0, "ignore_eos": False, "thinking": "auto", "chat_template_kwargs": None}
+_EXTENSIONS |= {name: SPECS[name].default for name in SPECS if name.startswith(("typical", "top_n", "xtc_"))}
+_EXTENSIONS |= {"reasoning_budget": -1}
+_VARIABLES = ("thinking", "chat_template_kwargs")
 _ALWAYS = ("top_k", "min_p", "repeat_penalty")  # sent even when off, because servers have defaults of their own
 _LOCAL = ("template", "special", "watch")
+_TEMPLATED = ("thinking", "reasoning_", "chat_template_")
 _STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
@@ -25,12 +29,13 @@ class Dialect:
 
 
 def _fields(*names: str, **renamed: str) -> dict[str, str]:
-    return {name: "chat_template_kwargs" if name == "thinking" else name for name in names} | renamed
+    return {name: "chat_template_kwargs" if name in _VARIABLES else name for name in names} | renamed
 
 
-LLAMA = Dialect("llama-server", _fields(*_EXTENSIONS), {}, {"cache_prompt": False}, "reasoning_content")
+_LLAMA = _fields(*_EXTENSIONS, typical="typical_p", reasoning_budget="thinking_budget_tokens")
+LLAMA = Dialect("llama-server", _LLAMA, {}, {"cache_prompt": False}, "reasoning_content")
 UNKNOWN = Dialect("this server", LLAMA.fields, None, LLAMA.fresh)
-_VLLM = _fields("top_k", "min_p", "ignore_eos", "thinking", repeat_penalty="repetition_penalty")
+_VLLM = _fields("top_k", "min_p", "ignore_eos", *_VARIABLES, repeat_penalty="repetition_penalty")
 BY_OWNER = {  # the `owned_by` of /v1/models
     "llamacpp": LLAMA,
     "vllm": Dialect("vLLM", _VLLM, {"continue_final_message": True, "add_generation_prompt": False}),
@@ -46,14 +51,29 @@ class Call:
     optional: dict[str, Any]  # a reply is still worth having without these
 
 
-def build(request: Request, dialect: Dialect, seed: int, logprobs: int, stream: bool) -> Call:
+def usual_variables(settings: Settings) -> dict[str, Any]:
+    """For a template that the server does not show."""
+    switch = {} if settings.thinking == "auto" else {"enable_thinking": settings.thinking == "on"}
+    return switch | forms.variables(settings.chat_template_kwargs)
+
+
+def build(
+    request: Request, dialect: Dialect, seed: int, logprobs: int, stream: bool, variables: dict[str, Any] | None = None
+) -> Call:
     settings = request.settings
+    variables = usual_variables(settings) if variables is None else variables
     required: dict[str, Any] = {"stream": stream, **{name: getattr(settings, name) for name in _STANDARD[:2]}}
     required |= {name: value for name in (*_STANDARD[2:], "stop") if (value := getattr(settings, name))}
     optional: dict[str, Any] = {"seed": seed, **({"stream_options": {"include_usage": True}} if stream else {})}
     for name, key in dialect.fields.items():
-        if (value := getattr(settings, name)) != _EXTENSIONS[name] or name in _ALWAYS:
-            optional[key] = {"enable_thinking": value == "on"} if name == "thinking" else value
+        if name not in _VARIABLES and ((value := getattr(settings, name)) != _EXTENSIONS[name] or name in _ALWAYS):
+            optional[key] = value
+    if variables and "thinking" in dialect.fields:
+        optional["chat_template_kwargs"] = variables
+    if settings.reasoning_effort and not settings.raw:
+        optional["reasoning_effort"] = settings.reasoning_effort
+    if biases := forms.biases(*settings.logit_bias):  # OpenAI's range ends at 100, which is as good as a ban
+        optional["logit_bias"] = {str(token): max(-100, min(bias, 100)) for token, bias in biases.items()}
     if settings.max_tokens >= 0:
         required["max_tokens"] = settings.max_tokens
     if request.prefix_ids and not request.prefix:
@@ -82,7 +102,7 @@ def unsent(settings: Settings, dialect: Dialect) -> list[str]:
     active = [name for name, off in _EXTENSIONS.items() if getattr(settings, name) != off]
     unsure = [name for name in active if name in changed]
     reasons = {
-        "No effect with --raw": ["thinking"] * (settings.raw and "thinking" in changed),
+        "No effect with --raw": [name for name in changed if settings.raw and name.startswith(_TEMPLATED)],
         "Not sent, because they apply only to a local model": local,
         f"Not sent, because {dialect.name} ignores them": [name for name in active if name not in dialect.fields],
         "Sent, but not part of OpenAI's API, so this server may ignore them": unsure if dialect is UNKNOWN else [],

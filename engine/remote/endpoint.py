@@ -67,7 +67,7 @@ class Endpoint(Backend):
         with suppress(Interrupted), self._call(request.settings, request.cancellation) as (transport, served):
             yield served.loaded
             notices = [served.notice, *dialects.unsent(request.settings, served.dialect)]
-            yield from map(Notice, filter(None, notices))
+            yield from map(Notice, filter(None, notices + served.variables(request.settings)[1]))
             with ExitStack() as stack:
                 reads = yield from self._send(stack, transport, served, request)
                 yield from _read(reads, transport, assembler)
@@ -79,7 +79,8 @@ class Endpoint(Backend):
     ) -> Generator[Event, None, Iterator[wire.Read]]:
         """Post the request, without the optional fields that the server rejects."""
         seed = secrets.randbelow(2**31) if request.settings.seed in (None, -1) else request.settings.seed or 0
-        call = dialects.build(request, served.dialect, seed, self.logprobs * request.scored, request.stream)
+        variables = served.variables(request.settings)[0]
+        call = dialects.build(request, served.dialect, seed, self.logprobs * request.scored, request.stream, variables)
         wanted = call.optional | (served.dialect.fresh if self._fresh else {})
         kept, extra = {key: v for key, v in wanted.items() if (key, v) not in self._rejected}, request.extra or {}
         while True:

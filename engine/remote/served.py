@@ -1,11 +1,13 @@
 """What a server says about itself and its model."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from tokenglass.configs import EngineError, InputError
+from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine.events import Loaded
-from tokenglass.engine.remote.dialects import BY_OWNER, LLAMA, UNKNOWN, Dialect
+from tokenglass.engine.local.engine import Engine
+from tokenglass.engine.remote.dialects import BY_OWNER, LLAMA, UNKNOWN, Dialect, usual_variables
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.shapes import Datum, Listing, Props
 from tokenglass.engine.remote.transport import Transport
@@ -16,6 +18,19 @@ class Served:
     loaded: Loaded
     dialect: Dialect
     notice: str | None = None
+    template: str = ""  # where the server shows it
+    _variables: dict[object, tuple[dict[str, Any], list[str]]] = field(default_factory=dict)
+
+    def variables(self, settings: Settings) -> tuple[dict[str, Any], list[str]]:
+        """The template's variables for these settings, and notices."""
+        key = settings.thinking, settings.reasoning_effort, settings.chat_template_kwargs
+        if not self.template or settings.raw or key == ("auto", None, None):
+            return usual_variables(settings), []
+        if key not in self._variables:
+            with Engine() as engine:
+                job = "tokenglass.engine.worker.jobs:template_variables"
+                self._variables[key] = engine.call(job, self.template, settings.changed(reasoning_budget=-1))
+        return self._variables[key]
 
 
 def discover(transport: Transport, wanted: str | None) -> Served:
@@ -40,10 +55,12 @@ def discover(transport: Transport, wanted: str | None) -> Served:
     entry = models.get(name, Datum())
     loaded = Loaded(name, transport.base, remote=True, size=entry.size, context=entry.context or None)
     loaded.build = None if dialect is UNKNOWN else dialect.name
+    template = ""
     if dialect is LLAMA:
         with suppress(EngineError):  # a gateway in front may pass on only /v1
             props = Props.model_validate(transport.fetch(f"{transport.root}/props"))
             loaded.context = props.context or loaded.context
             loaded.build = f"{dialect.name} {props.build_info:.40}".strip()
             loaded.special_tokens = [token for token in (props.bos_token, props.eos_token) if token]
-    return Served(loaded, dialect, notice)
+            loaded.enders, template = loaded.special_tokens, props.chat_template
+    return Served(loaded, dialect, notice, template)

@@ -108,3 +108,4 @@ class Props(Shape):
     build_info: Printable = ""
     bos_token: Printable = ""
     eos_token: Printable = ""
+    chat_template: str = ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenglass.configs import InputError, read_text
 from tokenglass.engine.text.message import Message, parts_in
-from tokenglass.engine.text.parser import Part, Reasoning, Text, is_apart, spell, split
+from tokenglass.engine.text.parser import Markup, Part, Reasoning, Text, is_apart, spell, split
 
 _REASONING = ("reasoning_content", "reasoning")
 
@@ -22,8 +22,8 @@ def restored_parts(records: list[Any]) -> tuple[Part, ...]:
 
 
 def _record(part: Part) -> dict[str, Any]:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
+    if not isinstance(part, Reasoning):
+        return {"type": "text" if isinstance(part, Text) else "markup", "text": part.text}
     return {"type": "reasoning", "text": part.text, "markers": part.markers, "closed": part.closed}
 
 
@@ -31,6 +31,8 @@ def _part(record: dict[str, Any]) -> Part:
     match record["type"]:
         case "text":
             return Text(record["text"])
+        case "markup":
+            return Markup(record["text"])
         case "reasoning":
             return Reasoning(record["text"], tuple(record.get("markers") or ()) or None, record["closed"])
     raise KeyError(record["type"])
@@ -41,9 +43,11 @@ def to_openai(message: Message, reasoning_field: str | None = None) -> dict[str,
     parts = message.parts
     if len(parts) > 1 and all(isinstance(part, Text) for part in parts):
         return {"role": message.role, "content": [{"type": "text", "text": part.text} for part in parts]}
-    if reasoning_field and any(map(is_apart, parts)):
+    framed = message.role == "assistant" and split(message.content) != split(parts)  # only its own template reads it
+    if reasoning_field if any(map(is_apart, parts)) else framed:
         thought, answer, _ = split(parts)
-        return {"role": message.role, "content": answer, reasoning_field: thought}
+        field = {reasoning_field: thought} if reasoning_field and thought else {}
+        return {"role": message.role, "content": answer, **field}
     return {"role": message.role, "content": message.content}
 
 

@@ -1,22 +1,11 @@
 """The parts of a message, and the streaming parser that finds them in a reply."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-THINK = "<think>", "</think>"
-MARKERS = (
-    THINK,
-    ("<thinking>", "</thinking>"),
-    ("<seed:think>", "</seed:think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|channel>thought", "<channel|>"),
-    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
-)
-_OPENING = re.compile(rf"\s*({'|'.join(re.escape(start) for start, _ in MARKERS)})")
+from tokenglass.engine.markers import MARKERS, PLAIN, THINK, Framing, starts_of
 
 
 @dataclass(frozen=True)
@@ -38,14 +27,26 @@ class Reasoning:
         return start + self.text + end * self.closed
 
 
-Part = Text | Reasoning
+@dataclass(frozen=True)
+class Markup:
+    """What opens or closes an answer, such as gpt-oss's final channel. It is neither shown nor a leak."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Part = Text | Reasoning | Markup
 
 
 def is_apart(part: Part) -> bool:
     return isinstance(part, Reasoning) and not part.markers
 
 
-def parse(text: str, parts: tuple[Part, ...] = (), told: str | None = None) -> tuple[Part, ...]:
+def parse(
+    text: str, parts: tuple[Part, ...] = (), told: str | None = None, framing: Framing = PLAIN
+) -> tuple[Part, ...]:
     """The parts of a reply once `text` has followed `parts`. Where a stream is cut makes no difference.
 
     Reasoning counts only at the start of a reply. Text that a server has `told` the part of is not searched.
@@ -57,15 +58,36 @@ def parse(text: str, parts: tuple[Part, ...] = (), told: str | None = None) -> t
             return (*before, replace(last, closed=True), Text(text.removeprefix(end)))
         if told or (at := whole.find(end, max(0, len(last.text) - len(end)))) < 0:
             return (*before, replace(last, text=whole))
-        return parse(whole[at + len(end) :], (*before, replace(last, text=whole[:at], closed=True)))
+        return parse(whole[at + len(end) :], (*before, replace(last, text=whole[:at], closed=True)), None, framing)
     if told == "reasoning":
         return (*parts, Reasoning(text.removeprefix(THINK[0]), closed=False))
-    if not text or isinstance(last, Reasoning):
-        return (*parts, Text(text)) if text else parts
-    whole = last.text + text
-    if not (before or told) and (found := _OPENING.match(whole)):
-        return parse(whole[found.end() :], (Reasoning("", (found[0], dict(MARKERS)[found[1]]), False),))
-    return (*before, Text(whole))
+    if not text:
+        return parts
+    settled = max((at + 1 for at, part in enumerate(parts) if isinstance(part, Reasoning)), default=0)
+    done, whole = parts[:settled], spell(parts[settled:]) + text
+    if told:
+        return (*done, Text(whole))
+    if (framing.lead or not done) and (found := framing.opening.match(whole)):  # in channels, it may reason again
+        opened = Reasoning("", (found[0], framing.ends[found[1]]), closed=False)
+        return parse(whole[found.end() :], (*done, opened), None, framing)
+    found = framing.leading.match(whole)
+    lead = found[0] if found else whole if whole.lstrip() in framing.unfinished else ""
+    tail = next((tail for tail in framing.tails if whole.endswith(tail, len(lead))), "")
+    rest = Markup(lead), Text(whole[len(lead) : len(whole) - len(tail)]), Markup(tail)
+    return (*done, *(part for part in rest if part.text))
+
+
+def unmarked(parts: Sequence[Part]) -> str:
+    """The text of the parts, with a space for each character of their markers."""
+    texts = []
+    for part in parts:
+        if isinstance(part, Reasoning):
+            start, end = part.markers or THINK
+            cut = 0 if part.closed else next((len(each) for each in starts_of(end) if part.text.endswith(each)), 0)
+            texts.append((" " * len(start) + part.text[: len(part.text) - cut]).ljust(len(str(part))))
+        else:
+            texts.append(part.text if isinstance(part, Text) else " " * len(part.text))
+    return "".join(texts)
 
 
 def spell(parts: Sequence[Part]) -> str:
@@ -83,13 +105,13 @@ def split(text: str | Sequence[Part], opened: bool = False) -> Parts:
     """A reply's reasoning and its answer. `opened` says that the template already began the reasoning."""
     if isinstance(text, str):
         start = next((start for start, end in MARKERS if end in text), THINK[0])
-        text = parse(start * (opened and not _OPENING.match(text)) + text)
+        text = parse(start * (opened and not PLAIN.opening.match(text)) + text)
     thoughts, answer = [p for p in text if isinstance(p, Reasoning)], spell([p for p in text if isinstance(p, Text)])
     if not thoughts:
-        return Parts("", answer)
+        return Parts("", answer.lstrip() if text and isinstance(text[0], Markup) else answer)
     return Parts("\n".join(part.text.strip() for part in thoughts), answer.lstrip(), not thoughts[-1].closed)
 
 
-def opener(prompt: str) -> str:
+def opener(prompt: str, framing: Framing = PLAIN) -> str:
     """The marker that a prompt leaves open at its end, if any."""
-    return next((start for start, _ in MARKERS if prompt.rstrip().endswith(start)), "")
+    return max((start for start in framing.ends if prompt.rstrip().endswith(start)), key=len, default="")

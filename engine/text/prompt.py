@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, pairwise
@@ -11,9 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.engine.errors import ContextFull
+from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
+from tokenglass.engine.text.conventions import conventions
+from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.message import Message
-from tokenglass.engine.text.parser import is_apart
+from tokenglass.engine.text.parser import Markup, Part, is_apart, opener
+from tokenglass.engine.text.prefix import shared
 
 if TYPE_CHECKING:
     from tokenglass.engine.native.vocab import Vocab
@@ -50,16 +55,49 @@ class Prompter:
         source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.enders}
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
 
+    def framing(self, settings: Settings) -> Framing:
+        """The markers of a reply. Its tail stops short of the token that ends the turn."""
+        if settings.raw:
+            return PLAIN
+        found = derive(conventions(self._shown(settings)), settings.reasoning_effort)
+        enders = [text for token in self.vocab.enders if (text := self.vocab.piece(token))]
+        return replace(found, tail=re.split("|".join(map(re.escape, enders)) or "(?!)", found.tail)[0])
+
+    def answering(self, question: str, settings: Settings) -> list[int]:
+        """The tokens before the first word of an answer that is given without reasoning."""
+        settings = settings.changed(thinking="off", raw=False)
+        rendered, framing = self.build([Message("user", question)], settings), self.framing(settings)
+        rest = framing.ends.get(opener(rendered.text, framing), "")
+        rest += "" if rendered.text.endswith(framing.lead) and not rest else framing.lead
+        return rendered.ids + (self.vocab.continuation(rest) if rest else [])
+
+    def tails(self, messages: list[Message], settings: Settings, rendered: Rendered) -> list[int]:
+        """How many tokens at the end of a prompt the next turn would not share, and how many an edit would not."""
+        head = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+        kept = messages[:head] + messages[head + rendered.dropped :]
+        special, found = set(self.vocab.specials.values()), []
+        for other in ([*kept, Message("assistant", "§"), Message("user", "§")], [*kept[:-1], Message("user", "§")]):
+            with suppress(InputError):
+                common = min(shared(rendered.ids, self.build(other, settings).ids), len(rendered.ids) - 1)
+                # Text can merge with what follows it, so the boundary goes back to a control token if one is near.
+                near = range(common, max(0, common - 4), -1)
+                at = next((at for at in near if rendered.ids[at - 1] in special), common - 1)
+                found += [len(rendered.ids) - at] if at > _MARKUP else []
+        return found
+
     def idle_settings(self, settings: Settings, messages: Sequence[Message] = ()) -> list[str]:
         """What to say about prompt settings, and parts of messages, that do nothing here."""
         idle = []
         if settings.special and not settings.raw:
             idle.append("--special has no effect without --raw.")
-        if settings.raw and (settings.template or settings.thinking != "auto"):
-            idle.append("--chat-template-file and --thinking have no effect with --raw.")
-        elif settings.thinking != "auto" and "enable_thinking" not in self._shown(settings):
-            idle.append("--thinking has no effect: this template has no enable_thinking.")
-        if any(is_apart(p) for m in messages for p in m.parts) and not template.reasoning_field(self._shown(settings)):
+        if settings.raw:
+            if settings.template or settings.thinking != "auto":
+                idle.append("--chat-template-file and --thinking have no effect with --raw.")
+            if settings.reasoning_effort or settings.chat_template_kwargs:
+                idle.append("--reasoning-effort and --chat-template-kwargs have no effect with --raw.")
+        else:
+            idle += conventions(self._shown(settings)).idle(settings)
+        if any(is_apart(p) for m in messages for p in m.parts) and not conventions(self._shown(settings)).field:
             idle.append("Earlier reasoning is left out: this template has no place for it.")
         return idle
 
@@ -90,16 +128,23 @@ class Prompter:
         vocab = self.vocab
         bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
         source, typed = self.source(settings), "\n".join(message.content for message in messages)
-        if not re.search(self._special, typed):
-            text = template.render(source, messages, bos=bos, eos=eos, thinking=settings.thinking)
+        render = partial(template.render, source, bos=bos, eos=eos, settings=settings)
+        framing = self.framing(settings)
+        messages = [template.reread(message, framing) for message in messages]
+        said = (part.text for message in messages for part in message.parts if not isinstance(part, Markup))
+        if not re.search(self._special, "\n".join(said)):
+            text = render(messages)
             return text, vocab.encode(text, parse_special=True)
 
         # Special-token text inside a message is marked through the template, and then tokenised as plain text.
         taken = set(typed + source)
         mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
         marking = partial(re.sub, f"(?={self._special})", mark)
-        marked = [Message(m.role, [replace(part, text=marking(part.text)) for part in m.parts]) for m in messages]
-        text = template.render(source, marked, bos=bos, eos=eos, thinking=settings.thinking)
+
+        def marked(part: Part) -> Part:
+            return part if isinstance(part, Markup) else replace(part, text=marking(part.text))
+
+        text = render([Message(message.role, [*map(marked, message.parts)]) for message in messages])
         parts = re.split(f"(?<!{mark})({self._special})", text)
         specials = [vocab.specials[part] for part in parts[1::2]]
         ids: list[int] = []

@@ -10,6 +10,7 @@ from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import opener
+from tokenglass.engine.worker.budget import Budget
 from tokenglass.engine.worker.draft import Lookup
 from tokenglass.engine.worker.host import Chat, Host
 from tokenglass.engine.worker.sequence import Plan
@@ -18,6 +19,7 @@ _NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead o
 
 
 def generate(host: Host, request: Request) -> None:
+    request = host.following(request)
     if request.history is not None or not request.settings.reuse_context:
         host.close_context()
     chat = host.chat(request.settings)
@@ -36,6 +38,7 @@ class _Generation:
         self.decoder = StreamDecoder()
         self.done = Done("cancelled", 0)
         self.sampled, self.slow = 0, False
+        self.budget = Budget(-1)
         self.taken: list[tuple[Token, Choice]] = []
 
     def now(self) -> float:
@@ -68,7 +71,10 @@ class _Generation:
         self.decoder.stops = self.settings.stop
         prompt = Prompt(self.sequence.requests, seed, rendered.text, plan.ids, plan.keep, plan.miss, rendered.dropped)
         prompt.prefix, prompt.prefix_ids, prompt.history = start, prefix, self.sequence.history
-        prompt.thinking = not self.settings.raw and bool(opener(rendered.text))
+        prompt.boundaries, prompt.framing = list(plan.boundaries), self.chat.prompter.framing(self.settings)
+        opened = "" if self.settings.raw else opener(rendered.text, prompt.framing)
+        prompt.thinking = bool(opened)
+        self.budget = Budget(self.settings.reasoning_budget, prompt.framing, self.vocab, opened + start)
         self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
         if rendered.dropped:
             self.host.emit(Notice(f"The {rendered.dropped} oldest messages no longer fit in the context."))
@@ -117,9 +123,10 @@ class _Generation:
         while True:
             # Each position is sampled as usual. A drafted token only saves the next call when the draw agrees with it.
             for accepted in range(len(draft) + 1):
-                choice = sampler.sample(sequence.logits(accepted - len(draft) - 1))
+                forced = None if self.decoder.pending else self.budget.forced()
+                choice = sampler.sample(sequence.logits(accepted - len(draft) - 1), forced)
                 agreed = choice is not None and draft[accepted : accepted + 1] == [choice.token]
-                finish = self.take(choice, agreed)
+                finish = self.take(choice, agreed, forced is not None)
                 if choice is None or finish or not agreed:
                     break
             if draft:
@@ -134,20 +141,21 @@ class _Generation:
             draft = lookup.propose()[:room] if lookup.most else []
             self.submit([choice.token, *draft], len(draft) + 1, "draft" if draft else "decode")
 
-    def take(self, choice: Choice | None, drafted: bool) -> FinishReason | None:
+    def take(self, choice: Choice | None, drafted: bool, forced: bool) -> FinishReason | None:
         """Emit a sampled token, and say whether it ends the reply."""
         if choice is None:
             self.done.non_finite = True
             return "stop"
         stamp, vocab, decoder = self.now(), self.vocab, self.decoder
         data, ends = vocab.bytes_of(choice.token), vocab.ends_turn(choice.token)
-        text = decoder.push(b"" if ends else data)
+        text = decoder.push(b"" if ends and not forced else data)
         token = Token(choice.token, None, data.hex(), text, stamp, decoder.pending.hex(), decoder.held, decoder.invalid)
-        token.drafted = drafted
+        token.drafted, token.forced = drafted, forced
+        self.budget.take(text)
         self.taken.append((token, choice))
         self.sampled += 1
         if self.sampled == 1 or self.slow:
             self.send(now=True)
-        if ends or decoder.stopped:
+        if (ends and not forced) or decoder.stopped:
             return "stop"
         return "length" if self.sampled == self.settings.max_tokens else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenglass.configs import Settings
+from tokenglass.configs.schema import adapted, named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Loaded, Notice
 from tokenglass.engine.native import lib
@@ -14,6 +15,8 @@ from tokenglass.engine.worker import offload, watch
 from tokenglass.engine.worker.lab import SIZING, Lab
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Plan, Sequence
+
+_OUR_KEYS = ("general.sampling.", "tokenizer.chat_template")  # these are read here
 
 
 class Chat:
@@ -27,9 +30,10 @@ class Chat:
     def announce(self, request: Request, notices: bool = True) -> Loaded:
         """Say what is loaded and, once each, where that is not what the request asks for."""
         settings, idle = request.settings, self.prompter.idle_settings(request.settings, request.messages)
-        loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings))
+        advice = self._lab.advice(settings)
+        loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings), advice=advice.values)
         self._lab.emit(loaded)
-        for text in (*_differences(self.sequence, settings, loaded), *idle):
+        for text in (*_differences(self.sequence, settings, loaded), *idle, *advice.notices * settings.model_defaults):
             if notices and text not in self._told:
                 self._told.add(text)
                 self._lab.emit(Notice(text))
@@ -43,12 +47,17 @@ class Chat:
         if (ids := request.prompt_ids) is not None:
             if not 0 < len(ids) < sequence.size:
                 raise ContextFull(f"the prompt has {len(ids)} tokens and the context holds {sequence.size}")
-            rendered = Rendered(b"".join(map(vocab.bytes_of, ids)).decode(errors="replace"), ids)
+            own = ids[: -len(prefix)] if prefix and ids[-len(prefix) :] == prefix else ids
+            rendered = Rendered(b"".join(map(vocab.bytes_of, own)).decode(errors="replace"), ids)
         else:
             rendered = self.prompter.fit(request.with_system(), settings, sequence.size, len(prefix))
             ids = self.prompter.aligned(rendered.ids, sequence.tokens) if reuse and not settings.raw else rendered.ids
             ids = (ids if len(ids) + len(prefix) < sequence.size else rendered.ids) + prefix
-        return rendered, prefix, sequence.plan(ids, reuse=reuse, dropped=bool(rendered.dropped))
+        if (stops := request.boundaries) is None and sequence.checkpoints.most:
+            chat = request.prompt_ids is None and not settings.raw
+            tails = self.prompter.tails(request.with_system(), settings, rendered) if chat else []
+            stops = [len(ids) - len(prefix) - tail for tail in tails]
+        return rendered, prefix, sequence.plan(ids, reuse=reuse, dropped=bool(rendered.dropped), boundaries=stops or ())
 
 
 class Host(Lab):
@@ -56,9 +65,13 @@ class Host(Lab):
     def current(self) -> Chat | None:
         return self._context if isinstance(self._context, Chat) else None
 
+    def following(self, request: Request) -> Request:
+        """The request with the model's own defaults."""
+        return request.advised(self.advice(request.settings).values)
+
     def chat(self, settings: Settings) -> Chat:
-        began = time.perf_counter()
-        key = settings.values("Offload"), [getattr(settings, name) for name in (*SIZING, "threads", "watch")]
+        began, settings = time.perf_counter(), self.advised(settings)
+        key = [getattr(settings, name) for name in named("Offload", *SIZING, "threads", "watch", "checkpoints")]
         return self.kept(key, settings, lambda model: Chat(self, model, settings, began))
 
 
@@ -77,10 +90,12 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         batch=sequence.batch,
         ubatch=sequence.ubatch,
         flash_attn=sequence.flash_attn,
-        watch=level,
+        watch="embeddings" if level == "start" else level,
+        watch_ends=level == "start",
         kv_bytes=sum(device.cache for device in memory),
         offload=offload.obtained(sequence.model, settings),
         memory=memory,
+        enders=[sequence.vocab.piece(token) for token in sequence.vocab.enders],
     )
 
 
@@ -92,7 +107,8 @@ def _differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Iter
         yield loaded.offload.note
     if settings.context and settings.context != sequence.size:
         yield f"llama.cpp rounded the context from {settings.context} to {sequence.size}."
-    if (settings.context or 0) > (trained := sequence.model.trained_context) > 0:
+    stretched = settings.rope_scale or settings.rope_freq_scale
+    if (settings.context or 0) > (trained := sequence.model.trained_context) > 0 and not stretched:
         yield f"The model was trained on {trained} tokens; replies may degrade beyond that."
     if settings.batch and settings.batch != sequence.batch:
         yield f"The batch is {sequence.batch}, not {settings.batch}: it cannot exceed the context."
@@ -100,3 +116,12 @@ def _differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Iter
         yield f"The micro-batch is {sequence.ubatch}, not {settings.ubatch}: it cannot exceed the batch."
     if settings.flash_attn == "on" and not sequence.flash_attn:
         yield "Flash attention was requested, but llama.cpp turned it off for this model."
+    model = sequence.model
+    if unused := [key for key in model.unused_overrides if not key.startswith(_OUR_KEYS)]:
+        yield f"--override-kv has no effect on what llama.cpp never reads: {', '.join(unused)}."
+    if model.unlocked:
+        yield "--mlock could not lock the weights in memory: raise the limit with `ulimit -l`."
+    if settings.swa_full and not model.window:
+        yield "--swa-full has no effect: this model has no sliding window."
+    if (roped := [name for name in adapted(settings) if name.startswith(("rope", "yarn"))]) and not model.roped:
+        yield f"This model has no RoPE, so these have no effect: {', '.join(roped)}."

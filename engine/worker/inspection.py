@@ -11,7 +11,7 @@ from tokenglass.engine.worker.lab import Lab
 
 
 def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
-    header = lab.header(settings)
+    header, settings = lab.header(settings), lab.advised(settings)
     tokens = header.metadata.get("tokenizer.ggml.tokens", [])
     pieces = tokens.read() if isinstance(tokens, Array) else tokens if isinstance(tokens, list) else []
     special = {
@@ -19,7 +19,7 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
         for key, token in header.metadata.items()
         if key.endswith("_token_id") and isinstance(token, int) and 0 <= token < len(pieces)
     }
-    template = header.metadata.get("tokenizer.chat_template")
+    template, advice = header.metadata.get("tokenizer.chat_template"), lab.advice(settings)
     return {
         "name": header.name,
         "path": str(header.path),
@@ -29,6 +29,8 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
         "vocabulary": len(pieces),
         "special_tokens": special,
         "template": template if isinstance(template, str) else None,
+        "advice": {name: {"value": value, "origin": origin} for name, (value, origin) in advice.values.items()},
+        "notices": advice.notices,
         **_memory(header, settings),
         "metadata": {key: _plain(value) for key, value in header.metadata.items()},
     }

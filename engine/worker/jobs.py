@@ -9,12 +9,13 @@ from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.system.machine import usable_cores
+from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.preview import Preview, Span
 from tokenglass.engine.worker.host import Host
 
 
 def load(host: Host, settings: Settings, notices: bool = True) -> Loaded:
-    return host.chat(settings).announce(Request([], settings), notices)
+    return host.chat(settings).announce(host.following(Request([], settings)), notices)
 
 
 def load_model(host: Host, settings: Settings) -> None:
@@ -32,7 +33,7 @@ def reset(host: Host) -> None:
 
 def preview(host: Host, request: Request) -> Preview:
     chat = host.chat(request.settings)
-    vocab, (rendered, _, plan) = chat.sequence.vocab, chat.prepare(request)
+    vocab, (rendered, _, plan) = chat.sequence.vocab, chat.prepare(host.following(request))
     special = set(vocab.specials.values())
     runs: list[tuple[bool, bool, bytearray]] = []
     for position, token in enumerate(plan.ids):
@@ -46,6 +47,11 @@ def preview(host: Host, request: Request) -> Preview:
 
 def count(host: Host, settings: Settings, text: str) -> int:
     return len(host.chat(settings).sequence.vocab.encode(text))
+
+
+def template_variables(host: Host, source: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
+    """What a server's template is to be given, and what it would not read. Only here can a template be timed out."""
+    return conventions(source).variables(settings), list(conventions(source).idle(settings))
 
 
 def device_memory(host: Host) -> dict[str, tuple[int, int]]:

@@ -1,13 +1,18 @@
 """What a job is given: one model and one context at a time, opened as it asks for them. See `Backend.call`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
-from tokenglass.configs import InputError, Settings
+from tokenglass.configs import InputError, Settings, forms
+from tokenglass.configs.schema import ADAPTING
 from tokenglass.engine.errors import Interrupted, OutOfMemory
 from tokenglass.engine.events import Event, Later, Progress
+from tokenglass.engine.models.advice import Recommended, recommended
 from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
+from tokenglass.engine.models.sources import ollama
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native.graph import Table
@@ -18,7 +23,8 @@ from tokenglass.engine.worker.sequence import Sequence
 
 __all__ = ["SIZING", "Lab", "Vocab"]
 T = TypeVar("T")
-SIZING = ("context", "batch", "ubatch", "flash_attn", "cache_type_k", "cache_type_v")
+SIZING = ("context", "batch", "ubatch", "flash_attn", "cache_type_k", "cache_type_v", "swa_full", "kv_offload")
+_LOADING = ("mmap", "mlock", "lora", "override_kv", "cpu_moe", "n_cpu_moe", "override_tensor")
 _LARGE_CONTEXT = 16384  # from here on, check that the cache fits before allocating it
 
 
@@ -32,7 +38,8 @@ class Lab:
     def __init__(self, emit: Emit, cancelled: Callable[[], bool] = lambda: False) -> None:
         self.emit, self.cancelled = emit, cancelled
         self.memo: dict[Any, Any] = {}  # for jobs to keep results between calls
-        self._headers: dict[str, tuple[Header, object]] = {}
+        self._headers: dict[object, tuple[Header, object]] = {}
+        self._advice: dict[object, Recommended] = {}
         self._model: Model | None = None
         self._context: Any = None
         self._model_key: object = None
@@ -47,28 +54,47 @@ class Lab:
         """Find, download or convert the model, and read its header."""
         if not settings.model:
             raise InputError("no model was given: pass -m MODEL, or see `tokenglass models`")
-        header, stamp = self._headers.get(settings.model, (None, None))
-        if header is None or stamp != _stamp(header):
+        header, stamp = self._headers.get(key := (settings.model, settings.override_kv), (None, None))
+        if header is None or stamp != _stamp(header.files):
             header = read_header(resolve(settings.model, self.progress))
-            self._headers[settings.model] = header, _stamp(header)
+            header = replace(header, metadata=header.metadata | forms.overrides(*settings.override_kv))
+            self._headers[key] = header, _stamp(header.files)
         return header
 
-    def identity(self, settings: Settings) -> object:
-        """It changes when the model's file is replaced, so it belongs in the key of whatever is kept."""
-        return _stamp(self.header(settings))
+    def advice(self, settings: Settings) -> Recommended:
+        header = self.header(settings)
+        if (key := (settings.model, settings.override_kv, _stamp(header.files))) not in self._advice:
+            self._advice[key] = recommended(settings.model or "", header)
+        return self._advice[key]
 
-    def vocabulary(self, settings: Settings) -> AbstractContextManager[Vocab]:
+    def advised(self, settings: Settings) -> Settings:
+        """With the model's own defaults. Whatever opens a model or a context applies them."""
+        return settings.advised(self.advice(settings).values) if settings.model_defaults else settings
+
+    def identity(self, settings: Settings) -> object:
+        """It changes when the model does or its file is replaced, so it belongs in the key of whatever is kept."""
+        settings = self.advised(settings)
+        return self._files(settings), tuple(getattr(settings, name) for name in ADAPTING)
+
+    def _files(self, settings: Settings) -> object:
+        return _stamp([*self.header(settings).files, *(Path(forms.adapter(each)[0]) for each in settings.lora)])
+
+    @contextmanager
+    def vocabulary(self, settings: Settings) -> Iterator[Vocab]:
         """The vocabulary without the weights."""
-        return Vocab.open(self.header(settings).path)
+        with ollama.explaining(header := self.header(settings)), Vocab.open(header.path, settings) as vocab:
+            yield vocab
 
     def weights(self, tensor: Tensor) -> Table:
         return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
 
     def model(self, settings: Settings) -> Model:
+        settings = self.advised(settings)
         header, devices = self.header(settings), hardware.chosen(settings, self._model.devices if self._model else ())
         sizing = [getattr(settings, name) for name in SIZING if settings.gpu_layers == "auto"]
         split = settings.tensor_split if devices or not settings.device else None
-        key = (_stamp(header), split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
+        loading = self._files(settings), [getattr(settings, name) for name in _LOADING]
+        key = (loading, split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
         if self._model is None or key != self._model_key:
             self.close()
             devices = hardware.refreshed(devices)
@@ -79,12 +105,13 @@ class Lab:
                 return not self.cancelled()
 
             with self._allocating(settings):
-                self._model, self._model_key = Model(header, devices, layers, split, report), key
+                self._model, self._model_key = Model(header, devices, layers, split, report, settings), key
         return self._model
 
     @contextmanager
     def sequence(self, settings: Settings, *, watch: str = "off", tap: bool = False) -> Iterator[Sequence]:
         """A new context, which has served nothing."""
+        settings = self.advised(settings)
         opened = self.kept(object(), settings, lambda model: Sequence(model, settings, self.cancelled, watch, tap))
         try:
             yield opened
@@ -94,7 +121,8 @@ class Lab:
 
     def kept(self, key: object, settings: Settings, make: Callable[[Model], T]) -> T:
         """The context that `make` gives, anything with a `close` method. It is made anew when `key` changes."""
-        if (key := (key, self.identity(settings))) != self._context_key:
+        settings = self.advised(settings)
+        if (key := (key, self.identity(settings), [getattr(settings, name) for name in _LOADING])) != self._context_key:
             model = self.model(settings)
             self.close_context()
             if model.generates and (settings.context == 0 or (settings.context or 0) >= _LARGE_CONTEXT):
@@ -130,6 +158,6 @@ class Lab:
         self._model = None
 
 
-def _stamp(header: Header) -> object:
-    found = [(file, file.stat()) for file in header.files if file.exists()]
+def _stamp(files: list[Path]) -> object:
+    found = [(file, file.stat()) for file in files if file.exists()]
     return tuple((file, stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in found)

@@ -2,19 +2,22 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 import psutil
 
-from tokenglass.configs import Settings, size
+from tokenglass.configs import SPECS, Settings, forms, size
 from tokenglass.engine.events import Log, Memory, Offload
 from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.native import overrides
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.devices import Device
 from tokenglass.engine.system.builds import gpus_present
 from tokenglass.engine.worker.model import Model
 
+_PLACING = ("cpu_moe", "n_cpu_moe", "override_tensor", "kv_offload")
 _CACHE_LAYER = re.compile(r"layer +\d+: dev = (\S+)")
 _CACHE_SIZE = re.compile(r"size = +([\d.]+) MiB \( *\d+ cells")
 
@@ -33,7 +36,7 @@ class Plan(NamedTuple):
 
 def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> Plan:
     """llama.cpp plans the placement, cache and compute buffers without allocating; the file gives the weights."""
-    with closing(Model(header, devices, layers, settings.tensor_split if devices else None, progress=None)) as model:
+    with closing(Model(header, devices, layers, settings.tensor_split if devices else None, None, settings)) as model:
         memory = {name: Memory(name) for name in ("CPU", *(device.name for device in devices))}
         report, length = obtained(model, settings), None
         if model.generates:
@@ -45,9 +48,12 @@ def estimate(header: Header, devices: list[Device], layers: int, settings: Setti
                     memory.get(device, memory["CPU"]).cache += count
         placement = model.placement
     tied = all(tensor.name != "output.weight" for tensor in header.tensors)
+    placed = overrides.rules(settings, devices)
     for tensor in header.tensors:
         block = re.match(r"blk\.(\d+)\.", tensor.name)
-        if block and int(block[1]) < len(placement):
+        if forced := next((device for pattern, device in placed if re.search(pattern, tensor.name)), None):
+            homes = {forced}
+        elif block and int(block[1]) < len(placement):
             homes = {placement[int(block[1])]}
         elif tensor.name.startswith("output"):
             homes = {placement[-1]}
@@ -131,6 +137,20 @@ def obtained(model: Model, settings: Settings) -> Offload:
     elif report.layers != _as_count(asked, total):
         cause = "" if model.devices else ": there is no GPU or RPC device in use (see `tokenglass devices`)"
         report.note = f"Offload of {asked} layers was requested, but {report.layers} of {total} were offloaded{cause}."
-    if not model.devices and (settings.rpc or settings.tensor_split):
-        report.note = f"{report.note or ''} --rpc and --tensor-split have no effect: no device is in use.".strip()
+    report.note = " ".join(filter(None, [report.note, *_idle(model, settings)])) or None
     return report
+
+
+def _idle(model: Model, settings: Settings) -> Iterator[str]:
+    names = [tensor.name for tensor in model.header.tensors]
+    if not model.devices:
+        if settings.rpc or settings.tensor_split:
+            yield "--rpc and --tensor-split have no effect: no device is in use."
+        if given := [name for name in _PLACING if getattr(settings, name) != SPECS[name].default]:
+            yield f"No device is in use, so these have no effect: {', '.join(given)}."
+        return
+    if (settings.cpu_moe or settings.n_cpu_moe) and not any(re.search(overrides.EXPERTS, name) for name in names):
+        yield "--cpu-moe and --n-cpu-moe have no effect: this model has no experts."
+    for pattern, _ in forms.placements(*settings.override_tensor):
+        if not any(re.search(pattern, name) for name in names):
+            yield f"--override-tensor {pattern} finds no tensor."

@@ -1,21 +1,22 @@
 """The owner of a context's cache: what it holds, what a prompt can keep of that, and the calls that change it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.errors import ContextFull, Interrupted
-from tokenglass.engine.events import Batch, Phase, Step
+from tokenglass.engine.events import RESTORE, SAVE, Batch, Phase, Step, prefill_steps
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import Sampler, likeliest
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.worker.checkpoints import Checkpoints
+from tokenglass.engine.worker.journal import Journal
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.watch import Watch, needs_tap
 
 __all__ = ["Floats", "Plan", "Sequence", "likeliest"]
-_REQUESTS_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     keep: int  # tokens that stay in the cache
     prefill: list[Step]  # the calls that add the rest
     miss: str | None  # why no more is kept
+    boundaries: tuple[int, ...] = ()  # the lengths at which a checkpoint is made
 
 
 class Sequence:
@@ -43,12 +45,18 @@ class Sequence:
         self.tokens: list[int] = []
         self.requests = 0
         self.history: list[Step] = []  # the calls that rebuild the state which the latest request met
-        self._watch = Watch(context, model.header, watch)
-        self._journal: list[Step] = []
-        self._starts: list[int] = []  # where the latest requests begin in the journal
+        slides = 0 < model.window < self.size and not settings.swa_full
+        self.checkpoints = Checkpoints(settings.checkpoints * (model.recurrent or slides))
+        self._boundaries: tuple[int, ...] = ()
+        self._watch, self._journal = Watch(context, model, watch), Journal(ring=slides)
 
-    def plan(self, ids: list[int], *, reuse: bool = True, dropped: bool = False) -> Plan:
-        """How a prompt would enter. This changes nothing. `dropped` says that old turns were left out of it."""
+    def plan(
+        self, ids: list[int], *, reuse: bool = True, dropped: bool = False, boundaries: Iterable[int] = ()
+    ) -> Plan:
+        """How a prompt would enter. This changes nothing. `dropped` says that old turns were left out of it.
+
+        `boundaries` are the lengths that later prompts are likely to share with it.
+        """
         held = self.tokens if reuse else []
         common = shared(ids, held)
         keep, miss = min(common, len(ids) - 1), None  # the last token must run, to give logits
@@ -56,51 +64,70 @@ class Sequence:
             miss = "the cache was empty"
         elif not self._can_keep(keep):
             kind = "recurrent state" if self.model.recurrent else "sliding-window cache"
-            keep, miss = 0, f"the {kind} cannot be rewound to token {common}"
+            keep, miss = self.checkpoints.latest(keep), f"the {kind} cannot be rewound to token {common}"
+            if keep:
+                miss = f"the {kind} went back to its checkpoint at token {keep}"
         elif common < min(len(held), len(ids)):
             cause = "old turns left the context, so " if dropped else ""
             miss = f"{cause}the prompt differs from the {len(held)} cached tokens at token {common}"
-        starts = range(keep, len(ids), self.batch)
-        return Plan(ids, keep, [Step(at, ids[at : at + self.batch], int(at == starts[-1])) for at in starts], miss)
+        stops = sorted({at for at in boundaries if max(1, keep) <= at < len(ids) and self.checkpoints.most})
+        return Plan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
 
     def apply(self, plan: Plan) -> Plan:
         """Begin a request, with only what the plan keeps. Returns the plan that holds, whose prefill is to be made."""
-        if len(self._starts) > _REQUESTS_KEPT:  # of older requests, only what they left in the cache is journalled
-            del self._starts[0]
-            old, kept = self._starts[0], list[Step]()
-            for step in self._journal[:old]:
-                while kept and kept[-1].start >= step.start:
-                    kept.pop()
-                kept.append(step)
-            self._journal[:old] = kept
-            self._starts = [start - old + len(kept) for start in self._starts]
-        self._starts.append(len(self._journal))
-        self.requests, self.history = self.requests + 1, list(self._journal)
-        if self._rewind(plan.keep):
-            return plan
-        return replace(self.plan(plan.ids), miss=f"llama.cpp refused to rewind the cache to token {plan.keep}")
+        self.requests, self.history = self.requests + 1, self._journal.begin_request()
+        if self._rewind(plan.keep) != plan.keep:
+            refused = f"llama.cpp refused to rewind the cache to token {plan.keep}"
+            plan = replace(self.plan(plan.ids, boundaries=plan.boundaries), miss=refused)
+        self._boundaries = plan.boundaries
+        if plan.keep in plan.boundaries:
+            self._save()
+        return plan
 
     def _can_keep(self, length: int) -> bool:
         slid_past = self.model.window and self._context.oldest() > max(0, length - self.model.window)
         return length in (0, len(self.tokens)) or not (self.model.recurrent or slid_past)
 
-    def _rewind(self, length: int) -> bool:
-        """Keep the first `length` tokens. If the cache cannot do that, empty it and return False."""
+    def _rewind(self, length: int) -> int:
+        """Keep the first `length` tokens, or as many of them as the cache can. Returns how many."""
         if length >= len(self.tokens) or (length and self._can_keep(length) and self._context.remove_from(length)):
-            del self.tokens[length:]
-            return True
-        self.reset()
-        return length == 0
+            return self._cut(length)
+        return self._restore(self.checkpoints.latest(length))
+
+    def _cut(self, length: int) -> int:
+        del self.tokens[length:]
+        self.checkpoints.cut(length)
+        return len(self.tokens)
+
+    def _save(self) -> None:
+        if self.checkpoints.most and (at := len(self.tokens)) not in self.checkpoints.states:
+            self.checkpoints.add(at, self._context.state())
+            self._journal.add(Step(at, [], SAVE))
+
+    def _restore(self, length: int) -> int:
+        if not (length and self._context.restore(self.checkpoints.states[length], length)):
+            self.reset()
+            return 0
+        self._journal.add(Step(length, [], RESTORE))
+        return self._cut(length)
 
     def reset(self) -> None:
         self._context.clear()
-        self.tokens.clear()
+        self._cut(0)
 
     def seek(self, length: int) -> None:
         """Hold exactly the first `length` tokens, by prefilling them again if need be."""
-        kept = self.tokens[:length] if length < len(self.tokens) else []
-        if not self._rewind(length):
-            self.prefill(kept, 0)
+        if length < len(self.tokens):
+            wanted, self._boundaries = self.tokens[:length], ()
+            self.prefill(wanted[self._rewind(length) :], 0)
+
+    def begin(self, step: Step) -> None:
+        """Do all that a step says but decode its tokens."""
+        if step.outputs == RESTORE and step.start in self.checkpoints.states:
+            self._restore(step.start)
+        self.seek(step.start)
+        if step.outputs == SAVE:
+            self._save()
 
     def decode(self, tokens: list[int], outputs: int = 1) -> None:
         """Append at most `batch` tokens in one call, keeping logits for the last `outputs` of them."""
@@ -115,18 +142,23 @@ class Sequence:
             raise
         self.tokens += tokens
         if whole:
-            self._journal.append(Step(start, list(tokens), outputs))
+            self._journal.add(Step(start, list(tokens), outputs))
+            if end in self._boundaries:
+                self._save()
             return
         # Whole micro-batches stay in the cache, but a recurrent state may be half written.
-        kept = 0 if self.model.recurrent else min(self.used(), end)
-        self._journal += [Step(start, self.tokens[start:kept], 0)] if kept > start else []
-        self._rewind(kept)
+        if self.model.recurrent:
+            self._restore(self.checkpoints.latest(start))
+        else:
+            if (kept := min(self.used(), end)) > start:
+                self._journal.add(Step(start, self.tokens[start:kept], 0))
+            self._rewind(kept)
         raise Interrupted
 
     def submit(self, tokens: list[int], outputs: int, phase: Phase) -> Callable[[], list[Batch]]:
         """`decode` under the input check. What this returns describes each micro-batch, and can wait."""
         start = len(self.tokens)
-        self._watch.begin()
+        self._watch.begin(phase)
         self.decode(tokens, outputs)
         return self._watch.end(Batch(self.requests, phase, start, list(tokens), kv_used=self.used()))
 
@@ -138,9 +170,9 @@ class Sequence:
 
     def replay(self, steps: list[Step]) -> None:
         """Repeat another context's calls. Batch shapes change rounding, so this is how a state is rebuilt exactly."""
-        for start, tokens, outputs in steps:
-            self.seek(start)
-            self.prefill(tokens, min(outputs, self.most_outputs))
+        for step in steps:
+            self.begin(step)
+            self.prefill(step.tokens, min(step.outputs, self.most_outputs))
 
     def sampler(self, settings: Settings, seed: int, history: list[int]) -> closing[Sampler]:
         return closing(Sampler(self.vocab, settings, seed, history, self.size))

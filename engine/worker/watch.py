@@ -3,20 +3,22 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from tokenglass.engine.events import Batch, Reading
-from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.events import Batch, Phase, Reading
+from tokenglass.engine.models.gguf.header import Header, Tensor
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats, Table
+from tokenglass.engine.worker.model import Model
 
 # Architectures whose graphs let llama.cpp copy out the first layer's input. Asking any other aborts the process.
 _COPIES_INPUT = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "granite", "lfm2", "gpt-oss"}
-_INPUT_NODES = ("inp_scaled", "embd")  # some graphs rename the node
+# Some graphs rename the node, and some use one of those names for a later node too. The first that is there counts.
+_INPUT_NODES = ("embd", "inp_scaled", "inp_embd", "model.embed_tokens", "model.input_embed", "embedding_output")
 _PER_LAYER_NODE = "inp_per_layer_selected"
 _TABLES = {"embeddings": "token_embd.weight", "per_layer": "per_layer_token_embd.weight"}
 _SAME_DIRECTION = 0.999  # a cosine, since some models scale the row
@@ -26,16 +28,34 @@ def _has_per_layer(header: Header) -> bool:
     return any(tensor.name == _TABLES["per_layer"] for tensor in header.tensors)
 
 
+def _is_free(header: Header) -> bool:
+    return header.architecture in _COPIES_INPUT and not _has_per_layer(header)
+
+
 def level(header: Header, asked: str) -> str:
-    """auto is on where it is nearly free, and for a per-layer input, which is where stale input has been seen."""
+    """auto reads every step where that is nearly free, and for a per-layer input, which is where stale input has been
+    seen. Elsewhere it reads the `start` of a reply: the prefill and the step after it, where the shapes change."""
     if asked != "auto":
         return asked
-    return "embeddings" if header.architecture in _COPIES_INPUT or _has_per_layer(header) else "off"
+    return "embeddings" if header.architecture in _COPIES_INPUT or _has_per_layer(header) else "start"
 
 
 def needs_tap(header: Header, level: str) -> bool:
-    free = header.architecture in _COPIES_INPUT and not _has_per_layer(header)
-    return level == "layers" or (level == "embeddings" and not free)
+    return level == "layers" or (level != "off" and not _is_free(header))
+
+
+def _table(tensor: Tensor) -> Table:
+    return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
+
+
+def _adaptations(model: Model) -> Iterator[tuple[Table, Floats]]:
+    """For each LoRA of the embedding table: its row for a token, times this matrix, is added to the token's own."""
+    for header, scale in model.adapters:
+        tensors = {tensor.name: tensor for tensor in header.tensors}
+        if (name := f"{_TABLES['embeddings']}.lora_") + "a" in tensors:
+            a, b = _table(tensors[name + "a"]), _table(tensors[name + "b"])
+            alpha = header.metadata.get("adapter.lora.alpha") or b.width
+            yield a, b.rows(range(b.count)).T * np.float32(scale * alpha / b.width)
 
 
 def _norm(values: Floats) -> float | None:
@@ -47,22 +67,30 @@ def _norm(values: Floats) -> float | None:
 class Watch:
     """Describes each micro-batch of the calls that a context makes between `begin` and `end`."""
 
-    def __init__(self, context: Context, header: Header, level: str) -> None:
+    def __init__(self, context: Context, model: Model, level: str) -> None:
+        header, self._ends, self._steps = model.header, level == "start", 0
         self.context, self._copies = context, level != "off" and not context.tap
         tensors = {tensor.name: tensor for tensor in header.tensors if level != "off"}
         rotated = any("hadamard" in key for key in header.metadata)  # such a table is not what enters the graph
         found = {name: tensors[key] for name, key in _TABLES.items() if key in tensors}
-        tables = {name: Table(t.file, t.offset, t.nbytes, t.shape, t.type) for name, t in found.items()}
+        tables = {name: _table(tensor) for name, tensor in found.items()}
         self._tables = {name: table for name, table in tables.items() if table.readable and not rotated}
+        self._adaptations = list(_adaptations(model))
         self._last: dict[str, bytes] = {}
-        self.begin()
+        self._forget()
         if self._copies:
             context.copy_inputs()
         elif level != "off":
             layers = [f"l_out-{layer}" for layer in range(context.model.layers) if level == "layers"]
             context.subscribe([*_INPUT_NODES, _PER_LAYER_NODE, *layers], self._read)
 
-    def begin(self) -> None:
+    def begin(self, phase: Phase) -> None:
+        self._forget()
+        if self._ends:
+            self._steps = 0 if phase == "prefill" else self._steps + 1
+            self.context.pause_tap(self._steps > 1)
+
+    def _forget(self) -> None:
         self._nodes: dict[str, list[Floats]] = defaultdict(list)
         self._norms: dict[int, list[float | None]] = defaultdict(list)
 
@@ -76,7 +104,7 @@ class Watch:
         """Take what the graph held now. What this returns checks the readings, and can wait."""
         copied = self.context.copied_inputs(len(call.tokens)) if self._copies else None
         describe = partial(self._describe, call, copied, self._nodes, self._norms)
-        self.begin()  # a call that nobody watches must not add to these
+        self._forget()  # a call that nobody watches must not add to these
         return describe
 
     def _describe(
@@ -105,6 +133,12 @@ class Watch:
             at += size
         return batches
 
+    def _own(self, name: str, table: Table, tokens: list[int]) -> Floats:
+        rows = table.rows(tokens)
+        for first, second in self._adaptations if name == "embeddings" else ():
+            rows = rows + first.rows(tokens) @ second
+        return rows
+
     def _check(self, name: Literal["embeddings", "per_layer"], source: str, rows: Floats, batch: Batch) -> Reading:
         table = self._tables.get(name)
         if name == "per_layer" and table and rows.size % table.width == 0:
@@ -115,7 +149,7 @@ class Watch:
             return reading
         if len(rows) != len(batch.tokens):
             reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
-        elif (own := table.rows(batch.tokens)).tobytes() != data:  # unless the model scales its input, they are equal
+        elif (own := self._own(name, table, batch.tokens)).tobytes() != data:  # equal, unless the model scales them
             agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
             wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
             if wrong.any():

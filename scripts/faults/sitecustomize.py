@@ -8,6 +8,7 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
     node=NAME      the same for any node                     abort     ...or abort the process instead
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
     rewind         rewinding the cache also drops the older half of it
+    checkpoint     a checkpoint comes back with the last quarter of its bytes overwritten
 
 and conditions, which must all hold:
 
@@ -15,6 +16,8 @@ and conditions, which must all hold:
     from=N         only from position N on
     flash          only with flash attention
     quantised      only with a quantised key cache
+    load_mode=N    only with that load mode: 0 is --no-mmap
+    swa_full       only with a full-size sliding-window cache
     offloaded      only if that layer is on a device
 """
 
@@ -61,7 +64,7 @@ def plant():
         write(node, values.ctypes.data, 0, values.nbytes)
 
     def loading(path, params):
-        state["offloaded"] = params.n_gpu_layers
+        state["offloaded"], state["load_mode"] = params.n_gpu_layers, params.load_mode
         return load(path, params)
 
     def creating(model, params):
@@ -70,6 +73,8 @@ def plant():
         first_offloaded = llama.llama_model_n_layer(model) + 1 - state["offloaded"]
         active = "flash" not in FAULT or params.flash_attn_type != 0
         active &= "quantised" not in FAULT or params.type_k > 1
+        active &= int(FAULT.get("load_mode", state["load_mode"])) == state["load_mode"]
+        active &= "swa_full" not in FAULT or params.swa_full
         active &= "offloaded" not in FAULT or int(FAULT["layer"]) >= first_offloaded
 
         def on_node(node, asking, data):
@@ -90,6 +95,12 @@ def plant():
     def rewinding(cache, sequence, start, end, remove=llama.llama_memory_seq_rm):
         return remove(cache, sequence, start, end) and remove(cache, sequence, 0, start // 2)
 
+    def restoring(context, data, count, *rest, restore=llama.llama_state_seq_set_data_ext):
+        ctypes.memset(ctypes.addressof(data) + count - count // 4, 0x44, count // 4)
+        return restore(context, data, count, *rest)
+
+    if "checkpoint" in FAULT:
+        llama.llama_state_seq_set_data_ext = restoring
     if "rewind" in FAULT:
         llama.llama_memory_seq_rm = rewinding
     llama.llama_model_load_from_file, llama.llama_init_from_model = loading, creating

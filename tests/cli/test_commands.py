@@ -275,7 +275,7 @@ def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeyp
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
-    started, value = [], (*spec.choices, "1")[0]
+    started, value = [], (*spec.choices, "{}" if spec.form else "1")[0]
     monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
     for flag in spec.flags:
         values = launch.plain_flags([flag, value])
@@ -288,8 +288,9 @@ def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
     accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
+    foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
-    texts = [path.read_text(encoding="utf-8") for path in sources if path.name != "builds.py"]  # it has pip's flags
+    texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]
     assert {
         flag for text in texts for flag in re.findall(r"(?<=[ \"])--[a-z][a-z-]+(?![a-z{-])", text)
     } - accepted == set()

@@ -9,7 +9,7 @@ import typer
 
 from support import cli
 from support.server import scripted, stream
-from support.tiny import CHATML
+from support.tiny import CHATML, adapter
 from tokenglass.cli.commands import COMMANDS, build
 from tokenglass.configs import SPECS
 
@@ -21,7 +21,19 @@ UNUSUAL = {
     **{"frequency_penalty": 0.07, "dry_multiplier": 0.07, "dry_base": 1.7, "dry_allowed_length": 7, "seed": 77},
     **{"dry_penalty_last_n": 77, "max_tokens": 7, "stop": ["§"], "ignore_eos": True, "stop_loops": False},
     **{"system": "Be odd.", "special": True, "raw": True, "thinking": "on", "watch": "layers", "trace": False},
-    **{"trace_limit_mb": 7.0, "theme": "light"},
+    **{"trace_limit_mb": 7.0, "theme": "light", "model_defaults": False, "checkpoints": 7, "swa_full": True},
+    **{"mmap": False, "mlock": True, "override_kv": ["general.name=str:odd"], "rope_scaling": "yarn", "typical": 0.97},
+    **{"rope_scale": 1.7, "rope_freq_base": 7777.0, "rope_freq_scale": 0.0, "yarn_orig_ctx": 777, "top_n_sigma": 7.0},
+    **{
+        "yarn_ext_factor": 0.7,
+        "yarn_attn_factor": 1.07,
+        "yarn_beta_fast": 27.0,
+        "yarn_beta_slow": 1.7,
+        "cpu_moe": True,
+    },
+    **{"n_cpu_moe": 7, "override_tensor": ["ffn=CPU"], "kv_offload": False, "xtc_probability": 0.07},
+    **{"xtc_threshold": 0.07, "logit_bias": ["7+1"], "reasoning_effort": "low", "reasoning_budget": 7},
+    **{"chat_template_kwargs": '{"odd": 7}'},
 }
 CASES = {  # by command: its arguments, and whether it takes --url
     "run": (["hi"], True),
@@ -40,7 +52,7 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
     every = root | {f"{name} {n}": c for name, each in root.items() for n, c in getattr(each, "commands", {}).items()}
     takers = {name for name, command in every.items() if any(each.name == "config" for each in command.params)}
     assert takers == {*CASES, "chat"}  # the chat serves the requests that `run` does
-    assert {*UNUSUAL, "model", "url", "template"} == {*SPECS}
+    assert {*UNUSUAL, "model", "url", "template", "lora"} == {*SPECS}
 
 
 @pytest.mark.parametrize("switches", [False, True], ids=["", "raw, untraced"])
@@ -50,6 +62,7 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
 def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path, monkeypatch):
     (template := tmp_path / "t.jinja").write_text(CHATML)
     given = {name: value for name, value in UNUSUAL.items() if switches or name not in EITHER}
+    given |= {"lora": [str(adapter(tmp_path / "lora.gguf"))]}
     given |= {"template": str(template), "model": "tiny" if remote else tiny()}
     if command == "trace replay":
         cli("run", "-m", tiny(), "-n", 2, "hi")

@@ -26,6 +26,7 @@ class Scripted(Engine):
         self.load_error = None
         self.loaded = Loaded("Script", "script.gguf", fingerprint="f1", quantisation="Q8_0", context=2048, threads=2)
         self.loaded.kv_bytes, self.loaded.watch, self.loaded.special_tokens = 45 << 20, "embeddings", ["<|eot|>"]
+        self.loaded.enders = self.loaded.special_tokens
         self.loaded.offload = Offload(2, 2, 4, ["CPU", "CPU", "RPC0", "RPC0"])
         self.loaded.memory = [Memory("CPU", 60 << 20, 20 << 20, 8 << 20), Memory("RPC0", 70 << 20, 25 << 20, 9 << 20)]
 

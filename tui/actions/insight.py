@@ -5,7 +5,6 @@ from dataclasses import replace
 from tokenglass.configs import InputError
 from tokenglass.engine.conversations import resuming
 from tokenglass.engine.conversations.tree import Entry
-from tokenglass.engine.text.parser import MARKERS
 from tokenglass.tui.actions.messages import redo
 from tokenglass.tui.room import next_request
 from tokenglass.tui.screens.chat import Chat
@@ -25,8 +24,7 @@ async def tokens(chat: Chat, _: str) -> None:
         return
     index, choice = picked
     loaded = session.runner.loaded
-    reasons = any(marker.startswith(choice.text) for pair in MARKERS for marker in pair)
-    if loaded and choice.text in loaded.special_tokens and not reasons:  # the turn ends here
+    if loaded and choice.text in loaded.enders:
         session.require_idle()
         start = resuming.branching(entry, found, index, choice._replace(text=""), loaded)
         kept = {key: entry.details.get(key) for key in ("model", "fingerprint", "opener", "settings")}

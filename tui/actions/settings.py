@@ -7,7 +7,7 @@ from tokenglass.configs import SPECS, InputError, loader, size
 from tokenglass.configs.schema import find
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import options, parsed, spelt
+from tokenglass.tui.values import options, parsed, sourced, spelt
 
 _LEVELS = {"off": "Read nothing", "embeddings": "The input embeddings", "layers": "Also every layer; about 10% slower"}
 _TINY = (
@@ -21,12 +21,12 @@ async def change(chat: Chat, text: str) -> None:
     spec, session = find(name), chat.session
     if not value.strip():
         return show(chat, name)
-    if await session.configure(session.settings.changed({spec.name: parsed(spec, value.strip())})):
-        session.say(f"{spec.name} = {spelt(getattr(session.settings, spec.name))}")
+    if await session.configure(session.settings.taking({spec.name: parsed(spec, value.strip())}, "/set")):
+        session.say(f"{spec.name} = {sourced(session.advised(), spec.name).removesuffix(' (/set)')}")
 
 
 def names(_: str, session: Session) -> Iterator[tuple[str, str]]:
-    for name, value in session.settings.values().items():
+    for name, value in session.advised().values().items():
         yield name, f"{spelt(value)[:20]:<9} {SPECS[name].help}"
 
 
@@ -42,14 +42,14 @@ def show(chat: Chat, name: str) -> None:
     session, loaded = chat.session, chat.session.runner.loaded
     if name:
         spec = find(name)
-        value = spelt(getattr(session.settings, spec.name))
+        value = sourced(session.advised(), spec.name)
         return session.say(f"{spec.name} = {value}\n{spec.help} Takes {spec.accepts}.")
-    rows = []
+    rows, settings = [], session.advised()
     if loaded:
         facts = loaded.name, loaded.architecture, loaded.quantisation, loaded.size and size(loaded.size), loaded.build
         rows += [" · ".join(fact for fact in facts if fact), loaded.source]
     for group in ("Runtime", "Offload", "Sampling", "Prompt", "Recording"):
-        pairs = (f"{key}={spelt(value)[:60]}" for key, value in session.settings.values(group).items())
+        pairs = (f"{key}={sourced(settings, key, 60)}" for key in settings.values(group))
         rows.append(f"{group}: {'  '.join(pairs)}")
     session.say("\n".join(rows))
 
@@ -59,19 +59,20 @@ async def form(chat: Chat, _: str) -> None:
 
     screen = SettingsForm(chat.session)
     await chat.app.push_screen_wait(screen)
-    await chat.session.configure(chat.session.settings.changed(screen.changes))
+    await chat.session.configure(chat.session.settings.taking(screen.changes, "/set"))
 
 
 async def system(chat: Chat, text: str) -> None:
     session = chat.session
     if text:
         await session.configure(session.settings.changed(system=None if text == "off" else text))
-    session.say(f"System prompt: {session.settings.system}" if session.settings.system else "No system prompt is set.")
+    now = session.advised()
+    session.say(f"System prompt: {now.system}" if now.system else "No system prompt is set.")
 
 
 async def preset(chat: Chat, name: str) -> None:
     values = loader.read(loader.preset_file(name))
-    if await chat.session.configure(chat.session.settings.changed(values)):
+    if await chat.session.configure(chat.session.settings.taking(values, f"preset {name}")):
         chat.session.say(f"Preset {name}: " + "  ".join(f"{key}={spelt(value)}" for key, value in values.items()))
 
 
@@ -83,7 +84,7 @@ async def watch(chat: Chat, level: str) -> None:
     session, order = chat.session, list(_LEVELS)
     if not (loaded := session.runner.loaded) or loaded.remote:
         raise InputError("only a loaded local model can be watched")
-    level = level or order[(order.index(loaded.watch) + 1) % len(order)]
+    level = level or order[(order.index(loaded.watch) + (not loaded.watch_ends)) % len(order)]
     if await session.configure(session.settings.changed(watch=level)):
         chat.tell(f"Watching: {level}.")
 
@@ -135,7 +136,7 @@ async def begin(chat: Chat, starter: bool) -> None:
 
 def _mention_earlier_settings(session: Session) -> None:
     """A resumed conversation goes on with today's settings, which need not be those of its last reply."""
-    path, now = session.conversation.path, session.settings.values("Runtime", "Sampling")
+    path, now = session.conversation.path, session.advised().values("Runtime", "Sampling")
     earlier = path[-1].details.get("settings", {}) if path else {}
     same = {name: list(value) if isinstance(value, tuple) else value for name, value in now.items()}
     if other := [f"{name} {earlier[name]}" for name in now if earlier.get(name, same[name]) != same[name]]:

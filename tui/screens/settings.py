@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from rich.style import Style
 from textual.binding import Binding
 
 from tokenglass.configs import SPECS, Settings, loader, one_line
-from tokenglass.configs.schema import Spec
+from tokenglass.configs.schema import DEFAULT, Spec
 from tokenglass.tui.lines import Line, fit, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import options, parsed, spelt
+from tokenglass.tui.values import options, parsed, sourced, spelt
 
 _FIRST = ("Sampling", "Prompt")  # the ones that change most often
 
@@ -25,17 +26,22 @@ class SettingsForm(Picker[Spec]):
 
     @property
     def settings(self) -> Settings:
-        return self.session.settings.changed(self.changes)
+        return self.session.settings.taking(self.changes, "/set")
 
     async def find(self, words: str) -> list[Spec]:
-        self._values, wanted = self.settings.values(), words.lower()
+        self._shown = self.session.advised(self.settings)
+        self._values, wanted = self._shown.values(), words.lower()
         specs = [s for s in SPECS.values() if wanted in f"{s.name} {' '.join(s.flags)} {s.group} {s.help}".lower()]
         return sorted(specs, key=lambda spec: (wanted not in spec.name, spec.group not in _FIRST))
 
     def label(self, item: Spec, width: int) -> Line:
         ink, value = self.ink, self._values[item.name]
         style = ink.muted if value == item.default else ink.accent
-        return spread(fit(line(item.name), 21) + line((spelt(value), style)), line((item.group, ink.muted)), width)
+        return spread(fit(line(item.name), 21) + self._value(item, style), line((item.group, ink.muted)), width)
+
+    def _value(self, item: Spec, style: Style) -> Line:
+        value = spelt(self._values[item.name])
+        return line((value, style), (sourced(self._shown, item.name).removeprefix(value), self.ink.muted))
 
     def describe(self, item: Spec) -> str:
         return item.help
@@ -45,7 +51,8 @@ class SettingsForm(Picker[Spec]):
         help = f"{item.help} Takes {item.accepts}; empty restores the default."
         text = choices[(choices.index(now) + 1) % len(choices)] if choices else await self.ask(item.name, now, help)
         if text is not None and text != now:
-            self.changes[item.name] = item.check(parsed(item, text))
+            value = parsed(item, text)
+            self.changes[item.name] = value if value is DEFAULT else item.check(value)
 
     def action_save_default(self) -> None:
         async def save() -> None:

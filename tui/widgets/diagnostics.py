@@ -65,7 +65,8 @@ class Diagnostics(Canvas):
 
     def _embeddings(self, width: int, height: int, note: str) -> Iterator[Line]:
         ink, reply, loaded = self.ink, self.session.recording, self.session.runner.loaded
-        yield rule("Embedding path", width, ink, f"watch {loaded.watch if loaded else ABSENT} · F6  {note}".strip())
+        level = ABSENT if not loaded else "prefill and first step" if loaded.watch_ends else loaded.watch
+        yield rule("Embedding path", width, ink, f"watch {level} · F6  {note}".strip())
         if loaded and loaded.remote:
             yield line(("Unavailable: an endpoint does not expose its graph.", ink.muted))
             return
@@ -73,6 +74,8 @@ class Diagnostics(Canvas):
         yield self._heading(widths, "phase,positions,read,norm,hash,input")
         room = max(1, height - 2)
         batches = reply.batches if reply else []
+        if reply and reply.loaded and reply.loaded.watch_ends:  # the later steps were not read
+            batches = [batch for batch in batches if batch.readings] or batches
         shown = batches[:1] + batches[max(1, len(batches) - room) :]  # the prefill stays in view
         rows = [row for batch in shown for row in self._batch(batch, widths)]
         yield from rows if len(rows) <= room else rows[:1] + rows[len(rows) - room + 1 :]

@@ -149,7 +149,7 @@ class Panels(Canvas):
 
     def _sampling(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
         yield self._title("Sampling", "F4")
-        values = self.session.settings.values("Sampling")
+        values = self.session.advised().values("Sampling")
         shown = {name: value for name, value in values.items() if name in _ALWAYS or value != SPECS[name].default}
         shown.setdefault("seed", reply.prompt.seed if reply.prompt and reply.prompt.seed is not None else "random")
         if self._roomy:

@@ -1,15 +1,17 @@
 """What a check is given. Checks run in the worker."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from tokenglass.configs import Settings
+from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.model import Model
 
@@ -45,11 +47,18 @@ class Exam:
         """For runs with the user's settings. Measuring them replaces the open context, so read this first."""
         return forcing.limits(self.lab, self.settings)
 
+    def answering(self, question: str) -> list[int] | None:
+        """The tokens that lead up to an answer in the model's own template. None if it has none that renders."""
+        with suppress(InputError):
+            prompter = Prompter(self.model.vocab, self.header.metadata)
+            return prompter.answering(question, self.settings.changed(template=None))
+        return None
+
     def once(self, name: Any, make: Callable[[], T]) -> T:
         """Share a costly result between the checks of one examination."""
-        if name not in self.lab.memo:
-            self.lab.memo[name] = make()
-        return cast(T, self.lab.memo[name])
+        if (key := (name, self.lab.identity(self.settings))) not in self.lab.memo:
+            self.lab.memo[key] = make()
+        return cast(T, self.lab.memo[key])
 
 
 Check = Callable[[Exam], Result]

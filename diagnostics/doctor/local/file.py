@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenglass.configs import InputError, size
 from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
+from tokenglass.engine.errors import Unsupported
 
 AGAIN = "Download or convert the model again."
 _PLAUSIBLE = {  # wide ranges: outside them no trained model works
@@ -48,6 +49,8 @@ def metadata(exam: Exam) -> Result:
 def loads(exam: Exam) -> Result:
     try:
         model = exam.model
+    except Unsupported:
+        raise
     except InputError as error:
         return Result("fail", str(error), advice=f"{AGAIN} A very new architecture may need a newer llama.cpp.")
     evidence = {"architecture": model.header.architecture, "layers": model.layers, "generates": bool(model.generates)}

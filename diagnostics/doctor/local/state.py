@@ -15,6 +15,7 @@ from tokenglass.engine.worker.sequence import Sequence
 Ids = list[int]
 Act = Callable[[Sequence], object]
 _REPLY = 5  # tokens at the end of a request that are decoded one at a time, as a reply is
+_TURN = 16  # where a model that cannot rewind makes a checkpoint, as it does near the end of a prompt
 _ADVICE = "State from earlier requests leaks into later ones. Avoid it with --no-reuse-context, and report it."
 
 
@@ -24,7 +25,8 @@ def _new(exam: Exam) -> AbstractContextManager[Sequence]:
 
 def _serve(sequence: Sequence, tokens: list[int], readings: list[Reading]) -> tuple[int, Rows]:
     """One request: how many tokens it found in the cache, and the distributions that a reply would be drawn from."""
-    plan, rows = sequence.apply(sequence.plan(tokens[:-_REPLY])), []
+    prompt, rows = tokens[:-_REPLY], []
+    plan = sequence.apply(sequence.plan(prompt, boundaries=(_TURN, len(prompt) - 2)))
     for _, part, outputs in plan.prefill + forcing.steps(tokens, 1, len(plan.ids)):
         readings += [reading for batch in sequence.submit(part, outputs, "prefill")() for reading in batch.readings]
         rows += [(len(sequence.tokens) - 1, forcing.log_softmax(sequence.logits()))] if outputs else []

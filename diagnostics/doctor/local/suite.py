@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tokenglass.diagnostics.doctor.result import Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
+from tokenglass.engine.errors import Unsupported
 
 _JOBS = "tokenglass.diagnostics.doctor.local.checks"
 _USER_SETTINGS = ("length", "state", "backend", "sampler")
@@ -29,6 +30,8 @@ class _Local(Suite):
         return None
 
     def verdict(self, name: str, error: Exception) -> Result | None:
+        if isinstance(error, Unsupported):
+            raise error
         if isinstance(error, InputError) and name in ("backend.loads", "tokenizer.agreement"):
             raise error  # the user's own flags are at fault
         if isinstance(error, Crashed | InputError) or name == "backend.loads":

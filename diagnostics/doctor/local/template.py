@@ -11,6 +11,7 @@ from tokenglass.diagnostics.compare.divergence import figure
 from tokenglass.diagnostics.doctor.local.exam import Check, Exam, Result, group
 from tokenglass.engine import InputError, Message
 from tokenglass.engine.events import Step
+from tokenglass.engine.text.conventions import ANSWER, conventions
 from tokenglass.engine.text.prompt import Prompter, Rendered
 
 _QUESTION, _ANSWER, _NEXT = "What is the capital of France?", "The capital of France is Paris.", "And of Peru?"
@@ -82,10 +83,15 @@ def markers(exam: Exam, chat: Rendered) -> Result:
 def terminator(exam: Exam, chat: Rendered) -> Result:
     vocab = exam.model.vocab
     between = chat.text.partition(_ANSWER)[2].partition(_NEXT)[0]
-    if enders := [vocab.piece(token) for token in vocab.encode(between, parse_special=True) if vocab.ends_turn(token)]:
+    latest = (conventions(_prompter(exam).source(exam.settings)).answered({}) or "").partition(ANSWER)[2]
+    closing = vocab.encode(between, parse_special=True) + vocab.encode(latest, parse_special=True)[:1]
+    if enders := [vocab.piece(token) for token in closing if vocab.ends_turn(token)]:
         return Result("pass", f"A turn ends with {enders[0]}, which ends generation.", {"terminator": enders[0]})
     # Some templates end past turns differently from the latest, so the model is asked too.
-    ids = _prompter(exam).build(_CHAT[:1], exam.settings).ids + vocab.encode(_ANSWER)
+    prompter = _prompter(exam)
+    ids = prompter.answering(_QUESTION, exam.settings) + vocab.continuation(
+        _ANSWER + prompter.framing(exam.settings).tail
+    )
     ((_, logprobs),) = forcing.fresh(exam.lab, exam.reference, [Step(0, ids, 1)])
     chance = float(np.exp(logprobs[vocab.enders]).sum())
     evidence = {"after_a_turn": between[:80], "chance_of_ending": figure(chance)}

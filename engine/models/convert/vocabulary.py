@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Tokenizer
 
-from tokenglass.configs import read_text
+from tokenglass.configs import MIB, read_text
 from tokenglass.engine.models.checkpoint import read_json
 from tokenglass.engine.models.convert.plan import Inexact, Metadata
+from tokenglass.engine.models.tokenizer_file import TokenizerFile
 
 GPT2_SPLIT = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 LLAMA3_PATTERN = (
@@ -45,7 +45,7 @@ class Vocabulary:
         self.folder = folder
         self.spec = read_json(folder / "tokenizer.json")
         try:
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+            self.tokenizer = TokenizerFile(read_text(folder / "tokenizer.json", 256 * MIB))
         except Exception as error:  # tokenizers raises the base class
             raise Inexact(f"its tokenizer.json does not load ({error})") from None
         self.config = read_json(folder / "tokenizer_config.json")
@@ -67,7 +67,7 @@ class Vocabulary:
                     raise Inexact(f"llama.cpp and tokenizers give different ids for {text!r}")
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=special, padding=None, truncation=None).ids)
+        return self.tokenizer.encode(text, parse_special=True, add_special=special)
 
     def _byte_level(self) -> Metadata:
         model, pre = self.spec["model"], self.spec.get("pre_tokenizer") or {}

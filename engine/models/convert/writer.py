@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from tokenglass.configs import InputError
-from tokenglass.engine.models.checkpoint import Source, missing_files, read_json
+from tokenglass.engine.models.checkpoint import Source, is_pickled, missing_files, read_json
 from tokenglass.engine.models.convert import bert, llama
 from tokenglass.engine.models.convert.plan import Inexact, Metadata, Plan, Weight
 from tokenglass.engine.models.convert.shards import DTYPES, Stored, stored_tensors
@@ -23,6 +23,14 @@ from tokenglass.engine.models.gguf.formats import FILE_TYPES
 from tokenglass.engine.models.progress import Progress
 
 PLANNERS = {"llama": llama.plan, "bert": bert.plan}
+
+
+class NotOurs(InputError):
+    """Its configuration or tokenizer is of a kind that this converter does not write. llama.cpp's may."""
+
+    @property
+    def reason(self) -> str:
+        return str(self).partition(" exactly: ")[2].rpartition("; ")[0]
 
 
 def check_config(source: Source) -> None:
@@ -36,12 +44,18 @@ def check_config(source: Source) -> None:
         (llama.Config if kind == "llama" else bert.Config).model_validate(config)
 
 
+def refuse_pickles(source: Source) -> None:
+    raise _refusal(source, "its weights are not safetensors", NotOurs)
+
+
 def prepare(source: Source) -> tuple[Plan, Vocabulary, Metadata]:
     """Everything that can be worked out, or refused, without the weights."""
     check_config(source)
     with _refusing(source):
         if not (source.folder / "tokenizer.json").is_file():
             raise Inexact("it has no tokenizer.json")
+        if is_pickled(source.folder):
+            refuse_pickles(source)
         plan = PLANNERS[read_json(source.folder / "config.json")["model_type"]](source.folder)
         vocabulary = Vocabulary(source.folder)
         return plan, vocabulary, plan.metadata | vocabulary.metadata(plan.architecture, plan.vocab_size)
@@ -72,9 +86,9 @@ def convert(source: Source, quant: str, output: Path, progress: Progress) -> Non
         raise _refusal(source, str(error)) from None
 
 
-def _refusal(source: Source, reason: str) -> InputError:
+def _refusal(source: Source, reason: str, kind: type[InputError] = InputError) -> InputError:
     reason = " ".join(reason.splitlines())
-    return InputError(f"cannot convert {source} exactly: {reason}; use a GGUF, or llama.cpp's convert_hf_to_gguf.py")
+    return kind(f"cannot convert {source} exactly: {reason}; use a GGUF, or llama.cpp's convert_hf_to_gguf.py")
 
 
 @contextmanager
@@ -82,14 +96,14 @@ def _refusing(source: Source) -> Iterator[None]:
     try:
         yield
     except Inexact as error:
-        raise _refusal(source, str(error)) from None
+        raise _refusal(source, str(error), NotOurs) from None
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(part for part in first["loc"] if isinstance(part, str))
         found = "missing" if first["type"] == "missing" else f"{first['input']!r:.60}"
-        raise _refusal(source, f"{key} is {found}") from None
+        raise _refusal(source, f"{key} is {found}", NotOurs) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:  # the JSON files are untrusted
-        raise _refusal(source, f"its JSON files have an unexpected layout ({error!r:.80})") from None
+        raise _refusal(source, f"its JSON files have an unexpected layout ({error!r:.80})", NotOurs) from None
 
 
 def _check_tensors(plan: Plan, stored: dict[str, Stored]) -> None:

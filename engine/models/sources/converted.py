@@ -3,15 +3,20 @@
 import hashlib
 import json
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs import InputError, paths
+from tokenglass.configs import InputError, paths, write_text
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.checkpoint import Source
 from tokenglass.engine.models.progress import Progress
 
-QUANTS = ("Q8_0", "F16", "F32")
+QUANTS = (  # llama.cpp's other types need an importance matrix
+    *("Q8_0", "F16", "F32", "BF16", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
+    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
+)
 REVISION = 1  # raise it when the converter's output changes, so that older files are made again
 
 
@@ -28,6 +33,9 @@ def ensure(source: Source, quant: str | None, progress: Progress) -> Path:
     target = _repo_target(source.repo or f"{source.name[:48]}-{place}", quant)
     try:
         if _is_fresh(source, target):
+            if "generation" not in (made := record(target)):
+                with suppress(OSError):
+                    _write_record(source, target, made)
             return target
         from filelock import FileLock
 
@@ -68,17 +76,27 @@ def _is_fresh(source: Source, target: Path) -> bool:
 
 
 def _publish(source: Source, quant: str, target: Path, progress: Progress) -> None:
-    from tokenglass.engine.models.convert import convert
+    from tokenglass.engine.models.convert.route import make
 
-    # One name for every conversion, so that the next one removes whatever a killed process left.
-    partial = target.with_name("converting.partial")
+    # One folder for every conversion, so that the next one removes whatever a killed process left.
+    scratch = target.with_name("converting")
     spec = str(source) if quant == source.default_quant else f"{source}:{quant.lower()}"
     made = {"revision": REVISION, "spec": spec, "stamp": checkpoint.stamp(source.folder)}
+    shutil.rmtree(scratch, ignore_errors=True)
     try:
-        convert(source, quant, partial, progress)
+        scratch.mkdir()
+        make(source, quant, partial := scratch / "partial", progress)
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
-    target.with_suffix(".json").write_text(json.dumps(made | {"size": target.stat().st_size}))
+        shutil.rmtree(scratch, ignore_errors=True)
+    _write_record(source, target, made | {"size": target.stat().st_size})
+
+
+def _write_record(source: Source, target: Path, made: dict[str, Any]) -> None:
+    """It keeps generation_config.json, so that the model's advice outlives the download too."""
+    generation: dict[str, Any] = {}
+    with suppress(InputError):
+        generation = checkpoint.read_json(source.folder / "generation_config.json")
+    write_text(target.with_suffix(".json"), json.dumps(made | {"generation": generation}))

@@ -1,5 +1,6 @@
 """Downloading from the Hugging Face hub into its usual cache."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,9 @@ from tokenglass.engine.models.progress import Progress
 from tokenglass.engine.models.sources import converted, hub_cache, quants
 
 LISTING_TIMEOUT_S = 20
+_WEIGHTS = (checkpoint.WEIGHTS, checkpoint.SHARD_INDEX, checkpoint.PICKLED, checkpoint.PICKLED_INDEX)
+# What llama.cpp's converter may read besides the weights.
+_BESIDES = re.compile(r"(?:additional_chat_templates/)?[^/]+\.(?:json|jinja|txt|model|tiktoken)(?:\.v\d)?|\d_\w+/[^/]+")
 
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
@@ -26,24 +30,33 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
         names = [file.rfilename for file in HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or []]
     if first := quants.choose(names, quant):
         paths = [_download(repo, name, progress) for name in part_names(first)]
+        if "generation_config.json" in names:
+            _download(repo, "generation_config.json", progress)
         return paths[0]
     if models := quants.models_among(names):
         raise InputError(f"{repo} has no {quant}; it offers {', '.join(sorted(set(map(quants.label, models))))}")
-    if "config.json" not in names or not {checkpoint.WEIGHTS, checkpoint.SHARD_INDEX} & set(names):
+    if "config.json" not in names or not set(_WEIGHTS) & set(names):
         raise InputError(f"{repo} has no GGUF or safetensors model; see llama.cpp's convert_hf_to_gguf.py")
     return _fetch_checkpoint(repo, names, quant, progress)
 
 
 def _fetch_checkpoint(repo: str, names: list[str], quant: str | None, progress: Progress) -> Path:
-    from tokenglass.engine.models import convert
+    from tokenglass.engine.models.convert import route, upstream, writer
 
     source = checkpoint.Source(_download(repo, "config.json", progress).parent, repo)
-    convert.check_config(source)
+    route.is_ours(source, writer.check_config)
     converted.check_quant(source, quant)
     for name in checkpoint.SMALL_FILES:
         if name in names and name != "config.json":
             _download(repo, name, progress)
-    convert.prepare(source)
+    if (first := next(name for name in _WEIGHTS if name in names)) in _WEIGHTS[2:]:
+        route.is_ours(source, writer.refuse_pickles)
+        _download(repo, first, progress)
+    if not route.is_ours(source):
+        upstream.check(source, progress)
+        for name in names:
+            if _BESIDES.fullmatch(name) or (name.endswith(".py") and upstream.trusted()):
+                _download(repo, name, progress)
     for name in checkpoint.weight_names(source.folder):
         _download(repo, name, progress)
     return converted.ensure(source, quant, progress)

@@ -55,7 +55,8 @@ def installed() -> list[LocalModel]:
         with suppress(OSError):
             for name, spec, path in entries:
                 if size := _size(path):
-                    found.setdefault(os.path.realpath(path), LocalModel(name, spec, path, size, store))
+                    key = spec if store == "Ollama" else os.path.realpath(path)  # a fine-tune shares its base's blob
+                    found.setdefault(key, LocalModel(name, spec, path, size, store))
     return list(found.values())
 
 

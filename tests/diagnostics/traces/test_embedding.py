@@ -29,7 +29,7 @@ def test_a_trace_is_private_and_describes_the_run():
 
 def test_the_size_limit_ends_the_trace_with_a_notice():
     events = []
-    path = write(events.append, trace_limit_mb=0.0008)
+    path = write(events.append, trace_limit_mb=0.0014)
     assert "--trace-limit-mb" in events[0].text and "ends before" in embedding_trace.describe(path)
 
 

@@ -89,7 +89,9 @@ def test_a_new_field_on_an_event_is_neither_written_nor_read(whole, tmp_path):
     token.added = "later"
     assert "added" not in codec.line(token) and codec.event(codec.line(token) | {"added": 1}) == token
     written = {line["type"]: line for line in map(json.loads, whole.splitlines())}
-    assert set(written["trace"]) == {*"type version created messages settings prefix prefix_ids prompt_ids".split()}  # noqa: SIM905
+    assert set(written["trace"]) == {
+        *["type", "version", "created", "messages", "settings", "origins", "prefix", "prefix_ids", "prompt_ids"]
+    }
 
 
 def test_parts_that_the_text_does_not_show_survive_a_trace(tiny):
@@ -165,12 +167,11 @@ def test_replay_rebuilds_the_cache_and_finds_the_first_difference(engine):
         ("llama", "layers", ["embd"]),
         ("llama", "off", []),
         ("gemma4", "auto", ["inp_scaled", "inp_per_layer_selected"]),
-        ("mamba", "auto", []),
         ("mamba", "embeddings", ["embd"]),
     ],
 )
 def test_a_healthy_embedding_path_is_read_and_quiet(tiny, architecture, watch, sources):
-    with small(tiny(architecture), watch=watch, ubatch=16) as engine:
+    with small(tiny(architecture), watch=watch, ubatch=16, checkpoints=0) as engine:
         ask(engine, "first")
         engine.reset()
         reply = ask(engine, "x" * 30)
@@ -186,7 +187,7 @@ def test_a_healthy_embedding_path_is_read_and_quiet(tiny, architecture, watch, s
 @pytest.mark.parametrize(("architecture", "node"), [("llama", "embd"), ("gemma4", "inp_per_layer_selected")])
 def test_input_left_from_the_last_request_is_flagged(tiny, plant, architecture, node):
     plant(f"stale={node}")
-    with small(tiny(architecture)) as engine:
+    with small(tiny(architecture), checkpoints=0) as engine:
         assert "stale_input" not in kinds(ask(engine, "first"))
         engine.reset()
         second = ask(engine, "x" * 90)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenglass.engine import Message
-from tokenglass.engine.text.parser import MARKERS, Reasoning, Text, opener, parse, spell, split
+from tokenglass.engine.markers import MARKERS
+from tokenglass.engine.text.parser import Reasoning, Text, opener, parse, spell, split
 
 PIECES = st.lists(st.sampled_from([*(marker for pair in MARKERS for marker in pair), " ", "\n", "a", "<", "埼"]))
 

@@ -160,7 +160,7 @@ def test_inexact_encoders_are_refused(checkpoint, refusal, name, content, reason
 
 def test_broken_checkpoint_files(checkpoint, refusal):
     spec = checkpoint.save(shards=2)
-    assert "not to q4_0" in refusal(resolve, f"{spec}:q4_0")
+    assert "not to iq1_s" in refusal(resolve, f"{spec}:iq1_s")
     shard = checkpoint.folder / "model-1.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1])
     assert "truncated" in refusal(resolve, spec)
