@@ -32,7 +32,7 @@ class Framing:
 
     pairs: tuple[tuple[str, str], ...] = ()  # the start and the end of reasoning
     leads: tuple[str, ...] = ()  # each can open the answer
-    tail: str = ""  # it closes the answer, before the token that ends the turn
+    tail: str = ""  # it closes the answer, and runs on through the token that ends the turn
 
     @cached_property
     def ends(self) -> dict[str, str]:
@@ -58,9 +58,8 @@ class Framing:
     @cached_property
     def unfinished(self) -> set[str]:
         """The starts of the openings that are several tags long, which are no text though the reply may end there."""
-        markers = [*(start for start, _ in self.pairs), *self.leads]
-        whole = ((marker, len(first)) for marker in markers for first in starts_of(marker)[-1:])
-        return {marker[:at] for marker, first in whole for at in range(first, len(marker))}
+        markers = (*(start for start, _ in self.pairs), *self.leads)
+        return {start for marker in markers for start in starts_of(marker)[1:]}
 
 
 def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
@@ -68,8 +67,9 @@ def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
 
 
 def starts_of(marker: str) -> list[str]:
-    """The starts of a marker that end with a whole tag, longest first."""
-    return [start for start in accumulate(pieces(marker)) if start[-1] in ">]" and len(start) > 2][::-1]
+    """The starts of a marker that hold at least its first tag, longest first."""
+    first = next((len(start) for start in accumulate(pieces(marker)) if start[-1] in ">]" and len(start) > 2), None)
+    return [marker[:end] for end in range(len(marker), first - 1, -1)] if first else []
 
 
 PLAIN = Framing()

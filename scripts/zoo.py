@@ -67,7 +67,7 @@ class Subject:
 
     def embed(self):
         texts = [part for text in TEXTS for part in ("--text", text)]
-        vectors = [each["embedding"] for each in self.call("embed", "embed", "-m", self.spec, *texts)["documents"]]
+        vectors = [each["embedding"] for each in self.call("embed", "embed", "-m", self.spec, *texts)["data"]]
         near, far = (sum(a * b for a, b in zip(vectors[0], other, strict=True)) for other in vectors[1:])
         return f"{near:.3f}, {far:.3f}"
 

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from support import tiny as generated
 from tokenglass.engine import Engine
+from tokenglass.engine.models.convert import upstream
+from tokenglass.engine.models.progress import silent
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
@@ -101,3 +103,11 @@ def engine(shared_engine):
     """The starter model with an empty cache. The worker is shared, to save loading it."""
     shared_engine.reset()
     return shared_engine
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_models():
+    """llama.cpp's folder of real chat templates and vocabularies, from the pinned source distribution."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
+        return upstream.checkout(silent) / "models"

@@ -56,12 +56,7 @@ class Prompter:
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
 
     def framing(self, settings: Settings) -> Framing:
-        """The markers of a reply. Its tail stops short of the token that ends the turn."""
-        if settings.raw:
-            return PLAIN
-        found = derive(conventions(self._shown(settings)), settings.reasoning_effort)
-        enders = [text for token in self.vocab.enders if (text := self.vocab.piece(token))]
-        return replace(found, tail=re.split("|".join(map(re.escape, enders)) or "(?!)", found.tail)[0])
+        return PLAIN if settings.raw else derive(conventions(self._shown(settings)), settings.reasoning_effort)
 
     def answering(self, question: str, settings: Settings) -> list[int]:
         """The tokens before the first word of an answer that is given without reasoning."""

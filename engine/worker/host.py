@@ -1,22 +1,20 @@
 """The context that serves requests. It is kept, with its cache, while the settings allow."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenglass.configs import Settings
-from tokenglass.configs.schema import adapted, named
+from tokenglass.configs.schema import named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Loaded, Notice
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.prompt import Prompter, Rendered
 from tokenglass.engine.worker import offload, watch
+from tokenglass.engine.worker.differences import differences
 from tokenglass.engine.worker.lab import SIZING, Lab
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Plan, Sequence
-
-_OUR_KEYS = ("general.sampling.", "tokenizer.chat_template")  # these are read here
 
 
 class Chat:
@@ -33,7 +31,7 @@ class Chat:
         advice = self._lab.advice(settings)
         loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings), advice=advice.values)
         self._lab.emit(loaded)
-        for text in (*_differences(self.sequence, settings, loaded), *idle, *advice.notices * settings.model_defaults):
+        for text in (*differences(self.sequence, settings, loaded), *idle, *advice.notices * settings.model_defaults):
             if notices and text not in self._told:
                 self._told.add(text)
                 self._lab.emit(Notice(text))
@@ -97,31 +95,3 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         memory=memory,
         enders=[sequence.vocab.piece(token) for token in sequence.vocab.enders],
     )
-
-
-def _differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Iterator[str]:
-    """Where what was obtained is not what was asked for."""
-    if settings.url:
-        yield "url has no effect on an Engine, which runs a local model; `connect` gives an endpoint."
-    if loaded.offload and loaded.offload.note:
-        yield loaded.offload.note
-    if settings.context and settings.context != sequence.size:
-        yield f"llama.cpp rounded the context from {settings.context} to {sequence.size}."
-    stretched = settings.rope_scale or settings.rope_freq_scale
-    if (settings.context or 0) > (trained := sequence.model.trained_context) > 0 and not stretched:
-        yield f"The model was trained on {trained} tokens; replies may degrade beyond that."
-    if settings.batch and settings.batch != sequence.batch:
-        yield f"The batch is {sequence.batch}, not {settings.batch}: it cannot exceed the context."
-    if settings.ubatch and settings.ubatch != sequence.ubatch:
-        yield f"The micro-batch is {sequence.ubatch}, not {settings.ubatch}: it cannot exceed the batch."
-    if settings.flash_attn == "on" and not sequence.flash_attn:
-        yield "Flash attention was requested, but llama.cpp turned it off for this model."
-    model = sequence.model
-    if unused := [key for key in model.unused_overrides if not key.startswith(_OUR_KEYS)]:
-        yield f"--override-kv has no effect on what llama.cpp never reads: {', '.join(unused)}."
-    if model.unlocked:
-        yield "--mlock could not lock the weights in memory: raise the limit with `ulimit -l`."
-    if settings.swa_full and not model.window:
-        yield "--swa-full has no effect: this model has no sliding window."
-    if (roped := [name for name in adapted(settings) if name.startswith(("rope", "yarn"))]) and not model.roped:
-        yield f"This model has no RoPE, so these have no effect: {', '.join(roped)}."

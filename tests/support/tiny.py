@@ -70,7 +70,7 @@ def _copied_vocabulary(writer, path):
     metadata = read_header(path).metadata
     for key, value in metadata.items():
         if key.startswith("tokenizer.ggml.") and (value := value.read() if isinstance(value, Array) else value) != []:
-            _add(writer, key, value)
+            writer.add_precompiled_charsmap(bytes(value)) if key.endswith("charsmap") else _add(writer, key, value)
     return len(metadata["tokenizer.ggml.tokens"])
 
 

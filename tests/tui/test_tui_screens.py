@@ -141,3 +141,18 @@ async def test_no_color(chat, monkeypatch, no_color):
         colours = {colour.triplet for style in styles for colour in (style.color, style.bgcolor) if colour}
         assert "Boil water" in user.screen and styles
         assert any(len(set(colour)) > 1 for colour in colours if colour) != no_color
+
+
+async def test_each_value_shows_where_it_came_from(chat):
+    engine = Scripted()
+    engine.loaded.advice = {"temperature": (0.6, "generation_config.json")}
+    async with chat(engine=engine, size=(120, 40)) as user:
+        await user.say("/show temperature")
+        await user.sees("temperature = 0.6 (generation_config.json)")
+        await user.say("/set temperature 0.7")
+        await user.say("Go", "One")
+        await user.say("/set temperature default")
+        await user.say("Again", "Two")
+        assert [each.details["settings"]["temperature"] for each in user.session.conversation.path[1::2]] == [0.7, 0.6]
+        await user.press("f4")
+        await user.sees("0.6 (generation_config.json)")

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from itertools import takewhile
 
 import numpy as np
 
@@ -89,9 +90,8 @@ def terminator(exam: Exam, chat: Rendered) -> Result:
         return Result("pass", f"A turn ends with {enders[0]}, which ends generation.", {"terminator": enders[0]})
     # Some templates end past turns differently from the latest, so the model is asked too.
     prompter = _prompter(exam)
-    ids = prompter.answering(_QUESTION, exam.settings) + vocab.continuation(
-        _ANSWER + prompter.framing(exam.settings).tail
-    )
+    answer = vocab.continuation(_ANSWER + prompter.framing(exam.settings).tail)
+    ids = prompter.answering(_QUESTION, exam.settings) + list(takewhile(lambda t: not vocab.ends_turn(t), answer))
     ((_, logprobs),) = forcing.fresh(exam.lab, exam.reference, [Step(0, ids, 1)])
     chance = float(np.exp(logprobs[vocab.enders]).sum())
     evidence = {"after_a_turn": between[:80], "chance_of_ending": figure(chance)}

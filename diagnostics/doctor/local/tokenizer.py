@@ -66,12 +66,14 @@ def stream(exam: Exam) -> Result:
 
 
 def vocabulary(exam: Exam) -> Result:
-    vocab, leaking, vanishing = exam.model.vocab, [], []
+    vocab, leaking, vanishing, symbols = exam.model.vocab, [], [], []
     special = set(vocab.specials.values())
     for token in range(vocab.size):
         piece, data = vocab.piece(token), vocab.bytes_of(token)
         if (not data or token in special) and _WORD.fullmatch(piece):  # other runtimes print nothing for control tokens
             vanishing.append(piece)
+        elif b"[UNK_BYTE_" in data and not re.search("[A-Za-z]", piece):  # Command R's emoji are like that
+            symbols.append(piece)
         elif b"[UNK_BYTE_" in data or (_UNMAPPED.fullmatch(piece) and data == piece.encode()):
             leaking.append(piece)
     evidence = {"tokens": vocab.size, "leaking": len(leaking), "vanishing": len(vanishing)}
@@ -79,6 +81,9 @@ def vocabulary(exam: Exam) -> Result:
         examples = (leaking + vanishing)[:5]
         summary = f"{len(leaking)} pieces leak their markers and {len(vanishing)} words are not text: {examples}."
         return Result("fail", summary, {**evidence, "examples": examples}, _CONVERT)
+    if symbols:
+        summary = f"llama.cpp would print [UNK_BYTE_…] for {len(symbols)} symbols, such as {symbols[:5]}."
+        return Result("warn", summary, evidence | {"symbols": len(symbols)}, "It shows only if the model draws one.")
     return Result("pass", f"None of the {vocab.size} pieces leaks a marker or vanishes.", evidence)
 
 

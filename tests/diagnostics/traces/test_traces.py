@@ -251,3 +251,19 @@ def test_reasoning_between_control_tokens_is_no_leak():
     healthy = "<|channel|>analysis<|message|>Think.<|end|><|start|>assistant<|channel|>final<|message|>Paris."
     assert scan(healthy) == set()
     assert scan(healthy + "<|end|><|start|>user") == {"special_token_leak"}
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "jamba"])
+def test_any_architecture_is_watched_for_the_prefill_and_the_first_step(tiny, plant, architecture):
+    with small(tiny(architecture)) as engine:
+        for _ in range(2):
+            engine.reset()
+            reply = ask(engine, "x" * 30)
+            read = [(batch.phase, [each.matches for each in batch.readings]) for batch in reply.batches]
+            assert read == [("prefill", [True])] * 2 + [("decode", [True]), ("decode", []), ("decode", [])]
+        assert (reply.loaded.watch, reply.loaded.watch_ends) == ("embeddings", True)
+    plant("stale=embd")
+    with small(tiny(architecture)) as engine:
+        ask(engine, "first")
+        engine.reset()
+        assert "stale_input" in kinds(ask(engine, "x" * 30))

@@ -59,6 +59,11 @@ DEFINITIONS = {
     "dry shape": ({"dry_multiplier": 1, "dry_base": 2, "dry_allowed_length": 1}, lambda x: shifted(x, {D: -4})),
     "dry window": ({"dry_multiplier": 1, "dry_penalty_last_n": 4}, lambda x: x),
     "ignore_eos": ({"ignore_eos": True, "top_k": 4}, lambda x: only(x, (x >= -1) & (x != 3))),
+    "logit_bias": ({"logit_bias": [f"{C}+8.5,{A}-1", f"{D}-inf"]}, lambda x: shifted(x, {C: 8.5, A: -1, D: -np.inf})),
+    "ban with top_k": ({"logit_bias": f"{D}-inf", "top_k": 2}, lambda x: only(x, (x >= 4) & (x < 6))),
+    "top_n_sigma": ({"top_n_sigma": 1.5}, lambda x: only(x, x >= 6 - 1.5 * x.std())),
+    "typical": ({"typical": 0.3, "top_k": 4}, lambda x: only(x, (x == 5) | (x == 6))),
+    "xtc": ({"xtc_probability": 1, "xtc_threshold": 0.05, "top_k": 4}, lambda x: only(x, (x >= 3) & (x <= 4))),
 }
 
 
@@ -87,6 +92,15 @@ def test_figures_are_the_models_own_and_fates_name_the_stage(vocab, logits):
     assert choice.entropy == pytest.approx(-(chances * np.log(chances)).sum(), abs=1e-3)
     assert [(token, fate) for token, _, _, fate in choice.top[:4]] == [(D, ""), (A, "penalties"), (B, ""), (2, "top_k")]
     assert sum(final for _, _, final, _ in choice.top) == pytest.approx(1, abs=1e-4)
+
+
+def test_xtc_removes_the_likeliest_on_every_draw_and_says_so(vocab, logits):
+    with closing(
+        Sampler(vocab, NEUTRAL.changed(xtc_probability=1, xtc_threshold=0.05, top_k=4), 0, [], 512)
+    ) as sampler:
+        choices = [sampler.sample(logits) for _ in range(50)]
+    assert {choice.token for choice in choices} == {B, 2}
+    assert [(token, fate) for token, _, _, fate in choices[-1].top[:3]] == [(D, "xtc"), (A, "xtc"), (B, "")]
 
 
 def test_logits_that_are_not_finite_are_counted_and_never_drawn(vocab, logits):

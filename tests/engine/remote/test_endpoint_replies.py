@@ -3,8 +3,11 @@
 import pytest
 
 from support.server import DONE, Response, chunk, event, scripted, serve, stream
-from tokenglass.engine import EngineError, InputError, Message, Request
+from tokenglass.engine import EngineError, InputError, Message, Request, Settings
+from tokenglass.engine.events import Loaded
+from tokenglass.engine.remote.dialects import LLAMA
 from tokenglass.engine.remote.endpoint import Endpoint, TooLong
+from tokenglass.engine.remote.served import Served
 from tokenglass.engine.remote.transport import base_url
 from tokenglass.engine.text.parser import Reasoning, Text
 
@@ -153,3 +156,19 @@ def test_embeddings_come_in_order_or_not_at_all():
         answer = Response({"error": "More tokens than batch size"}, 500)
         with pytest.raises(TooLong):
             endpoint.embed(["a"])
+
+
+def test_the_further_sampling_and_reasoning_settings_are_sent_or_named():
+    values = {"typical": 0.9, "xtc_probability": 0.5, "logit_bias": "7-inf,8+2", "reasoning_budget": 9}
+    values |= {"reasoning_effort": "low", "thinking": "on", "chat_template_kwargs": '{"a": 1}'}
+    _, body = chat(stream("a"), "llamacpp", **values)
+    wanted = {"typical_p": 0.9, "xtc_probability": 0.5, "logit_bias": {"7": -100, "8": 2}, "thinking_budget_tokens": 9}
+    wanted |= {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": True, "a": 1}}
+    assert wanted.items() <= body.items()
+    reply, body = chat(stream("a"), "library", **values)
+    assert "typical_p" not in body and all(name in reply.notices[0] for name in ("typical", "reasoning_budget"))
+
+
+def test_thinking_sets_the_variable_of_the_template_that_the_server_shows():
+    served = Served(Loaded("m", ""), LLAMA, template="{{ messages[0].content }}{% if thinking %}<think>{% endif %}")
+    assert served.variables(Settings(thinking="on")) == ({"enable_thinking": True, "thinking": True}, [])

@@ -64,6 +64,27 @@ def test_the_starter_splits_across_two_servers_and_agrees_with_the_cpu(starter, 
     assert [t.logprob for t in split.tokens] == pytest.approx([t.logprob for t in local.tokens], abs=0.05)
 
 
+def test_experts_tensors_and_the_cache_stay_where_they_are_told(tiny, endpoints):
+    matrix = 4 * 64 * 64 * 4  # the bytes of one layer's experts of one kind
+
+    def on_device(**values):
+        settings = engine.settings.changed(values)
+        planned = engine.call("tokenglass.engine.worker.inspection:inspect", settings)["memory"]["devices"][1]
+        reply = engine.chat("hello", **values)
+        memory = reply.loaded.memory[1]
+        assert (planned["weights"], planned["cache"]) == pytest.approx((memory.weights, memory.cache), abs=11_000)
+        return round(memory.weights / matrix), bool(memory.cache), reply.ids, reply.notices
+
+    with Engine(model=tiny(experts=True), threads=1, rpc=endpoints[0], max_tokens=4, temperature=0) as engine:
+        whole, _, ids, _ = on_device()
+        assert on_device(cpu_moe=True) == (whole - 12, True, ids, [])
+        assert on_device(n_cpu_moe=1) == (whole - 3, True, ids, [])
+        assert on_device(override_tensor=r"blk\.[01]\.ffn_up_exps=cpu") == (whole - 2, True, ids, [])
+        assert on_device(gpu_layers=0, override_tensor="down_exps=RPC0")[0] == 4
+        assert on_device(kv_offload=False) == (whole, False, ids, [])
+        assert "finds no tensor" in on_device(override_tensor="expz=CPU")[3][0]
+
+
 def test_auto_offloads_everything_that_fits_and_device_chooses(tiny, endpoints):
     with Engine(model=tiny(), threads=1, rpc=",".join(endpoints), device="rpc1", max_tokens=1) as engine:
         assert engine.load().offload.spans() == {"RPC1": "0-4"}

@@ -39,6 +39,7 @@ def test_the_starter_passes_everything(starter, threads):
     assert having("skip", results) == ["backend.offload", "backend.cache"]
     assert len(having("pass", results)) == len(results) - 2
     assert results["length.boundaries"].evidence["noise_floor"] > 1e-4  # measured: Q8_0 rounds differently in batches
+    assert results["quality.prose"].evidence["framed"]
     assert "| length.long | pass |" in report.markdown(list(results.values()), Settings())
 
 
@@ -251,3 +252,16 @@ def test_a_long_check_id_is_printed_whole():
     with console.capture() as printed:
         console.print(report.table([Result("pass", "All is well. " * 9, id="detokenizer.dropped_characters")]))
     assert printed.get().split()[:3] == ["pass", "detokenizer.dropped_characters", "All"]
+
+
+def test_an_overconfident_model_is_judged_against_itself(starter, tmp_path, threads):
+    """Logits eight times as large rank the tokens as before: a healthy model whose perplexity is in the thousands."""
+    path = damage.copy(starter, tmp_path)
+    damage.tensor(path, "output_norm.weight").view("f")[:] *= 8
+    results = doctor(path, "quality.prose,length.chunked,backend.flash_attention", threads=threads, context=256)
+    assert results["quality.prose"].evidence["perplexity"] > 6300
+    assert (having("fail", results), having("warn", results)) == ([], ["quality.prose"])
+    assert results["length.chunked"].evidence["noise_floor"] > 0.01  # above the cap that holds for other models
+    rows = damage.tensor(path, "token_embd.weight")
+    rows[:] = rows[::-1].copy()
+    assert having("fail", doctor(path, "quality.prose", threads=threads)) == ["quality.prose"]

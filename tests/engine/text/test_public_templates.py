@@ -1,0 +1,215 @@
+"""Every chat template that llama.cpp collects, on a tiny model whose control tokens are that template's tags."""
+
+import re
+from functools import reduce
+
+import pytest
+
+from support import tiny
+from tokenglass.configs import InputError, Settings
+from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Engine, Message, Request
+from tokenglass.engine.events import Done, Token
+from tokenglass.engine.text import template
+from tokenglass.engine.text.conventions import conventions
+from tokenglass.engine.text.framing import derive
+from tokenglass.engine.text.parser import parse, spell, split
+
+# What each family writes after its prompt, with reasoning and without, as its model card and llama.cpp's parsers have
+# it. These are typed out, so that they do not come from the code under test. All others use <think>.
+HARMONY = "<|channel|>final<|message|>{a}"
+REPLIES = {
+    "gpt-oss|llm-jp": ("<|channel|>analysis<|message|>{r}<|end|><|start|>assistant" + HARMONY, HARMONY),
+    "gemma-4": ("<|channel>thought\n{r}\n<channel|>{a}", "{a}"),
+    "Ministral": ("[THINK]{r}[/THINK]{a}", "{a}"),
+    "Cohere2": ("{r}<|END_THINKING|><|START_TEXT|>{a}<|END_TEXT|>", None),
+    "r7b": (
+        "<|START_THINKING|>{r}<|END_THINKING|><|START_RESPONSE|>{a}<|END_RESPONSE|>",
+        "<|START_RESPONSE|>{a}<|END_RESPONSE|>",
+    ),
+    "Solar": ("<|think|>{r}<|end|><|begin|>assistant<|content|>{a}<|end|>", "<|content|>{a}<|end|>"),
+    "MiniMax-M3": ("{r}</mm:think>{a}", None),
+    "Apertus": ("<|inner_prefix|>{r}<|inner_suffix|>{a}", "{a}"),
+    "Seed-OSS": ("<seed:think>{r}</seed:think>{a}", "{a}"),
+    "Apriel-1.6": ("{r}\n[BEGIN FINAL RESPONSE]\n{a}", None),
+    "Apriel-1.5": ("Here are my reasoning steps:\n{r}\n[BEGIN FINAL RESPONSE]\n{a}\n[END FINAL RESPONSE]", "{a}"),
+    "granite-3.3": ("<think>{r}</think><response>{a}</response>", "{a}"),
+    "Kimi-K3": (
+        "{r}<|close|>think<|sep|><|open|>response<|sep|>{a}<|close|>response<|sep|><|close|>message<|sep|>",
+        None,
+    ),
+    "K2-Horizon": ("{r}</ifm|think>{a}", None),
+    "Hy3": ("{r}</think:opensource>{a}", None),
+    "muse-": (" to=self<|message|>{r}<|eom|><|start|>assistant to=user<|message|>{a}", " to=user<|message|>{a}"),
+    "Inkling-2": (
+        "<|message_model|><|content_thinking|>{r}<|end_message|><|message_model|><|content_text|>{a}<|end_message|>",
+        "<|message_model|><|content_text|>{a}<|end_message|>",
+    ),
+    "Inkling": (
+        "<|content_thinking|>{r}<|end_message|><|message_model|><|content_text|>{a}<|end_message|>",
+        "<|content_text|>{a}<|end_message|>",
+    ),
+    "functionary-medium-v3.2": (None, "all\n{a}"),
+}
+TAG = re.compile(r"<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]")
+
+
+@pytest.fixture(scope="module")
+def sources(llama_cpp_models):
+    files = sorted((llama_cpp_models / "templates").glob("*.jinja"))
+    return {file.stem: file.read_text(encoding="utf-8") for file in files if not file.stem.endswith("-tts")}
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Engine(threads=1, context=8192, max_tokens=0, thinking="on") as engine:
+        yield engine
+
+
+def named(sources, part):
+    return next(source for name, source in sources.items() if part in name)
+
+
+def model_for(source, path):
+    tags = {*TAG.findall(source + "".join(filter(None, (each for pair in REPLIES.values() for each in pair))))}
+    return str(tiny.write(path, template=source, specials=sorted(tags), context=8192))
+
+
+def scripted(engine, messages, text, **values):
+    """A real prompt, and then `text` as the reply, a tag or a word at a time. `text` may depend on the prompt."""
+    recording = Recording(request=Request(messages, engine.settings.changed(values)))
+    for event in engine.generate(recording.request):
+        if isinstance(event, Done):
+            for piece in re.findall(r"<[^<>]*>|\s*[^\s<]+|\s+|<", text(recording)):
+                recording.add(Token(0, None, "", piece, 0.0))
+        recording.add(event)
+    return recording
+
+
+def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(sources, worker, tmp_path):
+    for name, source in sources.items():
+        model, messages = model_for(source, tmp_path / f"{name}.gguf"), []
+        reasoned, plain = next((pair for key, pair in REPLIES.items() if re.search(key, name)), ("", "{a}"))
+        for turn in range(3):
+            thought, answer = f"I should weigh point {turn} first.", f"The answer is {turn}, as you guessed."
+
+            def text(recording, turn=turn, thought=thought, answer=answer, reasoned=reasoned, plain=plain):
+                if reasoned is None or (turn == 1 and plain and not recording.opener):
+                    return plain.format(a=answer)
+                usual = "<think>\n" * (not recording.opener) + "{r}\n</think>\n\n{a}"
+                return (reasoned or usual).format(r=thought, a=answer)
+
+            messages.append(Message("user", f"Question number {turn}?"))
+            reply = scripted(worker, messages, text, model=model)
+            report = reply.report()
+            assert (report["content"].strip(), report["findings"]) == (answer, []), name
+            assert report["reasoning"] == (thought if thought in reply.text else None), name
+            if "ASR" not in name:  # it transcribes sound, and shows no text of the user's
+                said = [split(message.parts).answer.strip() for message in messages]
+                assert re.search(".*".join(map(re.escape, said)), reply.prompt.text, re.DOTALL), name
+            for marker in (*reply.framing.leads, *reply.framing.ends):
+                assert not re.search(rf"({re.escape(marker)}\s*){{2}}", reply.prompt.text), (name, marker)
+            # From a messages file, a reply is bare text. It must give the same prompt as its parts do.
+            bare = [Message(message.role, message.content) for message in messages]
+            assert worker.chat(bare, model=model).prompt.ids == reply.prompt.ids, name
+            messages.append(Message("assistant", reply.parts))
+    assert len(sources) == 78
+
+
+def test_no_public_template_fails_the_checks_that_need_no_training(sources, worker, tmp_path):
+    for name, source in sources.items():
+        settings = worker.settings.changed(model=model_for(source, tmp_path / f"{name}.gguf"), thinking="auto")
+        results = examine(worker, settings, ["template.renders", "template.bos", "template.markers"], True)
+        assert [each.summary for each in results if each.status == "fail"] == [], name
+
+
+def test_a_real_leak_still_shows_among_the_markers(sources, worker, tmp_path):
+    model = model_for(named(sources, "gpt-oss"), tmp_path / "m.gguf")
+    text = HARMONY.format(a="Paris.<|end|><|start|>user<|message|>And of Italy?")
+    (finding,) = scripted(worker, [Message("user", "Hi")], lambda _: text, model=model).findings
+    assert (finding.kind, text[finding.start :][:7]) == ("special_token_leak", "<|end|>")
+
+
+@pytest.mark.parametrize("key", ["gpt-oss", "Solar", "Kimi-K3", "muse-", "r7b"])
+def test_a_reply_that_is_cut_after_any_token_is_no_leak(key, sources, worker, tmp_path):
+    model = model_for(named(sources, key), tmp_path / "m.gguf")
+    whole = next(pair[0] for keys, pair in REPLIES.items() if key in keys).format(r="Hmm.", a="Yes.")
+    for end in (found.end() for found in re.finditer(r">|\w(?=<)", whole) if whole[found.end() - 1 :][:2] != "|>"):
+        assert scripted(worker, [Message("user", "Hi")], lambda _, end=end: whole[:end], model=model).findings == []
+
+
+def test_a_stream_cut_anywhere_gives_the_same_parts(sources):
+    for key, forms in REPLIES.items():
+        framing = derive(conventions(named(sources, key.partition("|")[0])))
+        for text in (form.format(r="a <b> c", a="d [e] <|f") for form in forms if form):
+            for step in (1, 2, 3, 7):
+                cuts = (text[at : at + step] for at in range(0, len(text), step))
+                parts = reduce(lambda parts, piece, framing=framing: parse(piece, parts, framing=framing), cuts, ())
+                assert (parts, spell(parts)) == (parse(text, framing=framing), text)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "seen"),
+    [
+        ("Qwen3.5", {"thinking": "off"}, "<think>\n\n</think>\n\n"),
+        ("DeepSeek-V3.1", {"thinking": "on"}, "<｜Assistant｜><think>"),
+        ("granite-3.3", {"thinking": "on"}, "<think></think>"),
+        ("Cohere2", {"thinking": "off"}, "<|START_THINKING|><|END_THINKING|>"),
+        ("MiniMax-M3", {"thinking": "off"}, "ai\n</mm:think>"),
+        ("Kimi-K3", {"thinking": "off"}, "<|open|>response<|sep|>"),
+        ("Hy3", {"thinking": "on"}, "reasoning_effort:high"),
+        ("Solar", {"thinking": "off"}, "<|think|><|end|>"),
+        ("Nemotron-Nano-v2", {"thinking": "off"}, "<think></think>"),
+        ("Seed-OSS", {"thinking": "off"}, "skip the thinking"),
+        ("Seed-OSS", {"reasoning_budget": 512}, "512"),
+        ("gpt-oss", {"reasoning_effort": "high"}, "Reasoning: high"),
+        ("muse-glimmer", {"reasoning_effort": "low"}, "Reasoning strength: low"),
+        ("gpt-oss", {"chat_template_kwargs": {"model_identity": "You are odd."}}, "You are odd."),
+        ("translategemma", {"chat_template_kwargs": {"source_lang_code": "fr", "target_lang_code": "de"}}, "German"),
+    ],
+)
+def test_a_setting_reaches_whichever_variable_the_template_reads(name, values, seen, sources):
+    source, settings = named(sources, name), Settings(**values)
+    usual, changed = (template.render(source, [Message("user", "Hi")], settings=s) for s in (Settings(), settings))
+    assert (seen in changed, changed != usual, list(conventions(source).idle(settings))) == (True, True, [])
+
+
+def test_what_a_template_does_not_read_is_named(sources):
+    def idle(name, **values):
+        return " ".join(conventions(named(sources, name)).idle(Settings(**values)))
+
+    assert "--reasoning-effort low" in idle("gpt-oss", thinking="off")
+    assert "reads no effort" in idle("Qwen3.5", reasoning_effort="low")
+    assert "enable_thinkng" in idle("Qwen3.5", chat_template_kwargs='{"enable_thinkng": false}')
+    with pytest.raises(InputError, match="Supported values: high, medium, low"):
+        template.render(named(sources, "Horizon"), [Message("user", "Hi")], settings=Settings(reasoning_effort="max"))
+
+
+def test_a_template_that_wants_a_list_of_parts_gets_one():
+    source = "{% for m in messages %}{{ m.role }}:{% for part in m.content %}{{ part.text }}{% endfor %};{% endfor %}"
+    chat = [Message("user", "a"), Message("assistant", "b"), Message("user", "c")]
+    assert template.render(source, chat) == "user:a;assistant:b;user:c;"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "closing"),
+    [
+        ("Qwen3.5", "", "\n</think>\n\n"),
+        ("Qwen3-0.6B", "<think>", "\n</think>\n\n"),
+        ("gpt-oss", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("Cohere2", "", "<|END_THINKING|><|START_TEXT|>"),
+    ],
+)
+@pytest.mark.parametrize("budget", [0, 5])
+def test_the_budget_closes_the_reasoning_as_the_model_would(name, start, closing, budget, sources, worker, tmp_path):
+    letters = [f"{token}+30" for token in range(ord("a"), ord("z"))]
+    settings = worker.settings.changed(model=model_for(named(sources, name), tmp_path / "m.gguf"), logit_bias=letters)
+    settings = settings.changed(reasoning_budget=budget, max_tokens=budget + len(closing) + 3, seed=1)
+    reply = Recording(request=Request([Message("user", "Hi")], settings, prefix=start))
+    for event in worker.generate(reply.request):
+        reply.add(event)
+    assert "".join(token.text for token in reply.tokens if token.forced) == closing
+    thought, answer, still_open = split(reply.parts)
+    assert (len(thought), still_open, answer.isalpha()) == (budget, False, True)
+    assert "special_token_leak" not in {finding.kind for finding in reply.findings}
