@@ -26,6 +26,7 @@ from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.token_map import TokenMap
 
 _FACTS = 24  # columns
+_CUTS = ("top_n_sigma", "top_k", "typical", "top_p", "min_p", "xtc")
 
 
 def _percent(chance: float | None) -> str:
@@ -76,7 +77,15 @@ class Inspector(Page[tuple[int, Alternative]]):
         yield rule(f"{self._unit.title()} {at + 1:,}", width, ink, f"of {len(self._tokens):,}")
         picked = token.id is not None and token.piece is None
         latency = token.time - (0 if at in self._starts else self._tokens[at - 1].time)
-        origin = "picked by you" if picked else "drafted" if token.drafted else "sampled"
+        origin = (
+            "picked by you"
+            if picked
+            else "by the budget"
+            if token.forced
+            else "drafted"
+            if token.drafted
+            else "sampled"
+        )
         facts = {
             "id": figure(token.id, "{}"),
             "piece": token.piece or ABSENT,
@@ -132,5 +141,6 @@ def _fate(alternative: Alternative) -> str:
     stages = alternative.fate.split(", ") if alternative.fate else []
     if stages[-1:] == ["banned"]:
         return "banned"
-    cut = [f"cut by {stages.pop()}"] if stages and stages[-1] in ("top_k", "top_p", "min_p") else []
+    stages = stages[: stages.index("top_n_sigma") + 1] if "top_n_sigma" in stages else stages  # it keeps them, at zero
+    cut = [f"cut by {stages.pop()}"] if stages and stages[-1] in _CUTS else []
     return ", ".join(cut + ([f"moved by {' and '.join(stages)}"] if stages else []))
