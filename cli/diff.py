@@ -10,7 +10,7 @@ from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.configs import SPECS, InputError, read_text
 from tokenglass.configs.schema import find, named
-from tokenglass.diagnostics.compare.divergence import REFERENCE
+from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.tokens.texts import PROSE
@@ -35,7 +35,7 @@ def _changes(text: str) -> dict[str, Any]:
             changes[spec.name] = (*changes.get(spec.name, ()), value) if spec.default == () and value else value
     except (ValueError, IndexError):
         raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
-    if others := [name for name in changes if name != "url" and name not in _VARIED]:
+    if others := [name for name in changes if name != "url" and name not in (*_VARIED, *RESHAPING)]:
         raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")
     return changes
 
@@ -66,7 +66,7 @@ def command(
     with Engine() as engine, Status() as status:
         job = "tokenglass.diagnostics.compare.diff:compare"
         result = engine.call(job, first, second, text, tokens, listener=status)
-    differing = [name for name in _VARIED if getattr(first, name) != getattr(second, name)]
+    differing = [name for name in (*_VARIED, *RESHAPING) if getattr(first, name) != getattr(second, name)]
     for side, chosen in (("a", first), ("b", second)):
         result[side] = {name: getattr(chosen, name) for name in differing}
     if as_json:
@@ -81,11 +81,16 @@ def _show(result: dict[str, Any]) -> None:
     kl = ", ".join(f"{name} {'not finite' if value is None else value}" for name, value in result["kl"].items())
     show(f"KL divergence over {result['tokens']} tokens: {kl}. The noise floor is {result['noise_floor']}.")
     show(f"Same top token: {result['top_token_agreement']:.1%}.")
+    if sampler := result["sampler"]:
+        kept = "{a:g} tokens for A and {b:g} for B".format(**sampler["median_tokens_kept"])
+        show(
+            f"After these samplers alone, {sampler['probability_moved']:.1%} of the probability differs; they keep {kept}."
+        )
     if result["diverges"]:
         layer = "" if result["first_layer"] is None else f" and layer {result['first_layer']}"
         show(f"They differ beyond noise, from token {result['first_token']}{layer}.")
     else:
-        show("They agree within the noise.")
+        show(f"{'Their logits' if sampler else 'They'} agree within the noise.")
     if result["first_bad_offloaded_layer"] is not None:
         show(f"The difference appears once layer {result['first_bad_offloaded_layer']} is offloaded.")
     ends = "token 0", str(result["tokens"] - 2)

@@ -24,7 +24,7 @@ def start(settings: Settings, resume: str | None = None, starter: bool = False) 
     if settings.model and not settings.url:
         _check_file(settings.model)
     conversation = Store().load(resume) if resume else None
-    if conversation and settings.system is None and conversation.system:
+    if conversation and settings.system is None and conversation.system is not None:
         settings = settings.changed(system=conversation.system)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("the chat needs a terminal; `tokenglass run` reads and writes pipes")

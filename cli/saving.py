@@ -17,9 +17,12 @@ class Saving:
         conversation = Store().load(name) if name else Conversation()
         if messages and messages[0].role == "system":
             conversation.system, messages = messages[0].content, messages[1:]
-        unset = None if "system" in settings.origins else DEFAULT  # which leaves room for the model's own
         model = settings.model or (None if settings.url else conversation.model)
-        settings = settings.changed(model=model, system=settings.system or conversation.system or unset)
+        system = conversation.system if settings.system is None else settings.system  # "" is off, None is unset
+        settings = settings.changed(model=model, system=DEFAULT if system is None else system)
+        last = conversation.path[-1].details if conversation.path else {}
+        if left := [name for name in last.get("adapted", ()) if name not in settings.origins]:
+            say(f"note: The last reply had {', '.join(left)}, which this one has not: give that again to keep it.")
         self._turn = Turn(conversation, conversation.head, settings, messages, None)
         self.recording, self._works = Recording(request=self._turn.request), True
 

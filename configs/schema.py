@@ -321,6 +321,11 @@ def adapted(settings: Settings) -> list[str]:
     return [name for name in ADAPTING if getattr(settings, name) != SPECS[name].default]
 
 
+def stretch(settings: Settings) -> float:
+    """How many times its trained length the settings ask the model to reach."""
+    return 1 if settings.rope_scaling == "none" else settings.rope_scale or 1 / (settings.rope_freq_scale or 1)
+
+
 def named(*keys: str) -> list[str]:
     """The settings that have these names or are in these groups."""
     return [name for name, spec in SPECS.items() if {name, spec.group} & {*keys}]

@@ -91,6 +91,7 @@ class Loaded:
     special_tokens: list[str] = field(default_factory=list)  # those that the template uses or that end a turn
     load_ms: float | None = None
     watch_ends: bool = False  # the graph is read only for the prefill and the first step after it
+    adapters: list[str] = field(default_factory=list)  # the fingerprint of each LoRA
     enders: list[str] = field(default_factory=list)  # the tokens that end a turn
     advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)  # for Settings.advised
 

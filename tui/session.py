@@ -114,7 +114,8 @@ class Session:
         self.require_idle()
         self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
         if conversation.entries:
-            self.settings = self.settings.changed(system=conversation.system or DEFAULT)
+            system = DEFAULT if conversation.system is None else conversation.system or None
+            self.settings = self.settings.taking({"system": system}, "/set")
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tokenglass.diagnostics.compare import forcing, layers
-from tokenglass.diagnostics.compare.divergence import REFERENCE, Divergence, figure
+from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING, Divergence, figure
 from tokenglass.diagnostics.compare.layers import Layers
 from tokenglass.diagnostics.compare.reference import Rows
 from tokenglass.diagnostics.compare.trials import noise
@@ -50,6 +50,19 @@ def _against(store: BinaryIO, rows: Rows, tokens: list[int]) -> tuple[Divergence
     return Divergence("A", kl, same_top), surprise
 
 
+def _sampled(store: BinaryIO, rows: Rows, sequence: Sequence, sides: list[Settings], found: list[Any]) -> Rows:
+    """Passes the rows on, and notes what each side's samplers leave. KL has no finite value once a token is removed."""
+    neutral = Settings(temperature=1, top_k=0, top_p=1, min_p=0)
+    chains = [neutral.changed({name: getattr(side, name) for name in RESHAPING}) for side in sides]
+    with sequence.sampler(chains[0], 0, []) as first, sequence.sampler(chains[1], 0, []) as second:
+        for position, logprobs in rows:
+            store.seek(position * logprobs.nbytes)
+            if first.sample(np.frombuffer(store.read(logprobs.nbytes), np.float32)) and second.sample(logprobs):
+                a, b = first.chances(), second.chances()
+                found.append((np.abs(a - b).sum() / 2, np.count_nonzero(a), np.count_nonzero(b)))
+            yield position, logprobs
+
+
 def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[str, Any]:
     """KL is over the whole vocabulary: A's distributions wait in a temporary file, so memory stays flat."""
     limits = forcing.limits(lab, a.changed(REFERENCE))
@@ -78,7 +91,10 @@ def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[st
                 raise ContextFull(f"B's context of {sequence.size} cannot hold the {len(tokens)} tokens")
             alike = (sequence.model.layers, sequence.model.width) == shape
             second = Layers(sequence, len(tokens), overwrite=False) if alike else None
-            divergence, surprise_b = _against(store, _rows(lab, "Running B", sequence, tokens, second), tokens)
+            rows, sampled = _rows(lab, "Running B", sequence, tokens, second), list[Any]()
+            if any(getattr(a, name) != getattr(b, name) for name in RESHAPING):
+                rows = _sampled(store, rows, sequence, [a, b], sampled)
+            divergence, surprise_b = _against(store, rows, tokens)
         for note in filter(None, (placed_a.note, placed.note)):
             lab.emit(Notice(note))
 
@@ -103,10 +119,16 @@ def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[st
         "first_different_top_token": min((at for at, same in divergence.same_top.items() if not same), default=None),
         "first_layer": parting.layer if parting and diverges else None,
         "first_bad_offloaded_layer": placed.total - least if least else None,
+        "sampler": _effect(np.array(sampled)) if sampled else None,
         "kl_by_token": [figure(value) for value in kl],
         "error_by_layer": parting.by_layer if parting else [],
         **limits.evidence(),
     }
+
+
+def _effect(found: Any) -> dict[str, Any]:
+    kept = dict(zip("ab", np.median(found[:, 1:], axis=0).tolist(), strict=True))
+    return {"probability_moved": figure(found[:, 0].mean()), "median_tokens_kept": kept}
 
 
 def _perplexity(surprise: float) -> float | None:

@@ -12,6 +12,8 @@ CPU_ONLY: dict[str, Any] = {"gpu_layers": 0, "device": "none", "rpc": None, "ten
 CPU_ONLY |= {"cpu_moe": False, "n_cpu_moe": 0, "override_tensor": (), "kv_offload": True}
 REFERENCE = CPU_ONLY | {"flash_attn": "off", "cache_type_k": "f16", "cache_type_v": "f16", "draft": "off"}
 REFERENCE |= {"swa_full": False, "mmap": True, "mlock": False}
+# The samplers that `diff` can vary: they need neither a history nor a draw.
+RESHAPING = ("logit_bias", "typical", "top_n_sigma", "xtc_probability", "xtc_threshold")
 PLAIN_CPU = "the CPU reference"
 # The mean KL beyond which a smaller cache is no longer a trade but a fault: about ten times what the starter loses.
 _EXPECTED_LOSS = {"f32": 0, "f16": 0, "bf16": 0.05, "q8_0": 0.05, "q5_0": 0.2, "q5_1": 0.2}

@@ -10,7 +10,7 @@ from tokenglass.engine.text.codec import restored_parts, stored_parts
 
 _KEYS = {
     "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
-        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders""",
+        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters""",
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries

@@ -1,10 +1,13 @@
 """Running a recorded request again."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from tokenglass.configs import forms
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Backend, InputError, Listener, Reply, Request, Settings, ignore
+from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.text.prefix import shared
 
 
@@ -21,6 +24,9 @@ def recorded_settings(engine: Backend, recording: Recording, model: str | None, 
         settings = settings.changed(gpu_layers=loaded.offload.layers)
     if same_file and engine.call("tokenglass.engine.worker.jobs:header", settings).fingerprint != loaded.fingerprint:
         raise InputError(f"{settings.model} is not the file that gave this reply: give that one with -m")
+    for each, known in zip(settings.lora if same_file else (), loaded.adapters, strict=False):
+        if read_header(Path(file := forms.adapter(each)[0])).fingerprint != known:
+            raise InputError(f"the adapter {file} has changed since it gave this reply")
     return settings
 
 
@@ -50,6 +56,11 @@ def replay(
         listener(event)
     after = reply.ids or []
     first = None if before == after else shared(before, after)
-    names = {"fingerprint": "the model file", "build": "the build", "flash_attn": "flash attention"}
+    names = {
+        "fingerprint": "the model file",
+        "adapters": "the adapters",
+        "build": "the build",
+        "flash_attn": "flash attention",
+    }
     changed = [n for key, n in names.items() if getattr(recording.loaded, key) != getattr(reply.loaded, key, None)]
     return Replayed(first is None, first, before, after, reply.text, changed)

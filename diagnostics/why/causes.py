@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from tokenglass.configs import SPECS
-from tokenglass.configs.schema import ADAPTING, adapted
+from tokenglass.configs.schema import ADAPTING, adapted, stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.doctor.runner import examine
@@ -90,8 +90,7 @@ def prompt(case: Case) -> bool:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
     header = case.engine.call("tokenglass.engine.worker.jobs:header", settings)
-    stretched = settings.rope_scale or settings.rope_freq_scale
-    if len(case.tokens) > header.get("context_length", len(case.tokens)) and not stretched:
+    if len(case.tokens) > header.get("context_length", len(case.tokens)) * max(1, stretch(settings)):
         summary = f"The conversation runs past the {header.get('context_length')} tokens that the model was trained on."
         return found.conclude("prompt", summary, "Lower -c, so that old turns leave the context.", "context")
     if (settings.raw or settings.template) and "tokenizer.chat_template" in header.metadata:
@@ -138,8 +137,13 @@ def sampling(case: Case) -> bool:
         return found.conclude("runtime", summary, f"Use {found.flag}.", culprit)
     if name in ADAPTING:
         return _adaptation(case, name, f"Without {' and '.join(values)}, the {seen} does not come.")
-    listed = ", ".join(f"{each} is {getattr(settings, each)}" for each in values)
-    return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", f"Use {found.flag}.", name)
+    listed = ", ".join(f"{each} is {_spelt(getattr(settings, each))}" for each in values)
+    advice = f"Leave out {found.flag[3:]}." if found.flag.startswith("no ") else f"Use {found.flag}."
+    return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", advice, name)
+
+
+def _spelt(value: object) -> object:
+    return " ".join(value) if isinstance(value, tuple) else value
 
 
 def _flag(name: str, value: object) -> str:

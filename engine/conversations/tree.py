@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings, one_line, write_text
+from tokenglass.configs.schema import adapted
 from tokenglass.engine.events import Token
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message
@@ -52,6 +53,7 @@ class Entry:
             **self.details,
             **reply.figures(),
             "settings": settings.values(),
+            "adapted": [name for name in adapted(settings) if not settings.origin(name).startswith("Ollama")],
             "fingerprint": reply.loaded.fingerprint if reply.loaded else None,
             "opener": reply.opener,
             "findings": [{key: getattr(finding, key) for key in _FINDING} for finding in findings],
@@ -84,6 +86,8 @@ class Conversation:
 
     def use(self, settings: Settings) -> None:
         self.model, self.system = lasting_model(settings) or self.model, settings.system
+        if settings.system is None and settings.origin("system") == "/set":
+            self.system = ""  # turned off, so that the model's own does not come back
 
     def path_to(self, last: str | None) -> list[Entry]:
         found: list[Entry] = []

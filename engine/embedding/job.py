@@ -26,7 +26,8 @@ class _Embedding(EmbeddingContext):
 
 def open_context(lab: Lab, settings: Settings, pooling: Pooling | None = None) -> _Embedding:
     """The context for these settings. It is kept until another job replaces it."""
-    settings = lab.advised(settings)
+    # Ollama's num_ctx often exceeds what an encoder can take, and the window is derived from the model anyway.
+    settings = lab.advised(settings.changed(context=settings.context, batch=settings.batch))
     return lab.kept((settings, pooling), settings, lambda model: _Embedding(lab, model, settings, pooling))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenglass.configs import SPECS, InputError, read_text
+from tokenglass.configs import SPECS, InputError, Settings, read_text
 from tokenglass.engine.models.checkpoint import read_json
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources import converted, ollama
@@ -30,6 +30,13 @@ _UNAPPLIED = {
 class Recommended:
     values: dict[str, tuple[Any, str]] = field(default_factory=dict)  # each setting's value and origin
     notices: list[str] = field(default_factory=list)  # what could not be followed
+
+    def unfollowed(self, settings: Settings) -> list[str]:
+        """The notices for these settings. Without its adapter, a fine-tune is its base model."""
+        left = [file for file in self.values.get("lora", [()])[0] if file not in settings.lora]
+        cause = "--lora replaces it" if settings.model_defaults else "--no-model-defaults leaves it out"
+        adapter = [f"The model's own adapter is not applied: {cause}. It is {file}." for file in left]
+        return adapter + self.notices * settings.model_defaults
 
     def take(self, table: dict[str, Any], names: dict[str, str], origin: str) -> None:
         left = []
@@ -64,10 +71,15 @@ def recommended(spec: str, header: Header) -> Recommended:
 
 
 def _from_ollama(model: ollama.Manifest, found: Recommended) -> None:
-    for file in model.files("params"):
-        found.take(read_json(file), _OLLAMA, "Ollama's parameters")
-    for file in model.files("system"):
-        found.values["system"] = read_text(file), "Ollama's system layer"
+    for kind in ("params", "system"):
+        try:
+            for file in model.files(kind):
+                if kind == "params":
+                    found.take(read_json(file), _OLLAMA, "Ollama's parameters")
+                else:
+                    found.values["system"] = read_text(file), "Ollama's system layer"
+        except InputError as error:
+            found.notices.append(f"Not applied from Ollama's {model.name}: its {kind} layer ({error}).")
     if adapters := model.files("adapter"):
         found.values["lora"] = tuple(map(str, adapters)), "Ollama's adapter layer"
     others = [kind for kind in model.layers if kind not in ("model", "params", "system", "adapter", "license")]

@@ -146,6 +146,12 @@ class Sampler:
         mean = float(self._weights @ logits) / total
         return (math.log(total), max(0.0, math.log(total) - mean)) if math.isfinite(mean) else None
 
+    def chances(self) -> Floats:
+        """`distribution`, by token id."""
+        chances, size = np.zeros(len(self._all), np.float32), self._array.size
+        chances[self._ids[:size]] = self._chances[:size]
+        return chances
+
     def distribution(self) -> dict[int, float]:
         """What the last token was drawn from."""
         size = self._array.size

@@ -126,6 +126,11 @@ class Conventions:
         if settings.reasoning_effort and (settings.thinking == "off" or not self.efforts):
             cause = "reasoning is off" if self.efforts else "this template reads no effort"
             yield f"--reasoning-effort has no effect: {cause}."
+        elif settings.reasoning_effort:
+            without = self.probe([ASKED], self.variables(settings.changed(reasoning_effort=None)))
+            if without == self.probe([ASKED], self.variables(settings)):
+                causes = "it is the default, a word that the template ignores, or needs --thinking on"
+                yield f"--reasoning-effort {settings.reasoning_effort} does not change the prompt: {causes}."
         given = forms.variables(settings.chat_template_kwargs)
         if self._needed and self.typed and not given.keys() >= _LANGUAGES.keys():
             yield f"This template translates. Name the languages: --chat-template-kwargs '{json.dumps(_LANGUAGES)}'."

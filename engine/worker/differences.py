@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenglass.configs import Settings
-from tokenglass.configs.schema import adapted
+from tokenglass.configs.schema import adapted, stretch
 from tokenglass.engine.events import Loaded
 from tokenglass.engine.worker.sequence import Sequence
 
@@ -18,9 +18,11 @@ def differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Itera
         yield loaded.offload.note
     if settings.context and settings.context != sequence.size:
         yield f"llama.cpp rounded the context from {settings.context} to {sequence.size}."
-    stretched = settings.rope_scale or settings.rope_freq_scale
-    if (settings.context or 0) > (trained := sequence.model.trained_context) > 0 and not stretched:
-        yield f"The model was trained on {trained} tokens; replies may degrade beyond that."
+    if (settings.context or 0) > (trained := sequence.model.trained_context) * stretch(settings) > 0:
+        scaled = f", and is stretched {stretch(settings):g} times" * (stretch(settings) != 1)
+        yield f"The model was trained on {trained} tokens{scaled}; replies may degrade beyond that."
+    if settings.rope_scaling == "none" and (settings.rope_scale or settings.rope_freq_scale):
+        yield "--rope-scale and --rope-freq-scale have no effect with --rope-scaling none."
     if settings.batch and settings.batch != sequence.batch:
         yield f"The batch is {sequence.batch}, not {settings.batch}: it cannot exceed the context."
     if settings.ubatch and settings.ubatch != sequence.ubatch:

@@ -72,8 +72,8 @@ class _Generation:
         prompt = Prompt(self.sequence.requests, seed, rendered.text, plan.ids, plan.keep, plan.miss, rendered.dropped)
         prompt.prefix, prompt.prefix_ids, prompt.history = start, prefix, self.sequence.history
         prompt.boundaries, prompt.framing = list(plan.boundaries), self.chat.prompter.framing(self.settings)
-        opened = "" if self.settings.raw else opener(rendered.text, prompt.framing)
-        prompt.thinking = bool(opened)
+        opened = opener(rendered.text, prompt.framing)
+        prompt.thinking = bool(opened) and not self.settings.raw
         self.budget = Budget(self.settings.reasoning_budget, prompt.framing, self.vocab, opened + start)
         self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
         if rendered.dropped:
@@ -148,6 +148,7 @@ class _Generation:
             return "stop"
         stamp, vocab, decoder = self.now(), self.vocab, self.decoder
         data, ends = vocab.bytes_of(choice.token), vocab.ends_turn(choice.token)
+        decoder.stops = () if forced else self.settings.stop
         text = decoder.push(b"" if ends and not forced else data)
         token = Token(choice.token, None, data.hex(), text, stamp, decoder.pending.hex(), decoder.held, decoder.invalid)
         token.drafted, token.forced = drafted, forced

@@ -31,7 +31,7 @@ class Chat:
         advice = self._lab.advice(settings)
         loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings), advice=advice.values)
         self._lab.emit(loaded)
-        for text in (*differences(self.sequence, settings, loaded), *idle, *advice.notices * settings.model_defaults):
+        for text in (*differences(self.sequence, settings, loaded), *idle, *advice.unfollowed(settings)):
             if notices and text not in self._told:
                 self._told.add(text)
                 self._lab.emit(Notice(text))
@@ -93,5 +93,6 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         kv_bytes=sum(device.cache for device in memory),
         offload=offload.obtained(sequence.model, settings),
         memory=memory,
+        adapters=[adapter.fingerprint for adapter, _ in sequence.model.adapters],
         enders=[sequence.vocab.piece(token) for token in sequence.vocab.enders],
     )

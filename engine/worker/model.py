@@ -23,7 +23,7 @@ class Model(Weights):
             raise InputError(f"{header.path} holds only a vocabulary, with no weights")
         settings = settings or Settings()
         self.adapters = [(_adapter(file), scale) for file, scale in map(forms.adapter, settings.lora) if progress]
-        with ollama.explaining(header):
+        with ollama.explaining(header, bool(settings.override_kv or settings.override_tensor)):
             super().__init__(header.path, devices, layers, split, progress, settings)
         self.header = header
         self.generates = bool(self.decodes and header.get("attention.causal", "bert" not in header.architecture))

@@ -4,6 +4,7 @@ from support import tiny
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Engine
 
+OUTDATED = ("aquila", "gpt-neox")  # they name no pre-tokenizer, and llama.cpp itself warns of that
 TEMPLATES = {
     "gemma-4": "google-gemma-4-31B-it",
     "qwen2": "Qwen-Qwen2.5-7B-Instruct",
@@ -24,6 +25,8 @@ def test_no_real_vocabulary_fails_a_check(llama_cpp_models, tmp_path):
         with Engine(model=str(model), max_tokens=2) as engine:
             groups = ["file", "tokenizer", "detokenizer", "template"]
             for result in examine(engine, engine.settings, groups, True):
-                if result.status == "fail" or result.broken:
+                if result.id == "tokenizer.pre" and name in OUTDATED:
+                    assert result.status == "fail"
+                elif result.status == "fail" or result.broken:
                     failed[name, result.id] = result.summary, str(result.evidence)[:400]
     assert (len(files), failed) == (19, {})

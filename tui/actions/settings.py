@@ -65,7 +65,7 @@ async def form(chat: Chat, _: str) -> None:
 async def system(chat: Chat, text: str) -> None:
     session = chat.session
     if text:
-        await session.configure(session.settings.changed(system=None if text == "off" else text))
+        await session.configure(session.settings.taking({"system": None if text == "off" else text}, "/set"))
     now = session.advised()
     session.say(f"System prompt: {now.system}" if now.system else "No system prompt is set.")
 

@@ -11,6 +11,7 @@ from tokenglass.engine import Reply
 from tokenglass.engine.events import Loaded, Token
 from tokenglass.tui.lines import ABSENT, Line, bar, duration, figure, line, rule, sparkline, spread, wrap
 from tokenglass.tui.session import Session
+from tokenglass.tui.values import spelt
 from tokenglass.tui.widgets.canvas import Canvas
 
 if TYPE_CHECKING:
@@ -150,7 +151,11 @@ class Panels(Canvas):
     def _sampling(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
         yield self._title("Sampling", "F4")
         values = self.session.advised().values("Sampling")
-        shown = {name: value for name, value in values.items() if name in _ALWAYS or value != SPECS[name].default}
+        shown: dict[str, object] = {
+            name: spelt(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if name in _ALWAYS or value != SPECS[name].default
+        }
         shown.setdefault("seed", reply.prompt.seed if reply.prompt and reply.prompt.seed is not None else "random")
         if self._roomy:
             yield from (self._row(name, str(value)[:16]) for name, value in shown.items())

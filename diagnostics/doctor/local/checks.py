@@ -7,11 +7,13 @@ from tokenglass.configs.schema import adapted
 from tokenglass.diagnostics.compare.divergence import REFERENCE
 from tokenglass.diagnostics.doctor.local import (
     backend,
+    download,
     embedding,
     file,
     length,
     quality,
     sampler,
+    splitting,
     state,
     template,
     tokenizer,
@@ -21,7 +23,7 @@ from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.worker.lab import Lab
 
-_GROUPS = file, tokenizer, template, quality, length, state, backend, sampler, embedding
+_GROUPS = file, download, tokenizer, splitting, template, quality, length, state, backend, sampler, embedding
 _LOADING = ("file.structure", "file.loads")
 CHECKS: dict[str, Check] = {name: check for group in _GROUPS for name, check in group.CHECKS.items()}
 

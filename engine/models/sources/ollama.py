@@ -76,14 +76,17 @@ def _layers(store: Path, manifest: Path) -> dict[str, list[Path]]:
 
 
 @contextmanager
-def explaining(header: Header) -> Iterator[None]:
-    """Around a load by llama.cpp. A failure on one of Ollama's own files is no sign of damage."""
+def explaining(header: Header, overridden: bool = False) -> Iterator[None]:
+    """Around a load by llama.cpp. A failure on one of Ollama's own files is no sign of damage.
+
+    If it is `overridden`, the user's flags are the likelier cause.
+    """
     try:
         yield
     except InputError as error:
         # A copy has lost the blob's name, but not the architecture that only Ollama spells so, or the tower inside.
         marked = header.architecture == "gptoss" or any(t.name.startswith(("v.", "mm.")) for t in header.tensors)
-        theirs = marked or re.fullmatch(r"sha256-[0-9a-f]{64}", header.path.resolve().name)
+        theirs = marked or (re.fullmatch(r"sha256-[0-9a-f]{64}", header.path.resolve().name) and not overridden)
         before, _, reason = str(error).partition(f"{header.path}: ")
         if not (theirs and _OWN_LAYOUT.fullmatch(header.architecture) and before.startswith("llama.cpp cannot")):
             raise

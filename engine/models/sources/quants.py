@@ -18,13 +18,15 @@ QUANT = re.compile(
     r"(?<![A-Z0-9])(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|B?FP?(?:16|32)|(?:MX|NV)FP4)(?![A-Z0-9])"
 )
 COMPANION = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|(?<![a-z])(?:mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
-_WITH_MTP = re.compile(r"[-_.]MTP(?=[-_.])")  # a whole model that includes its draft head is also named so
+_WITH_MTP = re.compile(r"[-_.]MTP(?=[-_])")  # a whole model that includes its draft head is also named so
+_DRAFT_FOLDER = re.compile(r"(?:^|/)(?:mtp|eagle3|dflash|dspark)/", re.IGNORECASE)
 
 
 def models_among(names: Collection[str]) -> list[str]:
     """The first file of each whole model, plainest name first. Projectors and drafts are not models."""
     present = set(names)
     firsts = [n for n in present if n.lower().endswith(".gguf") and part_names(n)[0] == n]
+    firsts = [name for name in firsts if not _DRAFT_FOLDER.search(name)]
     whole = {name: PurePosixPath(name).name for name in firsts if present.issuperset(part_names(name))}
     models = [name for name, file in whole.items() if not COMPANION.search(file)]
     models = models or [name for name, file in whole.items() if not COMPANION.search(_WITH_MTP.sub("", file))]

@@ -105,6 +105,12 @@ def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
     assert {each.spec for each in stores.installed()} == {"base:latest", "tuned:latest"}
     with Engine(model="tuned", threads=1, max_tokens=0) as engine:
         assert "Be odd." not in engine.chat("hi", system="Be even.").prompt.text
+    for flags in (["--no-model-defaults"], ["--lora", f"{lora}:0.5"]):
+        assert "own adapter is not applied" in " ".join(run("tuned", *flags)["notices"])
+    run("tuned", "--save", "-sys", "")
+    assert "Be odd." not in traces.load(Path(run("tuned", "--continue")["trace"])).prompt.text
+    pull("odd", model=weights, params=b"null")
+    assert "params layer" in run("odd")["notices"][0]
     blob.unlink()
     assert "adapter layer of Ollama's tuned:latest is missing" in cli("run", "-m", "tuned", "hi").stderr
 
@@ -141,6 +147,16 @@ def test_a_draft_is_never_the_model(sidecar):
     assert (quants.choose(names, None), quants.choose(names, "Q4_K_M")) == (names[1], None)
     assert quants.choose(names[:1], None) == (names[0] if sidecar == "m-MTP" else None)
     assert quants.choose(["smtp-helper-Q8_0.gguf"], None)
+
+
+def test_a_draft_is_known_by_its_folder_or_its_last_word():
+    assert quants.choose(["MTP/m-Q4_K_M.gguf", "m-Q8_0.gguf"], None) == "m-Q8_0.gguf"
+    assert quants.choose(["m-Q8_0-MTP.gguf"], None) is None
+
+
+def test_an_advised_context_does_not_stop_an_encoder(minilm, pull):
+    pull("embedder", model=minilm.read_bytes(), params=b'{"num_ctx": 8192}')
+    assert cli("embed", "-m", "embedder", "-t", 1, "--text", "hello").returncode == 0
 
 
 def test_a_checkpoint_is_quantised_by_the_library(checkpoint, home):

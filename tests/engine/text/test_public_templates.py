@@ -52,7 +52,7 @@ REPLIES = {
     ),
     "functionary-medium-v3.2": (None, "all\n{a}"),
 }
-TAG = re.compile(r"<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]")
+TAG = re.compile(r"</?s>|<bos>|<\w+_of_turn>|\[gMASK\]|<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]")
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +118,10 @@ def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(s
 
 
 def test_no_public_template_fails_the_checks_that_need_no_training(sources, worker, tmp_path):
+    checks = "renders", "system", "generation_prompt", "bos", "markers"
     for name, source in sources.items():
         settings = worker.settings.changed(model=model_for(source, tmp_path / f"{name}.gguf"), thinking="auto")
-        results = examine(worker, settings, ["template.renders", "template.bos", "template.markers"], True)
+        results = examine(worker, settings, [f"template.{name}" for name in checks], True)
         assert [each.summary for each in results if each.status == "fail"] == [], name
 
 
@@ -180,6 +181,7 @@ def test_what_a_template_does_not_read_is_named(sources):
         return " ".join(conventions(named(sources, name)).idle(Settings(**values)))
 
     assert "--reasoning-effort low" in idle("gpt-oss", thinking="off")
+    assert "needs --thinking on" in idle("V4-Flash", reasoning_effort="high")
     assert "reads no effort" in idle("Qwen3.5", reasoning_effort="low")
     assert "enable_thinkng" in idle("Qwen3.5", chat_template_kwargs='{"enable_thinkng": false}')
     with pytest.raises(InputError, match="Supported values: high, medium, low"):
@@ -205,7 +207,7 @@ def test_a_template_that_wants_a_list_of_parts_gets_one():
 def test_the_budget_closes_the_reasoning_as_the_model_would(name, start, closing, budget, sources, worker, tmp_path):
     letters = [f"{token}+30" for token in range(ord("a"), ord("z"))]
     settings = worker.settings.changed(model=model_for(named(sources, name), tmp_path / "m.gguf"), logit_bias=letters)
-    settings = settings.changed(reasoning_budget=budget, max_tokens=budget + len(closing) + 3, seed=1)
+    settings = settings.changed(reasoning_budget=budget, max_tokens=budget + len(closing) + 3, seed=1, stop="\n\n")
     reply = Recording(request=Request([Message("user", "Hi")], settings, prefix=start))
     for event in worker.generate(reply.request):
         reply.add(event)

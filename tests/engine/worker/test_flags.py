@@ -152,3 +152,25 @@ def test_the_file_is_not_blamed_for_an_override_or_an_adapter(engine, tmp_path):
 
 def test_a_settings_file_takes_a_table_of_template_variables():
     assert Settings(chat_template_kwargs={"a": 1}).chat_template_kwargs == '{"a": 1}'
+
+
+def test_a_retrained_or_forgotten_adapter_is_named(tiny, tmp_path):
+    lora = generated.adapter(tmp_path / "a.gguf")
+    cli("run", "-m", tiny(), "-t", 1, "-n", 3, "--lora", lora, "--save", "hi")
+    generated.adapter(lora, strength=1)
+    why = cli("why")
+    assert (why.returncode, "has changed" in why.stderr) == (2, True)
+    assert cli("trace", "replay", "--json").json["changed"] == ["the adapters"]
+    assert "The last reply had lora" in cli("run", "--continue", "-t", 1, "-n", 1, "more").stderr
+
+
+def test_a_stretched_context_is_judged_by_its_scale(small):
+    assert small.chat("hi", context=4096, rope_scale=2).notices == []
+    assert "stretched 2 times" in small.chat("hi", context=8192, rope_scale=2).notices[0]
+
+
+def test_diff_shows_what_a_sampler_does_to_the_distribution(tiny):
+    found = cli("diff", "-m", tiny(), "-t", 1, "--tokens", 20, "--b", "--logit-bias 7+100", "--json").json
+    assert not found["diverges"] and found["sampler"]["probability_moved"] == pytest.approx(1, abs=0.02)
+    shown = cli("diff", "-m", tiny(), "-t", 1, "--tokens", 20, "--b", "--top-n-sigma 0.01").stdout
+    assert "260 tokens for A and 1 for B" in shown
