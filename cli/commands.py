@@ -18,6 +18,7 @@ COMMANDS = {
     "why": "Explain a recorded reply.",
     "doctor": "Check a model, on this build, with these settings.",
     "diff": "Compare two configurations or two quantisations on a text.",
+    "lens": "Show what each layer would predict for the next token.",
     "scan": "Find broken output in text or token ids from any runtime.",
     "tokenize": "Show a text's token ids, pieces and bytes.",
     "inspect": "Show a model's metadata, template and memory needs.",

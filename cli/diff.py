@@ -1,15 +1,14 @@
 """`tokenglass diff`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
+from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, side, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
-from tokenglass.configs import SPECS, InputError, read_text
-from tokenglass.configs.schema import find, named
+from tokenglass.configs import InputError, read_text
+from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.render.charts import grid
@@ -18,23 +17,11 @@ from tokenglass.engine import Engine
 from tokenglass.engine.request import PROMPT_LIMIT
 
 _VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
-_SWITCHES = {flag: (name, value) for name, spec in SPECS.items() for flag, value in spec.switches.items()}
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
 
 
 def _changes(text: str) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    try:
-        words = shlex.split(text)
-        while words:
-            key, equals, value = words.pop(0).partition("=")
-            if key in _SWITCHES and not equals and (not words or words[0].startswith("-") or "=" in words[0]):
-                changes.update([_SWITCHES[key]])
-                continue
-            spec, value = find(key), value if equals else words.pop(0)
-            changes[spec.name] = (*changes.get(spec.name, ()), value) if spec.default == () and value else value
-    except (ValueError, IndexError):
-        raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
+    changes = side(text)
     if others := [name for name in changes if name != "url" and name not in (*_VARIED, *RESHAPING)]:
         raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")
     return changes
@@ -67,8 +54,8 @@ def command(
         job = "tokenglass.diagnostics.compare.diff:compare"
         result = engine.call(job, first, second, text, tokens, listener=status)
     differing = [name for name in (*_VARIED, *RESHAPING) if getattr(first, name) != getattr(second, name)]
-    for side, chosen in (("a", first), ("b", second)):
-        result[side] = {name: getattr(chosen, name) for name in differing}
+    for letter, chosen in (("a", first), ("b", second)):
+        result[letter] = {name: getattr(chosen, name) for name in differing}
     if as_json:
         return print_json(result)
     _show(result)
@@ -83,9 +70,7 @@ def _show(result: dict[str, Any]) -> None:
     show(f"Same top token: {result['top_token_agreement']:.1%}.")
     if sampler := result["sampler"]:
         kept = "{a:g} tokens for A and {b:g} for B".format(**sampler["median_tokens_kept"])
-        show(
-            f"After these samplers alone, {sampler['probability_moved']:.1%} of the probability differs; they keep {kept}."
-        )
+        show(f"The samplers move {sampler['probability_moved']:.1%} of the probability, and keep {kept}.")
     if result["diverges"]:
         layer = "" if result["first_layer"] is None else f" and layer {result['first_layer']}"
         show(f"They differ beyond noise, from token {result['first_token']}{layer}.")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import Flags, Json, with_settings
+from tokenglass.cli.options import Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
@@ -22,6 +22,7 @@ def command(
     quick: Annotated[bool, typer.Option("--quick", help="Shorter probes, for big models.")] = False,
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer.json that the model must agree with.")] = None,
     reference: Annotated[str | None, typer.Option(help="With --url: a local model to score the replies.")] = None,
+    original: Original = None,
     report: Annotated[Path | None, typer.Option(help="Also write a Markdown report to this file.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -34,15 +35,17 @@ def command(
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []
     with connect(settings) as backend, Status() as status:
-        for result in examine(backend, settings, names, quick, status, tokenizer=tokenizer, reference=reference):
+        given = {"tokenizer": tokenizer, "reference": reference, "original": original}
+        for result in examine(backend, settings, names, quick, status, **given, ids=None):
             results.append(result)
             if not as_json:
                 status.clear()
                 show(reports.table([result]))
+        source = None if original or settings.url else backend.call("tokenglass.engine.worker.jobs:source", settings)
     if as_json:
-        print_json({"model": settings.model, "checks": results})
+        print_json({"model": settings.model, "checks": results, "source": source})
     else:
-        say(reports.tally(results))
+        say("\n".join([reports.tally(results), *reports.bases(results), *filter(None, [reports.offer(source)])]))
     if report:
         write_text(report, reports.markdown(results, settings))
     if any(result.status == "fail" for result in results):

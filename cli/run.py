@@ -1,20 +1,19 @@
 """`tokenglass run`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tokenglass.cli import prompting
 from tokenglass.cli.options import EVERYTHING, Json, with_settings
 from tokenglass.cli.output import Status, first_interrupt, print_json, say
 from tokenglass.cli.saving import Saving
-from tokenglass.configs import EngineError, InputError, Settings, read_text, visible
+from tokenglass.configs import EngineError, Settings, visible
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine import Message, Request, connect
+from tokenglass.engine import Request, connect
 from tokenglass.engine.events import Done, Event, Log, Notice, Token
-from tokenglass.engine.request import PROMPT_LIMIT, read_messages
 
 _ENDINGS = {
     "context": "the reply ended because the context is full; raise -c",
@@ -25,9 +24,9 @@ _ENDINGS = {
 @with_settings(*EVERYTHING)
 def command(
     settings: Settings,
-    prompt: Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")] = None,
-    file: Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")] = None,
-    messages: Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")] = None,
+    prompt: prompting.Prompt = None,
+    file: prompting.File = None,
+    messages: prompting.Messages = None,
     save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
     last: Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")] = False,
     resume: Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")] = None,
@@ -36,21 +35,7 @@ def command(
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
     notices, failures = list[str](), list[Exception]()
-    history = read_messages(messages, notices.append) if messages else []
-    if settings.system and history and history[0].role == "system":
-        notices.append(f"The system setting replaces the system message in {messages}.")
-    parts = [read_text(file, PROMPT_LIMIT)] if file else []
-    if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
-        if sys.stdin.isatty():
-            say("Type the prompt, then press Ctrl+D.")
-        parts.append(read_text(None, PROMPT_LIMIT))
-    elif prompt is not None:
-        parts.append(prompt)
-    if parts:
-        text = "\n\n".join(parts if settings.raw else [part.rstrip("\n") for part in parts])
-        if not (text if settings.raw else text.strip()):
-            raise InputError("the prompt is empty")
-        history.append(Message("user", text))
+    history = prompting.read(settings, prompt, file, messages, notices.append)
 
     name = resume or "last" if last or resume is not None else None
     saving = Saving(name, history, settings) if save or name else None

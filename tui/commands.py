@@ -56,8 +56,8 @@ GROUPS = {
     "Inside the model": (
         Command("tokens", "Inspect the reply's tokens, and branch from one", insight.tokens, "ctrl+t", "t"),
         Command("prompt", "Show the exact prompt", insight.prompt, letter="p"),
-        Command("why", "Explain the reply", insight.why, "f5", "w"),
-        Command("doctor [quick|ID…]", "Check this model with these settings", insight.doctor),
+        Command("why [--original SOURCE]", "Explain the reply", insight.why, "f5", "w"),
+        Command("doctor [quick|ID…]", "Check this model; --original SOURCE compares it", insight.doctor),
         Command("diagnostics", "Show or hide the decode buffers and embedding path", view.diagnostics, "f3"),
         Command("watch [LEVEL]", "Choose what is read from the graph", settings.watch, "f6", values=settings.levels),
         Command("log", "Show llama.cpp's log", insight.log),

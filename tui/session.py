@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenglass.configs.schema import DEFAULT, named
@@ -58,6 +59,15 @@ class Session:
         if not reply or reply.error or self._job != self.runner.started:
             return None, None
         return reply.kv_used, reply.cached_tokens
+
+    def recording_of(self, entry: Entry) -> "Recording":
+        from tokenglass.diagnostics import traces
+
+        if entry is self.recorded and self.recording:
+            return self.recording
+        if not (trace := entry.details.get("trace")) or not Path(trace).exists():
+            raise InputError("this reply has no trace: tracing was off, or newer traces have taken its room")
+        return traces.load(Path(trace))
 
     def say(self, text: str, error: bool = False) -> None:
         self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]

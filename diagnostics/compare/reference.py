@@ -14,6 +14,20 @@ if TYPE_CHECKING:
 Rows = Iterable[tuple[int, NDArray[np.float32]]]  # positions, each with the log-probabilities of the next token
 
 
+class Basis(NamedTuple):
+    """What a verdict rests on."""
+
+    name: str
+    blind_to: str
+
+
+OWN_FILE = Basis("the file alone", "a plausible but wrong value, weight or template")
+SAME_BUILD = Basis("the CPU reference", "a fault in the file, or in every path of llama.cpp")
+ORIGINAL = Basis("the original checkpoint", "what the model never learned")
+OWN_REPLIES = Basis("the server's own replies", "a fault that all of them share")
+SAME_FILE = Basis("this build on the same file", "a fault in that file")
+
+
 class Reference(Protocol):
     name: str
 

@@ -1,6 +1,7 @@
 """The doctor's results, for a terminal and as Markdown."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
@@ -34,10 +35,24 @@ def tally(results: Sequence[Result]) -> str:
     return f"{counts['pass']} passed, {counts['warn']} warned, {counts['fail']} failed, {counts['skip']} skipped"
 
 
+def bases(results: Sequence[Result]) -> list[str]:
+    """A sentence for each reference that the verdicts rest on."""
+    groups: dict[tuple[str, str | None], dict[str, None]] = {}
+    for result in results:
+        if result.reference:
+            groups.setdefault((result.reference, result.blind_to), {})[result.id.partition(".")[0]] = None
+    return [f"{', '.join(ids)}: judged by {name}, which cannot see {blind}." for (name, blind), ids in groups.items()]
+
+
+def offer(source: str | None) -> str:
+    return f"The file names its source. To compare with that, add --original {shlex.quote(source)}" if source else ""
+
+
 def markdown(results: Sequence[Result], settings: Settings) -> str:
     subject = settings.url or PurePath(settings.model or "").name
     parts = [f"# Tokenglass doctor: {md.text(subject)}", f"{tally(results)}."]
     parts.append(md.table(["Check", "Status", "Summary"], [(each.id, each.status, each.summary) for each in results]))
+    parts += map(md.text, bases(results))
     for result in results:
         if result.status in ("warn", "fail"):
             parts += [f"## {result.id}", md.text(f"{result.summary} {result.advice}")]

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
 from tokenglass.configs import InputError
+from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE, Basis
 from tokenglass.engine import Listener
 
 Check = TypeVar("Check", bound=Callable[[Any], "Result"])
 FILE_GROUPS = ("file", "weights", "tokenizer", "detokenizer", "template", "quality")
-GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding")
+GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding", "original")
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Result:
     advice: str = ""
     id: str = ""  # group.name; the runner fills this in, and the time
     seconds: float = 0.0
+    reference: str | None = None  # what the verdict rests on; a skip has none
+    blind_to: str | None = None  # what that cannot see
 
     @property
     def broken(self) -> bool:
@@ -49,6 +52,9 @@ class Suite(Protocol):
     names: list[str]
 
     def run(self, name: str, listener: Listener) -> Result: ...
+
+    def basis(self, name: str) -> Basis:
+        return SAME_FILE if name == "backend.reference" else OWN_REPLIES
 
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
         """The result of an earlier check without which this one cannot run, or the reason that it does not apply."""

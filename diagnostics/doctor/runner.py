@@ -20,15 +20,27 @@ def examine(
     *,
     tokenizer: str | None = None,
     reference: str | None = None,
+    original: str | None = None,
+    ids: list[int] | None = None,
 ) -> Iterator[Result]:
-    """Each check's result as it finishes. One that could not finish, through no fault of its subject, is `broken`."""
-    if backend.remote:
-        from tokenglass.diagnostics.doctor.endpoint.checks import opened
-    else:
-        from tokenglass.diagnostics.doctor.local.suite import opened
+    """Each check's result as it finishes. One that could not finish, through no fault of its subject, is `broken`.
 
-    given = reference if backend.remote else tokenizer
-    with backend.cancellable() as cancellation, opened(backend, settings, quick, given, listener) as suite:
+    `original` adds that group of checks, which run `ids` if they are given.
+    """
+    if backend.remote:
+        from tokenglass.diagnostics.doctor.endpoint import checks
+
+        if original:
+            raise InputError("--original goes with a local model; a server's file can be checked with -m")
+        opening = checks.opened(backend, settings, quick, reference, listener)
+    else:
+        from tokenglass.diagnostics.doctor.local import suite as local
+
+        if not original and any(name.startswith("original") for name in only):
+            raise InputError("the original checks need --original REPO or --original FOLDER")
+        opening = local.opened(backend, settings, quick, tokenizer, listener, original, ids)
+
+    with backend.cancellable() as cancellation, opening as suite:
         names = selected(suite.names, only)
 
         @cache
@@ -43,6 +55,8 @@ def examine(
             listener(Progress(name, done, len(names)))
             result = _attempt(suite, name, report)
             result.id, result.seconds = name, round(time.perf_counter() - began, 3)
+            if result.status != "skip":
+                result.reference, result.blind_to = suite.basis(name)
             return result
 
         reported = set(names)

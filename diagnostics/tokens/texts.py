@@ -23,6 +23,16 @@ SCRIPTS = {
     "code": "if (x[0] != y) {\n\treturn -1.5e3; // <ok>\n}",
     "long pieces": "=" * 80 + "\n" + " " * 70 + "end",
 }
+# Where pre-tokenizers differ from each other.
+AWKWARD = {
+    "digits": "In 1987, 1234567 + 0.25 = 12,345.6; call 555-0199 on 2024-03-09 at 10:45.",
+    "spaced digits": "a  1 b   22\n  333\n\n4444\t5 ½ ٣٤",
+    "contractions": "I'm sure it's John's; THEY'RE not, we'll see. 'Tis 'quoted' (you'd've).",
+    "indented code": "def f(x):\n    if x:\n        return [y['k'] for y in x]\n\n\n\t# done\r\n}\n",
+    "names": "getElementById(HTTPServer.userID) snake_case_name kebab-case $var @home #tag a/b/c.txt",
+    "punctuation": 'Wait... what?! "Yes" -- (no) [maybe] {so}; <b>x</b> a+=b; https://example.org/?q=1&r=2',
+    "runs of space": "one  two   three    four \n \n  five\u00a0six   ",
+}
 
 
 def prose_tokens(vocab: "Vocab", count: int, skip: int = 0) -> list[int]:

@@ -11,7 +11,9 @@ from tokenglass.engine.events import Done, Event, Progress, Step, prefill_steps
 
 
 class Case:
-    def __init__(self, engine: Backend, recording: Recording, listener: Listener, model: str | None) -> None:
+    def __init__(
+        self, engine: Backend, recording: Recording, listener: Listener, model: str | None, original: str | None = None
+    ) -> None:
         if recording.failure == "internal":
             raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
         if not recording.remote and not all(token.top for token in recording.tokens):
@@ -29,7 +31,13 @@ class Case:
         if self.last < self.first:
             raise InputError(f"that reply has no token to explain: {recording.error or 'it was stopped'}")
         self.reference = self.settings.changed(REFERENCE, batch=None, ubatch=32)
-        self.explanation = Explanation()
+        self.explanation, self.original = Explanation(), original
+        if original:  # a wrong one is refused before the long work
+            engine.call(
+                "tokenglass.diagnostics.doctor.original.checks:begin", self.reference, original, listener=listener
+            )
+        else:
+            self.explanation.source = engine.call("tokenglass.engine.worker.jobs:source", self.settings)
         self._doing = ""
 
     def doing(self, label: str) -> None:

@@ -1,19 +1,29 @@
 """The causes that are left once the runtime is known to be right: the file, the prompt, sampling, the model."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
 from tokenglass.configs import SPECS
 from tokenglass.configs.schema import ADAPTING, adapted, stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
+from tokenglass.diagnostics.compare.reference import ORIGINAL, Basis
 from tokenglass.diagnostics.detectors import scan_text
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.engine import EngineError, Request
 
-_FILE_CHECKS = ("file.metadata", "weights", "tokenizer.round_trip", "detokenizer", "template", "quality")
+_TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
+_FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
+_STATIC = tuple(f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors"))
+_RUNNING = ("original.layers", "original.logits")
+_WITHOUT_ORIGINAL = Basis(
+    "the CPU reference and the file alone", "a plausible but wrong value in the file, or a fault in every path"
+)
+_NOT_RUN = Basis("the CPU reference and the original's files", "a fault in every path of llama.cpp")
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier")
 _CUTS = ("top_k", "top_p", "min_p", "typical", "top_n_sigma", "xtc_probability")
 _KNOBS = ("temperature", "ignore_eos", "logit_bias", *_PENALTIES, *_CUTS, "reasoning_budget")
@@ -43,25 +53,66 @@ def _adaptation(case: Case, name: str, seen: str) -> bool:
     return found.conclude("runtime", f"The setting {name} does not suit this model. {seen}", f"Leave out {flag}.", name)
 
 
-def model_file(case: Case) -> bool:
-    case.doing("Checking the model file")
-    found = case.explanation
-    results = list(examine(case.engine, case.reference, _FILE_CHECKS, True, case.listen))
-    for result in results:
+def _examined(case: Case, names: Sequence[str], original: str | None = None) -> list[Result]:
+    """The results up to the first failure, which is then the last."""
+    results, ids = [], case.tokens[: case.last + 1]
+    checks = examine(case.engine, case.reference, names, True, case.listen, original=original, ids=ids)
+    for result in checks if names else ():
         if result.broken:
             raise EngineError(f"there is no verdict, because {result.id} could not finish: {result.evidence['error']}")
         if "error" in result.evidence:
             case.note(f"{result.id} could not finish, which proves nothing about the file: {result.summary}")
-        elif result.status == "fail":
+            continue
+        results.append(result)
+        if result.status == "fail":
             case.note(f"{result.id}: {result.summary}")
-            found.evidence[result.id] = result.evidence
-            if setting := result.evidence.get("setting"):
-                return _adaptation(case, setting, result.summary)
-            if result.id.startswith("template") and case.settings.template:
-                summary = f"The template file does not suit this model. {result.summary}"
-                return found.conclude("prompt", summary, result.advice, "template")
-            return found.conclude("model_file", f"The model file is faulty. {result.summary}", result.advice)
-    case.note(f"The file passes {sum(each.status == 'pass' for each in results)} checks of its weights and vocabulary.")
+            break
+    return results
+
+
+def _convict(case: Case, results: list[Result]) -> bool:
+    if not results or (result := results[-1]).status != "fail":
+        return False
+    found = case.explanation
+    found.evidence[result.id], found.first_layer = result.evidence, result.evidence.get("first_layer")
+    found.reference, found.blind_to = result.reference or "", result.blind_to or ""
+    if setting := result.evidence.get("setting"):
+        return _adaptation(case, setting, result.summary)
+    if result.id.startswith("template") and case.settings.template:
+        summary = f"The template file does not suit this model. {result.summary}"
+        return found.conclude("prompt", summary, result.advice, "template")
+    static = [each for each in results if each.id in ("original.config", "original.tensors") and each.status == "pass"]
+    if result.id in _RUNNING and len(static) == 2 and not static[1].evidence["not_compared"]:
+        found.first_position = result.evidence.get("first_position")
+        summary = f"The file is the original's, and llama.cpp computes it wrongly on every path. {result.summary}"
+        return found.conclude("runtime", summary, "Try another build of llama.cpp, and report it.")
+    return found.conclude("model_file", f"The model file is faulty. {result.summary}", result.advice)
+
+
+def model_file(case: Case) -> bool:
+    """Checks that name a key or a tensor come first. Those of behaviour are for when the original has not been run."""
+    found, behaviour = case.explanation, [name for name in _FILE_CHECKS if name == "quality"]
+    case.doing("Checking the model file")
+    if _convict(case, own := _examined(case, [name for name in _FILE_CHECKS if name not in behaviour])):
+        return True
+    found.reference, found.blind_to = _WITHOUT_ORIGINAL
+    if case.original:
+        case.doing("Comparing with the original")
+        unused = ["original.template"] * bool(case.settings.template or case.settings.raw)
+        names = [name for name in (*_STATIC, *_RUNNING) if name not in unused]
+        if _convict(case, results := _examined(case, names, case.original)):
+            return True
+        for result in results:
+            case.note(f"{result.id}: {result.summary}")
+        ran = results[-1].id == _RUNNING[-1] and results[-1].status == "pass"
+        found.reference, found.blind_to = ORIGINAL if ran else _NOT_RUN
+        if ran and (compared := len(case.tokens[: case.last + 1])) > results[-1].evidence["last_position"] + 1:
+            found.blind_to += f", or the last {compared - results[-1].evidence['last_position'] - 1} tokens"
+        behaviour = [] if ran and not case.settings.lora else behaviour
+    case.doing("Checking how the model behaves")
+    if _convict(case, more := _examined(case, behaviour)):
+        return True
+    case.note(f"The file passes {sum(each.status == 'pass' for each in own + more)} checks that need no original.")
     return False
 
 

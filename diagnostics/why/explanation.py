@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tokenglass.diagnostics.compare.reference import SAME_BUILD
+
 Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy"]
 
 
@@ -21,6 +23,9 @@ class Explanation:
     kl_limit: float | None = None
     error_by_layer: list[float] = field(default_factory=list)  # the input, then each layer
     evidence: dict[str, Any] = field(default_factory=dict)
+    reference: str = SAME_BUILD.name  # what the verdict rests on
+    blind_to: str = SAME_BUILD.blind_to  # what that cannot see
+    source: str | None = None  # what the file names as its original, if none was given
 
     def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
         self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting

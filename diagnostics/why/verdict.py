@@ -9,10 +9,14 @@ from tokenglass.engine import Backend, Listener, ignore
 
 
 def explain(
-    engine: Backend, recording: Recording, listener: Listener = ignore, model: str | None = None
+    engine: Backend,
+    recording: Recording,
+    listener: Listener = ignore,
+    model: str | None = None,
+    original: str | None = None,
 ) -> Explanation:
-    """`model` is where the recorded model is now, if it has moved."""
-    case = Case(engine, recording, listener, model)
+    """`model` is where the recorded model is now, if it has moved. `original` is the checkpoint that it came from."""
+    case = Case(engine, recording, listener, model, original)
     found, seen = case.explanation, causes.symptom(recording)
     case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")
     if recording.error and not case.crashed:
@@ -22,10 +26,10 @@ def explain(
     if Runtime(case).is_at_fault() or causes.model_file(case):
         return found
     if not seen:
-        summary = "The runtime computed this reply correctly, the file is sound, and no detector fires."
+        summary = "The runtime agrees with its reference, the file passes its checks, and no detector fires."
         found.conclude("healthy", summary, "This does not say that the reply is true or useful.")
     elif not (causes.prompt(case) or causes.sampling(case)):
-        summary = f"The {seen} is the model's own: the runtime and file are right, and default sampling does no better."
+        summary = f"The {seen} is the model's own: runtime and file pass, and default sampling does no better."
         loops = any(finding.kind == "repetition" for finding in recording.faults)
         advice = "Rephrase the prompt or use a larger model." + " --dry-multiplier 0.8 discourages loops." * loops
         found.conclude("model", summary, advice)

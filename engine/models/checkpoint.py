@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint folder: which of its files matter, and its JSON."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,12 @@ POOLING = "1_Pooling/config.json"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _SENTENCE = ("modules.json", "sentence_bert_config.json", POOLING)
 SMALL_FILES = ("config.json", "generation_config.json", *_TOKENIZER, *_SENTENCE, SHARD_INDEX)
+TRUST = "TOKENGLASS_TRUST_REMOTE_CODE"
+
+
+def trusted() -> bool:
+    """Whether a checkpoint's own Python may run."""
+    return os.environ.get(TRUST) == "1"
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class Table:
             self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         number = type_id(kind)
         traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
+        self._type = number
         self._to_float = traits.to_float if traits else None
         self.readable = bool(self._stride) and (kind == "F32" or bool(self._to_float))
 
@@ -106,6 +107,19 @@ class Table:
             file.seek(self._offset)
             for row in range(0, self.count, step):
                 yield self._floats(file.read(min(step, self.count - row) * self._stride))
+
+    def rounded(self, values: Floats) -> Floats:
+        """What llama.cpp's quantiser makes of these rows in this tensor's type."""
+        values, data = np.ascontiguousarray(values), ctypes.create_string_buffer(len(values) * self._stride)
+        if not self._to_float:
+            return values
+        needs = ggml("ggml_quantize_requires_imatrix", ctypes.c_bool, INT)(self._type)
+        importance, long = np.ones(self.width, np.float32), ctypes.c_int64
+        quantise = ggml("ggml_quantize_chunk", SIZE, INT, POINTER, POINTER, long, long, long, POINTER)
+        quantise(
+            self._type, values.ctypes.data, data, 0, len(values), self.width, importance.ctypes.data if needs else None
+        )
+        return self._floats(data.raw)
 
     def _floats(self, data: bytes) -> Floats:
         if not self._to_float:

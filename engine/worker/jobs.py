@@ -1,10 +1,12 @@
 """Small jobs that run in the worker."""
 
+from contextlib import suppress
 from typing import Any
 
-from tokenglass.configs import Settings
+from tokenglass.configs import InputError, Settings
 from tokenglass.engine.events import Loaded, Notice
 from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.models.sources import original
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
@@ -24,6 +26,13 @@ def load_model(host: Host, settings: Settings) -> None:
 
 def header(host: Host, settings: Settings) -> Header:
     return host.header(settings)
+
+
+def source(host: Host, settings: Settings) -> str | None:
+    """The checkpoint that the model's file names as its source."""
+    with suppress(InputError):
+        return original.named_in(host.header(settings))
+    return None
 
 
 def reset(host: Host) -> None:

@@ -6,6 +6,7 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
 
     layer=N        overwrite layer N's output with noise     nan       ...with NaN instead
     node=NAME      the same for any node                     abort     ...or abort the process instead
+    scale=X        ...or only multiply it by X
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
     rewind         rewinding the cache also drops the older half of it
     checkpoint     a checkpoint comes back with the last quarter of its bytes overwritten
@@ -60,7 +61,8 @@ def plant():
                 print("planted.cpp:1: GGML_ASSERT(planted) failed", file=sys.stderr, flush=True)
                 os.abort()
             noise = np.random.default_rng(0).standard_normal(rows.shape[1]) * np.abs(rows[-1]).max() / 4
-            rows[first:] = np.nan if "nan" in FAULT else noise
+            scaled = rows[first:] * float(FAULT.get("scale", 1))
+            rows[first:] = np.nan if "nan" in FAULT else scaled if "scale" in FAULT else noise
         write(node, values.ctypes.data, 0, values.nbytes)
 
     def loading(path, params):

@@ -40,6 +40,7 @@ CASES = {  # by command: its arguments, and whether it takes --url
     "doctor": (["--quick"], True),
     "bench": (["-p", 8, "-n", 4, "-r", 1], True),
     "embed": (["--text", "a"], True),
+    "lens": (["hi"], False),
     "inspect": ([], False),
     "diff": (["--tokens", 9], False),
     "trace replay": ([], False),

@@ -3,13 +3,33 @@
 import shutil
 import struct
 
+import gguf
 import numpy as np
 
-from tokenglass.engine.models.gguf.header import read_header
+from support import tiny
+from tokenglass.engine.models.gguf.header import Array, read_header
 
 
 def copy(source, folder):
     return shutil.copyfile(source, folder / "damaged.gguf")
+
+
+def rewrite(source, target, keys=None, without=()):
+    """A copy with other metadata. A key's new value may be None, which drops it, or a function of the old one."""
+    header = read_header(source)
+    values = {key: value.read() if isinstance(value, Array) else value for key, value in header.metadata.items()}
+    values |= {key: new(values.get(key)) if callable(new) else new for key, new in (keys or {}).items()}
+    writer = gguf.GGUFWriter(target, values.pop("general.architecture"))
+    for key, value in values.items():
+        if value is not None:
+            tiny.add_key(writer, key, value)
+    for each in (each for each in header.tensors if each.name not in without):
+        data = np.memmap(
+            each.file, np.uint8, "r", each.offset, (*each.shape[:0:-1], each.nbytes // int(np.prod(each.shape[1:])))
+        )
+        writer.add_tensor(each.name, data, raw_dtype=gguf.GGMLQuantizationType[each.type])
+    tiny.finish(writer)
+    return target
 
 
 def tensor(path, name):

@@ -60,7 +60,7 @@ def _own_vocabulary(writer, size, specials, add_bos):
     return len(pieces)
 
 
-def _add(writer, key, value):
+def add_key(writer, key, value):
     writer.add_key_value(
         key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
     )
@@ -70,11 +70,11 @@ def _copied_vocabulary(writer, path):
     metadata = read_header(path).metadata
     for key, value in metadata.items():
         if key.startswith("tokenizer.ggml.") and (value := value.read() if isinstance(value, Array) else value) != []:
-            writer.add_precompiled_charsmap(bytes(value)) if key.endswith("charsmap") else _add(writer, key, value)
+            writer.add_precompiled_charsmap(bytes(value)) if key.endswith("charsmap") else add_key(writer, key, value)
     return len(metadata["tokenizer.ggml.tokens"])
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -107,7 +107,7 @@ def write(
     if template:
         writer.add_chat_template(template)
     for key, value in metadata:
-        _add(writer, key, value)
+        add_key(writer, key, value)
 
     shapes = {"token_embd.weight": (size, WIDTH), "output_norm.weight": (WIDTH,), "output.weight": (size, WIDTH)}
     for layer in range(LAYERS):
@@ -139,7 +139,7 @@ def write(
         else:  # the output is scaled up, so that distributions are as peaked as a trained model's
             values = random.standard_normal(shape) / shape[-1] ** 0.5 * (4 if name == "output.weight" else 1)
         writer.add_tensor(name, values.astype(np.float32))
-    _finish(writer)
+    finish(writer)
     return path
 
 
@@ -152,5 +152,5 @@ def adapter(path, targets=(("blk.0.attn_q", WIDTH, WIDTH),), *, strength=0.3, ar
     for name, inputs, outputs in targets:
         for half, shape in (("a", (inputs, 4) if name == "token_embd" else (4, inputs)), ("b", (outputs, 4))):
             writer.add_tensor(f"{name}.weight.lora_{half}", (random.standard_normal(shape) * strength).astype("f"))
-    _finish(writer)
+    finish(writer)
     return path

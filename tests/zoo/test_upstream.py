@@ -9,15 +9,20 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from support import damage
 from tokenglass.configs import InputError
+from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Engine, Interrupted, Request
 from tokenglass.engine.events import Token
-from tokenglass.engine.models.convert.upstream import CHECKOUT, TRUST
+from tokenglass.engine.models.checkpoint import TRUST
+from tokenglass.engine.models.convert.upstream import CHECKOUT
+from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import STARTER
 
 SIZES = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 IDS = list(range(300, 340))
 
 
@@ -29,6 +34,8 @@ def checkout(llama_cpp_models, monkeypatch):
 def save(folder, kind="qwen3", **options):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | options))
+    for weight in (each for name, each in model.named_parameters() if name.endswith("bias") or "norm" in name):
+        weight.data += torch.randn_like(weight) / 10
     model.save_pretrained(folder)
     source = snapshot_download(STARTER, allow_patterns=["token*.json"])
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -46,11 +53,40 @@ def agrees(spec, model):
     )
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"), [("qwen3", {}), ("granite", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
-)
-def test_other_architectures_give_the_logits_of_transformers(kind, options, tmp_path):
-    assert agrees(f"{tmp_path}:f16", save(tmp_path, kind, **options))
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
+    "mistral": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2": {"rope_parameters": YARN | {"original_max_position_embeddings": 8192}},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "gemma3_text": {"query_pre_attn_scalar": 16, "sliding_window": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "olmo2": {},
+    "cohere": {},
+    "mamba": {},
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_other_families_convert_and_pass_against_their_original(kind, tmp_path):
+    assert agrees(f"{tmp_path}:f16", save(tmp_path, kind, **FAMILIES[kind]))
+    with Engine(model=f"{tmp_path}:f16", threads=1) as engine:
+        results = {
+            each.id: each for each in examine(engine, engine.settings, ["original"], True, original=str(tmp_path))
+        }
+        assert {name: each.summary for name, each in results.items() if each.status != "pass"} == {}
+        assert results["original.tensors"].evidence["not_compared"] == []
+        path = damage.copy(resolve(f"{tmp_path}:f16"), tmp_path)
+        last = max((each for each in read_header(path).tensors if "blk.1." in each.name), key=lambda each: each.nbytes)
+        damage.tensor(path, last.name)[5:9] = 0
+        (found,) = examine(
+            engine, engine.settings.changed(model=str(path)), ["original.tensors"], original=str(tmp_path)
+        )
+        assert f"{last.name} differs in 4 rows, from 5 to 8" in found.summary
 
 
 def test_pickled_weights(tmp_path):

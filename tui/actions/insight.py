@@ -52,18 +52,28 @@ async def prompt(chat: Chat, _: str) -> None:
     chat.app.push_screen(PromptView(session, title, preview))
 
 
-def why(chat: Chat, _: str) -> None:
+def _original(text: str) -> tuple[str, str | None]:
+    """What comes before --original, and after it."""
+    before, flag, source = text.partition("--original")
+    if flag and not (source := source.strip(" ='\"")):
+        raise InputError("--original takes a repository or a folder")
+    return before, source or None
+
+
+def why(chat: Chat, text: str) -> None:
     from tokenglass.tui.screens.why import Why
 
     chat.session.require_idle()
-    chat.app.push_screen(Why(chat.session, chat.message("assistant")))
+    chat.app.push_screen(Why(chat.session, chat.message("assistant"), _original(text)[1]))
 
 
 def doctor(chat: Chat, words: str) -> None:
     from tokenglass.tui.screens.doctor import Doctor
 
     chat.session.require_idle()
-    chat.app.push_screen(Doctor(chat.session, [word for word in words.split() if word != "quick"], "quick" in words))
+    words, original = _original(words)
+    only = [word for word in words.split() if word != "quick"]
+    chat.app.push_screen(Doctor(chat.session, only, "quick" in words, original))
 
 
 def log(chat: Chat, _: str) -> None:

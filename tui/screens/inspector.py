@@ -35,11 +35,20 @@ def _percent(chance: float | None) -> str:
 
 class Inspector(Page[tuple[int, Alternative]]):
     BINDINGS = [("tab", "mark(1)"), ("shift+tab", "mark(-1)"), ("enter", "branch"), ("ctrl+t,t", "close")]
+    BINDINGS += [("L", "lens")]
     BINDINGS += [(str(rank % 10), f"rank({rank - 1})") for rank in range(1, 11)]
-    KEYS = ("←→↑↓", "move"), ("n", "next unsure"), ("Tab 1-0", "alternative"), ("Enter", "branch"), ("Esc", "back")
+    KEYS = (
+        ("←→↑↓", "move"),
+        ("n", "unsure"),
+        ("Tab 1-0", "alternative"),
+        ("Enter", "branch"),
+        ("L", "lens"),
+        ("Esc", "back"),
+    )
 
     def __init__(self, session: Session, entry: Entry, tokens: list[Token]) -> None:
         super().__init__(session)
+        self._entry = entry
         self._tokens, self._starts = tokens, {0, *entry.details.get("starts", [])}
         self._unit = "chunk" if all(token.id is None for token in tokens) else "token"
         self.heading = f"{self._unit.title()}s"
@@ -129,6 +138,13 @@ class Inspector(Page[tuple[int, Alternative]]):
     def action_mark(self, step: int) -> None:
         if self._token.top:
             self.action_rank((min(step, 0) if self._marked is None else self._marked + step) % len(self._token.top))
+
+    def action_lens(self) -> None:
+        from tokenglass.tui.screens.lens import Lens
+
+        if self.session.live:
+            return self.notify("A reply is being written. The lens needs the engine.")
+        self.app.push_screen(Lens(self.session, self._entry, self._tokens, self.map.cursor))
 
     def action_branch(self) -> None:
         if self._marked is None:

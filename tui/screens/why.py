@@ -1,8 +1,6 @@
 """Why a reply came out as it did."""
 
-from pathlib import Path
-
-from tokenglass.diagnostics import traces, why
+from tokenglass.diagnostics import why
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Backend, InputError, Listener
 from tokenglass.engine.conversations.tree import Entry
@@ -15,23 +13,18 @@ class Why(Inquiry):
     KEYS = ("↑↓", "scroll"), ("Esc", "stop, or back")
     heading = "Why"
 
-    def __init__(self, session: Session, entry: Entry) -> None:
+    def __init__(self, session: Session, entry: Entry, original: str | None = None) -> None:
         super().__init__(session)
-        self._entry = entry
+        self._entry, self._original = entry, original
         self._explanation: why.Explanation | None = None
 
     def subheading(self) -> Line:
         return line((" ".join(self._entry.content[:200].split()), self.ink.muted))
 
     def work(self, backend: Backend, listener: Listener) -> None:
-        recording = self.session.recording if self._entry is self.session.recorded else None
         if backend.remote:
             raise InputError("an endpoint's reply cannot be replayed; /doctor checks the server")
-        if not recording:
-            if not (trace := self._entry.details.get("trace")) or not Path(trace).exists():
-                raise InputError("this reply has no trace: tracing was off, or newer traces have taken its room")
-            recording = traces.load(Path(trace))
-        self._explanation = why.explain(backend, recording, listener=listener)
+        self._explanation = why.explain(backend, self.session.recording_of(self._entry), listener, None, self._original)
 
     def report(self, width: int) -> list[Line]:
         if self._explanation:

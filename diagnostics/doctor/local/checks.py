@@ -47,16 +47,7 @@ def begin(lab: Lab, settings: Settings) -> list[str]:
 
 
 def run(lab: Lab, name: str, settings: Settings, quick: bool, tokenizer: str | None) -> Result:
-    """The file is not blamed for a failure that goes with an adapter or an override."""
-    result = CHECKS[name](Exam(lab, settings, quick, tokenizer))
-    if result.status != "fail" or name in _LOADING or not name.startswith(FILE_GROUPS):
-        return result
-    given = adapted(settings := lab.advised(settings))
-    for left_out in [[each] for each in given] + [given] * (len(given) > 1):
-        plain = settings.changed({each: SPECS[each].default for each in left_out})
-        if CHECKS[name](Exam(lab, plain, quick, tokenizer)).status != "fail":
-            flags = " ".join(SPECS[each].as_flag(getattr(settings, each)) for each in left_out)
-            result.summary = f"With {flags}: {result.summary} The file alone passes."
-            result.evidence["setting"], result.advice = left_out[0], f"Leave out {SPECS[left_out[0]].flags[0]}."
-            break
-    return result
+    exam = Exam(lab, settings, quick, tokenizer)
+    return (
+        exam.attributed(CHECKS[name]) if name.startswith(FILE_GROUPS) and name not in _LOADING else CHECKS[name](exam)
+    )

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from tokenglass.configs import InputError, Settings
+from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.configs.schema import adapted
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
@@ -25,6 +26,7 @@ class Exam:
     settings: Settings
     quick: bool = False
     tokenizer: str | None = None  # a tokenizer.json to compare with
+    ids: list[int] | None = None  # a reply's own tokens, for the original to run
 
     @property
     def header(self) -> Header:
@@ -53,6 +55,20 @@ class Exam:
             prompter = Prompter(self.model.vocab, self.header.metadata)
             return prompter.answering(question, self.settings.changed(template=None))
         return None
+
+    def attributed(self, check: "Check") -> Result:
+        """Run a check of the file, which is not blamed for a failure that goes with an adapter or an override."""
+        if (result := check(self)).status != "fail":
+            return result
+        given = adapted(settings := self.lab.advised(self.settings))
+        for left_out in [[each] for each in given] + [given] * (len(given) > 1):
+            plain = settings.changed({each: SPECS[each].default for each in left_out})
+            if check(replace(self, settings=plain)).status != "fail":
+                flags = " ".join(SPECS[each].as_flag(getattr(settings, each)) for each in left_out)
+                result.summary = f"With {flags}: {result.summary} The file alone passes."
+                result.evidence["setting"], result.advice = left_out[0], f"Leave out {SPECS[left_out[0]].flags[0]}."
+                break
+        return result
 
     def once(self, name: Any, make: Callable[[], T]) -> T:
         """Share a costly result between the checks of one examination."""

@@ -2,26 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from tokenglass.diagnostics.doctor.result import Result, Suite
+from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_FILE, SAME_BUILD, Basis
+from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
 from tokenglass.engine.errors import Unsupported
 
 _JOBS = "tokenglass.diagnostics.doctor.local.checks"
+_ORIGINAL_JOBS = "tokenglass.diagnostics.doctor.original.checks"
+_WITHOUT_LOADING = ("file", "weights", "original.config", "original.tensors")
 _USER_SETTINGS = ("length", "state", "backend", "sampler")
 _GENERATION = ("template", "quality", *_USER_SETTINGS)
 
 
 class _Local(Suite):
-    def __init__(self, backend: Backend, names: list[str], *arguments: object) -> None:
-        self._backend, self.names, self._arguments = backend, names, arguments
+    def __init__(self, backend: Backend, jobs: dict[str, tuple[Any, ...]]) -> None:
+        self._backend, self._jobs, self.names = backend, jobs, list(jobs)
 
     def run(self, name: str, listener: Listener) -> Result:
-        result: Result = self._backend.call(f"{_JOBS}:run", name, *self._arguments, listener=listener)
+        module, *arguments = self._jobs[name]
+        result: Result = self._backend.call(f"{module}:run", name, *arguments, listener=listener)
         return result
 
+    def basis(self, name: str) -> Basis:
+        return ORIGINAL if name.startswith("original") else OWN_FILE if name.startswith(FILE_GROUPS) else SAME_BUILD
+
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
-        loads, user = not name.startswith(("file", "weights")), name.startswith(_USER_SETTINGS)
+        loads, user = not name.startswith(_WITHOUT_LOADING), name.startswith(_USER_SETTINGS)
         for needed in ("file.structure", *["file.loads"] * loads, *["backend.loads"] * user):
             if needed != name and (run(needed).status == "fail" or run(needed).broken):
                 return run(needed)
@@ -34,6 +42,8 @@ class _Local(Suite):
             raise error
         if isinstance(error, InputError) and name in ("backend.loads", "tokenizer.agreement"):
             raise error  # the user's own flags are at fault
+        if name.startswith("original") and not isinstance(error, Crashed):
+            return None  # transformers, or the original's own files, are at fault
         if isinstance(error, Crashed | InputError) or name == "backend.loads":
             advice = "The check could not finish. If the engine died, try --device none and -fa off."
             return Result("fail", str(error), {"error": str(error)}, advice)
@@ -41,6 +51,20 @@ class _Local(Suite):
 
 
 @contextmanager
-def opened(backend: Backend, settings: Settings, quick: bool, given: str | None, listener: Listener) -> Iterator[Suite]:
-    """`given` is a tokenizer.json to compare with."""
-    yield _Local(backend, backend.call(f"{_JOBS}:begin", settings, listener=listener), settings, quick, given)
+def opened(
+    backend: Backend,
+    settings: Settings,
+    quick: bool,
+    given: str | None,
+    listener: Listener,
+    original: str | None = None,
+    ids: list[int] | None = None,
+) -> Iterator[Suite]:
+    """`given` is a tokenizer.json to compare with. The original's checks follow those of the file."""
+    own = backend.call(f"{_JOBS}:begin", settings, listener=listener)
+    jobs: dict[str, tuple[Any, ...]] = dict.fromkeys(own, (_JOBS, settings, quick, given))
+    if original:
+        names = backend.call(f"{_ORIGINAL_JOBS}:begin", settings, original, listener=listener)
+        first = {name: job for name, job in jobs.items() if name.startswith(FILE_GROUPS)}
+        jobs = first | dict.fromkeys(names, (_ORIGINAL_JOBS, settings, quick, original, ids)) | jobs
+    yield _Local(backend, jobs)

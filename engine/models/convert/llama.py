@@ -72,7 +72,7 @@ def plan(folder: Path) -> Plan:
     if "linear" in (rope.rope_type, rope.type):
         metadata |= {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": rope.factor}
     elif "llama3" in (rope.rope_type, rope.type):
-        computed["rope_freqs.weight"] = _llama3_divisors(rope, base, head_size)
+        computed["rope_freqs.weight"] = llama3_divisors(rope, base, head_size)
     weights = _weights(config, heads * head_size, kv_heads * head_size, head_size)
     return Plan("llama", config.vocab_size, metadata, weights, r".*\.rotary_emb\.inv_freq|lm_head\.weight", computed)
 
@@ -109,7 +109,7 @@ def _interleave(weight: Floats, head_size: int) -> Floats:
     return np.take(weight, rows.ravel(), axis=0)
 
 
-def _llama3_divisors(rope: Rope, base: float, head_size: int) -> Floats:
+def llama3_divisors(rope: Rope, base: float, head_size: int) -> Floats:
     """Llama 3 slows the frequencies that turn few times in the original context, and blends those in between."""
     turns = rope.original_max_position_embeddings * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
     speed = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1 / rope.factor, 1])

@@ -4,8 +4,10 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tokenglass.configs import InputError
@@ -22,12 +24,17 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
 
-    def load(self) -> Floats:
-        # Read by offset because safetensors cannot hand BF16 to numpy, which has no such type.
-        raw = np.fromfile(self.file, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset).reshape(self.shape)
+    def view(self) -> NDArray[Any]:
+        """Its values where they lie. They are read by offset because numpy has no BF16 for safetensors to give it."""
+        return np.asarray(np.memmap(self.file, DTYPES[self.dtype], "r", self.offset, (math.prod(self.shape),)))
+
+    def floats(self, raw: NDArray[Any]) -> Floats:
         if self.dtype == "BF16":
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.astype(np.float32, copy=False)
+
+    def load(self) -> Floats:
+        return self.floats(self.view()).reshape(self.shape)
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tokenglass.configs import InputError, paths, read_text
-from tokenglass.engine.models.checkpoint import Source, read_json
+from tokenglass.engine.models.checkpoint import TRUST, Source, read_json, trusted
 from tokenglass.engine.models.convert import steps
 from tokenglass.engine.models.progress import Progress
 
-CHECKOUT, TRUST = "TOKENGLASS_LLAMA_CPP", "TOKENGLASS_TRUST_REMOTE_CODE"
+CHECKOUT = "TOKENGLASS_LLAMA_CPP"
 _PACKAGE, _SCRIPT = "llama-cpp-python", "convert_hf_to_gguf.py"
 _KEPT = (_SCRIPT, "conversion", "gguf-py", "models")  # the converter reads some templates and vocabularies
 _SAVED_AGAIN = ("gpt2",)
@@ -20,10 +20,6 @@ _SAVED_AGAIN = ("gpt2",)
 
 def installed() -> bool:
     return all(map(find_spec, ("torch", "transformers")))
-
-
-def trusted() -> bool:
-    return os.environ.get(TRUST) == "1"
 
 
 def checkout(progress: Progress) -> Path:

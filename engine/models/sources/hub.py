@@ -24,10 +24,7 @@ _BESIDES = re.compile(r"(?:additional_chat_templates/)?[^/]+\.(?:json|jinja|txt|
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     """A repository's GGUF, or else its safetensors converted to one."""
-    logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # retry warnings would be drawn over the TUI
-    progress(f"Looking up {repo}", 0, 0)
-    with _explaining(repo):
-        names = [file.rfilename for file in HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or []]
+    names = _listing(repo, progress)
     if first := quants.choose(names, quant):
         paths = [_download(repo, name, progress) for name in part_names(first)]
         if "generation_config.json" in names:
@@ -38,6 +35,27 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     if "config.json" not in names or not set(_WEIGHTS) & set(names):
         raise InputError(f"{repo} has no GGUF or safetensors model; see llama.cpp's convert_hf_to_gguf.py")
     return _fetch_checkpoint(repo, names, quant, progress)
+
+
+def snapshot(repo: str, progress: Progress) -> Path:
+    """A repository's checkpoint, as it is."""
+    names = _listing(repo, progress)
+    if "config.json" not in names or not (first := next((name for name in _WEIGHTS if name in names), None)):
+        raise InputError(f"{repo} holds no checkpoint: name the repository that the GGUF was converted from")
+    code = [name for name in names if name.endswith(".py") and checkpoint.trusted()]
+    for name in (*filter(_BESIDES.fullmatch, names), *code, first):
+        _download(repo, name, progress)
+    folder = _download(repo, "config.json", progress).parent
+    for name in checkpoint.weight_names(folder):
+        _download(repo, name, progress)
+    return folder
+
+
+def _listing(repo: str, progress: Progress) -> list[str]:
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # retry warnings would be drawn over the TUI
+    progress(f"Looking up {repo}", 0, 0)
+    with _explaining(repo):
+        return [file.rfilename for file in HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or []]
 
 
 def _fetch_checkpoint(repo: str, names: list[str], quant: str | None, progress: Progress) -> Path:
@@ -55,7 +73,7 @@ def _fetch_checkpoint(repo: str, names: list[str], quant: str | None, progress: 
     if not route.is_ours(source):
         upstream.check(source, progress)
         for name in names:
-            if _BESIDES.fullmatch(name) or (name.endswith(".py") and upstream.trusted()):
+            if _BESIDES.fullmatch(name) or (name.endswith(".py") and checkpoint.trusted()):
                 _download(repo, name, progress)
     for name in checkpoint.weight_names(source.folder):
         _download(repo, name, progress)

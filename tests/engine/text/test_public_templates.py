@@ -52,7 +52,9 @@ REPLIES = {
     ),
     "functionary-medium-v3.2": (None, "all\n{a}"),
 }
-TAG = re.compile(r"</?s>|<bos>|<\w+_of_turn>|\[gMASK\]|<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]")
+TAG = re.compile(
+    r"</?s>|<bos>|<\w+_of_turn>|\[gMASK\]|<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]"
+)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,38 @@
+"""The conversation that a command line gives: an argument, stdin, a file, a messages file."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokenglass.cli.output import say
+from tokenglass.configs import InputError, Settings, read_text
+from tokenglass.engine import Message
+from tokenglass.engine.request import PROMPT_LIMIT, read_messages
+
+Prompt = Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")]
+File = Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")]
+Messages = Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")]
+
+
+def read(
+    settings: Settings, prompt: str | None, file: Path | None, messages: Path | None, note: Callable[[str], object]
+) -> list[Message]:
+    history = read_messages(messages, note) if messages else []
+    if settings.system and history and history[0].role == "system":
+        note(f"The system setting replaces the system message in {messages}.")
+    parts = [read_text(file, PROMPT_LIMIT)] if file else []
+    if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
+        if sys.stdin.isatty():
+            say("Type the prompt, then press Ctrl+D.")
+        parts.append(read_text(None, PROMPT_LIMIT))
+    elif prompt is not None:
+        parts.append(prompt)
+    if parts:
+        text = "\n\n".join(parts if settings.raw else [part.rstrip("\n") for part in parts])
+        if not (text if settings.raw else text.strip()):
+            raise InputError("the prompt is empty")
+        history.append(Message("user", text))
+    return history

@@ -1,0 +1,1 @@
+"""A GGUF against the checkpoint that it was converted from."""

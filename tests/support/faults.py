@@ -1,0 +1,130 @@
+"""Quiet faults for copies of the starter, each of a kind that has been reported in a published GGUF.
+
+Each has what a finding must name, and the check that shows it without the original, if one does.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from support import damage
+from support.tiny import CHATML
+
+TEMPLATE, PRE, TOKEN = "tokenizer.chat_template", "tokenizer.ggml.pre", "tokenizer.ggml."
+LLAMA3 = (
+    "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}"
+    "<|eot_id|>{% endfor %}<|start_header_id|>assistant<|end_header_id|>\n\n"
+)
+
+
+class Fault(NamedTuple):
+    named: str
+    alone: str | None = None
+    keys: dict | None = None
+    edit: object = None  # of the written file
+
+    def plant(self, source, target):
+        path = damage.rewrite(source, target, self.keys)
+        if self.edit:
+            self.edit(path)
+        return path
+
+
+def key(name, value, alone=None, named=None):
+    return Fault(named or name, alone, {name: value})
+
+
+def template(old, new, alone=None):
+    def replaced(source):
+        assert old in source
+        return source.replace(old, new)
+
+    return key(TEMPLATE, replaced, alone)
+
+
+def swapped(first, second):
+    def swap(values):
+        values[first], values[second] = values[second], values[first]
+        return values
+
+    return swap
+
+
+def tensors(change, *names, alone=None):
+    """`change` gets each tensor's bytes by row."""
+    return Fault(names[0], alone, edit=lambda path: change(*(damage.tensor(path, name) for name in names)))
+
+
+def exchange(first, second):
+    first[:], second[:] = second.copy(), first.copy()
+
+
+def shift_ids(rows):
+    rows[20000:] = np.roll(rows[20000:], 1, axis=0)
+
+
+def shrink(rows):
+    """In Q8_0 and Q5_0 a block starts with its scale, and these rows have 18 blocks."""
+    rows.reshape(len(rows), 18, -1)[:, :, :2].view(np.float16)[:] *= np.float16(0.9)
+
+
+def every_norm(path):
+    for layer in range(30):
+        damage.tensor(path, f"blk.{layer}.ffn_norm.weight").view("f")[:] += 1
+
+
+def flat(rows):
+    return rows.reshape(-1)
+
+
+STRETCH = "weights.stretches"
+FAULTS = {
+    "a third of the RoPE base": key("llama.rope.freq_base", 33333.0),
+    "no RoPE base": key("llama.rope.freq_base", None),
+    "RoPE on half of each head": key("llama.rope.dimension_count", 32, "file.loads"),
+    "RoPE scaling that the model lacks": key("llama.rope.scaling.factor", 2.0),
+    "an attention factor": key("llama.rope.scaling.attn_factor", 1.2),
+    "the wrong epsilon": key("llama.attention.layer_norm_rms_epsilon", 1e-3),
+    "no pre-tokenizer": key(PRE, None, "tokenizer.pre"),
+    "Llama 3's pre-tokenizer": key(PRE, "llama-bpe", "tokenizer.pre"),
+    "GPT-2's pre-tokenizer": key(PRE, "gpt-2"),
+    "merges cut short": key(TOKEN + "merges", lambda merges: merges[:30000]),
+    "merges out of order": key(TOKEN + "merges", swapped(3, 4000)),
+    "two tokens exchanged": key(TOKEN + "tokens", swapped(30000, 30001)),
+    "a turn marker typed as text": key(
+        TOKEN + "token_type", lambda kinds: [kinds[0], 1, *kinds[2:]], "template.markers"
+    ),
+    "a start token that was never trained": Fault(
+        "add_bos_token", None, {TOKEN + "add_bos_token": True, TOKEN + "bos_token_id": 0}
+    ),
+    "a full stop as the end token": key(TOKEN + "eos_token_id", 30, "tokenizer.specials"),
+    "the turn's opener as the end token": key(TOKEN + "eos_token_id", 1),
+    "no template": key(TEMPLATE, None),
+    "no system prompt": key(
+        TEMPLATE, CHATML.replace("in messages", "in messages if m.role != 'system'"), "template.system"
+    ),
+    "only the last turns": key(TEMPLATE, CHATML.replace("in messages", "in messages[-4:]"), "template.renders"),
+    "no generation prompt": template("if add_generation_prompt", "if false", "template.generation_prompt"),
+    "the user's turn again": template("<|im_start|>assistant", "<|im_start|>user", "template.generation_prompt"),
+    "no newline after the role": template("<|im_start|>assistant\n", "<|im_start|>assistant"),
+    "no default system prompt": key(TEMPLATE, CHATML),
+    "no end of turn": template("'<|im_end|>' + ", "", "template.terminator"),
+    "a doubled start token": key(TEMPLATE, lambda source: "{{ bos_token }}" + source, "template.bos"),
+    "a foreign start token": key(TEMPLATE, lambda source: "<s>" + source, "template.bos"),
+    "Llama 3's template": key(TEMPLATE, LLAMA3, "template.markers"),
+    "Q and K unpermuted": Fault("unpermuted", "quality.copy_short", edit=damage.unpermute),
+    "gate and up exchanged": tensors(exchange, "blk.20.ffn_gate.weight", "blk.20.ffn_up.weight"),
+    "two layers' outputs exchanged": tensors(exchange, "blk.17.attn_output.weight", "blk.18.attn_output.weight"),
+    "two norms exchanged": tensors(exchange, "blk.9.attn_norm.weight", "blk.9.ffn_norm.weight"),
+    "one added to the norms": Fault("ffn_norm.weight", None, edit=every_norm),
+    "a tensor a tenth too small": tensors(shrink, "blk.5.attn_q.weight"),
+    "embeddings off by one": tensors(shift_ids, "token_embd.weight"),
+    "one embedding lost": tensors(lambda rows: rows[2].fill(0), "token_embd.weight"),
+    "a zeroed stretch": tensors(lambda rows: flat(rows)[70001:135537].fill(0), "blk.14.ffn_up.weight", alone=STRETCH),
+    "zeroed rows": tensors(lambda rows: rows[100:140].fill(0), "blk.3.ffn_down.weight", alone=STRETCH),
+    "zeroed embeddings": tensors(lambda rows: rows[9000:9100].fill(0), "token_embd.weight", alone=STRETCH),
+    "a repeated stretch": tensors(
+        lambda rows: np.copyto(rows[700:760], rows[100:160]), "blk.8.ffn_gate.weight", alone=STRETCH
+    ),
+    "one tensor twice": tensors(np.copyto, "blk.11.ffn_up.weight", "blk.10.ffn_up.weight", alone=STRETCH),
+}

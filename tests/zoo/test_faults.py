@@ -1,0 +1,69 @@
+"""Every planted fault is found and named, with the original and where it can be without; see docs/original.md."""
+
+import pytest
+
+from support import cli
+from support.faults import FAULTS
+from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.engine import Engine
+from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.stores import STARTER
+
+STATIC = [f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors")]
+
+
+@pytest.fixture(scope="module", params=["Q8_0", "Q4_K_M"])
+def healthy(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENGLASS_HOME", "build/zoo/home")
+        return resolve(f"{STARTER}:{request.param}")
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Engine(threads=1) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_of_the_file_is_named(name, healthy, worker, tmp_path):
+    fault = FAULTS[name]
+    settings = worker.settings.changed(model=str(path := fault.plant(healthy, tmp_path / "faulty.gguf")))
+    results = examine(worker, settings, [*STATIC, *filter(None, [fault.alone])], True, original=STARTER)
+    failed = {each.id: each.summary for each in results if each.status == "fail"}
+    path.unlink()
+    assert fault.named in " ".join(summary for check, summary in failed.items() if check in STATIC), failed
+    assert fault.alone in (None, *failed), failed
+
+
+@pytest.mark.parametrize(
+    ("fault", "layer", "position"),
+    [("layer=12 from=100", 12, 100), ("node=ffn_out-20 scale=0.7", 20, None), ("node=result_norm scale=1.3", 30, None)],
+)
+def test_a_fault_on_every_path_of_the_graph_is_placed(fault, layer, position, healthy, plant):
+    plant(fault)
+    result = cli(
+        "doctor", "-m", healthy, "-t", 1, "--original", STARTER, "--only", "original.layers", "--quick", "--json"
+    )
+    (check,) = result.json["checks"]
+    assert (result.returncode, check["evidence"].get("first_layer")) == (1, layer), check
+    assert position in (None, check["evidence"]["first_position"])
+
+
+def test_why_and_the_lens_need_the_original_to_see_it(starter, plant):
+    plant("node=ffn_out-20 scale=0.7")
+    cli("run", "-m", starter, "-t", 1, "-n", 12, "--temp", 0, "Name three rivers.")
+    blind, seeing = cli("why", "--json").json, cli("why", "--original", STARTER, "--json").json
+    assert (blind["verdict"], blind["source"], "every path" in blind["blind_to"]) == ("healthy", STARTER, True)
+    assert (seeing["verdict"], seeing["first_layer"], seeing["reference"]) == ("runtime", 20, "the original checkpoint")
+    lens = cli("lens", "-m", starter, "-t", 1, "--original", STARTER, "Name three rivers.")
+    assert "▶ 20" in lens.stdout and "Layer 20 is the first" in lens.stdout
+
+
+def test_at_f16_the_lens_equals_that_of_transformers(starter_f16):
+    found = cli(
+        "lens", "-m", starter_f16, "-t", 1, "--original", STARTER, "--json", "What is the capital of Peru?"
+    ).json
+    ours, theirs = ([row["top"][0] for row in found[side]] for side in ("layers", "reference_layers"))
+    assert found["first_layer"] is None and [each["id"] for each in ours] == [each["id"] for each in theirs]
+    assert [each["probability"] for each in ours] == pytest.approx([each["probability"] for each in theirs], abs=0.01)
