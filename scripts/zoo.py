@@ -23,7 +23,7 @@ ZOO = {  # each with its kind, and whether it gets only `doctor --quick` unless 
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": ("chat", True),
     "HuggingFaceTB/SmolLM3-3B": ("chat", True),
 }
-QUANTS = ("Q8_0", "Q4_K_M")
+QUANTS = ("Q8_0", "Q4_K_M", "F16")  # F16 is only compared with its original
 QUESTIONS = ("What is the capital of France?", "And of Italy?")
 TEXTS = ("The cat sat on the mat.", "A kitten rests on a rug.", "Interest rates rose sharply in March.")
 OUTPUT = Path("build/zoo/results")
@@ -32,6 +32,7 @@ OUTPUT = Path("build/zoo/results")
 class Subject:
     def __init__(self, model, quant):
         self.name, self.spec, self.blamed = f"{model.partition('/')[2]} {quant}", f"{model}:{quant}", []
+        self.original = "--original", model
 
     def call(self, label, *arguments):
         command = [str(Path(sys.executable).with_name("tokenglass")), *map(str, arguments), "--json"]
@@ -54,11 +55,14 @@ class Subject:
         return ", ".join(sorted(kinds)) or "clean"
 
     def doctor(self, quick):
-        checks = self.call("doctor", "doctor", "-m", self.spec, *["--quick"] * quick)["checks"]
+        only = ["--only", "original"] * self.spec.endswith(":F16")
+        checks = self.call("doctor", "doctor", "-m", self.spec, *self.original, *only, *["--quick"] * quick)["checks"]
         self.blamed += [check["id"] for check in checks if check["status"] == "fail"]
         counts = Counter(check["status"] for check in checks)
         warned = ", ".join(check["id"] for check in checks if check["status"] == "warn")
-        return f"{counts['pass']} pass, {counts['fail']} fail" + ", quick" * quick, warned or "none"
+        cost = next(check["evidence"] for check in checks if check["id"] == "original.logits")
+        kl = f"{cost['mean_kl']:.2g}, {cost['same_top_token']:.0%}" if cost else "–"
+        return f"{counts['pass']} pass, {counts['fail']} fail" + ", quick" * quick, warned or "none", kl
 
     def why(self):
         verdict = self.call("why", "why", self.trace)["verdict"]
@@ -83,12 +87,14 @@ def main():
             if options.names and not any(name in subject.spec for name in options.names):
                 continue
             try:
-                chat, why = ("–", "–") if kind == "encoder" else (subject.chat(kind), subject.why())
-                rows.append([subject.name, chat, *subject.doctor(large and not options.full), why, subject.embed()])
+                whole = not subject.spec.endswith(":F16")
+                chat, why = (subject.chat(kind), subject.why()) if whole and kind != "encoder" else ("–", "–")
+                checked = subject.doctor(large and not options.full)
+                rows.append([subject.name, chat, *checked, why, subject.embed() if whole else "–"])
             except RuntimeError as error:
                 subject.blamed.append(str(error))
             blamed += [f"{subject.name}: {each}" for each in subject.blamed]
-    print(markdown.table(["Model", "Chat", "doctor", "Warnings", "why", "embed: near, far"], rows))
+    print(markdown.table(["Model", "Chat", "doctor", "Warnings", "KL, same top", "why", "embed: near, far"], rows))
     sys.exit("\n".join(blamed) or 0)
 
 

@@ -1,4 +1,4 @@
-"""The original checkpoint under transformers. It runs as a script in a process of its own; see `original.py`.
+"""The original checkpoint under transformers. A script, for a process of its own; see doctor/original/running.py.
 
 Each pass has two rows. The first is the model's own computation. In the second, every layer is fed what llama.cpp fed
 it, so that a layer's error does not include those of the layers before. The first pass is exact, and the second rounds

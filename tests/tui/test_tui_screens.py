@@ -1,4 +1,6 @@
 import os
+import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ from support.scripted import Scripted
 from tokenglass.configs import loader
 from tokenglass.diagnostics.doctor import runner
 from tokenglass.diagnostics.doctor.result import Result
-from tokenglass.engine import InputError
+from tokenglass.engine import Engine, InputError
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.events import Token
 from tokenglass.engine.models.sources.stores import STARTER
@@ -156,3 +158,15 @@ async def test_each_value_shows_where_it_came_from(chat):
         assert [each.details["settings"]["temperature"] for each in user.session.conversation.path[1::2]] == [0.7, 0.6]
         await user.press("f4")
         await user.sees("0.6 (generation_config.json)")
+
+
+async def test_the_lens_maps_a_real_reply(chat, tiny):
+    async with chat(engine=Engine(), model=tiny(), threads=1, max_tokens=5, temperature=0, ignore_eos=True) as user:
+        user.engine.paused, user.engine.replies = threading.Event(), []
+        await user.say("Go")
+        await user.press("ctrl+t", "L")
+        await user.sees("each layer's guess")
+        await user.until(lambda: not user.app.screen.running)
+        rows = [line.split() for line in user.screen.splitlines() if re.match(r"\s*[0-3] +\d", line)]
+        assert [row[0] for row in rows] == ["3", "2", "1", "0"]
+        assert rows[0][1:6] == ["1"] * 5 != rows[3][1:6]  # greedy tokens lead at the last layer

@@ -67,3 +67,12 @@ def test_at_f16_the_lens_equals_that_of_transformers(starter_f16):
     ours, theirs = ([row["top"][0] for row in found[side]] for side in ("layers", "reference_layers"))
     assert found["first_layer"] is None and [each["id"] for each in ours] == [each["id"] for each in theirs]
     assert [each["probability"] for each in ours] == pytest.approx([each["probability"] for each in theirs], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [("SmolLM2-360M-Instruct", "960 wide"), ("SmolVLM-256M-Instruct", "a model and its fine-tune")]
+)
+def test_a_relative_is_refused_as_a_different_model(other, cause, healthy):
+    result = cli("doctor", "-m", healthy, "--original", f"HuggingFaceTB/{other}", "--only", "original")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "is a different model" in result.stderr and cause in result.stderr

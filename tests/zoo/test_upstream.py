@@ -1,13 +1,16 @@
 """llama.cpp's converter, on tiny checkpoints that transformers makes, against what transformers computes."""
 
+from tokenglass.diagnostics.tokens.texts import PROSE
+from tokenglass.engine.models.progress import silent
+from tokenglass.engine.models.sources.original import fetch
 import json
 import shutil
 
 import psutil
 import pytest
+import sentencepiece
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from support import damage
 from tokenglass.configs import InputError
@@ -24,6 +27,8 @@ SIZES = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 128, "num_
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 IDS = list(range(300, 340))
+PIECES = ("qwen2", "phi3", "gemma", "gemma2")  # their converters take only their own BPE vocabulary, or SentencePiece
+BYTE_PAIRS = {"model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +42,13 @@ def save(folder, kind="qwen3", **options):
     for weight in (each for name, each in model.named_parameters() if name.endswith("bias") or "norm" in name):
         weight.data += torch.randn_like(weight) / 10
     model.save_pretrained(folder)
-    source = snapshot_download(STARTER, allow_patterns=["token*.json"])
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(f"{source}/{name}", folder / name)
+    if kind in PIECES:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(PROSE.split(". ")), model_prefix=folder / "tokenizer", vocab_size=400, **BYTE_PAIRS
+        )
+        (folder / "tokenizer_config.json").write_text("{}")
+    for name in () if kind in PIECES else ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(fetch(STARTER, silent) / name, folder / name)
     return model.eval()
 
 
@@ -64,6 +73,9 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
     "gemma3_text": {"query_pre_attn_scalar": 16, "sliding_window": 32},
+    "phi3": {},
+    "gemma": {},
+    "gemma2": {"query_pre_attn_scalar": 16, "sliding_window": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "olmo2": {},
     "cohere": {},
@@ -78,7 +90,8 @@ def test_other_families_convert_and_pass_against_their_original(kind, tmp_path):
         results = {
             each.id: each for each in examine(engine, engine.settings, ["original"], True, original=str(tmp_path))
         }
-        assert {name: each.summary for name, each in results.items() if each.status != "pass"} == {}
+        skipped = [f"original.{name}" for name in ("tokenizer", "template", "special_tokens") if kind in PIECES]
+        assert {name: each.summary for name, each in results.items() if each.status != "pass"}.keys() == {*skipped}
         assert results["original.tensors"].evidence["not_compared"] == []
         path = damage.copy(resolve(f"{tmp_path}:f16"), tmp_path)
         last = max((each for each in read_header(path).tensors if "blk.1." in each.name), key=lambda each: each.nbytes)
@@ -102,7 +115,7 @@ def test_gpt2_is_saved_again_for_the_user():
 
 
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
-    save(folder := tmp_path / "model", "qwen2")
+    save(folder := tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: ...")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["DreamModel"]}))

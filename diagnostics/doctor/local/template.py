@@ -133,6 +133,9 @@ def terminator(exam: Exam, chat: Rendered) -> Result:
     closing = vocab.encode(between, parse_special=True) + vocab.encode(latest, parse_special=True)[:1]
     if enders := [vocab.piece(token) for token in closing if vocab.ends_turn(token)]:
         return Result("pass", f"A turn ends with {enders[0]}, which ends generation.", {"terminator": enders[0]})
+    if (opened := _TURN.search(between)) and not between[: opened.start()].strip():  # these formats close every turn
+        summary = f"The template ends no turn: {opened[0]} follows a reply at once."
+        return Result("fail", summary, {"key": _KEY, "after_a_turn": between[:80]}, _OTHER)
     # Some templates end past turns differently from the latest, so the model is asked too.
     prompter = _prompter(exam)
     answer = vocab.continuation(_ANSWER + prompter.framing(exam.settings).tail)
