@@ -1,9 +1,11 @@
 """llama.cpp's library, the ggml functions that its bindings leave out, and its log."""
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import takewhile
 from typing import Any, Literal
 
 import llama_cpp
@@ -12,7 +14,9 @@ from tokenglass.engine.events import Log
 
 llama: Any = llama_cpp.llama_cpp
 POINTER, SIZE, TEXT, INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_int
+AMX = "TOKENGLASS_AMX"
 
+_EXTRA_BUFFERS = b"ggml_backend_dev_get_extra_bufts"
 _LEVELS: dict[int, Literal["debug", "info", "warn", "error"]] = {1: "debug", 2: "info", 3: "warn", 4: "error"}
 _line = Log("info", "")
 listeners: list[Callable[[Log], None]] = []
@@ -32,7 +36,26 @@ def type_id(name: str) -> int | None:
 
 
 def build() -> str:
-    return f"llama-cpp-python {llama_cpp.__version__}, {llama.llama_print_system_info().decode().strip(' |')}"
+    features = llama.llama_print_system_info().decode().strip(" |") + f" | AMX unused (see {AMX})" * _amx_withdrawn
+    return f"llama-cpp-python {llama_cpp.__version__}, {features}"
+
+
+def _withdraw_amx() -> bool:
+    """Take AMX off the CPU's list of buffer types, which keeps the other kinds of repacking.
+
+    GCC 12 drops the stores that fill llama.cpp's tile configuration, and every quantised model then crashes. Nothing
+    in a build says whether its compiler did.
+    """
+    if not (cpu := ggml("ggml_backend_dev_by_type", POINTER, INT)(0)):
+        return False
+    registry = ggml("ggml_backend_dev_backend_reg", POINTER, POINTER)(cpu)
+    lister = ggml("ggml_backend_reg_get_proc_address", POINTER, POINTER, TEXT)(registry, _EXTRA_BUFFERS)
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(POINTER), POINTER)(lister)(cpu)
+    kinds = list(takewhile(bool, listed))
+    kept = [kind for kind in kinds if ggml("ggml_backend_buft_name", TEXT, POINTER)(kind) != b"AMX"]
+    for at, kind in enumerate([*kept, None]):
+        listed[at] = kind
+    return kept != kinds
 
 
 def _on_log(level: int, text: bytes, _: Any) -> None:
@@ -64,3 +87,4 @@ def reason(lines: list[Log]) -> str:
 _log_callback = ctypes.CFUNCTYPE(None, INT, TEXT, POINTER)(_on_log)
 ggml("llama_log_set", None, POINTER, POINTER)(_log_callback, None)
 llama.llama_backend_init()
+_amx_withdrawn = os.environ.get(AMX) != "1" and _withdraw_amx()
