@@ -21,6 +21,8 @@ _WEIGHTS = (checkpoint.WEIGHTS, checkpoint.SHARD_INDEX, checkpoint.PICKLED, chec
 # What llama.cpp's converter may read besides the weights.
 _BESIDES = re.compile(r"(?:additional_chat_templates/)?[^/]+\.(?:json|jinja|txt|model|tiktoken)(?:\.v\d)?|\d_\w+/[^/]+")
 
+_LOGS = re.compile(r"^trainer_state\.json|_results\.json")  # of the training
+
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     """A repository's GGUF, or else its safetensors converted to one."""
@@ -42,9 +44,8 @@ def snapshot(repo: str, progress: Progress) -> Path:
     names = _listing(repo, progress)
     if "config.json" not in names or not (first := next((name for name in _WEIGHTS if name in names), None)):
         raise InputError(f"{repo} holds no checkpoint: name the repository that the GGUF was converted from")
-    code = [name for name in names if name.endswith(".py") and checkpoint.trusted()]
-    for name in (*filter(_BESIDES.fullmatch, names), *code, first):
-        _download(repo, name, progress)
+    _fetch_besides(repo, names, progress)
+    _download(repo, first, progress)
     folder = _download(repo, "config.json", progress).parent
     for name in checkpoint.weight_names(folder):
         _download(repo, name, progress)
@@ -72,12 +73,16 @@ def _fetch_checkpoint(repo: str, names: list[str], quant: str | None, progress: 
         _download(repo, first, progress)
     if not route.is_ours(source):
         upstream.check(source, progress)
-        for name in names:
-            if _BESIDES.fullmatch(name) or (name.endswith(".py") and checkpoint.trusted()):
-                _download(repo, name, progress)
+        _fetch_besides(repo, names, progress)
     for name in checkpoint.weight_names(source.folder):
         _download(repo, name, progress)
     return converted.ensure(source, quant, progress)
+
+
+def _fetch_besides(repo: str, names: list[str], progress: Progress) -> None:
+    for name in names:
+        if (_BESIDES.fullmatch(name) and not _LOGS.search(name)) or (name.endswith(".py") and checkpoint.trusted()):
+            _download(repo, name, progress)
 
 
 def _download(repo: str, name: str, progress: Progress) -> Path:
