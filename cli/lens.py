@@ -34,8 +34,8 @@ def command(
         raise InputError("the lens needs a local model" if settings.url else "give --original or --b, not both")
     if others := [name for name in changes if name not in named(*LOCAL) or name in REQUESTS]:
         raise InputError(f"both sides are fed the same tokens, so {', '.join(others)} can make no difference")
-    flags.uses(*LOCAL, "Prompt", but=REQUESTS)
-    history = prompting.read(settings, prompt, file, messages, lambda text: say(f"note: {text}"))
+    flags.uses(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
+    history, settings = prompting.read(settings, prompt, file, messages, lambda text: say(f"note: {text}"))
     with Engine() as engine, Status() as status:
         arguments = Request(history, settings), top, original, settings.changed(changes) if b else None
         found = engine.call("tokenglass.diagnostics.lens:through", *arguments, listener=status)

@@ -67,7 +67,7 @@ class Status(AbstractContextManager["Status"]):
         if total:
             filled = min(20, 20 * done // total)
             line += f"  {'━' * filled}{'┄' * (20 - filled)} {done / total:4.0%}"
-            if elapsed > 1 and done > self._first:
+            if elapsed > 1 and done > self._first + total // 50:
                 line += f"  about {elapsed * (total - done) / (done - self._first):.0f} s left"
         if self._live:
             print(f"\r{one_line(line, shutil.get_terminal_size().columns - 1)}\x1b[K", end="", file=sys.stderr)

@@ -10,7 +10,8 @@ import typer
 from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.engine import Message
-from tokenglass.engine.request import PROMPT_LIMIT, read_messages
+from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.text.codec import read_request
 
 Prompt = Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")]
 File = Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")]
@@ -18,13 +19,23 @@ Messages = Annotated[Path | None, typer.Option(help="An OpenAI-style messages fi
 
 
 def read(
-    settings: Settings, prompt: str | None, file: Path | None, messages: Path | None, note: Callable[[str], object]
-) -> list[Message]:
-    history = read_messages(messages, note) if messages else []
+    settings: Settings,
+    prompt: str | None,
+    file: Path | None,
+    messages: Path | None,
+    note: Callable[[str], object],
+    answering: bool = False,
+) -> tuple[list[Message], Settings]:
+    """A request's tools and schema stand where the settings give none. A turn `answering` calls needs no prompt."""
+    history, asked = read_request(messages, note) if messages else ([], {})
+    if overruled := [name for name in asked if name in settings.origins]:
+        note(f"The settings replace the {', '.join(overruled)} in {messages}.")
+    settings = settings.taking({name: asked[name] for name in asked if name not in overruled}, "--messages")
     if settings.system and history and history[0].role == "system":
         note(f"The system setting replaces the system message in {messages}.")
     parts = [read_text(file, PROMPT_LIMIT)] if file else []
-    if prompt == "-" or (prompt is None and not parts and not (history and history[-1].role != "assistant")):
+    complete = answering or (history and history[-1].role != "assistant")
+    if prompt == "-" or (prompt is None and not parts and not complete):
         if sys.stdin.isatty():
             say("Type the prompt, then press Ctrl+D.")
         parts.append(read_text(None, PROMPT_LIMIT))
@@ -35,4 +46,4 @@ def read(
         if not (text if settings.raw else text.strip()):
             raise InputError("the prompt is empty")
         history.append(Message("user", text))
-    return history
+    return history, settings

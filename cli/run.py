@@ -1,5 +1,6 @@
 """`tokenglass run`."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -9,10 +10,13 @@ from tokenglass.cli import prompting
 from tokenglass.cli.options import EVERYTHING, Json, with_settings
 from tokenglass.cli.output import Status, first_interrupt, print_json, say
 from tokenglass.cli.saving import Saving
-from tokenglass.configs import EngineError, Settings, visible
+from tokenglass.configs import EngineError, InputError, Settings, visible
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Request, connect
+from tokenglass.engine.conversations.store import Store
+from tokenglass.engine.conversations.tree import Conversation
+from tokenglass.engine.conversations.turn import results
 from tokenglass.engine.events import Done, Event, Log, Notice, Token
 
 _ENDINGS = {
@@ -30,14 +34,19 @@ def command(
     save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
     last: Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")] = False,
     resume: Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")] = None,
+    result: Annotated[list[str] | None, typer.Option(help="The result of the next open tool call. Repeatable.")] = None,
     as_json: Json = False,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
     notices, failures = list[str](), list[Exception]()
-    history = prompting.read(settings, prompt, file, messages, notices.append)
+    history, settings = prompting.read(settings, prompt, file, messages, notices.append, bool(result))
 
     name = resume or "last" if last or resume is not None else None
+    if result and (prompt or file or (messages and name)):
+        raise InputError("--result answers the calls that end --continue, --resume or --messages, with no prompt")
+    if result:
+        history += results(Store().load(name) if name else Conversation.of(history), result)
     saving = Saving(name, history, settings) if save or name else None
     recording = saving.recording if saving else Recording(request=Request(history, settings))
     settings, stop = recording.request.settings, recording.request.cancellation.cancel
@@ -78,10 +87,15 @@ def command(
 
 
 def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: str | None) -> None:
-    if not as_json and not recording.text.endswith("\n"):
+    if not as_json and not recording.text.endswith("\n") and (recording.text or not recording.calls):
         print(flush=True)
     if as_json:
         return print_json({**recording.report(), "conversation": conversation})
+    for call in recording.calls:
+        if call.text:
+            say(f"tool call: {call.name}({call.arguments})")
+        else:  # a server's call is no part of the text
+            print(visible(json.dumps(call.as_openai(), ensure_ascii=False)))
     if conversation:
         say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:

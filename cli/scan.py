@@ -9,8 +9,7 @@ from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics import tokens
-from tokenglass.diagnostics.detectors import recover_markers, scan_text
-from tokenglass.diagnostics.detectors.responses import saved_reply
+from tokenglass.diagnostics.detectors import recover_markers, responses, scan_text
 from tokenglass.engine import Engine
 
 
@@ -18,6 +17,7 @@ def command(
     file: Annotated[Path, typer.Argument(help="Text, or token ids if a vocabulary is given; - is stdin.")],
     model: Annotated[str | None, typer.Option("-m", "--model", help="The model that the ids belong to.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Or its tokenizer.json.")] = None,
+    request: Annotated[Path | None, typer.Option(help="The JSON request that was sent: tools, schema.")] = None,
     as_json: Json = False,
 ) -> None:
     """Ids come in the groups that the runtime decoded: a JSON list of lists, or a group per line.
@@ -26,10 +26,12 @@ def command(
     """
     text = read_text(None if str(file) == "-" else file)
     source, more = tokenizer or model, dict[str, Any]()
-    if (reply := saved_reply(text)) is not None:
+    asked, response = responses.read_request(request) if request else None, None
+    structured = asked and asked.settings.json_schema
+    if (reply := responses.saved_reply(text)) is not None and (not structured or responses.is_envelope(text)):
         say("note: this is a server's JSON response, so the reply inside it is scanned")
-        text = more["reply"] = reply
-    groups = tokens.parse_groups(text)
+        response, text, more["reply"] = text, reply, reply
+    groups = None if structured else tokens.parse_groups(text)
     findings = []
     if source and groups:
         with Engine() as engine, Status() as status:
@@ -41,7 +43,8 @@ def command(
         say(f"note: {flag} has no effect here: only token ids need a vocabulary, and only one")
     elif groups and not source:
         say("note: this looks like token ids; give -m or --tokenizer to decode them")
-    findings = sorted(findings + scan_text(text), key=lambda finding: finding.start)
+    findings += responses.scan_response(response, asked) if response and not groups else scan_text(text, (), asked)
+    findings = sorted(findings, key=lambda finding: finding.start)
     if any(finding.kind == "marker_leak" for finding in findings):
         more["recovered"] = recover_markers(text)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from tokenglass.configs import forms
+from tokenglass.configs import documents, forms
 from tokenglass.configs.errors import InputError
 
 Group = Literal["Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording", "Interface"]
@@ -161,7 +161,7 @@ class Settings(_Sourced):
     stop: tuple[str, ...] = _setting((), "Sampling", "--stop", "End the reply before this text. Repeatable.")
     ignore_eos: bool = _setting(False, "Sampling", "--ignore-eos", "Never sample an end-of-generation token.")
     stop_loops: bool = _setting(True, "Sampling", "--stop-loops",
-        "End a runaway loop early. Off under --ignore-eos.")
+        "End a runaway loop early. Off under --ignore-eos, and under a schema or grammar that -n bounds.")
 
     system: str | None = _setting(None, "Prompt", "-sys --system", "System prompt.")
     raw: bool = _setting(False, "Prompt", "--raw", "Continue the text as it is, with no chat template.")
@@ -176,6 +176,15 @@ class Settings(_Sourced):
         "Most tokens of reasoning, after which it is closed and the answer begins; -1 is no limit.", ge=-1, le=MOST)
     chat_template_kwargs: str | None = _setting(None, "Prompt", "--chat-template-kwargs",
         "Variables for the chat template, as a JSON object.", form=forms.kept_if(forms.variables))
+    tools: str | None = _setting(None, "Prompt", "--tools",
+        "Tools to offer: a JSON file with OpenAI's array, or that JSON itself. None of them is run.",
+        form=documents.tools)
+    tool_choice: str = _setting("auto", "Prompt", "--tool-choice",
+        "auto; none hides the tools; required makes the model call one; a tool's name makes it call that one.")
+    json_schema: str | None = _setting(None, "Prompt", "-j --json-schema -jf --json-schema-file",
+        "Make the answer JSON that fits this schema: a file, or the schema itself.", form=documents.schema)
+    grammar: str | None = _setting(None, "Prompt", "--grammar-file --grammar",
+        "Make the answer follow this GBNF or Lark grammar: a file, or the grammar itself.", form=documents.grammar)
 
     watch: Literal["auto", "off", "embeddings", "layers"] = _setting("auto", "Recording", "--watch",
         "What to read from the graph. auto is embeddings; where that is not nearly free, only up to the first step.")
@@ -266,7 +275,7 @@ class Spec:
         value = given
         if given is self.default:
             return given
-        if self.form and isinstance(value, dict):  # a table in a settings file
+        if self.form and isinstance(value, dict if self.default == () else dict | list):  # a table in a settings file
             value = json.dumps(value, default=str)
         elif self.form and value == "":
             return self.default

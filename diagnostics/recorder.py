@@ -4,8 +4,8 @@ from contextlib import closing
 
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.store import TraceWriter
-from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, ignore
-from tokenglass.engine.events import Done, Event, Failed, Notice
+from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, ignore, structured
+from tokenglass.engine.events import ENDED, Done, Event, Failed, Notice
 
 
 def record(backend: Backend, recording: Recording, listener: Listener = ignore) -> Recording:
@@ -14,7 +14,8 @@ def record(backend: Backend, recording: Recording, listener: Listener = ignore) 
     If this raises EngineError, the recording and its trace keep the partial reply.
     """
     settings = recording.request.settings
-    stop_loops, looped = settings.stop_loops and not settings.ignore_eos, False
+    bounded = structured.constrains(settings) and settings.max_tokens >= 0  # a schema can ask for repetition
+    stop_loops, looped = settings.stop_loops and not settings.ignore_eos and not bounded, False
 
     def take(event: Event) -> None:
         recording.add(event)
@@ -26,7 +27,7 @@ def record(backend: Backend, recording: Recording, listener: Listener = ignore) 
     with closing(TraceWriter(recording)) as writer, closing(backend.generate(recording.request)) as events:
         try:
             for event in events:
-                if isinstance(event, Done) and looped and event.finish_reason != "stop":
+                if isinstance(event, Done) and looped and event.finish_reason not in ENDED:
                     event.finish_reason = "loop"
                 take(event)
                 if stop_loops and not looped and recording.runaway:

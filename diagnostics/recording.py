@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import SPECS
-from tokenglass.diagnostics.detectors import Scanner, scan_text
+from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
+from tokenglass.diagnostics.detectors.scanner import scan_stream
+from tokenglass.diagnostics.detectors.structure import judge, merged
 from tokenglass.engine import Reply, Request
-from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Prompt, Token
+from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
 
 _NON_FINITE = (
@@ -29,6 +31,7 @@ class Recording(Reply):
     failure: str | None = None  # the kind of `error`
     _scanner: Scanner | None = None
     _engine: dict[str, Finding] = field(default_factory=dict)  # one finding per kind, from the engine's own evidence
+    _structural: list[Finding] = field(default_factory=list)
     _length: int = 0
 
     def add(self, event: Event) -> None:
@@ -51,6 +54,9 @@ class Recording(Reply):
                     self._feed(event.text)
                     if event.non_finite:
                         self._flag("non_finite", "No logit was finite, so the reply ended here")
+                    elif not self.request.settings.raw or self.request.settings.json_schema:
+                        ended = event.finish_reason in ENDED
+                        self._structural = judge(self.parts, self.request, ended, len(self.opener))
                 if self._scanner:
                     self._scanner.finish()
 
@@ -93,7 +99,7 @@ class Recording(Reply):
                 cause = f"The reply ended ({self.finish_reason}) before the rest of this character's bytes came."
                 finding = replace(finding, cause=cause, advice="Nothing is broken. Continue the reply, or raise -n.")
             found.append(finding)
-        return sorted(found, key=lambda finding: finding.start)
+        return merged(found, self._structural)
 
     @property
     def faults(self) -> list[Finding]:
@@ -107,7 +113,7 @@ class Recording(Reply):
     def _beside_markers(self, finding: Finding) -> list[Finding]:
         """What is left of a leak without the control tokens that a model writes around its reasoning and answer."""
         text = unmarked(self.parts)[len(self.opener) :][finding.start : finding.end]
-        left = scan_text(text, self.loaded.special_tokens if self.loaded else ())
+        left = scan_stream(text, self.loaded.special_tokens if self.loaded else ())
         at = finding.start
         return [replace(each, start=at + each.start, end=at + each.end) for each in left if each.kind == finding.kind]
 
@@ -126,8 +132,13 @@ class Recording(Reply):
 
     def report(self) -> dict[str, Any]:
         """What `run --json` prints."""
-        whole = {"text": self.text, "prompt_ids": self.prompt.ids if self.prompt else None, "tokens": self.ids}
+        whole: dict[str, Any] = {
+            "text": self.text,
+            "prompt_ids": self.prompt.ids if self.prompt else None,
+            "tokens": self.ids,
+        }
         findings, trace = [vars(finding) for finding in self.findings], self.trace and str(self.trace)
         reasoning, content, _ = split(self.parts)
         whole |= {"content": content, "reasoning": reasoning or None}
+        whole["tool_calls"] = [call.as_openai() for call in self.calls]
         return {**whole, **self.figures(), "settings": self.chosen, "findings": findings, "trace": trace}

@@ -1,6 +1,6 @@
 """The typed events of a reply. The TUI, `run`, traces, detectors and `bench` all read this one stream.
 
-A reply is Loaded, Prompt, then Batch and Token events, then Done. Progress, Notice and Log come at any point.
+A reply is Loaded, Prompt, then Batch, Token and Call events, then Done. Progress, Notice and Log come at any point.
 Times are milliseconds since the request, stamped where the work happens. None means "not measured".
 """
 
@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 from tokenglass.engine.markers import PLAIN, Framing
 
 Phase = Literal["prefill", "decode", "draft"]
-FinishReason = Literal["stop", "length", "context", "loop", "cancelled"]
+FinishReason = Literal["stop", "length", "context", "loop", "cancelled", "tool_calls"]
+ENDED = ("stop", "tool_calls")  # the reply is whole
 
 
 @dataclass
@@ -186,6 +187,19 @@ class Token:
     non_finite: int = 0  # logits that were NaN or +inf
     part: Literal["text", "reasoning"] | None = None  # where a server tells; `text` opens a change with its marker
     forced: bool = False  # not drawn, but put there to close the reasoning at its budget
+    masked: float | None = None  # under a grammar: the share of the model's probability that it removed
+    allowed: int | None = None  # and the number of tokens that it left
+
+
+@dataclass
+class Call:
+    """A tool call. A local one comes whole, after the tokens that spell it. An endpoint's comes in pieces."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON; the pieces with one index are to be joined
+    time: float
 
 
 @dataclass
@@ -204,6 +218,7 @@ class Done:
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     tokens_per_second: float | None = None
+    reported: str | None = None  # its own finish_reason
 
 
 @dataclass
@@ -214,5 +229,5 @@ class Failed:
     kind: Literal["crashed", "internal", "other"] = "crashed"  # by the error's type
 
 
-Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Done | Failed
+Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Call | Done | Failed
 Later = Callable[[], Iterable[Event]]  # makes its events when they are sent

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import Literal
 
 THINK = "<think>", "</think>"
 MARKERS = (
@@ -27,12 +28,32 @@ def pieces(text: str) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Calling:
+    """How a model writes tool calls. In its texts, {name}, {id}, {key} and {any} stand for what varies.
+
+    A call's body is a JSON `object` that holds its name too, or only its arguments: as `json`, in the manner of
+    `python` or of `gemma`, or each in `tags`.
+    """
+
+    syntax: Literal["object", "json", "python", "gemma", "tags"]
+    firsts: tuple[str, ...]  # each can come before the first body; the model is made to write the first of them
+    nexts: tuple[str, ...] = ()  # between two bodies
+    last: str = ""  # after the last one
+    string: tuple[str, str] = ("", "")  # the tags around an argument that is a string
+    other: tuple[str, str] = ("", "")  # around any other
+    keys: tuple[str, str] = ("name", "arguments")  # of an object; empty where the name itself is the key
+    tools: str = "[]"  # those that were offered, whose schemas say which text in tags is a string
+    salt: int = 0  # for the ids of calls that bring none
+
+
+@dataclass(frozen=True)
 class Framing:
     """What a model writes around its reasoning and its answer, beyond the MARKERS that any reply may use."""
 
     pairs: tuple[tuple[str, str], ...] = ()  # the start and the end of reasoning
     leads: tuple[str, ...] = ()  # each can open the answer
     tail: str = ""  # it closes the answer, and runs on through the token that ends the turn
+    calling: Calling | None = None  # if tools were offered
 
     @cached_property
     def ends(self) -> dict[str, str]:
@@ -66,9 +87,14 @@ def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
     return re.compile(rf"\s*({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
 
 
+def first_tag(marker: str) -> int | None:
+    """Where the marker's first tag ends."""
+    return next((len(start) for start in accumulate(pieces(marker)) if start[-1] in ">]" and len(start) > 2), None)
+
+
 def starts_of(marker: str) -> list[str]:
     """The starts of a marker that hold at least its first tag, longest first."""
-    first = next((len(start) for start in accumulate(pieces(marker)) if start[-1] in ">]" and len(start) > 2), None)
+    first = first_tag(marker)
     return [marker[:end] for end in range(len(marker), first - 1, -1)] if first else []
 
 

@@ -1,12 +1,14 @@
 """A reply and its figures, accumulated from events."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Notice, Prompt, Token
+from tokenglass.engine.events import ENDED, Batch, Call, Done, Event, Failed, Loaded, Notice, Prompt, Token
 from tokenglass.engine.markers import PLAIN, Framing
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, opener, parse
 
 
@@ -22,12 +24,17 @@ class Reply:
     done: Done | None = None
     error: str | None = None
     parts: tuple[Part, ...] = field(default=(), init=False)  # `text`, after any marker that the template opened
+    _sent: dict[int, ToolCall] = field(default_factory=dict, init=False)  # calls that a server gave apart, by index
 
     def add(self, event: Event) -> None:
         match event:
             case Token():
                 self.tokens.append(event)
-                self.parts = parse(event.text, self.parts, event.part, self.framing)
+                self._read(event.text, event.part)
+            case Call() if self.remote:
+                old = self._sent.get(event.index, ToolCall("", ""))
+                new = ToolCall(old.name + event.name, old.arguments + event.arguments, old.id or event.id, closed=False)
+                self._read("", sent={event.index: new})
             case Batch():
                 self.batches.append(event)
             case Loaded():
@@ -38,9 +45,20 @@ class Reply:
             case Notice():
                 self.notices.append(event.text)
             case Done():
-                self.done, self.parts = event, parse(event.text, self.parts, framing=self.framing)
+                self.done, whole = event, event.finish_reason in ENDED
+                closed = {at: replace(c, closed=whole or c.values is not None) for at, c in self._sent.items()}
+                self._read(event.text, sent=closed)
             case Failed():
                 self.error = event.message
+
+    def _read(self, text: str, told: str | None = None, sent: dict[int, ToolCall] | None = None) -> None:
+        written = parse(text, self.parts[: len(self.parts) - len(self._sent)], told, self.framing)
+        self._sent |= sent or {}
+        self.parts = (*written, *self._sent.values())
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return calls_in(self.parts)
 
     @property
     def text(self) -> str:

@@ -111,3 +111,10 @@ def llama_cpp_models():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
         return upstream.checkout(silent) / "models"
+
+
+@pytest.fixture(scope="session")
+def templates(llama_cpp_models):
+    """Its chat templates by name, without those for speech."""
+    files = sorted((llama_cpp_models / "templates").glob("*.jinja"))
+    return {file.stem: file.read_text(encoding="utf-8") for file in files if not file.stem.endswith("-tts")}

@@ -51,6 +51,7 @@ GROUPS = {
         Command("copy", "Copy the message", messages.copy, letter="y"),
         Command("code [N]", "Copy a code block of the reply", messages.copy_code, letter="Y"),
         Command("file PATH", "Attach a text file to your message", messages.attach, values=messages.files),
+        Command("say TEXT", "Write to the model instead of giving a tool's result", messages.say),
         Command("editor", "Write your message in $EDITOR", messages.editor, "ctrl+g"),
     ),
     "Inside the model": (
@@ -68,6 +69,7 @@ GROUPS = {
         Command("show [NAME]", "Show the model and the settings", settings.show, values=settings.names),
         Command("settings", "Open the settings form", settings.form, "f4"),
         Command("system [TEXT|off]", "Show or set the system prompt", settings.system),
+        Command("tools [FILE|off]", "List the tools, or offer those in a file", settings.tools, values=messages.files),
         Command("preset NAME", "Use a preset", settings.preset, values=settings.presets),
         Command("reload", "Start the engine again", settings.reload),
     ),

@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import Line, Part, counted, duration, hang, line, wrap
 from tokenglass.tui.session import sentence
@@ -39,7 +41,7 @@ class MessageLines:
 
     def rows(self, look: Look) -> list[Line]:
         entry = self._entry
-        if (state := (look, entry.content, entry.details)) != self._drawn:
+        if (state := (look, entry.content, entry.details, entry.calls)) != self._drawn:
             body = self._reply(look) if entry.role == "assistant" else self._typed(look)
             self._drawn, self._rows = state, [self._heading(look), *body]
         return self._rows
@@ -49,7 +51,10 @@ class MessageLines:
         if entry.role == "assistant":
             name = entry.details.get("model") or "Assistant", ink.title
         else:
-            name = "You" if entry.role == "user" else entry.role.title(), ink.user + ink.strong.without_color
+            name = (
+                {"user": "You", "tool": "Tool result"}.get(entry.role, entry.role.title()),
+                ink.user + ink.strong.without_color,
+            )
         return line(name, ("  ‹ {}/{} ›".format(*look.version) if look.version[1] > 1 else "", ink.muted))
 
     def _typed(self, look: Look) -> Sequence[Line]:
@@ -65,6 +70,8 @@ class MessageLines:
         findings, shift = details.get("findings", []), len(details.get("opener", ""))
         if look.raw or findings:  # a finding's span counts the characters as they were written
             yield from self._plain(text, [(each["start"] + shift, each["end"] + shift) for each in findings])
+            for call in (call for call in self._entry.calls if not call.text):
+                yield from self._plain(dumped(call.as_openai()))
         else:
             thought, answer, thinking = split(self._entry.parts)
             if thought or thinking:
@@ -75,6 +82,9 @@ class MessageLines:
 
                 self._markdown = self._markdown or Markdown(self._width, ink)
                 yield from self._markdown.render(answer, look.live)
+            for number, call in enumerate(self._entry.calls):
+                yield from [()] * bool(answer or number)
+                yield from self._call(call, look)
         for each in findings:
             parts = (f"{each['kind']}  ", ink.bad), each["message"], (f" {each['cause']} {each['advice']}", ink.muted)
             yield from hang(line(("▲ ", ink.bad)), wrap(self._width - 2, *parts))
@@ -84,6 +94,23 @@ class MessageLines:
             yield from note_lines(f"{sentence(error)} Ctrl+R tries again.", True, self._width, ink)
         if not look.live and details:
             yield from wrap(self._width, *_figures(details, ink))
+
+    def _call(self, call: ToolCall, look: Look) -> Iterator[Line]:
+        """An argument to a row. While it is not whole, what there is of it."""
+        ink, width, rows = self._ink, self._width - 2, list[Line]()
+        state = "" if call.closed else " · being written" if look.live else " · cut short"
+        yield from wrap(self._width, ("▸ Tool call  ", ink.keyword), (call.name, ink.strong), (state, ink.muted))
+        values = call.values if call.values is not None else {"": call.arguments}
+        for key, value in values.items():
+            first, *rest = (value if isinstance(value, str) and ("\n" in value or not key) else dumped(value)).split(
+                "\n"
+            )
+            rows += wrap(width, (f"{key}: " * bool(key), ink.muted), first)
+            rows += [row for each in rest for row in wrap(width, each)]
+        if len(rows) > _FOLD_LINES and not look.unfolded:
+            more = line((f"▸ {counted(len(rows), 'line')} in all · /fold", ink.muted))
+            rows = [more, *rows[-3:]] if look.live and not call.closed else [*rows[: _FOLD_LINES - 4], more]
+        yield from (line(("│ ", ink.faint)) + row for row in rows)
 
     def _reasoning(self, thought: str, unfolded: bool, thinking: bool) -> Iterator[Line]:
         ink = self._ink

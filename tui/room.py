@@ -3,6 +3,8 @@
 from textual.content import Content
 
 from tokenglass.engine import Backend, ContextFull, InputError, Message, Request
+from tokenglass.engine.conversations.turn import result
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.tui.lines import counted
 from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.composer import COMMAND, Composer
@@ -12,11 +14,21 @@ def _typed(composer: Composer) -> str:
     return "" if COMMAND.fullmatch(composer.text) else composer.message
 
 
+def awaited(session: Session, composer: Composer) -> list[ToolCall]:
+    """The open tool calls, of which the input answers the first."""
+    tree, editing = session.conversation, composer.editing
+    if session.live or (editing and editing.role != "tool"):
+        return []
+    return tree.awaited(editing.parent if editing else tree.head)
+
+
 def next_request(session: Session, composer: Composer) -> Request:
     """What Enter would send now."""
     tree = session.conversation
     parent = composer.editing.parent if composer.editing else tree.head
-    return Request(tree.messages(parent, *tree.pending(parent, [Message("user", _typed(composer))])), session.settings)
+    calls, text = awaited(session, composer), _typed(composer)
+    typed = result(calls[0], text) if calls else Message("user", text)
+    return Request(tree.messages(parent, *tree.pending(parent, [typed])), session.settings)
 
 
 async def room(session: Session, composer: Composer) -> Content | None:

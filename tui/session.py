@@ -33,7 +33,8 @@ class Session:
         self, settings: Settings, connect: Callable[[Settings], Backend], conversation: Conversation | None = None
     ) -> None:
         self.changed: Callable[[], None] = lambda: None
-        self.settings, self.conversation = settings, conversation or Conversation()
+        self.conversation = conversation or Conversation()
+        self.settings = self.conversation.with_tools(settings)
         self.runner = Runner(connect, lambda: self.changed())
         self.archive = Archive(self._report_saving)
         self.notes: list[Note] = []
@@ -126,6 +127,7 @@ class Session:
         if conversation.entries:
             system = DEFAULT if conversation.system is None else conversation.system or None
             self.settings = self.settings.taking({"system": system}, "/set")
+        self.settings = conversation.with_tools(self.settings)
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
 
@@ -171,6 +173,12 @@ class Session:
                 self._turn = None
                 self.changed()
         return True
+
+    def add(self, parent: str | None, message: Message) -> None:
+        """A message that gets no reply yet."""
+        self.conversation.add(*self.conversation.pending(parent, [message]))
+        self.save()
+        self.changed()
 
     def sync(self, ended: bool = False) -> None:
         """Bring the live reply up to date with what the backend's thread has recorded."""

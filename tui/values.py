@@ -25,7 +25,9 @@ def parsed(spec: Spec, text: str) -> Any:
         return DEFAULT
     if text == "off" and spec.form:
         return spec.default
-    if not spec.bounds and text[0] in '["':  # JSON gives several stop strings, or one with a newline
+    if (
+        not spec.bounds and spec.name != "tools" and text[0] in '["'
+    ):  # JSON gives several stop strings, or one with a newline
         try:
             return json.loads(text)
         except (ValueError, RecursionError):

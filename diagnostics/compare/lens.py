@@ -60,6 +60,10 @@ class _Head:
         self.centred = self.header.get("attention.layer_norm_rms_epsilon") is None
         ours = np.concatenate([part[0] for _, part in self.logits(self.normed(last[None]))])
         kept = real > real.max() - 70  # the real ones are clipped below that
+        if not self.cap and self.header.architecture.startswith("gemma"):  # without the key, llama.cpp may cap at 30
+            capped = np.tanh(ours / 30) * 30
+            if np.std((capped - real)[kept]) < np.std((ours - real)[kept]):
+                self.cap, ours = 30, capped
         slope = float(np.polyfit(ours[kept], real[kept], 1)[0]) if np.isfinite(ours).all() and ours[kept].std() else 0
         self.scale = 1 if abs(slope - 1) < 0.1 else slope  # Granite, Cohere and others scale their logits
         return slope > 0 and float(np.corrcoef(ours[kept], real[kept])[0, 1]) > _AGREEMENT

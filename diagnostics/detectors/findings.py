@@ -13,7 +13,13 @@ Kind = Literal[
     "gibberish",
     "non_finite",
     "stale_input",
+    "tool_call_leak",
+    "bad_tool_call",
+    "reasoning_leak",
+    "schema_violation",
+    "empty_reply",
 ]
+STRUCTURAL = ("tool_call_leak", "bad_tool_call", "reasoning_leak", "schema_violation", "empty_reply")
 
 
 @dataclass

@@ -1,9 +1,22 @@
-"""The reply inside a server's saved JSON response. As raw text it would pass for a quotation."""
+"""A server's saved JSON response, and the request that it answers. As raw text it would pass for a quotation."""
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from tokenglass.configs import InputError, Settings
+from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.scanner import scan_stream
+from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.engine import Message, Request
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.codec import asked_for, called, read_json
+from tokenglass.engine.text.literals import member
+from tokenglass.engine.text.parser import Text
 
 _PLACES = (  # OpenAI's chat and completions, Ollama's chat and generate, llama-server's own
     ("choices", 0, "message", "content"),
@@ -14,13 +27,59 @@ _PLACES = (  # OpenAI's chat and completions, Ollama's chat and generate, llama-
 )
 
 
+def _at(value: Any, *place: str | int) -> Any:
+    with suppress(LookupError, TypeError):
+        return reduce(getitem, place, value)
+    return None
+
+
+def _message(response: Any) -> Any:
+    return _at(response, "choices", 0, "message") or member(response, "message")
+
+
 def saved_reply(text: str) -> str | None:
     try:
         response = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    for place in _PLACES:
-        with suppress(LookupError, TypeError):
-            if isinstance(reply := reduce(getitem, place, response), str):
-                return reply
-    return None
+    found = (reply for place in _PLACES if isinstance(reply := _at(response, *place), str))
+    return next(found, "" if member(_message(response), "role") == "assistant" else None)
+
+
+def is_envelope(text: str) -> bool:
+    """Whether a `saved_reply` is in a server's own fields. An answer that follows a schema may have a `content` too."""
+    return bool({"choices", "done", "done_reason", "stop_type", "timings"} & json.loads(text).keys())
+
+
+def scan_response(text: str, request: Request | None) -> list[Finding]:
+    """Its content is what a client shows, so reasoning counts as a leak even at the start."""
+    response, reply = json.loads(text), saved_reply(text) or ""
+    message, calls = _message(response), list[ToolCall]()
+    with suppress(KeyError, TypeError, AttributeError, InputError):
+        calls += map(called, message.get("tool_calls") or ())
+    finish = _at(response, "choices", 0, "finish_reason") or member(response, "done_reason")
+    cut = finish == "length"
+    found = judge(
+        [Text(reply), *(replace(call, closed=not cut) for call in calls)], request, not cut if finish else None
+    )
+    if cut and not reply.strip() and not calls:
+        cause, advice = "The token limit was reached before the answer began.", "Raise it, or bound the reasoning."
+        found.append(Finding("empty_reply", 0, 0, "The reply has no content.", cause, advice))
+    return merged(scan_stream(reply), found)
+
+
+def read_request(path: Path) -> Request:
+    """What the detectors use of a request. Its messages may hold anything, so only their text is taken."""
+    body = read_json(path, "the body of a request")
+    if not isinstance(body, dict) or not body.keys() & {"messages", "prompt", "tools", "response_format", "format"}:
+        raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
+    try:
+        settings = Settings(**asked_for(body))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    items = body["messages"] if isinstance(body.get("messages"), list) else [{"content": body.get("prompt")}]
+    texts = []
+    for content in (member(item, "content") for item in items if member(item, "role") != "assistant"):
+        texts += [member(part, "text") for part in content] if isinstance(content, list) else [content]
+    said = (text.encode(errors="replace").decode()[-100_000:] for text in texts if isinstance(text, str))
+    return Request([Message("user", text) for text in said], settings)

@@ -13,7 +13,11 @@ from tokenglass.diagnostics.detectors.noise import Noise
 from tokenglass.diagnostics.detectors.repetition import Repetition
 from tokenglass.diagnostics.detectors.replacement_char import ReplacementChar
 from tokenglass.diagnostics.detectors.special_token_leak import SpecialTokenLeak
+from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.stutter import Stutter
 from tokenglass.diagnostics.detectors.window import AHEAD, BEHIND, STEP, Detector, Window
+from tokenglass.engine import Request
+from tokenglass.engine.text.parser import parse
 
 MERGE_GAP = 300
 MAX_PER_KIND = 10
@@ -38,6 +42,7 @@ class Scanner:
             ReplacementChar(),
             self._repetition,
             Circling(),
+            Stutter(),
             MissingSpaces(),
             Gibberish(),
             Noise(),
@@ -104,8 +109,13 @@ class Scanner:
         return finding
 
 
-def scan_text(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:
-    """The findings in a whole reply, ordered by start."""
+def scan_text(text: str, special_tokens: Iterable[str] = (), request: Request | None = None) -> list[Finding]:
+    """The findings in a whole reply, ordered by start. `request` is what it answers."""
+    return merged(scan_stream(text, special_tokens), judge(parse(text), request, True if request else None))
+
+
+def scan_stream(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:
+    """What a Scanner finds in a text, which leaves out all that needs the whole reply."""
     scanner = Scanner(special_tokens)
     scanner.feed(text)
     scanner.finish()

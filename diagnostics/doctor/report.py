@@ -20,7 +20,7 @@ def table(results: Iterable[Result]) -> Table:
     """The id column has a least width, so tables of one result each line up. A longer id stays whole."""
     grid = Table.grid(padding=(0, 1))
     grid.add_column(width=4, no_wrap=True)
-    grid.add_column(min_width=23, no_wrap=True)
+    grid.add_column(min_width=26, no_wrap=True)
     grid.add_column(overflow="fold")
     for result in results:
         text = Text(one_line(result.summary), "dim" if result.status == "skip" else "")

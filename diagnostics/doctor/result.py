@@ -10,7 +10,7 @@ from tokenglass.engine import Listener
 
 Check = TypeVar("Check", bound=Callable[[Any], "Result"])
 FILE_GROUPS = ("file", "weights", "tokenizer", "detokenizer", "template", "quality")
-GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding", "original")
+GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding", "original", "tools", "reasoning")
 
 
 @dataclass

@@ -6,6 +6,7 @@ from functools import cache
 
 from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
+from tokenglass.engine import structured
 from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted
 from tokenglass.engine.events import Event, Progress
@@ -27,6 +28,7 @@ def examine(
 
     `original` adds that group of checks, which run `ids` if they are given.
     """
+    settings = settings.changed(structured.NONE)  # the checks bring their own
     if backend.remote:
         from tokenglass.diagnostics.doctor.endpoint import checks
 

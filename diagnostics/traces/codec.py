@@ -15,12 +15,15 @@ _KEYS = {
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
         framing""",
-    "Framing": "pairs leads tail",
+    "Framing": "pairs leads tail calling",
+    "Calling": "syntax firsts nexts last string other keys tools salt",
+    "Call": "index id name arguments time",
     "Batch": "request phase start tokens time kv_used readings layer_norms",
     "Reading": "name source shape norm fingerprint matches fault",
-    "Token": "id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced",
+    "Token": """id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced masked
+        allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
-        cached_tokens completion_tokens tokens_per_second""",
+        cached_tokens completion_tokens tokens_per_second reported""",
     "Failed": "message kind",
     "Notice": "text",
     "Log": "level text",

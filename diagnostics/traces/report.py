@@ -18,7 +18,8 @@ TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
 _REPORT_ROWS = 60
 # The settings that hold the user's text, paths or hosts.
-_PRIVATE = ("system", "stop", "model", "template", "url", "rpc", "lora", "override_kv", "chat_template_kwargs")
+_PRIVATE = ["system", "stop", "model", "template", "url", "rpc", "lora", "override_kv", "chat_template_kwargs"]
+_PRIVATE += ["tools", "tool_choice", "json_schema", "grammar"]
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -101,7 +102,7 @@ def markdown(recording: Recording, *, with_text: bool = True) -> str:
     settings = recording.request.settings.values()
     settings["model"] = PurePath(settings["model"] or "").name
     if not with_text:
-        settings |= {name: "(left out)" for name in _PRIVATE if settings[name]}
+        settings |= {name: "(left out)" for name in _PRIVATE if settings[name] not in (None, "", SPECS[name].default)}
     overview = facts(recording) | {"exported on": platform.platform()}
     parts = ["# Tokenglass report", md.table(["", ""], overview.items()), "## Findings"]
     rows = [(f.kind, f"{f.start}-{f.end}", f.message if with_text else "", f.cause) for f in recording.findings]

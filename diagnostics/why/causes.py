@@ -7,14 +7,18 @@ from typing import Any
 from tokenglass.configs import SPECS
 from tokenglass.configs.schema import ADAPTING, adapted, stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
-from tokenglass.diagnostics.compare.reference import ORIGINAL, Basis
+from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, Basis
 from tokenglass.diagnostics.detectors import scan_text
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.case import Case
-from tokenglass.engine import EngineError, Request
+from tokenglass.diagnostics.why.served import unshown
+from tokenglass.engine import EngineError, Request, structured
+from tokenglass.engine.events import ENDED
 
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
 _FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
@@ -26,7 +30,7 @@ _WITHOUT_ORIGINAL = Basis(
 _NOT_RUN = Basis("the CPU reference and the original's files", "a fault in every path of llama.cpp")
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier")
 _CUTS = ("top_k", "top_p", "min_p", "typical", "top_n_sigma", "xtc_probability")
-_KNOBS = ("temperature", "ignore_eos", "logit_bias", *_PENALTIES, *_CUTS, "reasoning_budget")
+_KNOBS = ("temperature", "ignore_eos", "logit_bias", *_PENALTIES, *_CUTS, "reasoning_budget", "stop")
 _SURPRISE = 2.0  # nats per token by which the draws may be less likely than the model's own would be
 _LEAD, _LONGEST_TRIAL = 100, 500  # tokens that are sampled again before the fault, and in all
 
@@ -35,7 +39,7 @@ def symptom(recording: Recording) -> str | None:
     """What is wrong with a reply, in a few words."""
     if kinds := dict.fromkeys(finding.kind.replace("_", " ") for finding in recording.faults):
         return " and ".join(kinds)
-    drawn = (token for token in recording.tokens if not token.forced)
+    drawn = (token for token in recording.tokens if not token.forced and not token.masked)
     excess = [-t.logprob - t.entropy for t in drawn if t.logprob is not None and t.entropy is not None]
     # Fair draws have an excess of 0 and a spread of about 2 nats each, so a short reply needs a larger mean.
     if excess and sum(excess) / len(excess) > max(_SURPRISE, 9 / len(excess) ** 0.5):
@@ -122,18 +126,33 @@ def _again(case: Case, label: str, values: dict[str, Any], *, rebuild: bool = Fa
     recording = case.recording
     sound = max(0, recording.token_at(recording.faults[0].start) - _LEAD) if recording.faults else 0
     prefix = case.prompt.prefix_ids + (recording.ids or [])[:sound]
-    length = min(_LONGEST_TRIAL, max(32, len(recording.tokens) - sound))
+    whole = any(finding.kind in STRUCTURAL for finding in recording.faults)  # those show only at a reply's end
+    length = min(_LONGEST_TRIAL, max(32, len(recording.tokens) - sound) + _LEAD * whole)
     settings = case.settings.changed({"seed": case.prompt.seed, "max_tokens": length, "trace": False, **values})
     ids = None if rebuild else case.tokens[: len(case.prompt_ids) + sound]
     request = Request(recording.request.messages, settings, prefix_ids=prefix, prompt_ids=ids)
-    seen = symptom(record(case.engine, Recording(request=request), case.listen))
+    seen = symptom(reply := record(case.engine, Recording(request=request), case.listen))
+    if whole and not seen and reply.finish_reason not in ENDED and (settings.tools or settings.json_schema):
+        seen = "unfinished"
     case.note(f"Generated again with {label}: {seen or 'clean'}.")
     return seen is None
 
 
+def template(case: Case) -> bool:
+    """Whether the model was shown the tools, the calls and the results of this request."""
+    case.doing("Checking the template's tools")
+    if not (result := unshown(Asker(case.engine, case.reference.changed(structured.NONE)), case.recording, case.note)):
+        return False
+    found, own = case.explanation, result.status == "fail" and not case.settings.template
+    found.reference, found.blind_to = OWN_ANSWERS
+    found.evidence[result.id] = result.evidence
+    summary = f"The {symptom(case.recording)} comes from the chat template. {result.summary}"
+    return found.conclude("model_file" if own else "prompt", summary, result.advice, "template")
+
+
 def prompt(case: Case) -> bool:
     found, settings = case.explanation, case.settings
-    kinds = {finding.kind for finding in case.recording.faults}
+    kinds = {finding.kind for finding in case.recording.faults} - {*STRUCTURAL}
     messages = case.recording.request.with_system()
     system = list(takewhile(lambda message: message.role == "system", messages))
     for message in system + messages[len(system) + case.prompt.dropped :]:

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from tokenglass.diagnostics.compare.reference import SAME_BUILD
 
-Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy"]
+Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy", "server"]
+Culprit = Literal["template", "parser", "sampler", "model"]
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Explanation:
     reference: str = SAME_BUILD.name  # what the verdict rests on
     blind_to: str = SAME_BUILD.blind_to  # what that cannot see
     source: str | None = None  # what the file names as its original, if none was given
+    culprit: Culprit | None = None  # for a fault in a tool call, in reasoning or in JSON
 
     def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
         self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting

@@ -12,7 +12,10 @@ from tokenglass.diagnostics.why.explanation import Explanation
 
 def render(explanation: Explanation, width: int) -> RenderableType:
     colour = "green" if explanation.verdict == "healthy" else "red"
-    parts: list[RenderableType] = [Text(f"Verdict: {explanation.verdict.replace('_', ' ')}", f"bold {colour}")]
+    within = f", in the {explanation.culprit}" * (
+        explanation.culprit not in (None, "model") and explanation.verdict != "sampling"
+    )
+    parts: list[RenderableType] = [Text(f"Verdict: {explanation.verdict.replace('_', ' ')}{within}", f"bold {colour}")]
     parts += [Text(one_line(explanation.summary)), Text(f"→ {one_line(explanation.advice)}", "italic")]
     basis = f"Judged by {explanation.reference}, which cannot see {explanation.blind_to}."
     source = explanation.source if explanation.verdict != "runtime" else None

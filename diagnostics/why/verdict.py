@@ -1,11 +1,14 @@
 """The order in which causes are ruled out."""
 
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why import causes
+from tokenglass.diagnostics.why import causes, served
 from tokenglass.diagnostics.why.case import Case
-from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.diagnostics.why.explanation import Culprit, Explanation
 from tokenglass.diagnostics.why.runtime import Runtime
 from tokenglass.engine import Backend, Listener, ignore
+
+_CULPRITS: dict[str, Culprit] = {"sampling": "sampler", "model": "model"}
 
 
 def explain(
@@ -16,7 +19,18 @@ def explain(
     original: str | None = None,
 ) -> Explanation:
     """`model` is where the recorded model is now, if it has moved. `original` is the checkpoint that it came from."""
-    case = Case(engine, recording, listener, model, original)
+    structural = any(finding.kind in STRUCTURAL for finding in recording.faults)
+    if recording.remote and structural and engine.remote:
+        return served.explain(engine, recording, listener)
+    found = _local(Case(engine, recording, listener, model, original), structural)
+    if structural:
+        templated = found.setting == "template" or any(name.startswith("template") for name in found.evidence)
+        found.culprit = "template" if templated else _CULPRITS.get(found.verdict)
+    return found
+
+
+def _local(case: Case, structural: bool) -> Explanation:
+    recording = case.recording
     found, seen = case.explanation, causes.symptom(recording)
     case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")
     if recording.error and not case.crashed:
@@ -28,9 +42,10 @@ def explain(
     if not seen:
         summary = "The runtime agrees with its reference, the file passes its checks, and no detector fires."
         found.conclude("healthy", summary, "This does not say that the reply is true or useful.")
-    elif not (causes.prompt(case) or causes.sampling(case)):
+    elif not ((structural and causes.template(case)) or causes.prompt(case) or causes.sampling(case)):
         summary = f"The {seen} is the model's own: runtime and file pass, and default sampling does no better."
         loops = any(finding.kind == "repetition" for finding in recording.faults)
         advice = "Rephrase the prompt or use a larger model." + " --dry-multiplier 0.8 discourages loops." * loops
+        advice += " --tool-choice required holds it to the format." * (structural and bool(case.settings.tools))
         found.conclude("model", summary, advice)
     return found

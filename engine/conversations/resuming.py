@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from tokenglass.engine.conversations.tree import Entry
-from tokenglass.engine.events import Alternative, Loaded, Token
+from tokenglass.engine.events import ENDED, Alternative, Loaded, Token
 from tokenglass.engine.reply import Reply
 
 
@@ -49,7 +49,7 @@ def continuing(entry: Entry, tokens: list[Token], loaded: Loaded | None) -> Star
     text = entry.content.removeprefix(entry.details.get("opener", ""))
     if unrecorded(entry, tokens):
         tokens = []
-    elif entry.details.get("finish_reason") == "stop":  # its last token ended the turn
+    elif entry.details.get("finish_reason") in ENDED:  # its last token ended the turn
         tokens = tokens[:-1]
     return _start(entry, text, tokens, loaded)
 

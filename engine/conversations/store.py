@@ -26,7 +26,8 @@ MIGRATIONS = [
         "CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
     ),
 ]
-_TOKEN = "id piece raw text time pending held invalid logprob entropy top drafted non_finite forced".split()  # noqa: SIM905
+_TOKEN = ["id", "piece", "raw", "text", "time", "pending", "held", "invalid", "logprob", "entropy", "top", "drafted"]
+_TOKEN += ["non_finite", "forced", "masked", "allowed"]
 _DAMAGED = "is damaged; move it away to start a new one"
 _FAULTS = {
     sqlite3.SQLITE_BUSY: "is locked by another program",

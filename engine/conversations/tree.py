@@ -1,22 +1,25 @@
 """A conversation: a tree of messages, of which one path is shown and sent to the model."""
 
 import json
+import re
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings, one_line, write_text
-from tokenglass.configs.schema import adapted
-from tokenglass.engine.events import Token
+from tokenglass.configs.schema import DEFAULT, adapted
+from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
-from tokenglass.engine.text.message import parts_in
-from tokenglass.engine.text.parser import Part, spell, split
+from tokenglass.engine.text.message import calls_in, parts_in
+from tokenglass.engine.text.parser import Part, ToolResult, spell, split
 
 _FINDING = ("kind", "start", "end", "message", "cause", "advice")
 
@@ -39,10 +42,15 @@ class Entry:
         return self.given if spell(self.given) == self.content else parts_in(self.role, self.content)
 
     @property
+    def calls(self) -> list[ToolCall]:
+        return calls_in(self.given)
+
+    @property
     def blank(self) -> bool:
         """A reply that failed or was stopped before it said anything. It is no turn of the chat."""
-        unfinished = bool(self.details) and self.details.get("finish_reason") != "stop"
-        return self.role == "assistant" and unfinished and self.content == self.details.get("opener", "")
+        unfinished = bool(self.details) and self.details.get("finish_reason") not in ENDED
+        silent = self.content == self.details.get("opener", "") and not self.calls
+        return self.role == "assistant" and unfinished and silent
 
     def take(self, reply: Reply, settings: Settings, findings: Iterable[object], trace: Path | None) -> None:
         """Become what `reply` holds so far."""
@@ -70,6 +78,12 @@ class Conversation:
     head: str | None = None  # the last message of the current path
     entries: dict[str, Entry] = field(default_factory=dict)
     _children: defaultdict[str | None, list[Entry]] = field(default_factory=lambda: defaultdict(list))
+
+    @classmethod
+    def of(cls, messages: Iterable[Message]) -> "Conversation":
+        for entry in (tree := cls()).pending(None, messages):
+            tree.add(entry)
+        return tree
 
     def add(self, entry: Entry) -> Entry:
         """Hang a message under its parent and make it the head. A second child is a branch."""
@@ -99,6 +113,22 @@ class Conversation:
     @property
     def path(self) -> list[Entry]:
         return self.path_to(self.head)
+
+    def awaited(self, last: str | None) -> list[ToolCall]:
+        """The calls that have no result yet, if only results have followed them."""
+        path = [entry for entry in self.path_to(last) if not entry.blank]
+        results = list(takewhile(lambda entry: entry.role == "tool", reversed(path)))
+        calls = [call for entry in path[: len(path) - len(results)][-1:] for call in entry.calls if call.closed]
+        answered = {part.id for entry in results for part in entry.parts if isinstance(part, ToolResult)}
+        left = [call for call in calls if not call.id or call.id not in answered]
+        return left[max(0, len(results) - (len(calls) - len(left))) :]
+
+    def with_tools(self, settings: Settings) -> Settings:
+        """With the tools that the latest reply was offered, unless the settings say which."""
+        kept = (entry.details["settings"].get("tools") for entry in self.path[::-1] if entry.details.get("settings"))
+        if settings.origin("tools") not in ("default", "the conversation"):
+            return settings
+        return settings.taking({"tools": next(kept, None) or DEFAULT}, "the conversation")
 
     def pending(self, parent: str | None, asked: Iterable[Message]) -> list[Entry]:
         """The entries for messages that are to follow `parent`. They are not added."""
@@ -160,12 +190,18 @@ class Conversation:
             thought, answer, _ = split(entry.parts)
             parts.append(f"## {entry.role.title()}")
             parts += [f"<details><summary>Reasoning</summary>\n\n{thought}\n\n</details>"] if thought else []
-            parts.append(answer)
+            parts += [_fenced(answer) if entry.role == "tool" else answer] if answer or not entry.calls else []
+            parts += [_fenced(f"{call.name}({call.arguments})") for call in entry.calls]
         return "\n\n".join(parts) + "\n"
 
     def export(self, path: Path) -> None:
         """JSON if the file is named .json, otherwise Markdown."""
         write_text(path, self.as_json() if path.suffix.lower() == ".json" else self.as_markdown())
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}\n{text}\n{fence}"
 
 
 def lasting_model(settings: Settings) -> str | None:

@@ -4,13 +4,27 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenglass.configs import Settings
+from tokenglass.configs import InputError, Settings
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, Entry
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message, Request
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.parser import ToolResult
 
 _SAVE_EVERY = 1.0  # seconds, while a reply streams
+
+
+def result(call: ToolCall, text: str) -> Message:
+    return Message("tool", [ToolResult(text, call.id)])
+
+
+def results(conversation: Conversation, texts: list[str]) -> list[Message]:
+    """One for each call that is still open."""
+    if len(calls := conversation.awaited(conversation.head)) != len(texts):
+        names = f": {', '.join(call.name for call in calls)}" if calls else ""
+        raise InputError(f"the results number {len(texts)}, and the open tool calls {len(calls)}{names}")
+    return [*map(result, calls, texts)]
 
 
 class Turn:

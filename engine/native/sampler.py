@@ -14,6 +14,7 @@ from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.lib import TEXT, llama
 from tokenglass.engine.native.vocab import Vocab
 
+Mask = NDArray[np.bool_]  # by token id
 ALTERNATIVES = 10
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _DRY_BREAKERS = (b"\n", b":", b'"', b"*")
@@ -30,6 +31,8 @@ class Choice(NamedTuple):
     logits: list[float]  # theirs
     log_total: float
     left: list[tuple[int, float, float]]  # the candidates after the chain
+    masked: float | None = None  # the probability that a grammar removed
+    allowed: int | None = None
 
     @property
     def top(self) -> list[tuple[int, float, float, str]]:
@@ -111,8 +114,8 @@ class Sampler:
         for sampler in [stage for _, stage in self._penalties + self._cuts] + self._draw:
             llama.llama_sampler_free(sampler)
 
-    def sample(self, logits: Floats, forced: int | None = None) -> Choice | None:
-        """Draw a token, or take the `forced` one.
+    def sample(self, logits: Floats, forced: int | None = None, allowed: Mask | None = None) -> Choice | None:
+        """Draw a token, among those that are `allowed`, or take the `forced` one.
 
         Logits that are NaN or +inf are left out and counted; None if no other is left.
         """
@@ -132,13 +135,19 @@ class Sampler:
         offset, entropy = totals
 
         ids = order.tolist()
-        fates = self._apply(logits, ids, best)
+        fates = self._apply(logits, ids, best, allowed)
         selected = self._candidates[self._array.selected].item()[0] if forced is None else forced
         self._accept(selected)
         left = self._candidates[: self._array.size]
         if len(left) > _COLUMNS:
             left = left[np.isin(left["id"], list(fates))]
-        return Choice(selected, logits.item(selected) - offset, entropy, non_finite, fates, best, offset, left.tolist())
+        choice = Choice(
+            selected, logits.item(selected) - offset, entropy, non_finite, fates, best, offset, left.tolist()
+        )
+        if allowed is None:
+            return choice
+        masked = 1 - float(self._weights @ allowed) / float(self._weights.sum())
+        return choice._replace(masked=round(max(0.0, masked), 6), allowed=int(np.count_nonzero(allowed)))
 
     def _totals(self, logits: Floats) -> tuple[float, float] | None:
         """The log of the softmax's denominator, and the entropy. None if any logit is not finite."""
@@ -157,21 +166,29 @@ class Sampler:
         size = self._array.size
         return {i: p for i, p in zip(self._ids[:size].tolist(), self._chances[:size].tolist(), strict=True) if p > 0}
 
-    def _apply(self, logits: Floats, ids: list[int], best: list[float]) -> dict[int, str]:
+    def _apply(self, logits: Floats, ids: list[int], best: list[float], allowed: Mask | None) -> dict[int, str]:
         """Run the chain, and return what it did to each alternative. `ids` and `best` are the likeliest tokens."""
         top = ids[:ALTERNATIVES]
-        fates = dict.fromkeys(top, "")
+        fates, banned = dict.fromkeys(top, ""), self._banned
+        if allowed is not None:  # before the shortlist, which may hold no token that is allowed
+            kept = allowed.nonzero()[0]
+            banned = banned if len(kept) > np.count_nonzero(allowed[banned]) else []  # the grammar's last word stands
+            order = kept[likeliest(logits[kept], self._shortlist or 1)]
+            ids, best = order.tolist(), logits[order].tolist()
+            fates |= {token: "grammar" for token in top if not allowed[token]}
         if self._shortlist:
-            rows = [(token, logit, 0) for token, logit in zip(ids, best, strict=True) if token not in self._banned]
+            rows = [(token, logit, 0) for token, logit in zip(ids, best, strict=True) if token not in banned]
             size = len(rows)
             self._candidates[:size] = rows
         else:
             size = len(logits)
             self._ids[:], self._logits[:] = self._all, logits
-            self._logits[self._banned] = -np.inf
+            self._logits[banned] = -np.inf
+            if allowed is not None:
+                self._logits[~allowed] = -np.inf
         self._array.size, self._array.selected, self._array.sorted = size, -1, False
-        alive = fates.keys() - self._banned
-        fates.update(dict.fromkeys(fates.keys() - alive, "banned"))
+        fates.update(dict.fromkeys(fates.keys() & banned, "banned"))
+        alive = {token for token, fate in fates.items() if not fate}
 
         for name, stage in self._penalties:  # these keep the order, so a token's id is still its index
             before = self._logits[top]

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from tokenglass.engine.events import Alternative, Done, Token
+from tokenglass.engine.events import ENDED, Alternative, Call, Done, Token
 from tokenglass.engine.markers import THINK
 from tokenglass.engine.remote.errors import Refused
-from tokenglass.engine.remote.shapes import Chunk, Scored, Timings, Usage
+from tokenglass.engine.remote.shapes import Called, Chunk, Scored, Timings, Usage
 from tokenglass.engine.text.decoder import StreamDecoder
+from tokenglass.engine.text.literals import dumped
 
 _SURROGATES = re.compile("([\ud800-\udfff])")
 
@@ -20,12 +21,13 @@ class Assembler:
         self.done = Done("cancelled", 0.0)
         self.finish: str | None = None  # as the server spells it
         self.spelt = bytearray()  # the reply according to the `bytes` of its logprobs
-        self.answered = self.tool_calls = False
+        self.answered = False
+        self.calls: list[Called] = []  # the first piece of each
         self._decoder = StreamDecoder()
         self._high = ""  # the first half of a surrogate pair
         self._part: Literal["text", "reasoning"] | None = None
 
-    def take(self, record: dict[str, Any], time: float) -> Iterator[Token]:
+    def take(self, record: dict[str, Any], time: float) -> Iterator[Token | Call]:
         self.done.time = time
         chunk = Chunk.model_validate(record)
         self._figures(chunk.usage, chunk.timings)
@@ -34,16 +36,37 @@ class Assembler:
             entries = choice.logprobs.entries()
             thought, content = delta.reasoning_content or delta.reasoning, delta.content or delta.refusal or choice.text
             self.spelt += b"".join(bytes(entry.bytes) for entry in entries)
-            self.answered, self.tool_calls = True, self.tool_calls or bool(delta.tool_calls)
+            self.answered = True
             for text, reasons in ((thought, True), (content, False)):
                 if text:
                     token = self._placed(self._token(text, time), reasons)
                     if len(entries) == 1 and not (thought and content):  # only then is the chunk one token
                         _score(token, entries[0])
                     yield token
+            for called in delta.tool_calls:
+                yield from self._call(called, time)
             if choice.finish_reason in ("error", "abort"):
                 raise Refused(f"the server ended the reply with finish_reason {choice.finish_reason!r}")
             self.finish = choice.finish_reason[:40] or self.finish
+
+    def _call(self, called: Called, time: float) -> Iterator[Token | Call]:
+        """Some servers give every call the index 0, or none, and some repeat its name."""
+        fresh = called.name and called.index is None and not called.id
+        same = (n for n, old in enumerate(self.calls) if old.index == called.index and called.id in ("", old.id))
+        index = len(self.calls) if fresh else max(same, default=len(self.calls))
+        name = "" if any(old.name == called.name for old in self.calls[index : index + 1]) else called.name
+        self.calls += [called] * (index == len(self.calls))
+        given = called.arguments
+        text = (
+            ""
+            if given is None
+            else given.encode(errors="replace").decode()
+            if isinstance(given, str)
+            else dumped(given)
+        )
+        token = Token(None, name + text, (name + text).encode().hex(), "", time)
+        yield self._placed(token, False)
+        yield Call(index, called.id, name, text, time)
 
     def _placed(self, token: Token, reasons: bool) -> Token:
         """Once a server has set reasoning apart, it tells each chunk's part. The markers are only for showing."""
@@ -55,8 +78,8 @@ class Assembler:
     def end(self) -> Done:
         done = self.done
         done.text = self._decoder.flush() + "\ufffd" * len(self._high)
-        done.cut_character = bool(done.text)
-        if self._part == "reasoning" and done.finish_reason == "stop":
+        done.cut_character, done.reported = bool(done.text), self.finish
+        if self._part == "reasoning" and done.finish_reason in ENDED:
             done.text += THINK[1]
         return done
 

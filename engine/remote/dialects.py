@@ -1,9 +1,11 @@
 """What each kind of server accepts beyond OpenAI's fields, and the request body that follows from that."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings, forms
+from tokenglass.engine import structured
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.codec import to_openai
 
@@ -15,7 +17,7 @@ _EXTENSIONS |= {"reasoning_budget": -1}
 _VARIABLES = ("thinking", "chat_template_kwargs")
 _ALWAYS = ("top_k", "min_p", "repeat_penalty")  # sent even when off, because servers have defaults of their own
 _LOCAL = ("template", "special", "watch")
-_TEMPLATED = ("thinking", "reasoning_", "chat_template_")
+_TEMPLATED = ("thinking", "reasoning_", "chat_template_", "tools")
 _STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
@@ -76,6 +78,7 @@ def build(
         optional["logit_bias"] = {str(token): max(-100, min(bias, 100)) for token, bias in biases.items()}
     if settings.max_tokens >= 0:
         required["max_tokens"] = settings.max_tokens
+    required |= _structure(settings, dialect)
     if request.prefix_ids and not request.prefix:
         raise InputError("an endpoint cannot continue a reply from token ids")
 
@@ -95,12 +98,34 @@ def build(
     return Call("/chat/completions", required, optional | scores)
 
 
+def _structure(settings: Settings, dialect: Dialect) -> dict[str, Any]:
+    """These are never left out to please a server: the reply would not be the one that was asked for."""
+    structured.require_consistent(settings)
+    found: dict[str, Any] = {}
+    if tools := structured.offered(settings):
+        choice, found["tools"] = settings.tool_choice, tools
+        if choice not in structured.CHOICES and dialect is LLAMA:  # it takes no name
+            found["tools"], choice = [tool for tool in tools if tool["function"]["name"] == choice], "required"
+        named = choice if choice in structured.CHOICES else {"type": "function", "function": {"name": choice}}
+        found |= {"tool_choice": named} if choice != "auto" else {}
+    if settings.json_schema:
+        schema = json.loads(settings.json_schema)
+        found["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    if settings.grammar and dialect not in (LLAMA, UNKNOWN, BY_OWNER["vllm"]):
+        raise InputError(f"{dialect.name} takes no grammar; llama-server and vLLM do")
+    if settings.grammar:
+        field = {"grammar": settings.grammar}
+        found |= {"structured_outputs": field} if dialect is BY_OWNER["vllm"] else field
+    return found
+
+
 def unsent(settings: Settings, dialect: Dialect) -> list[str]:
     """A sentence for each reason that settings will not take effect."""
     changed = [name for name, value in settings.values().items() if value != SPECS[name].default]
     local = [name for name in changed if name in _LOCAL or SPECS[name].group in ("Runtime", "Offload")]
     active = [name for name, off in _EXTENSIONS.items() if getattr(settings, name) != off]
     unsure = [name for name in active if name in changed]
+    unsure += ["grammar"] * bool(settings.grammar)
     reasons = {
         "No effect with --raw": [name for name in changed if settings.raw and name.startswith(_TEMPLATED)],
         "Not sent, because they apply only to a local model": local,

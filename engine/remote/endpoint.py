@@ -9,7 +9,7 @@ from typing import Any
 from tokenglass.configs import EngineError, Settings
 from tokenglass.engine.backend import Backend, Events, Listener, ignore
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Event, Loaded, Notice, Prompt, Token
+from tokenglass.engine.events import Call, Event, Loaded, Notice, Prompt, Token
 from tokenglass.engine.remote import dialects, wire
 from tokenglass.engine.remote.chunks import Assembler
 from tokenglass.engine.remote.errors import Refused, TooLong
@@ -113,6 +113,21 @@ class Endpoint(Backend):
             raise EngineError("the server returned embeddings that are not equally long lists of finite numbers")
         return vectors, answer.usage.prompt_tokens or None
 
+    def rendered(self, request: Request) -> str | None:
+        """The prompt that the server makes of a request, where it shows that."""
+        with self._call(request.settings) as (transport, served), suppress(Refused):
+            call = dialects.build(request, served.dialect, 0, 0, False, served.variables(request.settings)[0])
+            body = {"model": served.loaded.name, **call.required, **call.optional}
+            if served.dialect is dialects.LLAMA:
+                prompt = transport.fetch(f"{transport.root}/apply-template", body).get("prompt")
+                return prompt if isinstance(prompt, str) else None
+        return None
+
+    def template(self, settings: Settings) -> str:
+        """The server's chat template, where it shows that."""
+        with self._call(settings) as (_, served):
+            return served.template
+
     def count(self, text: str, settings: Settings | None = None) -> int | None:
         with self._call(settings) as (transport, served):
             body = {"model": served.loaded.name, "content": text, "prompt": text, "add_special_tokens": False}
@@ -147,14 +162,16 @@ def _blamed(error: Refused, optional: dict[str, Any], extra: dict[str, Any]) -> 
     return [key for key in optional if key in said] or (list(optional) if everything else [])
 
 
-def _read(reads: Iterator[wire.Read], transport: Transport, assembler: Assembler) -> Iterator[Token]:
+def _read(reads: Iterator[wire.Read], transport: Transport, assembler: Assembler) -> Iterator[Token | Call]:
     waiting: list[Token] = []
     ended = False
     try:
         for record, time in wire.records(reads, transport.secret):
             ended = record is None
-            waiting += assembler.take(record or {}, time)
+            events = list(assembler.take(record or {}, time))
+            waiting += (event for event in events if isinstance(event, Token))
             yield from transport.secret.release(waiting)
+            yield from (event for event in events if isinstance(event, Call))
         if not ended:
             raise EngineError(wire.CUT)
     except (EngineError, Interrupted) as error:
@@ -170,7 +187,9 @@ def _conclude(assembler: Assembler, loaded: Loaded) -> Iterator[Notice]:
         raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
     full = loaded.context and (done.prompt_tokens or 0) + (done.completion_tokens or 0) >= loaded.context
     done.finish_reason = "stop" if finish != "length" else "context" if full else "length"
-    if finish not in ("stop", "length"):
-        yield Notice(f"The server ended the reply with {f'finish_reason {finish!r}' if finish else 'no reason'}.")
-    if assembler.tool_calls:
-        yield Notice("The reply holds tool calls, which are not shown.")
+    if done.finish_reason == "stop" and assembler.calls:
+        done.finish_reason = "tool_calls"
+    if finish not in ("length", done.finish_reason):
+        calls = ", after its tool calls" if assembler.calls else ", and sent no call" if finish == "tool_calls" else ""
+        said = f"finish_reason {finish!r}" if finish else "no reason"
+        yield Notice(f"The server ended the reply with {said}{calls}.")

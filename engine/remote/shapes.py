@@ -48,12 +48,19 @@ class Logprobs(Shape):
         return self.content + [Scored(logprob=logprob, top_logprobs=top) for logprob, top in older]
 
 
+class Called(Shape):
+    index: Whole | None = None
+    id: Printable = ""
+    name: Printable = Field(default="", validation_alias=AliasPath("function", "name"))
+    arguments: Any = Field(default=None, validation_alias=AliasPath("function", "arguments"))
+
+
 class Delta(Shape):
     content: Content = ""
     refusal: Content = ""
     reasoning_content: Content = ""
     reasoning: Content = ""
-    tool_calls: Any = None
+    tool_calls: list[OnErrorOmit[Called]] = []
 
 
 class Choice(Shape):

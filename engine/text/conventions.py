@@ -48,15 +48,13 @@ class Conventions:
 
         def shaped(record: Record) -> Record:
             record = self._blank | record if record["role"] == "assistant" else record
-            if record["role"] not in self.typed:
+            if record["role"] not in self.typed or record["content"] is None:
                 return record
             languages = {key: given[key] for key in _LANGUAGES if key in given}
             return record | {"content": [{"type": "text", "text": record["content"], **languages}]}
 
         messages = {"messages": [*map(shaped, records)]}
-        return sandbox.run(
-            self.source, given | messages, sum(len(text) for record in records for text in record.values())
-        )
+        return sandbox.run(self.source, given | messages, sum(len(str(v)) for each in records for v in each.values()))
 
     def probe(self, records: list[Record], variables: Record | None = None, /, **more: Any) -> str | None:
         try:

@@ -21,7 +21,7 @@ def _after_question(text: str | None) -> str:
     return (text or "").partition(QUESTION)[2]
 
 
-def _common(first: str, second: str) -> str:
+def common(first: str, second: str) -> str:
     ours = pieces(first)
     return "".join(ours[: shared(ours, pieces(second))])
 
@@ -38,7 +38,7 @@ def written(template: Conventions) -> Framing:
     history = template.probe([ASKED, ANSWERED, {"role": "user", "content": FOLLOWING}], template.switch["off"])
     plain, answer, _ = _after_question(history).partition(ANSWER)
     before, thought, rest = _after_question(template.answered({template.field or "": THOUGHT})).partition(THOUGHT)
-    header = reduce(_common, filter(None, [*prompts, thought and before]), plain)  # what opens any reply
+    header = reduce(common, filter(None, [*prompts, thought and before]), plain)  # what opens any reply
     lead = _marker(plain[len(header) :]) if answer else ""
 
     pairs, bridge = {}, rest.partition(ANSWER)[0].strip()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenglass.configs import MIB, InputError
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Part, Text, parse, spell
 
 PROMPT_LIMIT = 4 * MIB  # per message: about a million tokens
@@ -12,6 +13,11 @@ ROLES = ("system", "user", "assistant", "tool")
 
 def parts_in(role: str, content: str) -> tuple[Part, ...]:
     return parse(content) if role == "assistant" or not content else (Text(content),)
+
+
+def calls_in(parts: Sequence[Part]) -> list[ToolCall]:
+    """Without one that was cut off before its name."""
+    return [part for part in parts if isinstance(part, ToolCall) and (part.name or part.closed)]
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -37,6 +43,10 @@ class Message:
     @property
     def parts(self) -> tuple[Part, ...]:
         return vars(self).get("_parts") or parts_in(self.role, self.content)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return calls_in(vars(self).get("_parts", ()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Message) and vars(self) == vars(other)

@@ -6,6 +6,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tokenglass.engine.markers import MARKERS, PLAIN, THINK, Framing, starts_of
+from tokenglass.engine.text import calls
+from tokenglass.engine.text.calls import ToolCall
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,17 @@ class Markup:
         return self.text
 
 
-Part = Text | Reasoning | Markup
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    id: str = ""  # of its call
+    name: str = ""  # of its tool, if that was given
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Part = Text | Reasoning | Markup | ToolCall | ToolResult
 
 
 def is_apart(part: Part) -> bool:
@@ -71,14 +83,21 @@ def parse(
         opened = Reasoning("", (found[0], framing.ends[found[1]]), closed=False)
         return parse(whole[found.end() :], (*done, opened), None, framing)
     found = framing.leading.match(whole)
-    lead = found[0] if found else whole if whole.lstrip() in framing.unfinished else ""
-    tail = next((tail for tail in framing.tails if whole.endswith(tail, len(lead))), "")
-    rest = Markup(lead), Text(whole[len(lead) : len(whole) - len(tail)]), Markup(tail)
-    return (*done, *(part for part in rest if part.text))
+    lead = found[0] if found else ""
+    answer = calls.read(whole[len(lead) :], framing.calling, not lead) if framing.calling else [whole[len(lead) :]]
+    if not found and answer == [whole] and whole.lstrip() in framing.unfinished:
+        return (*done, Markup(whole))
+    rest = [part for each in answer for part in (_closed(each, framing) if isinstance(each, str) else [each])]
+    return (*done, *(part for part in (Markup(lead), *rest) if part.text))
+
+
+def _closed(text: str, framing: Framing) -> list[Part]:
+    tail = next((tail for tail in framing.tails if text.endswith(tail)), "")
+    return [Text(text[: len(text) - len(tail)]), Markup(tail)]
 
 
 def unmarked(parts: Sequence[Part]) -> str:
-    """The text of the parts, with a space for each character of their markers."""
+    """The text of the parts, with a space for each character of their markers and calls."""
     texts = []
     for part in parts:
         if isinstance(part, Reasoning):
@@ -92,7 +111,7 @@ def unmarked(parts: Sequence[Part]) -> str:
 
 def spell(parts: Sequence[Part]) -> str:
     """Parts as one text. A newline keeps two texts apart, as llama-server and vLLM do."""
-    return "".join("\n" * (type(a) is type(b) is Text) + str(b) for a, b in pairwise([None, *parts]))
+    return "".join("\n" * (type(a) is type(b) in (Text, ToolResult)) + str(b) for a, b in pairwise([None, *parts]))
 
 
 class Parts(NamedTuple):
@@ -106,7 +125,11 @@ def split(text: str | Sequence[Part], opened: bool = False) -> Parts:
     if isinstance(text, str):
         start = next((start for start, end in MARKERS if end in text), THINK[0])
         text = parse(start * (opened and not PLAIN.opening.match(text)) + text)
-    thoughts, answer = [p for p in text if isinstance(p, Reasoning)], spell([p for p in text if isinstance(p, Text)])
+    thoughts, answer = (
+        [p for p in text if isinstance(p, Reasoning)],
+        spell([p for p in text if isinstance(p, Text | ToolResult)]),
+    )
+    answer = answer.rstrip() if any(isinstance(part, ToolCall) for part in text) else answer
     if not thoughts:
         return Parts("", answer.lstrip() if text and isinstance(text[0], Markup) else answer)
     return Parts("\n".join(part.text.strip() for part in thoughts), answer.lstrip(), not thoughts[-1].closed)

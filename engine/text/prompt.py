@@ -1,5 +1,6 @@
 """From messages to the token ids of a prompt that fits the context."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,14 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import InputError, Settings, read_text
+from tokenglass.engine import structured
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.framing import derive
+from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Part, is_apart, opener
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.tooling import tooling
 
 if TYPE_CHECKING:
     from tokenglass.engine.native.vocab import Vocab
@@ -32,6 +37,19 @@ class Rendered:
     text: str
     ids: list[int]
     dropped: int = 0
+
+
+def _arguments(call: ToolCall) -> str:
+    """Without the escapes in which a control token could hide."""
+    return call.arguments if call.values is None else dumped(call.values)
+
+
+def _said(part: Part) -> str:
+    return f"{part.name} {_arguments(part)}" if isinstance(part, ToolCall) else part.text
+
+
+def _counted(message: Message) -> str:
+    return message.content + "".join(call.arguments for call in message.calls if not call.text)
 
 
 class Prompter:
@@ -56,7 +74,17 @@ class Prompter:
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
 
     def framing(self, settings: Settings) -> Framing:
-        return PLAIN if settings.raw else derive(conventions(self._shown(settings)), settings.reasoning_effort)
+        if settings.raw:
+            return PLAIN
+        framing = derive(found := conventions(self._shown(settings)), settings.reasoning_effort)
+        return tooling(found).framing(framing, tools) if (tools := structured.offered(settings)) else framing
+
+    def openers(self, settings: Settings, prompt: str) -> list[str]:
+        """The markers with which the model may begin to reason after this prompt."""
+        framing, source = self.framing(settings), "" if settings.raw else self._shown(settings)
+        closed = prompt.rstrip().endswith((*framing.ends.values(), *framing.leads))
+        own = [start for start, end in framing.ends.items() if (start, end) in framing.pairs or end in source]
+        return [] if closed else own
 
     def answering(self, question: str, settings: Settings) -> list[int]:
         """The tokens before the first word of an answer that is given without reasoning."""
@@ -90,8 +118,12 @@ class Prompter:
                 idle.append("--chat-template-file and --thinking have no effect with --raw.")
             if settings.reasoning_effort or settings.chat_template_kwargs:
                 idle.append("--reasoning-effort and --chat-template-kwargs have no effect with --raw.")
+            if settings.tools:
+                idle.append("--tools has no effect with --raw.")
         else:
-            idle += conventions(self._shown(settings)).idle(settings)
+            idle += (found := conventions(self._shown(settings))).idle(settings)
+            if (offered := bool(structured.offered(settings))) or template.uses_tools(messages):
+                idle += tooling(found).unshown(offered, messages)
         if any(is_apart(p) for m in messages for p in m.parts) and not conventions(self._shown(settings)).field:
             idle.append("Earlier reasoning is left out: this template has no place for it.")
         return idle
@@ -122,24 +154,29 @@ class Prompter:
     def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, list[int]]:
         vocab = self.vocab
         bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
-        source, typed = self.source(settings), "\n".join(message.content for message in messages)
-        render = partial(template.render, source, bos=bos, eos=eos, settings=settings)
+        source, render = self.source(settings), partial(template.render, bos=bos, eos=eos)
         framing = self.framing(settings)
         messages = [template.reread(message, framing) for message in messages]
-        said = (part.text for message in messages for part in message.parts if not isinstance(part, Markup))
-        if not re.search(self._special, "\n".join(said)):
-            text = render(messages)
+        own = (part for message in messages for part in message.parts if not isinstance(part, Markup))
+        said = "\n".join([settings.tools or "", *map(_said, own)])
+        if not re.search(self._special, said):
+            text = render(source, messages, settings=settings)
             return text, vocab.encode(text, parse_special=True)
 
         # Special-token text inside a message is marked through the template, and then tokenised as plain text.
-        taken = set(typed + source)
+        taken = set(said + source)
         mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
         marking = partial(re.sub, f"(?={self._special})", mark)
 
         def marked(part: Part) -> Part:
+            if isinstance(part, ToolCall):
+                return replace(part, name=marking(part.name), arguments=marking(_arguments(part)))
             return part if isinstance(part, Markup) else replace(part, text=marking(part.text))
 
-        text = render([Message(message.role, [*map(marked, message.parts)]) for message in messages])
+        settings = settings.changed(tools=marking(settings.tools)) if settings.tools else settings
+        text = render(source, [Message(m.role, [*map(marked, m.parts)]) for m in messages], settings=settings)
+        for escaped in (repr(mark), json.dumps(mark)):  # as a template writes it inside a table
+            text = text.replace(escaped[1:-1], mark)
         parts = re.split(f"(?<!{mark})({self._special})", text)
         specials = [vocab.specials[part] for part in parts[1::2]]
         ids: list[int] = []
@@ -172,7 +209,7 @@ class Prompter:
             # The cut goes on to the next of some marks, which are counted in tokens from the start of the conversation.
             # So it stays where it is for several turns, and those turns reuse the cache.
             first, known = bisect_left(turns, True, lo=1, hi=len(turns) - 1, key=fits), self._counts
-            texts = [message.content[: 64 * context] for message in messages]
+            texts = [_counted(message)[: 64 * context] for message in messages]
             self._counts = {text: known.get(text) or len(self.vocab.encode(text)) for text in texts}
             before = [0, *accumulate(self._counts[text] + _MARKUP for text in texts)]
             stretch = max(1, context // 5)

@@ -34,6 +34,10 @@ class _Generation(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "+"})
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Kimi's templates keep a queue. Neither call can grow a list faster than the template runs."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(side) if isinstance(side, str | list | tuple) else side for side in (left, right)]
         builds = sizes != [left, right] and all(isinstance(size, int) for size in sizes)
@@ -47,6 +51,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    value = list(value) if isinstance(value, Iterator) else value  # as `map` gives
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
 
 

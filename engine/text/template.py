@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 
 from tokenglass.configs import Settings
+from tokenglass.engine import structured
 from tokenglass.engine.markers import Framing
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import Conventions, Record, conventions
+from tokenglass.engine.text.exchanges import with_exchanges
 from tokenglass.engine.text.framing import derive, written
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Reasoning, is_apart, parse, spell, split
 from tokenglass.engine.text.sandbox import SECONDS_LIMIT, SIZE_LIMIT
+from tokenglass.engine.text.tooling import tooling
 
-__all__ = ["SECONDS_LIMIT", "SIZE_LIMIT", "render", "reread"]
+__all__ = ["SECONDS_LIMIT", "SIZE_LIMIT", "render", "reread", "uses_tools"]
 
 
 def reread(message: Message, framing: Framing) -> Message:
@@ -28,7 +32,7 @@ def _record(message: Message, template: Conventions) -> Record:
     if message.role != "assistant":
         return {"role": message.role, "content": spell([part for part in message.parts if not is_apart(part)])}
     framing = derive(template)
-    parts = reread(message, framing).parts
+    parts = tuple(part for part in reread(message, framing).parts if not isinstance(part, ToolCall))
     thought, answer, _ = split(parts)
     if template.field and any(isinstance(part, Reasoning) for part in parts):
         return {"role": message.role, "content": answer, template.field: thought}
@@ -37,6 +41,10 @@ def _record(message: Message, template: Conventions) -> Record:
     own = *framing.leads, framing.tail  # another model's markup would be control tokens or noise to this one
     ours = (part for part in parts if not isinstance(part, Markup) or part.text.strip() in own)
     return {"role": message.role, "content": spell([part for part in ours if not is_apart(part)])}
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    return any(message.calls or message.role == "tool" for message in messages)
 
 
 def render(
@@ -51,6 +59,8 @@ def render(
     """The prompt for the next reply. `settings` gives `thinking` and the template's other variables."""
     template, settings = conventions(source), settings or Settings().changed(thinking=thinking)
     records = [_record(message, template) for message in messages]
-    for record in records[-1:]:
-        record["content"] += template.soft_switch(settings)
-    return template.render(records, {"bos_token": bos, "eos_token": eos, **template.variables(settings)})
+    records = with_exchanges(messages, records, tooling(template)) if uses_tools(messages) else records
+    for record in records[-1:] if template.soft_switch(settings) else ():
+        record["content"] = (record["content"] or "") + template.soft_switch(settings)
+    offer = tooling(template).offer(tools) if (tools := structured.offered(settings)) else {}
+    return template.render(records, {"bos_token": bos, "eos_token": eos, **offer, **template.variables(settings)})

@@ -26,7 +26,7 @@ class Budget:
         if self._vocab and not self._closing and self._left <= 0 and (thought := self._open()):
             end = (thought.markers or THINK)[1]
             begun = max(count for count in range(len(end)) if thought.text.endswith(end[:count]))
-            lead = self._framing.lead
-            text = f"\n{end}\n\n" if end == THINK[1] and not begun and not lead else end[begun:] + lead
+            lead = "" if self._framing.calling else self._framing.lead  # which would rule out a call
+            text = f"\n{end}\n\n" if end == THINK[1] and not begun and not self._framing.lead else end[begun:] + lead
             self._closing = self._vocab.continuation(text)
         return self._closing.pop(0) if self._closing else None

@@ -3,7 +3,10 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from tokenglass.engine import structured
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
@@ -11,15 +14,19 @@ from tokenglass.engine.request import Request
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import opener
 from tokenglass.engine.worker.budget import Budget
+from tokenglass.engine.worker.calls import Calls
 from tokenglass.engine.worker.draft import Lookup
 from tokenglass.engine.worker.host import Chat, Host
 from tokenglass.engine.worker.sequence import Plan
+
+if TYPE_CHECKING:
+    from tokenglass.engine.worker.constraint import Constraint
 
 _NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead of with the next group
 
 
 def generate(host: Host, request: Request) -> None:
-    request = host.following(request)
+    structured.require_consistent((request := host.following(request)).settings)
     if request.history is not None or not request.settings.reuse_context:
         host.close_context()
     chat = host.chat(request.settings)
@@ -38,7 +45,8 @@ class _Generation:
         self.decoder = StreamDecoder()
         self.done = Done("cancelled", 0)
         self.sampled, self.slow = 0, False
-        self.budget = Budget(-1)
+        self.budget, self.calls = Budget(-1), Calls()
+        self.constraint: Constraint | None = None
         self.taken: list[tuple[Token, Choice]] = []
 
     def now(self) -> float:
@@ -58,6 +66,9 @@ class _Generation:
         finally:
             self.send()
         done.text, done.cut_character = self.decoder.flush(), self.decoder.invalid and not self.decoder.stopped
+        for call in self.calls.take(done.text, self.now(), last=True):
+            self.host.emit(call)
+        done.finish_reason = "tool_calls" if self.calls.count and done.finish_reason == "stop" else done.finish_reason
         done.time, done.kv_used = self.now(), sequence.used()
         done.drafted, done.accepted = lookup.drafted, lookup.accepted
         self.host.emit(done, now=True)
@@ -65,16 +76,25 @@ class _Generation:
     def begin(self) -> tuple[Plan, int]:
         """Build the prompt, keep what the cache shares with it, and announce it."""
         rendered, prefix, plan = self.chat.prepare(self.request)
-        plan = self.sequence.apply(plan)
         seed = secrets.randbelow(2**31) if self.settings.seed in (None, -1) else self.settings.seed or 0
         start = self.decoder.push(b"".join(map(self.vocab.bytes_of, prefix)))
         self.decoder.stops = self.settings.stop
-        prompt = Prompt(self.sequence.requests, seed, rendered.text, plan.ids, plan.keep, plan.miss, rendered.dropped)
-        prompt.prefix, prompt.prefix_ids, prompt.history = start, prefix, self.sequence.history
-        prompt.boundaries, prompt.framing = list(plan.boundaries), self.chat.prompter.framing(self.settings)
+        prompt = Prompt(0, seed, rendered.text, plan.ids, dropped=rendered.dropped, prefix=start, prefix_ids=prefix)
+        prompt.framing = framing = self.chat.prompter.framing(self.settings)
+        if framing.calling:
+            prompt.framing = replace(framing, calling=replace(framing.calling, salt=seed + len(plan.ids) - len(prefix)))
         opened = opener(rendered.text, prompt.framing)
         prompt.thinking = bool(opened) and not self.settings.raw
         self.budget = Budget(self.settings.reasoning_budget, prompt.framing, self.vocab, opened + start)
+        self.calls = Calls(prompt.framing, opened + start)
+        if structured.constrains(self.settings):  # a schema is refused before the cache is touched
+            from tokenglass.engine.worker import constraint
+
+            openers = self.chat.prompter.openers(self.settings, rendered.text)
+            self.constraint = constraint.Constraint(self.vocab, self.settings, prompt, openers)
+        plan = self.sequence.apply(plan)
+        prompt.request, prompt.cached, prompt.miss = self.sequence.requests, plan.keep, plan.miss
+        prompt.history, prompt.boundaries = self.sequence.history, list(plan.boundaries)
         self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
         if rendered.dropped:
             self.host.emit(Notice(f"The {rendered.dropped} oldest messages no longer fit in the context."))
@@ -104,6 +124,7 @@ class _Generation:
         def describe() -> Iterator[Token | Batch]:
             for token, choice in taken:
                 token.piece, token.non_finite = vocab.piece(choice.token), choice.non_finite
+                token.masked, token.allowed = choice.masked, choice.allowed
                 token.logprob, token.entropy = round(choice.logprob, 5), round(choice.entropy, 5)
                 for other, logprob, final, fate in choice.top:
                     text = vocab.bytes_of(other).decode(errors="backslashreplace")
@@ -124,7 +145,8 @@ class _Generation:
             # Each position is sampled as usual. A drafted token only saves the next call when the draw agrees with it.
             for accepted in range(len(draft) + 1):
                 forced = None if self.decoder.pending else self.budget.forced()
-                choice = sampler.sample(sequence.logits(accepted - len(draft) - 1), forced)
+                allowed = self.constraint.mask() if self.constraint and forced is None else None
+                choice = sampler.sample(sequence.logits(accepted - len(draft) - 1), forced, allowed)
                 agreed = choice is not None and draft[accepted : accepted + 1] == [choice.token]
                 finish = self.take(choice, agreed, forced is not None)
                 if choice is None or finish or not agreed:
@@ -148,6 +170,8 @@ class _Generation:
             return "stop"
         stamp, vocab, decoder = self.now(), self.vocab, self.decoder
         data, ends = vocab.bytes_of(choice.token), vocab.ends_turn(choice.token)
+        if self.constraint:
+            self.constraint.take(choice.token)
         decoder.stops = () if forced else self.settings.stop
         text = decoder.push(b"" if ends and not forced else data)
         token = Token(choice.token, None, data.hex(), text, stamp, decoder.pending.hex(), decoder.held, decoder.invalid)
@@ -155,8 +179,10 @@ class _Generation:
         self.budget.take(text)
         self.taken.append((token, choice))
         self.sampled += 1
-        if self.sampled == 1 or self.slow:
+        if (calls := self.calls.take(text, stamp)) or self.sampled == 1 or self.slow:
             self.send(now=True)
+        for call in calls:
+            self.host.emit(call)
         if (ends and not forced) or decoder.stopped:
             return "stop"
         return "length" if self.sampled == self.settings.max_tokens else None

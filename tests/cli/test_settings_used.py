@@ -11,7 +11,7 @@ from support import cli
 from support.server import scripted, stream
 from support.tiny import CHATML, adapter
 from tokenglass.cli.commands import COMMANDS, build
-from tokenglass.configs import SPECS
+from tokenglass.configs import SPECS, documents
 
 UNUSUAL = {
     **{"api_key_env": "OTHER", "timeout": 77.0, "context": 1024, "threads": 1, "batch": 96, "ubatch": 48},
@@ -33,7 +33,8 @@ UNUSUAL = {
     },
     **{"n_cpu_moe": 7, "override_tensor": ["ffn=CPU"], "kv_offload": False, "xtc_probability": 0.07},
     **{"xtc_threshold": 0.07, "logit_bias": ["7+1"], "reasoning_effort": "low", "reasoning_budget": 7},
-    **{"chat_template_kwargs": '{"odd": 7}'},
+    **{"chat_template_kwargs": '{"odd": 7}', "tools": documents.tools('[{"name": "odd"}]'), "tool_choice": "none"},
+    **{"json_schema": '{"const": 7}', "grammar": 'root ::= "7"\n'},
 }
 CASES = {  # by command: its arguments, and whether it takes --url
     "run": (["hi"], True),
@@ -63,6 +64,7 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
 def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path, monkeypatch):
     (template := tmp_path / "t.jinja").write_text(CHATML)
     given = {name: value for name, value in UNUSUAL.items() if switches or name not in EITHER}
+    del given["json_schema" if switches else "grammar"]  # they are refused together
     given |= {"lora": [str(adapter(tmp_path / "lora.gguf"))]}
     given |= {"template": str(template), "model": "tiny" if remote else tiny()}
     if command == "trace replay":

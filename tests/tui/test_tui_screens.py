@@ -161,8 +161,8 @@ async def test_each_value_shows_where_it_came_from(chat):
 
 
 async def test_the_lens_maps_a_real_reply(chat, tiny):
-    async with chat(engine=Engine(), model=tiny(), threads=1, max_tokens=5, temperature=0, ignore_eos=True) as user:
-        user.engine.paused, user.engine.replies = threading.Event(), []
+    (engine := Engine()).paused, engine.replies = threading.Event(), []
+    async with chat(engine=engine, model=tiny(), threads=1, max_tokens=5, temperature=0, ignore_eos=True) as user:
         await user.say("Go")
         await user.press("ctrl+t", "L")
         await user.sees("each layer's guess")

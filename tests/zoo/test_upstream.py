@@ -1,8 +1,5 @@
 """llama.cpp's converter, on tiny checkpoints that transformers makes, against what transformers computes."""
 
-from tokenglass.diagnostics.tokens.texts import PROSE
-from tokenglass.engine.models.progress import silent
-from tokenglass.engine.models.sources.original import fetch
 import json
 import shutil
 
@@ -15,12 +12,15 @@ import transformers
 from support import damage
 from tokenglass.configs import InputError
 from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, Interrupted, Request
 from tokenglass.engine.events import Token
 from tokenglass.engine.models.checkpoint import TRUST
 from tokenglass.engine.models.convert.upstream import CHECKOUT
 from tokenglass.engine.models.gguf.header import read_header
+from tokenglass.engine.models.progress import silent
 from tokenglass.engine.models.sources.locate import resolve
+from tokenglass.engine.models.sources.original import fetch
 from tokenglass.engine.models.sources.stores import STARTER
 
 SIZES = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
@@ -46,7 +46,7 @@ def save(folder, kind="qwen3", **options):
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(PROSE.split(". ")), model_prefix=folder / "tokenizer", vocab_size=400, **BYTE_PAIRS
         )
-        (folder / "tokenizer_config.json").write_text("{}")
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     for name in () if kind in PIECES else ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(fetch(STARTER, silent) / name, folder / name)
     return model.eval()
@@ -115,7 +115,7 @@ def test_gpt2_is_saved_again_for_the_user():
 
 
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
-    save(folder := tmp_path / "model")
+    save(folder := tmp_path / "model", "llama")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: ...")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["DreamModel"]}))

@@ -10,16 +10,23 @@ from textual.app import SuspendNotSupported
 from tokenglass.configs import InputError, read_text
 from tokenglass.engine import Message
 from tokenglass.engine.conversations import resuming
+from tokenglass.engine.conversations.turn import result
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import counted
+from tokenglass.tui.room import awaited
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
 
 
-def submit(chat: Chat, text: str) -> Awaitable[None]:
-    """The input is cleared at once. A message that is then refused goes back into it."""
-    session, editing, question = chat.session, chat.composer.editing, Message("user", text)
+def submit(chat: Chat, text: str, plain: bool = False) -> Awaitable[None]:
+    """The input is cleared at once. A message that is then refused goes back into it.
+
+    While tool calls are open, the text is the result of the first, unless it is `plain`.
+    """
+    session, editing = chat.session, chat.composer.editing
+    calls = [] if plain else awaited(session, chat.composer)
+    question = result(calls[0], text) if calls else Message("user", text)
     session.require_idle()
     chat.composer.accept()
     chat.write()
@@ -27,10 +34,16 @@ def submit(chat: Chat, text: str) -> Awaitable[None]:
 
     async def send() -> None:
         parent = editing.parent if editing else session.conversation.head
-        if (session.live or not await session.reply(parent, question=question)) and not chat.composer.text:
+        if calls[1:]:
+            session.add(parent, question)
+        elif (session.live or not await session.reply(parent, question=question)) and not chat.composer.text:
             chat.write(text, editing)
 
     return send()
+
+
+def say(chat: Chat, text: str) -> Awaitable[None]:
+    return submit(chat, text, plain=True)
 
 
 async def redo(chat: Chat, parent: str | None, start: resuming.Start | None = None) -> None:
@@ -41,7 +54,7 @@ async def redo(chat: Chat, parent: str | None, start: resuming.Start | None = No
 
 async def regenerate(chat: Chat, _: str) -> None:
     last = chat.message()  # a saved conversation may end with a message that got no reply
-    unanswered = last.role == "user" and last.id == chat.session.conversation.head
+    unanswered = last.role != "assistant" and last.id == chat.session.conversation.head
     await redo(chat, last.id if unanswered else chat.message("assistant").parent)
 
 
@@ -53,7 +66,7 @@ async def resume(chat: Chat, _: str) -> None:
 
 
 def edit(chat: Chat, _: str) -> None:
-    entry = chat.message("user")
+    entry = chat.message("tool" if chat.transcript.selected and chat.message().role == "tool" else "user")
     chat.write(entry.content, entry)
 
 

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from tokenglass.configs import SPECS, InputError, loader, size
+from tokenglass.configs import SPECS, InputError, loader, one_line, size
 from tokenglass.configs.schema import find
+from tokenglass.engine import structured
+from tokenglass.tui.actions.messages import typed_path
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
 from tokenglass.tui.values import options, parsed, sourced, spelt
@@ -68,6 +70,19 @@ async def system(chat: Chat, text: str) -> None:
         await session.configure(session.settings.taking({"system": None if text == "off" else text}, "/set"))
     now = session.advised()
     session.say(f"System prompt: {now.system}" if now.system else "No system prompt is set.")
+
+
+async def tools(chat: Chat, text: str) -> None:
+    session = chat.session
+    if text:
+        given = None if text == "off" else text if text[0] in "[{" else str(typed_path(text))
+        await session.configure(session.settings.taking({"tools": given}, "/set"))
+    rows = [
+        f"{name}({', '.join(each['parameters']['properties'])})  {one_line(str(each['description']), 80)}"
+        for name, each in structured.functions(session.settings).items()
+    ]
+    title = f"Tools, with the choice {session.settings.tool_choice}. You give each result; none is run."
+    session.say("\n".join([title, *rows]) if rows else "No tools are offered. /tools FILE offers some.")
 
 
 async def preset(chat: Chat, name: str) -> None:

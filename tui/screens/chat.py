@@ -7,14 +7,13 @@ from inspect import isawaitable
 from textual import events
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
-from textual.content import Content
 from textual.screen import Screen
 from textual.timer import Timer
 
 from tokenglass.configs import EngineError, InputError, visible
 from tokenglass.engine import Interrupted
 from tokenglass.engine.conversations.tree import Entry
-from tokenglass.tui.room import room
+from tokenglass.tui.room import awaited, room
 from tokenglass.tui.runner import FRAME
 from tokenglass.tui.session import Session, sentence
 from tokenglass.tui.theme import INKS
@@ -73,6 +72,7 @@ class Chat(Screen[None]):
         self.app.theme = INKS[session.settings.theme].theme.name
         self._place_panels(self.app.size.width)
         self._clock.resume() if session.runner.jobs else self._clock.pause()
+        self.composer.show_purpose(awaited(session, self.composer))
         for canvas in self._canvases:
             canvas.redraw()
         if (state := (session.conversation.head, session.settings, session.runner.jobs)) != self._counted:
@@ -137,7 +137,6 @@ class Chat(Screen[None]):
         if text is not None:
             self.composer.put(text)
             self.composer.editing = editing
-        self.composer.border_title = Content("Editing: Enter makes a branch") if self.composer.editing else None
         self.transcript.selected = None
         self.composer.focus()
         self.redraw()

@@ -12,6 +12,7 @@ from tokenglass.tui.lines import (
     Line,
     Part,
     bar,
+    counted,
     figure,
     fit,
     hex_bytes,
@@ -104,6 +105,8 @@ class Inspector(Page[tuple[int, Alternative]]):
             "held": quoted(token.held),
             "chance": _percent(probability(token.logprob)),
             "entropy": figure(token.entropy, "{:.2f} nats"),
+            "grammar": "" if token.masked is None else f"cut {_percent(token.masked)}",
+            "allowed": "" if token.allowed is None else counted(token.allowed, "token"),
             "latency": ABSENT if picked else f"{latency:.1f} ms" + " (1st)" * (at in self._starts),
             "origin": origin if token.id is not None else "",
         }
@@ -157,6 +160,8 @@ def _fate(alternative: Alternative) -> str:
     stages = alternative.fate.split(", ") if alternative.fate else []
     if stages[-1:] == ["banned"]:
         return "banned"
+    if stages[:1] == ["grammar"]:
+        return "cut by grammar"
     stages = stages[: stages.index("top_n_sigma") + 1] if "top_n_sigma" in stages else stages  # it keeps them, at zero
     cut = [f"cut by {stages.pop()}"] if stages and stages[-1] in _CUTS else []
     return ", ".join(cut + ([f"moved by {' and '.join(stages)}"] if stages else []))

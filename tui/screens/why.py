@@ -2,7 +2,7 @@
 
 from tokenglass.diagnostics import why
 from tokenglass.diagnostics.why import report as why_report
-from tokenglass.engine import Backend, InputError, Listener
+from tokenglass.engine import Backend, Listener
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.lines import Line, line, rendered, wrap
 from tokenglass.tui.screens.inquiry import Inquiry
@@ -22,8 +22,6 @@ class Why(Inquiry):
         return line((" ".join(self._entry.content[:200].split()), self.ink.muted))
 
     def work(self, backend: Backend, listener: Listener) -> None:
-        if backend.remote:
-            raise InputError("an endpoint's reply cannot be replayed; /doctor checks the server")
         self._explanation = why.explain(backend, self.session.recording_of(self._entry), listener, None, self._original)
 
     def report(self, width: int) -> list[Line]:

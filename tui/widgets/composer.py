@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 from textual import events
 from textual.binding import Binding
+from textual.content import Content
 from textual.widgets import TextArea
 
 from tokenglass.configs import one_line, visible
 from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.tui.lines import counted
 
 COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
+_WRITE, _ANSWER = "Write a message, or / for commands", "Type or paste what the tool returned; /say writes to the model"
 _LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
 
 
@@ -20,13 +23,14 @@ class Composer(TextArea):
 
     def __init__(self, submit: Callable[[], None]) -> None:
         """`submit` is called, not posted, so that it meets the text before any key typed after Enter does."""
-        super().__init__(placeholder="Write a message, or / for commands", highlight_cursor_line=False)
+        super().__init__(placeholder=_WRITE, highlight_cursor_line=False)
         self._submit = submit
         self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
         self.editing: Entry | None = None  # the message of which this is a new version
         self.sent: list[str] = []
         self._back, self._draft = 0, ""  # how far back in the history, and what was typed before going there
         self._folded: dict[str, str] = {}
+        self._purpose = ""
 
     @property
     def message(self) -> str:
@@ -36,6 +40,16 @@ class Composer(TextArea):
     @property
     def browsing(self) -> bool:
         return self._back > 0 and self.text == visible(self.sent[-self._back])
+
+    def show_purpose(self, calls: list[ToolCall]) -> None:
+        """Say what Enter does. `calls` are those that wait for a result."""
+        title = (
+            f"Result of {one_line(calls[0].name, 40)}" + f" · {len(calls) - 1} more" * (len(calls) > 1) if calls else ""
+        )
+        title = "Editing: Enter makes a branch" if self.editing else title
+        if title != self._purpose:
+            self._purpose, self.border_title = title, Content(title) if title else None
+            self.placeholder = _ANSWER if calls else _WRITE
 
     def fold(self, text: str, name: str) -> str:
         """A short label that stands for a text until it is sent."""

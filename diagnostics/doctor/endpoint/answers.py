@@ -7,7 +7,7 @@ from typing import Literal
 from tokenglass.configs import one_line
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.engine import Message, Reply
-from tokenglass.engine.events import Token
+from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.text.parser import Parts, split
 from tokenglass.engine.text.prefix import shared
 
@@ -42,7 +42,7 @@ class Answer:
 
     @property
     def stopped(self) -> bool:
-        return self.reply.finish_reason == "stop"
+        return self.reply.finish_reason in ENDED
 
     @property
     def kinds(self) -> set[str]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import cast
 
+from tokenglass.diagnostics.doctor import reasoning, tools
+from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.endpoint import embedding, length, sampler, state, text
 from tokenglass.diagnostics.doctor.endpoint import reference as referee
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
@@ -13,6 +15,17 @@ from tokenglass.engine.events import Progress
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Refused
 
+
+def _asker(probe: Probe) -> Asker:
+    return Asker(
+        probe.endpoint, probe.settings, lambda asked: probe.once(asked.messages, asked.settings, asked.stream).reply
+    )
+
+
+def _asking(check: Callable[[Asker], Result]) -> Callable[[Probe], Result]:
+    return lambda probe: check(probe.shared(_asker))
+
+
 # State comes first, because a server with stale input is right only once. Long prompts come late: they may crash it.
 CHECKS: dict[str, Callable[[Probe], Result]] = {
     **group("state", state.repeat, state.isolation),
@@ -20,6 +33,7 @@ CHECKS: dict[str, Callable[[Probe], Result]] = {
     **group("detokenizer", text.split_characters, text.dropped_characters, text.markers, text.mojibake, text.stream),
     **group("template", text.special_tokens),
     **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
+    **{name: _asking(check) for name, check in (tools.CHECKS | reasoning.CHECKS).items()},
     "backend.reference": referee.check,
     **group("length", length.sweep, length.truncation),
     **group("embedding", embedding.batch, embedding.long_input),

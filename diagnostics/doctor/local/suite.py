@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_FILE, SAME_BUILD, Basis
+from tokenglass.configs.schema import SPECS, named
+from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
+from tokenglass.diagnostics.doctor import reasoning, tools
+from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
 from tokenglass.engine.errors import Unsupported
@@ -12,20 +15,28 @@ from tokenglass.engine.errors import Unsupported
 _JOBS = "tokenglass.diagnostics.doctor.local.checks"
 _ORIGINAL_JOBS = "tokenglass.diagnostics.doctor.original.checks"
 _WITHOUT_LOADING = ("file", "weights", "original.config", "original.tensors")
-_USER_SETTINGS = ("length", "state", "backend", "sampler")
+_USER_SETTINGS = ("length", "state", "backend", "sampler", "tools", "reasoning")
+# These ask through the engine, as a chat does. Only a server has two ways to answer.
+_ASKING = {name: check for name, check in (tools.CHECKS | reasoning.CHECKS).items() if not name.endswith(".stream")}
 _GENERATION = ("template", "quality", *_USER_SETTINGS)
 
 
 class _Local(Suite):
-    def __init__(self, backend: Backend, jobs: dict[str, tuple[Any, ...]]) -> None:
-        self._backend, self._jobs, self.names = backend, jobs, list(jobs)
+    def __init__(self, backend: Backend, settings: Settings, jobs: dict[str, tuple[Any, ...]]) -> None:
+        self._backend, self._jobs, self.names = backend, jobs, [*jobs, *_ASKING]
+        plain = {name: SPECS[name].default for name in named("Sampling", "system", "raw", "special")}
+        self._asker = Asker(backend, settings.changed(plain, temperature=0, seed=1, thinking="off"))
 
     def run(self, name: str, listener: Listener) -> Result:
+        if name in _ASKING:
+            return _ASKING[name](self._asker)
         module, *arguments = self._jobs[name]
         result: Result = self._backend.call(f"{module}:run", name, *arguments, listener=listener)
         return result
 
     def basis(self, name: str) -> Basis:
+        if name in _ASKING:
+            return OWN_ANSWERS
         return ORIGINAL if name.startswith("original") else OWN_FILE if name.startswith(FILE_GROUPS) else SAME_BUILD
 
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
@@ -67,4 +78,4 @@ def opened(
         names = backend.call(f"{_ORIGINAL_JOBS}:begin", settings, original, listener=listener)
         first = {name: job for name, job in jobs.items() if name.startswith(FILE_GROUPS)}
         jobs = first | dict.fromkeys(names, (_ORIGINAL_JOBS, settings, quick, original, ids)) | jobs
-    yield _Local(backend, jobs)
+    yield _Local(backend, settings, jobs)

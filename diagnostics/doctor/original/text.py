@@ -167,4 +167,4 @@ def special_tokens(exam: Exam, original: Original) -> Result:
         return Result(
             "warn" if harmless else "fail", summary, evidence, f"Use --override-kv {prefix}.eos_token_id=int:{ends[0]}."
         )
-    return Result("pass", f"A text starts as in the original, and ends at its {len(ends)} end tokens.", evidence)
+    return Result("pass", "A text starts and ends with the same tokens as in the original.", evidence)

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from support import cli, damage, tiny as generated
+from support import cli, damage
+from support import tiny as generated
 from tokenglass.engine import Engine, InputError
 
 LOOK = "tokenglass.diagnostics.compare.lens:look"
@@ -10,7 +11,9 @@ LOOK = "tokenglass.diagnostics.compare.lens:look"
 
 def test_the_last_layer_is_the_real_distribution_and_quantised_weights_read_as_f16(engine, starter, starter_f16):
     question = "What is the capital of France?"
-    rough, fine = (cli("lens", "-m", each, "-t", 1, "--json", question).json["layers"] for each in (starter, starter_f16))
+    rough, fine = (
+        cli("lens", "-m", each, "-t", 1, "--json", question).json["layers"] for each in (starter, starter_f16)
+    )
     real = engine.chat(question, max_tokens=1).tokens[0].top[:3]
     assert [row["layer"] for row in rough] == list(range(30))
     assert [each["id"] for each in rough[-1]["top"][:3]] == [each.id for each in real]

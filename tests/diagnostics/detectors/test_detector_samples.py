@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tokenglass.diagnostics.detectors import Scanner, scan_text
+from tokenglass.diagnostics.detectors.scanner import scan_stream
 
 SYMPTOMS = Path(__file__).parents[4] / "shared" / "data" / "symptoms.jsonl"
 PARAGRAPH = (
@@ -246,7 +247,7 @@ def test_findings_do_not_depend_on_the_pieces():
             raised += scanner.feed(text[position : position + size])
             position += size
         raised += scanner.finish()
-        assert scanner.findings == scan_text(text) == sorted(raised, key=lambda finding: finding.start)
+        assert scanner.findings == scan_stream(text) == sorted(raised, key=lambda finding: finding.start)
 
 
 @pytest.mark.skipif(not SYMPTOMS.exists(), reason="the shared test data is absent")

@@ -5,7 +5,7 @@ from functools import reduce
 
 import pytest
 
-from support import tiny
+from support.templates import HARMONY, REPLIES, model_for
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recording import Recording
@@ -16,52 +16,6 @@ from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.parser import parse, spell, split
 
-# What each family writes after its prompt, with reasoning and without, as its model card and llama.cpp's parsers have
-# it. These are typed out, so that they do not come from the code under test. All others use <think>.
-HARMONY = "<|channel|>final<|message|>{a}"
-REPLIES = {
-    "gpt-oss|llm-jp": ("<|channel|>analysis<|message|>{r}<|end|><|start|>assistant" + HARMONY, HARMONY),
-    "gemma-4": ("<|channel>thought\n{r}\n<channel|>{a}", "{a}"),
-    "Ministral": ("[THINK]{r}[/THINK]{a}", "{a}"),
-    "Cohere2": ("{r}<|END_THINKING|><|START_TEXT|>{a}<|END_TEXT|>", None),
-    "r7b": (
-        "<|START_THINKING|>{r}<|END_THINKING|><|START_RESPONSE|>{a}<|END_RESPONSE|>",
-        "<|START_RESPONSE|>{a}<|END_RESPONSE|>",
-    ),
-    "Solar": ("<|think|>{r}<|end|><|begin|>assistant<|content|>{a}<|end|>", "<|content|>{a}<|end|>"),
-    "MiniMax-M3": ("{r}</mm:think>{a}", None),
-    "Apertus": ("<|inner_prefix|>{r}<|inner_suffix|>{a}", "{a}"),
-    "Seed-OSS": ("<seed:think>{r}</seed:think>{a}", "{a}"),
-    "Apriel-1.6": ("{r}\n[BEGIN FINAL RESPONSE]\n{a}", None),
-    "Apriel-1.5": ("Here are my reasoning steps:\n{r}\n[BEGIN FINAL RESPONSE]\n{a}\n[END FINAL RESPONSE]", "{a}"),
-    "granite-3.3": ("<think>{r}</think><response>{a}</response>", "{a}"),
-    "Kimi-K3": (
-        "{r}<|close|>think<|sep|><|open|>response<|sep|>{a}<|close|>response<|sep|><|close|>message<|sep|>",
-        None,
-    ),
-    "K2-Horizon": ("{r}</ifm|think>{a}", None),
-    "Hy3": ("{r}</think:opensource>{a}", None),
-    "muse-": (" to=self<|message|>{r}<|eom|><|start|>assistant to=user<|message|>{a}", " to=user<|message|>{a}"),
-    "Inkling-2": (
-        "<|message_model|><|content_thinking|>{r}<|end_message|><|message_model|><|content_text|>{a}<|end_message|>",
-        "<|message_model|><|content_text|>{a}<|end_message|>",
-    ),
-    "Inkling": (
-        "<|content_thinking|>{r}<|end_message|><|message_model|><|content_text|>{a}<|end_message|>",
-        "<|content_text|>{a}<|end_message|>",
-    ),
-    "functionary-medium-v3.2": (None, "all\n{a}"),
-}
-TAG = re.compile(
-    r"</?s>|<bos>|<\w+_of_turn>|\[gMASK\]|<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]"
-)
-
-
-@pytest.fixture(scope="module")
-def sources(llama_cpp_models):
-    files = sorted((llama_cpp_models / "templates").glob("*.jinja"))
-    return {file.stem: file.read_text(encoding="utf-8") for file in files if not file.stem.endswith("-tts")}
-
 
 @pytest.fixture(scope="module")
 def worker():
@@ -69,13 +23,8 @@ def worker():
         yield engine
 
 
-def named(sources, part):
-    return next(source for name, source in sources.items() if part in name)
-
-
-def model_for(source, path):
-    tags = {*TAG.findall(source + "".join(filter(None, (each for pair in REPLIES.values() for each in pair))))}
-    return str(tiny.write(path, template=source, specials=sorted(tags), context=8192))
+def named(templates, part):
+    return next(source for name, source in templates.items() if part in name)
 
 
 def scripted(engine, messages, text, **values):
@@ -89,8 +38,8 @@ def scripted(engine, messages, text, **values):
     return recording
 
 
-def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(sources, worker, tmp_path):
-    for name, source in sources.items():
+def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(templates, worker, tmp_path):
+    for name, source in templates.items():
         model, messages = model_for(source, tmp_path / f"{name}.gguf"), []
         reasoned, plain = next((pair for key, pair in REPLIES.items() if re.search(key, name)), ("", "{a}"))
         for turn in range(3):
@@ -116,35 +65,35 @@ def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(s
             bare = [Message(message.role, message.content) for message in messages]
             assert worker.chat(bare, model=model).prompt.ids == reply.prompt.ids, name
             messages.append(Message("assistant", reply.parts))
-    assert len(sources) == 78
+    assert len(templates) == 78
 
 
-def test_no_public_template_fails_the_checks_that_need_no_training(sources, worker, tmp_path):
+def test_no_public_template_fails_the_checks_that_need_no_training(templates, worker, tmp_path):
     checks = "renders", "system", "generation_prompt", "bos", "markers"
-    for name, source in sources.items():
+    for name, source in templates.items():
         settings = worker.settings.changed(model=model_for(source, tmp_path / f"{name}.gguf"), thinking="auto")
         results = examine(worker, settings, [f"template.{name}" for name in checks], True)
         assert [each.summary for each in results if each.status == "fail"] == [], name
 
 
-def test_a_real_leak_still_shows_among_the_markers(sources, worker, tmp_path):
-    model = model_for(named(sources, "gpt-oss"), tmp_path / "m.gguf")
+def test_a_real_leak_still_shows_among_the_markers(templates, worker, tmp_path):
+    model = model_for(named(templates, "gpt-oss"), tmp_path / "m.gguf")
     text = HARMONY.format(a="Paris.<|end|><|start|>user<|message|>And of Italy?")
     (finding,) = scripted(worker, [Message("user", "Hi")], lambda _: text, model=model).findings
     assert (finding.kind, text[finding.start :][:7]) == ("special_token_leak", "<|end|>")
 
 
 @pytest.mark.parametrize("key", ["gpt-oss", "Solar", "Kimi-K3", "muse-", "r7b"])
-def test_a_reply_that_is_cut_after_any_token_is_no_leak(key, sources, worker, tmp_path):
-    model = model_for(named(sources, key), tmp_path / "m.gguf")
+def test_a_reply_that_is_cut_after_any_token_is_no_leak(key, templates, worker, tmp_path):
+    model = model_for(named(templates, key), tmp_path / "m.gguf")
     whole = next(pair[0] for keys, pair in REPLIES.items() if key in keys).format(r="Hmm.", a="Yes.")
     for end in (found.end() for found in re.finditer(r">|\w(?=<)", whole) if whole[found.end() - 1 :][:2] != "|>"):
         assert scripted(worker, [Message("user", "Hi")], lambda _, end=end: whole[:end], model=model).findings == []
 
 
-def test_a_stream_cut_anywhere_gives_the_same_parts(sources):
+def test_a_stream_cut_anywhere_gives_the_same_parts(templates):
     for key, forms in REPLIES.items():
-        framing = derive(conventions(named(sources, key.partition("|")[0])))
+        framing = derive(conventions(named(templates, key.partition("|")[0])))
         for text in (form.format(r="a <b> c", a="d [e] <|f") for form in forms if form):
             for step in (1, 2, 3, 7):
                 cuts = (text[at : at + step] for at in range(0, len(text), step))
@@ -172,22 +121,22 @@ def test_a_stream_cut_anywhere_gives_the_same_parts(sources):
         ("translategemma", {"chat_template_kwargs": {"source_lang_code": "fr", "target_lang_code": "de"}}, "German"),
     ],
 )
-def test_a_setting_reaches_whichever_variable_the_template_reads(name, values, seen, sources):
-    source, settings = named(sources, name), Settings(**values)
+def test_a_setting_reaches_whichever_variable_the_template_reads(name, values, seen, templates):
+    source, settings = named(templates, name), Settings(**values)
     usual, changed = (template.render(source, [Message("user", "Hi")], settings=s) for s in (Settings(), settings))
     assert (seen in changed, changed != usual, list(conventions(source).idle(settings))) == (True, True, [])
 
 
-def test_what_a_template_does_not_read_is_named(sources):
+def test_what_a_template_does_not_read_is_named(templates):
     def idle(name, **values):
-        return " ".join(conventions(named(sources, name)).idle(Settings(**values)))
+        return " ".join(conventions(named(templates, name)).idle(Settings(**values)))
 
     assert "--reasoning-effort low" in idle("gpt-oss", thinking="off")
     assert "needs --thinking on" in idle("V4-Flash", reasoning_effort="high")
     assert "reads no effort" in idle("Qwen3.5", reasoning_effort="low")
     assert "enable_thinkng" in idle("Qwen3.5", chat_template_kwargs='{"enable_thinkng": false}')
     with pytest.raises(InputError, match="Supported values: high, medium, low"):
-        template.render(named(sources, "Horizon"), [Message("user", "Hi")], settings=Settings(reasoning_effort="max"))
+        template.render(named(templates, "Horizon"), [Message("user", "Hi")], settings=Settings(reasoning_effort="max"))
 
 
 def test_a_template_that_wants_a_list_of_parts_gets_one():
@@ -206,9 +155,9 @@ def test_a_template_that_wants_a_list_of_parts_gets_one():
     ],
 )
 @pytest.mark.parametrize("budget", [0, 5])
-def test_the_budget_closes_the_reasoning_as_the_model_would(name, start, closing, budget, sources, worker, tmp_path):
+def test_the_budget_closes_the_reasoning_as_the_model_would(name, start, closing, budget, templates, worker, tmp_path):
     letters = [f"{token}+30" for token in range(ord("a"), ord("z"))]
-    settings = worker.settings.changed(model=model_for(named(sources, name), tmp_path / "m.gguf"), logit_bias=letters)
+    settings = worker.settings.changed(model=model_for(named(templates, name), tmp_path / "m.gguf"), logit_bias=letters)
     settings = settings.changed(reasoning_budget=budget, max_tokens=budget + len(closing) + 3, seed=1, stop="\n\n")
     reply = Recording(request=Request([Message("user", "Hi")], settings, prefix=start))
     for event in worker.generate(reply.request):
