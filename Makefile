@@ -17,7 +17,9 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@
 
+# The tests start hundreds of processes, which must not each compile the source.
 test: setup
+	$(BIN)/python -m compileall -q cli tui diagnostics engine configs
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.

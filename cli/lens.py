@@ -37,6 +37,7 @@ def command(
     flags.uses(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
     history, settings = prompting.read(settings, prompt, file, messages, lambda text: say(f"note: {text}"))
     with Engine() as engine, Status() as status:
+        engine.load(status, settings)  # for its notices
         arguments = Request(history, settings), top, original, settings.changed(changes) if b else None
         found = engine.call("tokenglass.diagnostics.lens:through", *arguments, listener=status)
     if as_json:

@@ -63,7 +63,8 @@ def through(lab: Lab, request: Request, top: int, original: str | None, other: S
         prompter, name = Prompter(sequence.vocab, sequence.model.header.metadata), sequence.model.header.name
         rendered = prompter.fit(request.with_system(), settings, sequence.size)
     dropped = [f"The {rendered.dropped} oldest messages no longer fit in the context."] * bool(rendered.dropped)
-    for text in (*prompter.idle_settings(settings, request.messages), *dropped):
+    told = prompter.idle_settings(settings)  # by loading
+    for text in (*(each for each in prompter.idle_settings(settings, request.messages) if each not in told), *dropped):
         lab.emit(Notice(text))
     found = {"model": name, "prompt_ids": (ids := rendered.ids), "layers": _rows(_next(lab, settings, ids, top))}
     if original:

@@ -19,8 +19,8 @@ from tokenglass.engine.text.parser import split
 RESULT = "RESULT0"
 _NAMES, _IDS = ("FUNA", "FUNB", "FUNC"), ("IDENTITYA", "IDENTITYB", "IDENTITYC")
 _STRINGS = {"KEYA": "VALA", "KEYB": "VALB"}
-_SCHEMA = {"type": "object", "properties": {key: {"type": "string", "description": "A"} for key in _STRINGS}}
-TOOLS = [
+_SCHEMA: Record = {"type": "object", "properties": {key: {"type": "string", "description": "A"} for key in _STRINGS}}
+TOOLS: list[Record] = [
     {"type": "function", "function": {"name": name, "description": "A", "parameters": _SCHEMA | {"required": []}}}
     for name in _NAMES
 ]

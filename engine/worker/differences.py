@@ -39,7 +39,7 @@ def differences(sequence: Sequence, settings: Settings, loaded: Loaded) -> Itera
     if extrapolates and settings.yarn_attn_factor not in (None, -1):
         yield "--yarn-attn-factor has no effect: llama.cpp computes it from the scale unless --yarn-ext-factor is 0."
     if not extrapolates and (settings.yarn_orig_ctx or settings.yarn_beta_fast or settings.yarn_beta_slow):
-        yield "--yarn-orig-ctx and --yarn-beta-* have no effect without --rope-scaling yarn."
+        yield "--yarn-orig-ctx and the YaRN betas have no effect without --rope-scaling yarn."
     if model.unlocked:
         yield "--mlock could not lock the weights in memory: raise the limit with `ulimit -l`."
     if settings.swa_full and not model.window:

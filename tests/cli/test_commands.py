@@ -93,12 +93,12 @@ def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "3", "tool_call_id": "1"},
+        {"role": "tool", "content": "3", "tool_call_id": "1", "weight": 2},
     ]
     (path := tmp_path / "m.json").write_text(json.dumps(messages))
     result = cli("run", "-m", tiny(), "-n", 1, "--messages", path, "--save", "--json")
     assert b"one\ntwo" in bytes(token for token in result.json["prompt_ids"] if token < 256)
-    assert "tool_calls, tool_call_id" in result.json["notices"][0] in result.stderr
+    assert result.json["notices"][0].endswith(": weight.") and "no place for tool calls" in result.stderr
     assert cli("conversations", "export", "--json").json[0] == messages[0]
     path.write_text(json.dumps([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]))
     assert "'image_url'" in cli("run", "-m", tiny(), "--messages", path).stderr
@@ -275,7 +275,10 @@ def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeyp
 
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
-    started, value = [], (*spec.choices, "{}" if spec.form else "1")[0]
+    started, value = (
+        [],
+        (*spec.choices, {"tools": "[]", "grammar": "root ::= 'a'"}.get(spec.name, "{}" if spec.form else "1"))[0],
+    )
     monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
     for flag in spec.flags:
         values = launch.plain_flags([flag, value])
@@ -288,6 +291,7 @@ def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
     accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
+    accepted |= {"--jinja", "--reasoning-format", "--local-dir"}  # llama-server's, and hf's
     foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]

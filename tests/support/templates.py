@@ -3,6 +3,7 @@
 import re
 
 from support import tiny
+from tokenglass.engine.text.conventions import ANSWERED, ASKED, conventions
 
 # What each family writes after its prompt, with reasoning and without, as its model card and llama.cpp's parsers have
 # it. These are typed out, so that they do not come from the code under test. All others use <think>.
@@ -46,5 +47,8 @@ TAG = re.compile(
 
 
 def model_for(source, path):
-    tags = {*TAG.findall(source + "".join(filter(None, (each for pair in REPLIES.values() for each in pair))))}
+    rendered = conventions(source).probe([ASKED, ANSWERED, ASKED]) or ""  # some put their tags together from parts
+    tags = {
+        *TAG.findall(source + rendered + "".join(filter(None, (each for pair in REPLIES.values() for each in pair))))
+    }
     return str(tiny.write(path, template=source, specials=sorted(tags), context=8192))

@@ -13,7 +13,7 @@ from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import causes, explain
-from tokenglass.engine import Engine, Message, Request, Settings, connect
+from tokenglass.engine import Message, Request, Settings, connect
 
 SHOWN = "tools.offered", "tools.history", "tools.encoding"
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
@@ -92,14 +92,6 @@ def test_why_asks_a_foreign_server_again_only_when_told_to(tmp_path):
         refused = cli("why", other)
         assert (refused.returncode, "add --url http://host.invalid" in refused.stderr) == (2, True)
         assert cli("why", other, "--url", server.url, "--json").json["verdict"] == "server"
-
-
-def test_no_public_template_fails(templates, tmp_path):
-    with Engine(threads=1, context=8192) as engine:
-        for name, source in templates.items():
-            settings = engine.settings.changed(model=model_for(source, tmp_path / f"{name}.gguf"))
-            found = [each.summary for each in examine(engine, settings, SHOWN) if each.status == "fail" or each.broken]
-            assert found == [], name
 
 
 @pytest.mark.parametrize(

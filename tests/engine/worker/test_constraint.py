@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from support import tiny as generated
+from support.calling import TOOLS, assert_a_forced_call
 from support.schemas import SCHEMAS
 from support.templates import model_for
 from tokenglass.diagnostics.recorder import record
@@ -15,13 +16,9 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import load
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.engine import Engine, InputError, Message, Request
-from tokenglass.engine.events import Call, Done
 from tokenglass.engine.text.parser import split
 
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
-SET = {"colour": {"enum": ["red", "blue"]}, "level": {"type": "integer", "minimum": 1, "maximum": 3}}
-SET |= {"zones": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}
-TOOLS = json.dumps([{"name": "set_lamp", "parameters": {"properties": SET, "required": ["level"]}}, {"name": "stop"}])
 
 
 @pytest.fixture(scope="module")
@@ -109,17 +106,8 @@ def test_the_schema_waits_for_the_reasoning(worker, tiny):
     assert (len(thought), thought.isalpha(), set(json.loads(answer)), reply.findings) == (6, True, {"on"}, [])
 
 
-def test_a_required_call_is_valid_in_every_public_template(templates, worker, tmp_path):
-    for name, source in templates.items():
-        values = {"model": model_for(source, tmp_path / f"{name}.gguf"), "tools": TOOLS, "tool_choice": "set_lamp"}
-        values |= {"reasoning_budget": 3, "max_tokens": 600}
-        reply = Recording(request=Request([Message("user", "Hi")], worker.settings.changed(values)))
-        events = list(worker.generate(reply.request))
-        for event in events:
-            reply.add(event)
-        kinds = {finding.kind for finding in reply.findings} - {"replacement_char", "mojibake"}  # of its reasoning
-        assert (reply.finish_reason, split(reply.parts).answer, kinds) == ("tool_calls", "", set()), (
-            f"{name} {reply.findings} {reply.text!r}"
-        )
-        sent = [(each.id, each.name, each.arguments) for each in events if isinstance(each, Call)]
-        assert sent == [(each.id, "set_lamp", each.arguments) for each in reply.calls] and isinstance(events[-1], Done)
+@pytest.mark.parametrize("kind", ["Qwen2.5", "Qwen3.5", "gpt-oss", "gemma-4", "LFM2.5-8B", "Devstral", "Cohere2", "K3"])
+def test_a_required_call_is_valid_in_each_kind_of_format(kind, templates, worker, tmp_path):
+    """tests/zoo does this for every template."""
+    source = next(source for name, source in templates.items() if kind in name)
+    assert_a_forced_call(worker, model_for(source, tmp_path / "m.gguf"))

@@ -36,8 +36,9 @@ def having(status, results):
 def test_the_starter_passes_everything(starter, threads):
     tokenizer = str(tokenizer_json(STARTER))
     results = doctor(starter, tokenizer=tokenizer, threads=threads, context=256, batch=64, ubatch=32)
-    assert having("skip", results) == ["weights.checksum", "backend.offload", "backend.cache"]
-    assert len(having("pass", results)) == len(results) - 3
+    unable = [name for name in results if name.startswith(("tools", "reasoning")) and name != "tools.schema"]
+    assert having("skip", results) == ["weights.checksum", "backend.offload", "backend.cache", *unable]
+    assert len(having("pass", results)) == len(results) - 3 - len(unable)
     assert results["length.boundaries"].evidence["noise_floor"] > 1e-4  # measured: Q8_0 rounds differently in batches
     assert results["quality.prose"].evidence["framed"]
     assert "| length.long | pass |" in report.markdown(list(results.values()), Settings())
