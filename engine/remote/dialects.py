@@ -94,6 +94,7 @@ def build(
             raise InputError(f"{dialect.name} has no known way to continue a reply; llama-server and vLLM have")
         required["messages"].append({"role": "assistant", "content": request.prefix})
         required |= dialect.continuation
+    logprobs *= not (dialect is LLAMA and stream and "tools" in required)  # it refuses those three together
     scores = {"logprobs": True, "top_logprobs": logprobs} if logprobs else {}
     return Call("/chat/completions", required, optional | scores)
 
