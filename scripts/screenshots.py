@@ -67,7 +67,11 @@ async def shoot(session: Session) -> None:
         await pilot.press("n", "n", "2")
         await pilot.pause(0.3)
         save(app, "inspector")
-        await pilot.press("escape", "ctrl+n", "f3")
+        await pilot.resize_terminal(110, 36)
+        await pilot.press("L")
+        await until(lambda: not getattr(app.screen, "running", True))
+        save(app, "lens")
+        await pilot.press("escape", "escape", "ctrl+n", "f3")
         await pilot.resize_terminal(128, 38)
         app.chat.wants_panels = False
         session.settings = session.settings.changed(raw=True, temperature=0)

@@ -69,9 +69,10 @@ class Lens(Inquiry):
         ink, row = self.ink, line("    ")
         for at in self._shown(width):
             token = self._tokens[at]
-            label = fit(line(one_line(token.text or token.piece or "∅").strip() or "␣"), _CELL - 1)
+            text = one_line(token.text or token.piece or "∅").strip() or "␣"
+            label = fit(line(text.rjust(_CELL - 2)), _CELL - 1)
             row += (styled(label, ink.chip + ink.strong) if at == self._cursor else label) + line(" ")
-        return row + line((f" each layer's guess for {quoted(self._tokens[self._cursor].text)}", ink.muted))
+        return row + line((" each layer's guess", ink.muted))
 
     def _cells(self, predictions: list[Prediction], width: int) -> Iterator[Part]:
         for at in self._shown(width):
@@ -82,7 +83,8 @@ class Lens(Inquiry):
                 self._style(rank) + Style(bold=at == self._cursor, underline=at == self._cursor),
             )
             yield " "
-        for guess in predictions[self._cursor].top:
+        room = (width - 4 - _CELL * len(self._shown(width))) // _DETAIL
+        for guess in predictions[self._cursor].top[:room]:
             yield f"{guess.probability:5.0%} ", self.ink.muted
             taken = guess.id == self._tokens[self._cursor].id
             yield set_cell_size(quoted(guess.text), _DETAIL - 7), self.ink.accent if taken else self.ink.text
