@@ -16,12 +16,17 @@ def _file(name: str) -> str:
         raise ValueError(f"takes its text or a file, and {error}") from None
 
 
+def _without_blanks(table: dict[str, Any]) -> dict[str, Any]:
+    """Generators write `"description": null`, which is no valid schema."""
+    return {key: value for key, value in table.items() if value is not None or key != "description"}
+
+
 def _json(given: str) -> Any:
     inline = given.lstrip().startswith(("{", "["))
     if len(given) > 2 * MIB:
         raise ValueError("is over the limit of 1 MiB")
     try:
-        value = json.loads(given if inline else _file(given))
+        value = json.loads(given if inline else _file(given), object_hook=_without_blanks)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (json.JSONDecodeError, RecursionError, UnicodeEncodeError) as error:
         raise ValueError(f"needs valid JSON{'' if inline else f' in {given}'}: {error}") from None
@@ -60,6 +65,9 @@ def _tool(number: int, item: Any) -> dict[str, Any]:
         raise ValueError(f"needs a function with a name as tool {number}")
     keys = ("parameters", "input_schema", "inputSchema")
     parameters = _checked(next(filter(None, map(function.get, keys)), {}), f"the parameters of {name:.60}")
+    if isinstance(link := parameters.get("$ref"), str) and link.startswith("#/$defs/"):  # as pydantic may write it
+        target = parameters.get("$defs", {}).get(link.removeprefix("#/$defs/"))
+        parameters = target | {"$defs": parameters["$defs"]} if isinstance(target, dict) else parameters
     whole = {"name": name, "description": function.get("description") or ""}
     whole["parameters"] = {"type": "object", **parameters, "properties": parameters.get("properties", {})}
     rest = {key: value for key, value in function.items() if key not in (*whole, *keys, "type")}

@@ -56,7 +56,7 @@ class Recording(Reply):
                         self._flag("non_finite", "No logit was finite, so the reply ended here")
                     elif not self.request.settings.raw or self.request.settings.json_schema:
                         ended = event.finish_reason in ENDED
-                        self._structural = judge(self.parts, self.request, ended, len(self.opener))
+                        self._structural = judge(self.parts, self.request, ended, len(self.opener), event.reported)
                 if self._scanner:
                     self._scanner.finish()
 

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -13,10 +12,11 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.detectors.structure import judge, merged
 from tokenglass.engine import Message, Request
+from tokenglass.engine.remote.shapes import Delta
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.codec import asked_for, called, read_json
+from tokenglass.engine.text.codec import asked_for, read_json
 from tokenglass.engine.text.literals import member
-from tokenglass.engine.text.parser import Text
+from tokenglass.engine.text.parser import Reasoning, Text, spell
 
 _PLACES = (  # OpenAI's chat and completions, Ollama's chat and generate, llama-server's own
     ("choices", 0, "message", "content"),
@@ -42,8 +42,11 @@ def saved_reply(text: str) -> str | None:
         response = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    found = (reply for place in _PLACES if isinstance(reply := _at(response, *place), str))
-    return next(found, "" if member(_message(response), "role") == "assistant" else None)
+    if (found := next((r for place in _PLACES if isinstance(r := _at(response, *place), str)), None)) is not None:
+        return found
+    if member(message := _message(response), "role") != "assistant":
+        return None
+    return Delta.model_validate(message).content or Delta.model_validate(message).refusal
 
 
 def is_envelope(text: str) -> bool:
@@ -54,14 +57,18 @@ def is_envelope(text: str) -> bool:
 def scan_response(text: str, request: Request | None) -> list[Finding]:
     """Its content is what a client shows, so reasoning counts as a leak even at the start."""
     response, reply = json.loads(text), saved_reply(text) or ""
-    message, calls = _message(response), list[ToolCall]()
-    with suppress(KeyError, TypeError, AttributeError, InputError):
-        calls += map(called, message.get("tool_calls") or ())
-    finish = _at(response, "choices", 0, "finish_reason") or member(response, "done_reason")
-    cut = finish == "length"
-    found = judge(
-        [Text(reply), *(replace(call, closed=not cut) for call in calls)], request, not cut if finish else None
+    message = given if isinstance(given := _message(response), dict) else {}
+    finish = _at(response, "choices", 0, "finish_reason") or response.get("done_reason") or response.get("stop_type")
+    older = [{"function": message["function_call"]}] if message.get("function_call") else []
+    delta, cut = (
+        Delta.model_validate({"tool_calls": older} | {k: v for k, v in message.items() if v}),
+        finish in ("length", "limit"),
     )
+    calls = [ToolCall(each.name, each.text, each.id, closed=not cut) for each in delta.tool_calls]
+    thought = delta.reasoning_content or delta.reasoning or message.get("thinking")
+    before = [Reasoning(thought)] if thought and isinstance(thought, str) else []
+    asked = None if delta.refusal else request
+    found = judge([*before, Text(reply), *calls], asked, not cut if finish else None, len(spell(before)), finish)
     if cut and not reply.strip() and not calls:
         cause, advice = "The token limit was reached before the answer began.", "Raise it, or bound the reasoning."
         found.append(Finding("empty_reply", 0, 0, "The reply has no content.", cause, advice))
@@ -73,6 +80,8 @@ def read_request(path: Path) -> Request:
     body = read_json(path, "the body of a request")
     if not isinstance(body, dict) or not body.keys() & {"messages", "prompt", "tools", "response_format", "format"}:
         raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
+    if isinstance(body.get("tools"), list):  # a server's built-in tools have no name
+        body["tools"] = [each for each in body["tools"] if member(each, "function") or member(each, "name")]
     try:
         settings = Settings(**asked_for(body))
     except InputError as error:

@@ -1,9 +1,7 @@
 """A whole reply against what was asked for: its calls, its schema, and that it says anything."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -13,7 +11,6 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.leaks import call_leak, reasoning_leak
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.literals import loaded
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
 
@@ -27,21 +24,10 @@ _UNENFORCED = (
 )
 
 
-def misfit(text: str, schema: dict[str, Any] | None) -> str | None:
-    """What is wrong with this JSON, as the rest of a sentence."""
-    import jsonschema
-    import referencing.exceptions
+def misfit(text: str, schema: dict[str, Any]) -> str | None:
+    from tokenglass.diagnostics.detectors import validation  # jsonschema is slow to import
 
-    try:
-        value = loaded(text)
-    except ValueError as error:
-        return f"is not JSON: {error}"
-    kind: Any = jsonschema.validators.validator_for(schema or {}, jsonschema.Draft202012Validator)
-    with suppress(referencing.exceptions.Unresolvable, re.error, RecursionError):  # then nothing can be said
-        errors = kind(schema or {}, registry=referencing.Registry()).iter_errors(value)  # which fetches no $ref
-        if worst := jsonschema.exceptions.best_match(errors):
-            return f"does not fit the schema at {one_line(worst.json_path, 60)}: {one_line(worst.message, 160)}"
-    return None
+    return validation.misfit(text, schema)
 
 
 def _fault(call: ToolCall, settings: Settings) -> str | None:
@@ -59,7 +45,7 @@ def _fault(call: ToolCall, settings: Settings) -> str | None:
     return wrong and f"The call of {name} {wrong}"
 
 
-def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None) -> Iterator[Finding]:
+def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None, promised: bool) -> Iterator[Finding]:
     settings, messages = (request.settings, request.with_system()) if request else (Settings(), [])
     said, tools = "\n".join(m.content for m in messages if m.role != "assistant"), structured.functions(settings)
     starts, calls = [0, *accumulate(len(str(part)) for part in parts)], calls_in(parts)
@@ -76,7 +62,10 @@ def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None
             yield Finding("bad_tool_call", start, start + len(part.text), f"{fault}.", *_BAD_CALL)
     if ended is False or leaks or any(isinstance(part, ToolCall) for part in parts):
         return
-    if not answer.strip():
+    if promised:
+        cause, advice = "The server's parser began a call and lost it.", "Run `tokenglass why`."
+        yield Finding("bad_tool_call", 0, starts[-1], "The finish_reason is tool_calls, with no call.", cause, advice)
+    elif not answer.strip():
         if ended and not settings.raw and not settings.grammar:
             what = "ends inside its reasoning" if still_open else "has only reasoning" if thought else "is empty"
             cause = "The model ended its turn at once, a stop string matched, or a parser swallowed the text."
@@ -89,9 +78,14 @@ def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None
         yield Finding("schema_violation", start, len(shown.rstrip()), f"The answer {wrong}.", *_UNENFORCED)
 
 
-def judge(parts: Sequence[Part], request: Request | None, ended: bool | None, opened: int = 0) -> list[Finding]:
-    """`ended` says whether the reply is whole, if that is known. `opened` characters of the parts are the prompt's."""
-    found = _findings(parts, request, ended)
+def judge(
+    parts: Sequence[Part], request: Request | None, ended: bool | None, opened: int = 0, reported: object = None
+) -> list[Finding]:
+    """`ended` says whether the reply is whole, if that is known, and `reported` is a server's finish_reason.
+
+    The first `opened` characters of the parts are the prompt's.
+    """
+    found = _findings(parts, request, ended, reported == "tool_calls")
     return [replace(each, start=max(0, each.start - opened), end=max(0, each.end - opened)) for each in found]
 
 

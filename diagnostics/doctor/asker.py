@@ -39,7 +39,8 @@ class Heard:
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
-        return {each.kind: each for each in judge(self.reply.parts, self.request, self.ended)}
+        reported = self.reply.done and self.reply.done.reported
+        return {each.kind: each for each in judge(self.reply.parts, self.request, self.ended, 0, reported)}
 
     def evidence(self) -> dict[str, Any]:
         calls, done = [call.as_openai()["function"] for call in self.reply.calls], self.reply.done

@@ -5,12 +5,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from tokenglass.diagnostics.detectors.leaks import MARKED_CALL
+from tokenglass.diagnostics.detectors.structure import misfit
 from tokenglass.diagnostics.doctor.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
 from tokenglass.engine.remote.errors import Refused, TooLong
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.parser import ToolResult
+from tokenglass.engine.text.parser import ToolResult, split
 
 _QUESTION, _ID = "What is the weather in Paris now? Use the tool.", "a1b2c3d4e"
 _SCHEMA = {"type": "object", "properties": {"mood": {"enum": ["calm", "wild"]}}, "required": ["mood"]}
@@ -118,11 +120,13 @@ def encoding(asker: Asker) -> Result:
 def lost(asker: Asker, heard: Heard) -> str | None:
     """The evidence that the model made a call which did not come back as one."""
     reply = heard.reply
-    if reply.calls or not asker.remote:
+    if not asker.remote:
         return None
+    if reply.calls:
+        twice = "bad_tool_call" in heard.findings and "encoded twice" in heard.findings["bad_tool_call"].message
+        return "its arguments are encoded twice" if twice else None
     if "tool_call_leak" in heard.findings:
-        marked = heard.answer.endswith(">") and "<" in heard.answer
-        known = asker.in_format(heard)
+        known, marked = asker.in_format(heard), MARKED_CALL.search(heard.answer)
         return "it came back as text" if known or (known is None and marked) else None
     if reply.done and reply.done.reported == "tool_calls":
         return "the finish_reason is tool_calls, and no call came"
@@ -142,14 +146,12 @@ def call(asker: Asker) -> Result:
     evidence, bad = heard.evidence(), heard.findings.get("bad_tool_call")
     if how := lost(asker, heard):
         return Result("fail", f"The model made a call, and it was lost: {how}.", evidence, _PARSER)
-    if bad and asker.remote and "encoded twice" in bad.message:
-        return Result("fail", bad.message, evidence, "The server must send the arguments as JSON, encoded once.")
     if heard.reply.calls and heard.ended and evidence["finish_reason"] != "tool_calls":
         summary = f"A call comes with the finish_reason {evidence['finish_reason']!r}, not 'tool_calls'."
         return Result("fail", summary, evidence, "Agents read that to know that a tool must run.")
     weak = "--tool-choice required holds it to the format; otherwise, use a stronger model."
     if bad or "tool_call_leak" in heard.findings:
-        seen = bad.message if bad else "It wrote a call in another format than its template's."
+        seen = bad.message if bad else "It wrote a call as text, in no format that the parser is known to take."
         return Result("warn", f"The model is weak at calls. {seen}", evidence, weak)
     if not heard.reply.calls:
         return Result("warn", "The model made no call, so none was lost: it may be too weak for tools.", evidence, weak)
@@ -188,12 +190,22 @@ def required(asker: Asker) -> Result:
     return asker.unenforced("With tool_choice required, no valid call came.", heard)
 
 
+def misplaced(heard: Heard) -> bool:
+    """Whether the answer that a schema asked for came as the reasoning."""
+    schema, thought = heard.request.settings.json_schema, split(heard.reply.parts).reasoning
+    return bool(schema and not heard.answer and not misfit(thought, json.loads(schema)))
+
+
 @_refusable
 def schema(asker: Asker) -> Result:
     _ = asker.abilities
     heard = asker.ask("Write a line about the sea.", json_schema=json.dumps(_SCHEMA | {"additionalProperties": False}))
     if "schema_violation" in heard.findings or heard.answer[:1] not in ("", "{"):
         return asker.unenforced("A JSON schema is not enforced.", heard)
+    if asker.remote and heard.ended and misplaced(heard):
+        return Result(
+            "fail", "The schema's JSON arrives as reasoning, and the content is empty.", heard.evidence(), _PARSER
+        )
     if not heard.ended or heard.findings:
         raise Inconclusive("The reply did not come to a whole answer.")
     return Result("pass", "A JSON schema is enforced.", heard.evidence())

@@ -68,8 +68,12 @@ class _Inquiry:
         return heard.ended and not heard.findings
 
     def parser(self) -> bool:
-        if self.heard.request.settings.tools and (how := tools.lost(self.asker, self.heard)):
-            return self.blame("server", "parser", f"The model made a call, and the server lost it: {how}.", _PARSER)
+        offered = structured.offered(self.heard.request.settings)
+        if (offered or "empty_reply" in self.kinds) and (how := tools.lost(self.asker, self.heard)):
+            what = "made a call" if offered else "wrote a reply"
+            return self.blame("server", "parser", f"The model {what}, and the server lost it: {how}.", _PARSER)
+        if tools.misplaced(self.heard):
+            return self.blame("server", "parser", "The server took the JSON for reasoning.", "Try --thinking off.")
         if "reasoning_leak" in self.kinds and not any(map(is_apart, self.recording.parts)):
             summary = "The model marked its reasoning, and the server did not set it apart."
             return self.blame("server", "parser", summary, "Turn on the reasoning parser for this model's format.")

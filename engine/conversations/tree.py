@@ -181,7 +181,10 @@ class Conversation:
         """The current path as OpenAI-style messages. Reasoning stays in the content unless it quotes its marker."""
         system = [Message("system", self.system)] if self.system else []
         messages = system + [Message(entry.role, entry.parts) for entry in self.path if not entry.blank]
-        records = [to_openai(m, None if split(m.content) == split(m.parts) else "reasoning_content") for m in messages]
+        inline = (split(m.content) == split(m.parts) and not m.calls for m in messages)
+        records = [
+            to_openai(m, None if kept else "reasoning_content") for m, kept in zip(messages, inline, strict=True)
+        ]
         return json.dumps(records, ensure_ascii=False, indent=2) + "\n"
 
     def as_markdown(self) -> str:

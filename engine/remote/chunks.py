@@ -9,7 +9,6 @@ from tokenglass.engine.markers import THINK
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.shapes import Called, Chunk, Scored, Timings, Usage
 from tokenglass.engine.text.decoder import StreamDecoder
-from tokenglass.engine.text.literals import dumped
 
 _SURROGATES = re.compile("([\ud800-\udfff])")
 
@@ -56,14 +55,7 @@ class Assembler:
         index = len(self.calls) if fresh else max(same, default=len(self.calls))
         name = "" if any(old.name == called.name for old in self.calls[index : index + 1]) else called.name
         self.calls += [called] * (index == len(self.calls))
-        given = called.arguments
-        text = (
-            ""
-            if given is None
-            else given.encode(errors="replace").decode()
-            if isinstance(given, str)
-            else dumped(given)
-        )
+        text = called.text
         token = Token(None, name + text, (name + text).encode().hex(), "", time)
         yield self._placed(token, False)
         yield Call(index, called.id, name, text, time)

@@ -6,6 +6,8 @@ import pydantic
 from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, OnErrorOmit
 from pydantic_core import PydanticUseDefault
 
+from tokenglass.engine.text.literals import dumped
+
 
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
@@ -53,6 +55,12 @@ class Called(Shape):
     id: Printable = ""
     name: Printable = Field(default="", validation_alias=AliasPath("function", "name"))
     arguments: Any = Field(default=None, validation_alias=AliasPath("function", "arguments"))
+
+    @property
+    def text(self) -> str:
+        """Ollama's arguments are an object."""
+        given = "" if self.arguments is None else self.arguments
+        return given.encode(errors="replace").decode() if isinstance(given, str) else dumped(given)
 
 
 class Delta(Shape):

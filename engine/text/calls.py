@@ -10,13 +10,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tokenglass.engine.markers import Calling, first_tag, pieces
-from tokenglass.engine.text.literals import DECODER, dumped, literal, loaded, member, nested, typed
+from tokenglass.engine.text.literals import DECODER, dumped, followed, literal, loaded, member, nested, typed
 
 PLACE = re.compile(r"(\{(?:name|id|key|any)\})")
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _HOLDS = {"name": r"[\w.:/-]{1,128}", "id": r"[\w.:-]{1,128}", "key": r'(?!/)[^<>"\n]{1,128}?', "any": r"\w{1,16}"}
 _NAME, _ARGUMENTS = (rf'"(?:{"|".join(keys)})"\s*:\s*' for keys in (NAME_KEYS, ARGUMENT_KEYS))
 _BARE = re.compile(rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?{_NAME}"[\w.:/-]+"\s*,\s*{_ARGUMENTS}')
+_FENCE = re.compile(r"^[ \t]{0,12}(?:```|~~~)", re.MULTILINE)
+_TICKS = re.compile("(?<!`)`{1,2}(?!`)")
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
@@ -69,6 +71,11 @@ def _any(markers: Iterable[str], whole: int | None = None) -> re.Pattern[str]:
     return re.compile(rf"\s*+(?:{'|'.join(unnamed) or '(?!)'})")
 
 
+@lru_cache(maxsize=256)
+def _closer(marker: str) -> re.Pattern[str]:
+    return re.compile(_pattern(marker.strip()))
+
+
 class _Body(NamedTuple):
     arguments: str
     end: int
@@ -88,7 +95,8 @@ class _Reader:
         self.nexts = [re.compile(rf"\s*+{_pattern(each, 0)}{follows}") for each in calling.nexts]
         closers = [pieces(each.strip())[0] for each in (calling.last, *calling.nexts) if each.strip()]
         self.last = _any([calling.last, *pieces(calling.last.strip())[:1]], 0)
-        self.marked = _any(each for each in closers if len(each) > 2)  # where a body that does not parse has ended
+        # Where a body that does not parse has ended.
+        self.marked = re.compile("|".join(re.escape(each) for each in closers if len(each) > 2) or "(?!)")
         self.ending = _any(each[: first_tag(each)] for each in (calling.last, *calling.nexts))
         self.opens = [
             (re.compile(rf"\s*+{_pattern(start)}(?:{re.escape(start[len(start.rstrip()) :])})?"), end)
@@ -100,7 +108,9 @@ class _Reader:
         found = []
         for pattern, plain in self.firsts:
             if not plain:
-                found += [next((m for m in pattern.finditer(text, at) if not _quoted(text, at, m.start())), None)]
+                head = next((m for m in pattern.finditer(text, at) if not _quoted(text, at, m.start())), None)
+                word = head and head.end() == len(text) and re.search(r"\w \Z", text[head.start() - 2 : head.start()])
+                found += [] if word else [head]  # a sentence may end with the marker
             elif anchored and not at and (head := pattern.match(text, len(text) - len(text.lstrip()))):
                 follows = (
                     _BARE.match(text, head.end())
@@ -112,7 +122,7 @@ class _Reader:
 
     def body(self, text: str, at: int, name: str) -> _Body:
         if self.calling.syntax == "tags":
-            return self._tags(text, at, member(self.schemas, name, "parameters", "properties"))
+            return self._tags(text, at, member(self.schemas, name, "parameters"))
         try:
             value, end = (literal if self.calling.syntax in ("python", "gemma") else DECODER.raw_decode)(text, at)
         except (ValueError, RecursionError):
@@ -131,7 +141,7 @@ class _Reader:
         ends = list(self.marked.finditer(text, at))
         outside = (m for m in ends if re.sub(r"\\.", "", text[at : m.start()]).count('"') % 2 == 0)
         end = next((m.start() for m in (*outside, *(m for m in ends if not text[m.end() :].strip()))), len(text))
-        raw, name = text[at:end], None
+        raw, name = text[at:end].rstrip() if end < len(text) else text[at:], None
         if self.calling.syntax == "object":
             name = re.search(rf'{_NAME}"([^"]*)"' if self.calling.keys[0] else r'"([^"]*)"\s*:', raw)
             start = re.search(_ARGUMENTS, raw) if self.calling.keys[0] else name
@@ -141,12 +151,16 @@ class _Reader:
             raw = inner
         return _Body(raw, end, end < len(text), name[1] if name else "")
 
-    def _tags(self, text: str, at: int, properties: Any) -> _Body:
+    def _tags(self, text: str, at: int, parameters: Any) -> _Body:
         values: dict[str, Any] = {}
         while found := next(((m, end) for start, end in self.opens if (m := start.match(text, at))), None):
             key, start, close = found[0]["key"], found[0].end(), found[1]
             end = self._value_end(text, start, close.replace("{key}", key), key if "{key}" in close else None)
-            raw, schema = text[start : end.start() if end else None], member(properties, key)
+            raw, schema = (
+                text[start : end.start() if end else None],
+                followed(member(parameters, "properties", key), parameters),
+            )
+            raw = raw.removesuffix(close[: len(close) - len(close.lstrip())]) if end else raw
             raw = wrapped[1] if (wrapped := _CDATA.fullmatch(raw)) else raw
             if len(self.opens) > 1:  # the tag tells
                 values[key] = raw if found[0].re is self.opens[0][0] else typed(raw, None)
@@ -166,9 +180,8 @@ class _Reader:
     def _value_end(self, text: str, start: int, close: str, key: str | None) -> re.Match[str] | None:
         """Nothing is escaped in a value, so it may hold its own closing tag. The real one is followed by more of the
         call, and by preference closes as many tags as the value opened."""
-        space = re.escape(close[: len(close) - len(close.lstrip())])
-        ends = list(re.compile(f"(?:{space})?{_pattern(close.strip())}").finditer(text, start))
-        opened = _any([f"<{key}>"]) if key else self.open
+        ends = list(_closer(close).finditer(text, start))
+        opened = _closer(f"<{key}>") if key else self.open
         starts = [found.start() for found in opened.finditer(text, start)] if ends[1:] else []
         fitting = [
             (count, end)
@@ -183,8 +196,9 @@ _reader = lru_cache(maxsize=8)(_Reader)
 
 
 def _quoted(text: str, start: int, at: int) -> bool:
-    """Whether the reply only shows a marker, in code."""
-    return text.count("```", start, at) % 2 == 1 or (text[at - 1 : at] == "`" and not text.endswith("```", 0, at))
+    """Whether the reply only shows a marker: in a block of code, or after a backtick that is open on its line."""
+    line = text[max(start, text.rfind("\n", 0, at) + 1) : at]
+    return len(_FENCE.findall(text, start, at)) % 2 == 1 or len(_TICKS.findall(line)) % 2 == 1
 
 
 def read(text: str, calling: Calling, anchored: bool = True) -> list[str | ToolCall]:

@@ -12,7 +12,7 @@ from tokenglass.engine.text.message import Message, parts_in
 from tokenglass.engine.text.parser import Markup, Part, Reasoning, Text, ToolResult, is_apart, spell, split
 
 _REASONING = ("reasoning_content", "reasoning")
-_ASKING = ("tools", "tool_choice", "response_format", "format", "json_schema")
+_ASKING = ("tools", "tool_choice", "response_format", "format", "json_schema", "guided_json", "structured_outputs")
 _CALL = ("name", "arguments", "id", "text", "closed")
 
 
@@ -72,7 +72,7 @@ def to_openai(message: Message, reasoning_field: str | None = None) -> dict[str,
     return {"role": message.role, "content": message.content}
 
 
-def called(item: Any) -> ToolCall:
+def _call(item: Any) -> ToolCall:
     """Ollama gives the arguments as an object, and no id."""
     name, arguments = item["function"]["name"], item["function"].get("arguments", "")
     if not isinstance(name, str) or not name:
@@ -84,7 +84,7 @@ def _from_openai(item: Any) -> Message:
     """It takes from `item` the fields that it uses, beyond the role and the content."""
     role, content = "system" if item["role"] == "developer" else item["role"], item.get("content")
     try:
-        calls = [called(each) for each in item.pop("tool_calls", None) or ()] if role == "assistant" else []
+        calls = [_call(each) for each in item.pop("tool_calls", None) or ()] if role == "assistant" else []
     except (KeyError, TypeError, AttributeError):
         raise InputError("each of its tool_calls needs a function with a name and arguments") from None
     if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
@@ -109,6 +109,7 @@ def asked_for(request: dict[str, Any]) -> dict[str, Any]:
             member(choice, "function", "name") or choice.get("name") or {"any": "required"}.get(str(choice.get("type")))
         )
     schema = member(shape, "json_schema", "schema") or member(shape, "schema") or request.get("json_schema")
+    schema = schema or request.get("guided_json") or member(request, "structured_outputs", "json")  # vLLM's
     if not schema and (shape == "json" or member(shape, "type") == "json_object"):
         schema = {"type": "object"}
     elif not schema and isinstance(request.get("format"), dict):

@@ -8,13 +8,22 @@ from tokenglass.configs import Settings
 from tokenglass.engine import structured
 from tokenglass.engine.markers import Calling, Framing, pieces
 from tokenglass.engine.text.calls import PLACE
-from tokenglass.engine.text.literals import kinds
+from tokenglass.engine.text.literals import followed, kinds
 
 # A weak model can write whitespace for ever. The bound is on each gap, and leaves room for indentation.
 _JSON = {"whitespace_pattern": r"[ ]|\n[ \t]{0,24}"}
 _LOOSE = _JSON | {"lenient": True, "coerce_one_of": True}  # what this leaves out of a tool's schema is a finding
 _SPACE, _TEXT = r"/[ \n]{1,4}/?", r"/(?s:.*)/"
 _PLACES = {"{id}": "/[a-zA-Z0-9]{9}/", "{any}": "/[0-9]{1,3}/"}
+
+
+def _string(schema: dict[str, Any]) -> str:
+    """A string that stands bare in a tag."""
+    if pattern := schema.get("pattern"):
+        start, end = ("" if held else "(?s:.*)" for held in (pattern.startswith("^"), pattern.endswith("$")))
+        inner = re.sub(r"\\.|/", lambda m: m[0] if m[0] != "/" else r"\/", pattern.removeprefix("^").removesuffix("$"))
+        return f"/{start}(?:{inner}){end}/"
+    return f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
 
 
 class Grammar:
@@ -40,32 +49,41 @@ class Grammar:
             found += [f"<[{self._controls[part]}]>"] if part in self._controls else spelt
         return " ".join(found) or '""'
 
-    def _until(self, end: str) -> str:
-        """Any text, and then this marker."""
-        text = self._cuts.split(end)[0]
-        rule = self._rule(_TEXT, f"[suffix={json.dumps(text, ensure_ascii=False)}]") if text.strip() else _TEXT
-        return f"{rule} {self._marker(end[len(text) :])}"
+    def _until(self, end: str, text: str = _TEXT) -> str:
+        """Such text, and then this marker."""
+        plain = self._cuts.split(end)[0]
+        if not plain.strip():
+            return f"{text} {self._marker(end)}"
+        return (
+            f"{self._rule(text, f'[suffix={json.dumps(plain, ensure_ascii=False)}]')} {self._marker(end[len(plain) :])}"
+        )
 
     def _json(self, schema: Any, options: dict[str, Any], root: dict[str, Any] | None = None) -> str:
-        shared = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
+        """A part of `root` takes that along, for its references to lead into."""
         schema = schema if isinstance(schema, dict) else {}
-        return self._rule(f"%json {json.dumps(shared | schema | {'x-guidance': options})}")
+        if root and '"$ref": "#' in json.dumps(schema):
+            schema = json.loads(
+                json.dumps(schema | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+            )
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def _argument(self, calling: Calling, key: str, schema: Any, root: dict[str, Any]) -> str:
         start, end = {"gemma": ('{key}:<|"|>', '<|"|>')}.get(calling.syntax, calling.string)
-        if calling.syntax != "python" and kinds(schema) == {"string"}:
+        plain = followed(schema, root)
+        if calling.syntax != "python" and kinds(plain) == {"string"}:
             end, opening = end.replace("{key}", key), self._marker(start, key=key)
-            if choices := schema.get("enum") or ([schema["const"]] if "const" in schema else []):
+            if choices := plain.get("enum") or ([plain["const"]] if "const" in plain else []):
                 return f"{opening} ({' | '.join(map(json.dumps, choices))}) {self._marker(end)}"
-            return f"{opening} {self._until(end)}"
+            return f"{opening} {self._until(end, _string(plain))}"
         start, end = {"gemma": ("{key}:", ""), "python": ("{key}=", "")}.get(calling.syntax, calling.other)
-        kind = min(kinds(schema), default="object").replace("integer", "number")
+        kind = min(kinds(plain), default="object").replace("integer", "number")
         return (
             f"{self._marker(start, key=key, any=kind)} {self._json(schema, _LOOSE, root)} {self._marker(end, key=key)}"
         )
 
     def _body(self, calling: Calling, function: dict[str, Any]) -> str:
-        schema, (name, arguments) = {"additionalProperties": False} | function["parameters"], calling.keys
+        schema, (name, arguments) = function["parameters"], calling.keys
+        schema = schema if schema.keys() & {"allOf", "anyOf", "oneOf"} else {"additionalProperties": False} | schema
         if calling.syntax == "json":
             return self._json(schema, _LOOSE)
         if calling.syntax == "object":

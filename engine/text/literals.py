@@ -84,6 +84,17 @@ def member(schema: Any, *path: str) -> Any:
     return schema
 
 
+def followed(schema: Any, root: Any, depth: int = 6) -> Any:
+    """The schema with what its local references lead to, as far as types go."""
+    if not depth or not isinstance(schema, dict | list):
+        return schema
+    if isinstance(schema, list):
+        return [followed(each, root, depth - 1) for each in schema]
+    if isinstance(link := schema.get("$ref"), str) and isinstance(target := member(root, *link.split("/")[1:]), dict):
+        return followed(target | {key: value for key, value in schema.items() if key != "$ref"}, root, depth - 1)
+    return {key: followed(value, root, depth - 1) for key, value in schema.items()}
+
+
 def typed(text: str, schema: Any) -> Any:
     """Text in a tag does not show whether 42 is a number. Where the schema does not say either, it is one."""
     wanted = kinds(schema)

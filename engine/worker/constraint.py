@@ -41,10 +41,9 @@ _tokens = lru_cache(maxsize=1)(_Tokens)
 
 def _cause(error: str) -> str:
     """llguidance quotes the whole grammar, of which the user wrote only a part."""
-    lines = [line.strip() for line in error.splitlines() if line.strip() and not re.match(r"\s*\d* \|", line)]
-    return re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(lines[:2]).partition("<state>")[0])[
-        :300
-    ]
+    lines = [line.strip() for line in error.splitlines() if line.strip(" ^") and not re.match(r"\s*\d* \|", line)]
+    text = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(lines[:2]).partition("<state>")[0])
+    return "no text can follow it" if text.startswith("NoExtension") else text[:300]
 
 
 class Constraint:

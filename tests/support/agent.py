@@ -12,7 +12,7 @@ RAW = f'<tool_call>\n{{"name": "get_weather", "arguments": {ARGUMENTS}}}\n</tool
 def _message(body, fault):
     question, switch = body["messages"][-1]["content"], body.get("chat_template_kwargs", {}).get("enable_thinking")
     if "response_format" in body and fault != "ignores the schema":
-        return {"content": '{"mood": "calm"}'}
+        return {"reasoning_content" if fault == "reasons in JSON" else "content": '{"mood": "calm"}'}
     forced = body.get("tool_choice") == "required" and fault != "ignores required"
     if "tools" in body and fault != "ignores tools" and (forced or ("weather" in question and fault != "weak")):
         if fault == "leaks" or (fault == "leaks in a stream" and body["stream"]):

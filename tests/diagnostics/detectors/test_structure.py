@@ -32,6 +32,7 @@ MARKED = [
     '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>{"city": "Oslo"}<｜tool▁call▁end｜>',
     '<|tool_call>call:get_weather{city:<|"|>Oslo<|"|>}<tool_call|>',
     "call:get_weather{city:Oslo}",
+    f"I'll fix the parser in `a.py`<tool_call>{CALL}</tool_call>",
     '<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{"city":"Oslo"}',
     '<|tool_call_start|>[get_weather(city="Oslo")]<|tool_call_end|>',
     '<function=get_weather>{"city": "Oslo"}</function>',
@@ -44,6 +45,10 @@ UNMARKED = [
     '{"arguments": {"city": "Oslo"}, "name": "get_weather"}',
     'get_weather{"city": "Oslo"}',
     '[get_weather(city="Oslo")]',
+    f"I'll update the template.\n{CALL}",
+    'One moment. functions.get_weather:0 {"city": "Oslo"}',
+    "<get_weather><city>Oslo</city></get_weather>",
+    'Action: get_weather\nAction Input: {"city": "Oslo"}',
     '```tool_code\nprint(get_weather(city="Oslo"))\n```',
     f"<think>I should call it. <tool_call>{CALL}</tool_call></think>",
 ]
@@ -51,6 +56,7 @@ REASONING = [
     "They want a sum. Seven and five.\n</think>\n\nIt is 12.",
     "<think>A sum.</think>Wait, let me check again.</think>It is 12.",
     "Sure.\n<think>\nThey want a sum.\n</think>\nIt is 12.",
+    "they want a sum</think>it is 12",
     "A sum.[/THINK]It is 12.",
     "analysisUser wants a sum. Easy.assistantfinalIt is 12.",
     "thought\nThe user wants a sum.<channel|>It is 12.",
@@ -62,9 +68,16 @@ HEALTHY = [
     "You could use get_weather(city) for that, if you tell me the city.",
     "It is 4 °C in Oslo, according to get_weather.",
     "Models such as R1 close their reasoning with </think>, and then answer.",
+    "Write <think>steps</think>answer, or <get_weather>\n<form action='/'></form></get_weather>.",
     "Split the reply on `</think>` and keep what follows.",
     "The reasoning block ends at the tag below:\n</think>\nEverything after it is shown.",
     "<think>Seven and five.</think>It is 12.",
+    "Reasoning is wrapped in <think> and </think> XML elements.",
+    "Everything after </think> I treat as the answer. Remove the text between <think> and </think>!",
+    "The two are:\n\n1. <think>\n2. </think>\n\n| Opens | Closes |\n|---|---|\n| <think> | </think> |",
+    "模型会把推理过程放在<think>和</think>之间。**</think>** closes it.",
+    'Try:\n```python\ndef get_weather(city): ...\nget_weather(city="Oslo")\n```',
+    "get_weather(city=...) gives the forecast. Shall I use it?",
     '{"name": "Sunday opening", "arguments": {"for": ["families"], "against": ["cost"]}}',
     "Heads, Tails, Tails, Heads, Tails, Heads, Heads, Heads, Tails, Heads, Tails, Tails, Tails, Heads, Tails, Heads, Heads, Tails, Tails, Heads, Heads, Heads, Tails, Tails, Heads, Tails, Tails",  # noqa: E501
 ]
@@ -116,6 +129,24 @@ def test_an_answer_against_its_schema(text, seen):
     assert found == [("schema_violation", True)] * bool(seen)
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.01}, "19.99", "1e999"),
+        (
+            {"pattern": r"^([a-z]+\s?)*$"},
+            '"the fox"',
+            '"the quick brown fox jumps over the lazy dog and runs far away."',
+        ),
+        ({"uniqueItems": True}, '[{"a": 1}, {"a": 2}]', '[{"a": 1, "b": 2}, {"b": 2, "a": 1}]'),
+        ({"type": "string", "nullable": True}, "null", "1"),
+    ],
+)
+def test_keywords_that_need_care(schema, good, bad):
+    request = asked(json_schema=json.dumps(schema))
+    assert (kinds(good, request), kinds(bad, request)) == ([], ["schema_violation"])
+
+
 def response(content=None, calls=(), finish="stop", **more):
     listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     message = {"role": "assistant", "content": content, "tool_calls": listed, **more}
@@ -132,6 +163,12 @@ def response(content=None, calls=(), finish="stop", **more):
         (response(calls=[("weather", "{}")]), "bad_tool_call", "no tool 'weather'"),
         (response(calls=[("get_weather", json.dumps('{"city": "Oslo"}'))]), "bad_tool_call", "encoded twice"),
         (response(calls=[("get_weather", '{"city": 4}')]), "bad_tool_call", "$.city"),
+        (response(refusal="I cannot."), None, ""),
+        (response([{"type": "text", "text": "Cold."}]), None, ""),
+        (response(function_call={"name": "get_weather", "arguments": '{"city": "Oslo"}'}), None, ""),
+        (response("Hi", [("", "{}")]), "bad_tool_call", "names no tool"),
+        (response("Let me check.", finish="tool_calls"), "bad_tool_call", "with no call"),
+        (response(reasoning_content=MARKED[0]), "tool_call_leak", "as text"),
         (response(""), "empty_reply", "is empty"),
         (response(reasoning_content="Hm", finish="length"), "empty_reply", "no content"),
         (response("<think>Hm.</think>Cold."), "reasoning_leak", "<think>"),

@@ -53,6 +53,7 @@ def test_a_healthy_server_passes():
         ("encodes twice", ["tools.call", "tools.required"], []),
         ("ignores required", ["tools.required"], []),
         ("ignores the schema", ["tools.schema"], []),
+        ("reasons in JSON", ["tools.schema"], []),
         ("reasons aloud", ["reasoning.apart"], []),
         ("reasons aloud when whole", ["reasoning.stream"], []),
         ("always reasons", [], ["reasoning.switch"]),
@@ -71,6 +72,8 @@ def test_a_servers_fault_fails_and_a_weak_model_only_warns(fault, failed, warned
     [
         ("leaks", {"tools": TOOLS}, (["tool_call_leak"], "server", "parser")),
         ("swallows", {"tools": TOOLS}, (["empty_reply"], "server", "parser")),
+        ("encodes twice", {"tools": TOOLS}, (["bad_tool_call"], "server", "parser")),
+        ("reasons in JSON", {"json_schema": "{}"}, (["empty_reply"], "server", "parser")),
         ("reasons aloud", {"thinking": "on"}, (["reasoning_leak"], "server", "parser")),
         ("ignores tools", {"tools": TOOLS, "tool_choice": "required"}, (["bad_tool_call"], "server", "template")),
         ("ignores the schema", {"json_schema": "{}"}, (["schema_violation"], "server", "sampler")),

@@ -115,6 +115,7 @@ def test_every_template_shows_an_exchange_or_says_what_it_lacks(templates):
         ("gpt-oss", '<|channel|>commentary<|message|>Saving.<|end|><|start|>assistant<|channel|>commentary to=functions.save_note json<|message|>{"text":"a"}', "Saving."),  # noqa: E501
         ("Qwen2.5", 'On it.\n<tool_call>{"arguments": {"text": "a"}, "name": "save_note"}</tool_call>', "On it."),
         ("Qwen2.5", '<tool_call>\n{"name": "save_note", "arguments": {"text": "a"}}\n</tool_call>\nDone.', "Done."),
+        ("Qwen2.5", 'In ``` `a`<tool_call>{"name": "save_note", "arguments": {"text": "a"}}', "In ``` `a`"),
         ("Qwen3.5", "<think>x</think>\n<tool_call><function=save_note><parameter=text>a</parameter></function>", ""),
         ("GLM-4.7", "<tool_call>save_note\n<arg_key>text</arg_key>\n<arg_value>a</arg_value>\n</tool_call>", ""),
         ("Llama-3.1-8B-In", '<|python_tag|>{"type": "function", "name": "save_note", "parameters": {"text": "a"}}', ""),
@@ -134,6 +135,8 @@ def test_a_call_as_the_model_writes_it(name, text, answer, templates):
     [
         ("Qwen2.5", "A call goes in <tool_call> tags."),
         ("Qwen2.5", 'Like so:\n```\n<tool_call>\n{"name": "save_note", "arguments": {}}\n</tool_call>\n```'),
+        ("Qwen2.5", "Calls begin with <tool_call>"),
+        ("Qwen2.5", 'So `x = <tool_call>{"name": "f"}` and\n~~~\n<tool_call>{"name": "f"}\n~~~'),
         ("Llama-3.1-8B-In", '{"name": "Ada", "born": 1815}'),
         ("functionary-medium-v3.2", "Hello"),
         ("muse-glimmer", " to=user<|message|>Set it to=5"),

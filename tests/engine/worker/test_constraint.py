@@ -111,3 +111,14 @@ def test_a_required_call_is_valid_in_each_kind_of_format(kind, templates, worker
     """tests/zoo does this for every template."""
     source = next(source for name, source in templates.items() if kind in name)
     assert_a_forced_call(worker, model_for(source, tmp_path / "m.gguf"))
+
+
+@pytest.mark.parametrize("kind", ["Qwen2.5", "Qwen3-Coder", "gemma-4"])
+def test_a_tools_references_and_string_limits_hold(kind, templates, worker, tmp_path):
+    fields = {"zip": {"$ref": "#/$defs/zip"}, "short": {"type": "string", "maxLength": 3, "description": None}}
+    fields |= {"on": {"type": "boolean"}, "same": {"$ref": "#/$defs/all/properties/on"}}
+    shared = {"zip": {"type": "string", "pattern": "^[1-9]{5}$"}, "all": {"properties": fields, "required": [*fields]}}
+    tools = json.dumps([{"name": "f", "parameters": {"$ref": "#/$defs/all", "$defs": shared}}])
+    model = model_for(next(source for name, source in templates.items() if kind in name), tmp_path / "m.gguf")
+    reply = recorded(worker, "Hi", model=model, tools=tools, tool_choice="f", max_tokens=400, thinking="off")
+    assert (reply.finish_reason, reply.findings, [*reply.calls[0].values]) == ("tool_calls", [], [*fields])
