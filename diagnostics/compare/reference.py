@@ -24,6 +24,7 @@ class Basis(NamedTuple):
 OWN_FILE = Basis("the file alone", "a plausible but wrong value, weight or template")
 SAME_BUILD = Basis("the CPU reference", "a fault in the file, or in every path of llama.cpp")
 ORIGINAL = Basis("the original checkpoint", "what the model never learned")
+ORIGINAL_FILES = Basis("the original's files", "how llama.cpp computes with them")
 OWN_REPLIES = Basis("the server's own replies", "a fault that all of them share")
 OWN_ANSWERS = Basis("the template and the model's own replies", "how another runtime renders and parses them")
 SAME_FILE = Basis("this build on the same file", "a fault in that file")

@@ -19,7 +19,9 @@ class JsonVocab:
             table = json.loads(source)
             self._tokenizer = TokenizerFile(source)
         except Exception as error:  # tokenizers raises bare exceptions
-            raise InputError(f"{path} is not a tokenizer.json: {error}") from None
+            raise InputError(
+                f"{path} {'holds no valid' if path.is_dir() else 'is not a'} tokenizer.json: {error}"
+            ) from None
         self._added = {entry["id"] for entry in table.get("added_tokens", ())}
         self._decoder = json.dumps(table.get("decoder"))
         self._bytes = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}

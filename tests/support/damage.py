@@ -14,7 +14,7 @@ def copy(source, folder):
     return shutil.copyfile(source, folder / "damaged.gguf")
 
 
-def rewrite(source, target, keys=None, without=()):
+def rewrite(source, target, keys=None, without=(), extra=None):
     """A copy with other metadata. A key's new value may be None, which drops it, or a function of the old one."""
     header = read_header(source)
     values = {key: value.read() if isinstance(value, Array) else value for key, value in header.metadata.items()}
@@ -28,6 +28,8 @@ def rewrite(source, target, keys=None, without=()):
             each.file, np.uint8, "r", each.offset, (*each.shape[:0:-1], each.nbytes // int(np.prod(each.shape[1:])))
         )
         writer.add_tensor(each.name, data, raw_dtype=gguf.GGMLQuantizationType[each.type])
+    for name, data in (extra or {}).items():
+        writer.add_tensor(name, data)
     tiny.finish(writer)
     return target
 

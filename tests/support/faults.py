@@ -99,6 +99,12 @@ FAULTS = {
     ),
     "a full stop as the end token": key(TOKEN + "eos_token_id", 30, "tokenizer.specials"),
     "the turn's opener as the end token": key(TOKEN + "eos_token_id", 1),
+    "a word typed as a control token": key(TOKEN + "token_type", lambda kinds: [*kinds[:7042], 3, *kinds[7043:]]),
+    "an end token after every text": key(TOKEN + "add_eos_token", True),
+    "the turn's opener as a second end token": key(TOKEN + "eot_token_id", 1),
+    "trimmed messages": template("message['content']", "message['content'] | trim"),
+    "escaped markup": template("message['content']", "message['content'].replace('<', '&lt;')"),
+    "no tool results": template("in messages", "in messages if message.role != 'tool'"),
     "no template": key(TEMPLATE, None),
     "no system prompt": key(
         TEMPLATE, CHATML.replace("in messages", "in messages if m.role != 'system'"), "template.system"

@@ -64,6 +64,7 @@ def agrees(spec, model):
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
+LONG = {"rope_type": "longrope", "rope_theta": 1e4, "long_factor": [1.5] * 8, "short_factor": [1.5] * 8}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}},
     "mistral": {},
@@ -73,7 +74,7 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
     "gemma3_text": {"query_pre_attn_scalar": 16, "sliding_window": 32},
-    "phi3": {},
+    "phi3": {"rope_parameters": LONG, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
     "gemma": {},
     "gemma2": {"query_pre_attn_scalar": 16, "sliding_window": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -100,6 +101,17 @@ def test_other_families_convert_and_pass_against_their_original(kind, tmp_path):
             engine, engine.settings.changed(model=str(path)), ["original.tensors"], original=str(tmp_path)
         )
         assert f"{last.name} differs in 4 rows, from 5 to 8" in found.summary
+
+
+def test_roberta_keeps_its_positions_after_the_padding(tmp_path):
+    model = transformers.RobertaModel(
+        transformers.RobertaConfig(**SIZES | {"pad_token_id": 1, "vocab_size": 50265}), add_pooling_layer=False
+    )
+    model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(tmp_path)
+    with Engine(model=f"{tmp_path}:f16", threads=1) as engine:
+        results = examine(engine, engine.settings, ["original"], True, original=str(tmp_path))
+        assert [each.summary for each in results if each.status in ("fail", "warn") or each.broken] == []
 
 
 def test_pickled_weights(tmp_path):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokenglass.configs.schema import SPECS, named
-from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
+from tokenglass.diagnostics.compare.reference import ORIGINAL, ORIGINAL_FILES, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
 from tokenglass.diagnostics.doctor import reasoning, tools
 from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite
@@ -37,7 +37,9 @@ class _Local(Suite):
     def basis(self, name: str) -> Basis:
         if name in _ASKING:
             return OWN_ANSWERS
-        return ORIGINAL if name.startswith("original") else OWN_FILE if name.startswith(FILE_GROUPS) else SAME_BUILD
+        if name.startswith("original"):
+            return ORIGINAL if name in ("original.layers", "original.logits") else ORIGINAL_FILES
+        return OWN_FILE if name.startswith(FILE_GROUPS) else SAME_BUILD
 
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
         loads, user = not name.startswith(_WITHOUT_LOADING), name.startswith(_USER_SETTINGS)

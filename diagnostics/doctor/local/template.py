@@ -19,7 +19,6 @@ from tokenglass.engine.text.prompt import Prompter, Rendered
 _QUESTION, _ANSWER, _NEXT = "What is the capital of France?", "The capital of France is Paris.", "And of Peru?"
 _CHAT = [Message("user", _QUESTION), Message("assistant", _ANSWER), Message("user", _NEXT)]
 _MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_turn>|</?s>")
-_LAST = Message("assistant", "That is N'Djamena."), Message("user", "Thank you")
 _SYSTEM = Message("system", "Answer as a ship's cook would.")
 _KEY = "tokenizer.chat_template"
 _ROLE = re.compile(r"\W*(assistant|model|bot|chatbot_token|ai)\W*", re.IGNORECASE)
@@ -52,13 +51,13 @@ def _with_chat(check: Callable[[Exam, Rendered], Result]) -> Check:
 
 @_with_chat
 def renders(exam: Exam, chat: Rendered) -> Result:
-    longer = [*_CHAT, Message("assistant", "It is Lima."), Message("user", "Of Chad?"), *_LAST]
+    longer = [Message(each.role, f"{each.content} ({turn})") for turn in range(8) for each in _CHAT[:2]] + _CHAT[2:]
     text = _prompter(exam).build(longer, exam.settings).text
     for shown, messages in ((chat.text, _CHAT), (text, longer)):
         if not re.search(".*".join(re.escape(message.content) for message in messages), shown, re.DOTALL):
             evidence = {"key": _KEY, "prompt": shown[-600:]}
             return Result("fail", "The template leaves out or reorders messages.", evidence, _OTHER)
-    return Result("pass", "A four-turn chat renders with every message in place.", {"prompt": chat.text[-600:]})
+    return Result("pass", "A nine-turn chat renders with every message in place.", {"prompt": chat.text[-600:]})
 
 
 @_with_chat

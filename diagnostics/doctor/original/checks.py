@@ -8,8 +8,9 @@ from tokenglass.diagnostics.doctor.local.exam import Exam, Inconclusive, Result
 from tokenglass.diagnostics.doctor.original import running
 from tokenglass.diagnostics.doctor.original.config import config
 from tokenglass.diagnostics.doctor.original.source import Original
+from tokenglass.diagnostics.doctor.original.template import template
 from tokenglass.diagnostics.doctor.original.tensors import require_same_model, tensors
-from tokenglass.diagnostics.doctor.original.text import special_tokens, template, tokenizer
+from tokenglass.diagnostics.doctor.original.text import special_tokens, tokenizer
 from tokenglass.diagnostics.tokens.texts import AWKWARD, prose_tokens
 from tokenglass.engine.models.convert import upstream
 from tokenglass.engine.models.sources import original as sources

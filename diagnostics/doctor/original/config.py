@@ -58,11 +58,12 @@ def _rope(original: Original) -> Iterator[Row]:
     if original.known and width and heads:
         share = rope.get("partial_rotary_factor") or original.number("partial_rotary_factor") or 1
         head = original.number("head_dim") or width // heads
-        yield "rope.dimension_count", get("rope.dimension_count"), "the rotated part of a head", int(head * share)
+        yield "rope.dimension_count", get("rope.dimension_count"), "rotated part of a head", int(head * share)
     kind, factor = rope.get("rope_type") or rope.get("type"), get("rope.scaling.factor", get("rope.scale_linear")) or 1
     ours = get("rope.scaling.type", "linear")
+    key = "rope.scale_linear" if get("rope.scale_linear") and not get("rope.scaling.factor") else "rope.scaling.factor"
     if kind in ("linear", "yarn"):
-        yield "rope.scaling.factor", factor if ours != "none" else 1, "the scaling's factor", rope.get("factor")
+        yield key, factor if ours != "none" else 1, "scaling factor", rope.get("factor")
         yield "rope.scaling.type", ours, "rope_type", kind
         trained = "original_max_position_embeddings"
         yield (
@@ -72,16 +73,23 @@ def _rope(original: Original) -> Iterator[Row]:
             rope.get(trained),
         )
     elif kind in (None, "default", "llama3"):
-        yield "rope.scaling.factor", factor if ours != "none" else 1, "the scaling's factor", 1
-        yield "rope.scaling.attn_factor", get("rope.scaling.attn_factor"), "the attention's factor", 1
+        yield key, factor if ours != "none" else 1, "scaling factor", 1
+        yield "rope.scaling.attn_factor", get("rope.scaling.attn_factor"), "attention factor", 1
 
 
-def _llama3(exam: Exam, original: Original) -> str | None:
-    """Llama 3's scaling is a tensor in a GGUF."""
-    rope = _rope_settings(original)
-    if (rope.get("rope_type") or rope.get("type")) != "llama3":
-        return None
-    if not (tensor := next((each for each in exam.header.tensors if each.name == "rope_freqs.weight"), None)):
+def _tables(exam: Exam, original: Original) -> str | None:
+    """Llama 3's scaling is a tensor in a GGUF, and so are Phi-3's."""
+    rope, tensors = _rope_settings(original), {each.name: each for each in exam.header.tensors}
+    for reach in ("long", "short") if original.known else ():
+        if isinstance(factors := rope.get(f"{reach}_factor"), list):
+            held = tensors.get(name := f"rope_factors_{reach}.weight")
+            if not held or held.shape[0] != len(factors) or not np.allclose(exam.lab.weights(held).rows([0]), factors):
+                return f"{name} is {'not' if held else 'missing, which holds'} the original's {reach}_factor"
+    if (kind := rope.get("rope_type") or rope.get("type")) != "llama3":
+        stray = original.known and kind in (None, "default", "linear", "yarn") and tensors.get("rope_freqs.weight")
+        scales = stray and not np.allclose(exam.lab.weights(stray).rows([0]), 1)
+        return "rope_freqs.weight scales RoPE, and the original has no such scaling" if scales else None
+    if not (tensor := tensors.get("rope_freqs.weight")):
         return "rope_freqs.weight is missing, which holds the original's llama3 RoPE scaling"
     settings = Rope.model_validate({key: value for key, value in rope.items() if key in Rope.model_fields})
     wanted = llama3_divisors(settings, settings.rope_theta or original.number("rope_theta") or 1e4, 2 * tensor.shape[0])
@@ -101,12 +109,13 @@ def config(exam: Exam, original: Original) -> Result:
     if original.config.get("use_sliding_window") is False:
         rows = [row for row in rows if row[0] != "attention.sliding_window"]
     lengths = list(_table(original, {"context_length": ("max_position_embeddings n_positions", None)}))
+    lengths = [(*row[:3], row[3] - original.offset) for row in lengths]
     rows = [(f"{exam.header.architecture}.{row[0]}", *row[1:]) for row in rows + lengths if None not in row]
     wrong = [row for row in rows if _differs(row[1], row[3])]
     said = [
         f"{key} is {_shown(ours)}, and the original's {name} is {_shown(theirs)}" for key, ours, name, theirs in wrong
     ]
-    said += filter(None, [table := _llama3(exam, original)])
+    said += filter(None, [table := _tables(exam, original)])
     keys = {key: {"gguf": _shown(ours), "original": _shown(theirs)} for key, ours, _, theirs in wrong}
     evidence = {"compared": len(rows), "keys": keys}
     if not said:

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.configs import read_text
+from tokenglass.configs import InputError, read_text
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.convert.shards import DTYPES, Stored, stored_tensors
 from tokenglass.engine.models.gguf.header import Header, Tensor
@@ -39,6 +39,7 @@ class Pair:
     name: str  # in the checkpoint
     parts: list[Stored]
     head: int  # the size of an attention head
+    skipped: int = 0  # rows at the start of the source that the GGUF leaves out
 
     @property
     def kind(self) -> str:
@@ -57,7 +58,7 @@ class Pair:
         if form == "paired" and (rows if rows > 1 else width) % self.head:
             return False
         count, padded = len(self.parts) * math.prod(dimensions), self.kind in ("token_embd.weight", "output.weight")
-        return dimensions[-1:] in ([width], []) and (count == rows * width or padded)
+        return dimensions[-1:] in ([width], []) and (count == (rows + self.skipped) * width or padded)
 
     @property
     def count(self) -> int:
@@ -72,7 +73,7 @@ class Pair:
             indices = indices - indices % self.head + within[indices % self.head]
         views = [part.view() for part in self.parts]
         views = [view.reshape(width, -1).T if form == "transposed" else view.reshape(-1, width) for view in views]
-        owners, places = np.divmod(indices, len(views[0]))
+        owners, places = np.divmod(indices + self.skipped, len(views[0]))
         raw = np.concatenate([views[owner][places[owners == owner]] for owner in np.unique(owners)])
         values = self.parts[0].floats(raw)
         if form == "paired" and rows == 1:
@@ -88,6 +89,15 @@ class Original:
         whole = self.json("config.json")
         inner = whole.get("text_config") or whole.get("llm_config")
         self.config: dict[str, Any] = whole | inner if isinstance(inner, dict) else whole
+        if self.known and not self.number("hidden_size", "n_embd"):
+            raise InputError(f"the config.json of {name} gives no hidden_size, so it is not this model's")
+        self.unmatched: list[str] = []  # tensors of the checkpoint's layers that no GGUF name was found for
+        # RoBERTa's positions start after its padding token.
+        self.offset = (
+            int(self.number("pad_token_id") or 0) + 1
+            if "bert" in header.architecture and re.search("roberta|camembert", str(self.config.get("model_type")))
+            else 0
+        )
 
     def json(self, name: str) -> dict[str, Any]:
         table: dict[str, Any] = checkpoint.read_json(self.folder / name)
@@ -123,16 +133,23 @@ class Original:
         architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
         layers = self.number("num_hidden_layers", "n_layer", "num_layers") or self.header.get("block_count", 0)
         names = gguf.get_tensor_name_map(
-            architectures.get(self.header.architecture, gguf.MODEL_ARCH.LLAMA), min(layers, 512)
+            architectures.get(self.header.architecture, gguf.MODEL_ARCH.LLAMA), min(int(layers), 512)
         )
         found: dict[str, dict[str, Stored]] = {}
         for name, stored in ({} if checkpoint.is_pickled(self.folder) else stored_tensors(self.folder)).items():
-            plain = _WRAPPERS.sub("model.", name).removeprefix("bert.").replace("model.lm_head", "lm_head")
+            plain = (
+                _WRAPPERS.sub("model.", name)
+                .removeprefix("bert.")
+                .removeprefix("roberta.")
+                .replace("model.lm_head", "lm_head")
+            )
             plain = re.sub(r"\.experts\.\d+\.(\w+)", lambda m: f".experts.{_MIXTRAL.get(m[1], m[1])}", plain)
             plain = plain.replace("block_sparse_moe.experts", "mlp.experts")
             tried = (names.get_name(prefix + plain, (".weight", ".bias")) for prefix in ("", "transformer.", "model."))
             if (ours := next(filter(None, tried), None)) and not name.endswith((".attn.bias", ".masked_bias")):
                 found.setdefault(ours, {})[name] = stored
+            elif re.search(r"\.\d+\.", name):
+                self.unmatched.append(name)
         if "token_embd.weight" in found:
             found.setdefault("output.weight", found["token_embd.weight"])
         return found
@@ -145,5 +162,6 @@ class Original:
             source = self.sources.get(tensor.name, {})
             names = sorted(source, key=lambda name: (len(name), name))
             if names and all(stored.dtype in DTYPES for stored in source.values()):  # not FP8 or packed integers
-                found.append(Pair(tensor, names[0], [source[name] for name in names], head))
+                skipped = self.offset * (tensor.name == "position_embd.weight")
+                found.append(Pair(tensor, names[0], [source[name] for name in names], head, skipped))
         return found

@@ -36,7 +36,10 @@ def require_same_model(lab: Lab, original: Original) -> None:
     widths = [tensor.shape[0] for tensor in original.header.tensors if tensor.name == "token_embd.weight"]
     if (width := original.number("hidden_size", "n_embd")) and widths and widths[0] != width and original.known:
         raise InputError(f"{refusal}: it is {width} wide, and the GGUF {widths[0]}")
-    pairs = _readable(lab, original)
+    pairs, layers = _readable(lab, original), original.number("num_hidden_layers", "n_layer")
+    depth = f"it has {layers} layers, and the GGUF {len(blocks)}" if layers and layers != len(blocks) else None
+    if not pairs and original.known and depth:
+        raise InputError(f"{refusal}: {depth}")
     if not pairs and original.known and original.sources.keys() - {each.name for each in original.header.tensors}:
         raise InputError(f"{refusal}: they have no tensor in common")
     groups = [[p for p in pairs if p.shape[0] > 1], [p for p in pairs if p.shape[0] == 1 and "norm" in p.kind]]
@@ -47,10 +50,8 @@ def require_same_model(lab: Lab, original: Original) -> None:
     errors = [rounding.sampled(lab, pair, original.form(pair)).error for pair in matrices]
     drifted = shares[1] > _MOST and median(rounding.sampled(lab, p, original.form(p)).error for p in norms) < 0.2
     if drifted or (shares[0] > _MOST and (shares[1] > _MOST or median(errors) > 0.5)):
-        layers = original.number("num_hidden_layers", "n_layer")
         kin = "their weights are unrelated" if not errors or median(errors) > 0.7 else _related(median(errors))
-        depth = f"it has {layers} layers, and the GGUF {len(blocks)}"
-        raise InputError(f"{refusal}: {depth if layers and layers != len(blocks) else kin}")
+        raise InputError(f"{refusal}: {depth or kin}")
 
 
 def _related(error: float) -> str:
@@ -80,7 +81,14 @@ def _missing(original: Original) -> list[str]:
     present, tied = {tensor.name for tensor in original.header.tensors}, original.config.get("tie_word_embeddings")
     absent = [name for name in original.sources if name not in present and not name.startswith(("cls", "rope"))]
     own_head = tied is False and original.sources.get("output.weight") is not original.sources.get("token_embd.weight")
+    absent = [name for name in absent if re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name) not in present]
     return [name for name in absent if (name != "output.weight" or own_head) and "rot_embd" not in name]
+
+
+def _stray(original: Original) -> list[str]:
+    """Biases, which llama.cpp applies wherever it finds one."""
+    names = [each.name for each in original.header.tensors if re.fullmatch(r"blk\..*\.bias", each.name)]
+    return [name for name in names if name not in original.sources and not original.unmatched]
 
 
 def tensors(exam: Exam, original: Original) -> Result:
@@ -99,6 +107,7 @@ def tensors(exam: Exam, original: Original) -> Result:
         if not faults[pair.tensor.name].startswith("differs in"):
             faults[pair.tensor.name] = _explained(lab, pair, forms[pair.kind] or "", pairs) or faults[pair.tensor.name]
     faults |= dict.fromkeys(_missing(original) if original.known else (), "is missing from the GGUF")
+    faults |= dict.fromkeys(_stray(original) if original.known else (), "is not in the original")
 
     compared = {pair.tensor.name for pair in pairs}
     left = [tensor.name for tensor in exam.header.tensors if tensor.name not in compared and "rope_" not in tensor.name]

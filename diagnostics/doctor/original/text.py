@@ -1,4 +1,4 @@
-"""The tokenizer, the template and the end tokens against the original's."""
+"""The tokenizer and the end tokens against the original's."""
 
 import re
 from contextlib import suppress
@@ -9,8 +9,6 @@ from tokenglass.diagnostics.doctor.local.splitting import KEY, listed
 from tokenglass.diagnostics.doctor.original.source import Original
 from tokenglass.diagnostics.tokens.texts import AWKWARD, PROSE, SCRIPTS
 from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
-from tokenglass.engine import Message
-from tokenglass.engine.text import template as templates
 from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.lab import Vocab
 
@@ -18,13 +16,7 @@ _CONVERT = "Convert the model again."
 _CORPUS = {**AWKWARD, "prose": PROSE, **SCRIPTS}
 # One name for each way of cutting that is in wide use.
 _PRES = "smollm llama-bpe gpt-2 qwen2 qwen35 smaug-bpe tekken gpt-4o deepseek-v3 deepseek-llm deepseek-coder falcon"
-_TURNS = [("user", "What is 2 + 2?"), ("assistant", "It is 4."), ("user", "And twice that?")]
-_CHATS = {
-    "one question": _TURNS[:1],
-    "a system prompt": [("system", "Be brief."), *_TURNS[:1]],
-    "three turns": [("system", "Be brief."), *_TURNS, ("assistant", "8."), ("user", "Thanks")],
-    "two turns": _TURNS,
-}
+_ENDING = re.compile(r"end|eo[stmg]|</s>|turn\|>|user|observation|call|return|separator|middle", re.IGNORECASE)
 
 
 def _theirs(exam: Exam, original: Original) -> JsonVocab:
@@ -43,19 +35,27 @@ def _tables(exam: Exam, original: Original) -> tuple[str, str] | None:
     added = {each["id"]: each for each in spec.get("added_tokens", ())}
     for token, each in added.items():
         text = each["content"]
-        if token < vocab.size and text.strip() == text and token not in vocab.encode(text, parse_special=True):
+        if token >= vocab.size:  # such as the image token of a model that was converted without its eyes
+            if text in (original.template or "") and not re.search("image|audio|video|vision", text):
+                return "tokens", f"the original's added token {text!r}, id {token}, is missing"
+        elif vocab.piece(token) != text and vocab.piece(token) == text.replace("▁", " "):
+            continue  # Gemma's runs of spaces
+        elif text.strip() == text and token not in vocab.encode(text, parse_special=True):
             key = "token_type" if vocab.piece(token) == text else "tokens"
             return key, f"the original's added token {text!r}, id {token}, is not produced"
     if exam.header.metadata.get("tokenizer.ggml.model") != "gpt2" or not isinstance(spec["model"].get("vocab"), dict):
         return None
-    pieces = listed(exam.header, "tokens")
+    pieces, kinds = listed(exam.header, "tokens"), listed(exam.header, "token_type")
     for piece, token in spec["model"]["vocab"].items():
         if token not in added and pieces[token : token + 1] != [piece]:
             return "tokens", f"id {token} is {''.join(pieces[token : token + 1])!r}, and the original's {piece!r}"
+        if token not in added and kinds[token : token + 1] not in ([], [1]) and re.fullmatch("Ġ?[A-Za-z]+", piece):
+            return "token_type", f"{piece!r}, id {token}, is an ordinary token in the original"
     merges = [each if isinstance(each, str) else " ".join(each) for each in spec["model"].get("merges", ())]
     if (ours := listed(exam.header, "merges")) != merges:
         at = shared(ours, merges)
-        return "merges", f"it has {len(ours)} merges to the original's {len(merges)}, and they part at number {at}"
+        counts = f", of {len(ours)} to the original's {len(merges)}" * (len(ours) != len(merges))
+        return "merges", f"the merges part at number {at}{counts}"
     return None
 
 
@@ -102,33 +102,6 @@ def tokenizer(exam: Exam, original: Original) -> Result:
     return Result("warn", f"{seen}.", evidence, advice)
 
 
-def template(exam: Exam, original: Original) -> Result:
-    vocab, own = exam.model.vocab, exam.header.metadata.get(key := "tokenizer.chat_template")
-    advice = "Convert the model again, or give the original's template to --chat-template-file."
-    if not original.template:
-        return Result("skip", "The original has no chat template.")
-    if not isinstance(own, str):
-        return Result("fail", f"The original has a chat template, and the GGUF no {key}.", {"key": key}, advice)
-    bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
-    sides = (own, bos, eos), (original.template, original.token("bos") or "", original.token("eos") or "")
-    for name, turns in _CHATS.items():
-        for thinking in ("auto", "on", "off"):
-            chat, texts = [Message(*turn) for turn in turns], list[str | None]()
-            for source, start, end in sides:
-                try:
-                    text = templates.render(source, chat, bos=start, eos=end, thinking=thinking)
-                    texts.append(text.removeprefix(bos) if vocab.add_bos else text)  # the runtime adds that itself
-                except InputError:
-                    texts.append(None)
-            if texts[1] is not None and texts[0] != texts[1]:  # where the original refuses, a repair is welcome
-                at = max(0, shared(texts[0] or "", texts[1]) - 12)
-                ours, theirs = (repr(text[at : at + 60]) if text is not None else "an error" for text in texts)
-                case = name + f", thinking {thinking}" * (thinking != "auto")
-                summary = f"{key} differs for {case}: it gives {ours} where the original gives {theirs}."
-                return Result("fail", summary, {"key": key, "gguf": texts[0], "original": texts[1]}, advice)
-    return Result("pass", f"The template renders {len(_CHATS)} chats as the original's does.")
-
-
 def special_tokens(exam: Exam, original: Original) -> Result:
     vocab, theirs, prefix = exam.model.vocab, _theirs(exam, original), "tokenizer.ggml"
     bare, framed = theirs.encode("a"), theirs.encode("a", add_special=True)
@@ -143,8 +116,16 @@ def special_tokens(exam: Exam, original: Original) -> Result:
         shown = [" ".join(map(each.piece, ids)) or "nothing" for each, ids in ((vocab, ours), (theirs, start))]
         summary = "{} differs: a text starts with {}, and in the original with {}.".format(key, *shown)
         return Result("fail", summary, {"key": key}, "Set it with --override-kv, or convert the model again.")
+    whole, last = vocab.encode("a", add_special=True), vocab.encode("a")[-1]
+    closes = whole[-1] != last, bool(bare) and framed[-1] != bare[-1]
+    given = original.json("tokenizer_config.json").get("add_eos_token")
+    if closes[0] not in (closes[1], given) and (closes[0] or not exam.model.generates):
+        summary = f"{prefix}.add_eos_token differs: a text gets {'an' if closes[0] else 'no'} end token here."
+        return Result(
+            "fail", summary, {"key": f"{prefix}.add_eos_token"}, "Set it with --override-kv, or convert it again."
+        )
     if not exam.model.generates:
-        return Result("pass", "A text starts as in the original.")
+        return Result("pass", "A text starts and ends as in the original.")
 
     given = original.json("generation_config.json").get("eos_token_id", original.config.get("eos_token_id"))
     ends = [
@@ -159,11 +140,14 @@ def special_tokens(exam: Exam, original: Original) -> Result:
         summary = f"The original ends a reply at {vocab.piece(token)}, id {token}, and the GGUF does not."
         advice = f"Use --override-kv {prefix}.eot_token_id=int:{token}, or convert the model again."
         return Result("fail" if used and token == ends[0] else "warn", summary, evidence, advice)
+    for key in (f"{prefix}.{role}_token_id" for role in ("eot", "eom")):
+        token = exam.header.metadata.get(key, -1)
+        if ends and token in range(vocab.size) and token not in ends and not _ENDING.search(vocab.piece(token)):
+            summary = f"{key} is {token}, {vocab.piece(token)!r}, at which the original does not end a reply."
+            return Result("fail", summary, evidence | {"key": key}, f"Use --override-kv {key}=int:{ends[0]}.")
     if ends and vocab.eos >= 0 and vocab.eos not in ends:
         summary = f"{prefix}.eos_token_id is {vocab.eos}, {vocab.piece(vocab.eos)!r}; the original's is {ends[0]}."
-        harmless = vocab.eos in vocab.specials.values() and re.search(
-            "end|eo[stm]|</s>", vocab.piece(vocab.eos).lower()
-        )
+        harmless = vocab.eos in vocab.specials.values() and _ENDING.search(vocab.piece(vocab.eos))
         return Result(
             "warn" if harmless else "fail", summary, evidence, f"Use --override-kv {prefix}.eos_token_id=int:{ends[0]}."
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 
+import numpy as np
 import pytest
 
 from support import cli, damage
@@ -9,6 +10,8 @@ from support.faults import FAULTS
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Engine, InputError
 from tokenglass.engine.models.convert import upstream
+from tokenglass.engine.models.progress import silent
+from tokenglass.engine.models.sources.original import fetch
 from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
 STATIC = [f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors")]
@@ -19,6 +22,9 @@ BY_ORIGINAL = {
     "no newline after the role": "template",
     "a start token that was never trained": "special_tokens",
     "the turn's opener as the end token": "special_tokens",
+    "trimmed messages": "template",
+    "a word typed as a control token": "tokenizer",
+    "an end token after every text": "special_tokens",
     "gate and up exchanged": "tensors",
     "a tensor a tenth too small": "tensors",
     "one embedding lost": "tensors",
@@ -51,7 +57,7 @@ def test_the_starter_is_its_original(starter):
     checks = result.json["checks"]
     assert [(each["id"], each["status"]) for each in checks] == [(name, "pass") for name in STATIC]
     assert (checks[-1]["evidence"]["compared"], checks[-1]["evidence"]["not_compared"]) == (272, [])
-    assert {each["reference"] for each in checks} == {"the original checkpoint"}
+    assert {each["reference"] for each in checks} == {"the original's files"}
 
 
 @pytest.mark.parametrize("name", BY_ORIGINAL)
@@ -84,6 +90,29 @@ def test_what_is_not_the_original_is_refused(worker, starter, tmp_path):
         checked(worker, starter, "original")
 
 
+def test_a_tensor_that_the_original_lacks(worker, starter, tmp_path):
+    extra = {"rope_freqs.weight": np.full(32, 8, "f"), "blk.3.attn_output.bias": np.ones(576, "f")}
+    path = damage.rewrite(starter, tmp_path / "faulty.gguf", extra=extra)
+    results = checked(worker, path, "original.config", "original.tensors", original=STARTER)
+    assert [(each.status, name in each.summary) for each, name in zip(results, extra, strict=True)] == [
+        ("fail", True)
+    ] * 2
+
+
+def test_an_original_that_cannot_be_compared_gives_no_verdict(worker, starter, tmp_path):
+    for file in fetch(STARTER, silent).iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "chat_template.jinja").write_text("{% for x in")
+    assert [each.status for each in checked(worker, starter, "original.template", original=str(tmp_path))] == ["skip"]
+    for name in ("model.safetensors", "config.json"):
+        (tmp_path / name).unlink()
+    (tmp_path / "pytorch_model.bin").touch()
+    for config, cause in (("{}", "no hidden_size"), ('{"hidden_size": 576, "num_hidden_layers": 12}', "12 layers")):
+        (tmp_path / "config.json").write_text(config)
+        with pytest.raises(InputError, match=cause):
+            checked(worker, starter, "original", original=str(tmp_path))
+
+
 def test_a_source_that_the_file_names_is_offered(tiny):
     model = tiny(metadata=(("general.source.repo_url", "https://huggingface.co/owner/model"),))
     assert "--original owner/model" in cli("doctor", "-m", model, "--only", "file.structure").stderr
@@ -93,7 +122,7 @@ def test_a_source_that_the_file_names_is_offered(tiny):
 def test_why_names_the_key_and_what_it_rests_on(planted):
     cli("run", "-m", planted("a third of the RoPE base"), "-t", 1, "-c", 256, "-n", 4, "Hi")
     found = cli("why", "--original", STARTER, "--json").json
-    assert (found["verdict"], found["reference"]) == ("model_file", "the original checkpoint")
+    assert (found["verdict"], found["reference"]) == ("model_file", "the original's files")
     assert "--override-kv llama.rope.freq_base=float:100000" in found["advice"]
 
 
