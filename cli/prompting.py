@@ -11,7 +11,7 @@ from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.engine import Message
 from tokenglass.engine.request import PROMPT_LIMIT
-from tokenglass.engine.text.codec import read_request
+from tokenglass.engine.text.requests import read_request
 
 Prompt = Annotated[str | None, typer.Argument(help="The message. Without it, or with -, stdin is read.")]
 File = Annotated[Path | None, typer.Option("-f", "--file", help="A file to put before the prompt.")]

@@ -9,8 +9,8 @@ from tokenglass.configs import Settings
 from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Step
-from tokenglass.engine.text.codec import read_messages
 from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
+from tokenglass.engine.text.requests import read_messages
 
 __all__ = ["PROMPT_LIMIT", "ROLES", "Cancellation", "Message", "Request", "read_messages"]
 

@@ -14,9 +14,9 @@ from tokenglass.diagnostics.detectors.structure import judge, merged
 from tokenglass.engine import Message, Request
 from tokenglass.engine.remote.shapes import Delta
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.codec import asked_for, read_json
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.parser import Reasoning, Text, spell
+from tokenglass.engine.text.requests import asked_for, read_json
 
 _PLACES = (  # OpenAI's chat and completions, Ollama's chat and generate, llama-server's own
     ("choices", 0, "message", "content"),

@@ -46,11 +46,8 @@ def _bodies(text: str) -> Iterator[tuple[Any, int, int, Any]]:
     """Each place where the probe's arguments parse: its syntax, its span and its value."""
     end = 0
     for start in (found.start() for found in re.finditer("[{(]", text)):
-        for syntax, read in (
-            (("json", DECODER.raw_decode), ("python" if text[start] == "(" else "gemma", literal))
-            if start >= end
-            else ()
-        ):
+        readers = {"json": DECODER.raw_decode, "python" if text[start] == "(" else "gemma": literal}
+        for syntax, read in readers.items() if start >= end else ():
             with suppress(ValueError):
                 value, stop = read(text, start)
                 if value == _STRINGS or (syntax == "json" and _STRINGS in value.values()):
@@ -68,16 +65,16 @@ def _described(tool: Record) -> Record:
 
 
 class Tooling:
+    """`encoded` says that arguments go as JSON text, and `blank` is the content of a turn that only calls."""
+
     def __init__(self, template: Conventions) -> None:
         self.template, self.short_ids = template, False
         offers = ({"tools": TOOLS}, {"xml_tools": TOOLS}, {"functions": dumped(TOOLS)})
         shown = (name for each in offers for name in each if _NAMES[0] in (template.probe([ASKED], each) or ""))
         self.variable: str | None = next(shown, None)  # the one that shows the tools
         self._exacting = False  # it fails on a parameter that has no description or no type
-        loose = [
-            {"type": "function", "function": TOOLS[0]["function"] | {"parameters": _SCHEMA | {"properties": {"a": {}}}}}
-        ]
-        self._exacting = template.probe([ASKED], self.offer(loose)) is None
+        bare = TOOLS[0]["function"] | {"parameters": _SCHEMA | {"properties": {"a": {}}}}
+        self._exacting = template.probe([ASKED], self.offer([TOOLS[0] | {"function": bare}])) is None
         for self.encoded, self.blank in product((False, True), (None, "")):
             text = self._probe([ASKED, self._calling(_STRINGS), self._result(_IDS[0])], True) and self._turn(_STRINGS)
             if "VALA" in text and not re.search(r"""\\"KEYA|'KEYA'|None""", text):
@@ -96,9 +93,7 @@ class Tooling:
     def offer(self, tools: list[Record]) -> Record:
         """The variables that show these tools."""
         tools = [_described(each) for each in tools] if self._exacting else tools
-        return {"tools": tools} | (
-            {self.variable: dumped(tools) if self.variable == "functions" else tools} if self.variable else {}
-        )
+        return {"tools": tools, self.variable or "tools": dumped(tools) if self.variable == "functions" else tools}
 
     def record(self, call: ToolCall) -> Record:
         """A template may go through the arguments, so those that do not parse stand under a key of their own."""

@@ -93,11 +93,8 @@ class Original:
             raise InputError(f"the config.json of {name} gives no hidden_size, so it is not this model's")
         self.unmatched: list[str] = []  # tensors of the checkpoint's layers that no GGUF name was found for
         # RoBERTa's positions start after its padding token.
-        self.offset = (
-            int(self.number("pad_token_id") or 0) + 1
-            if "bert" in header.architecture and re.search("roberta|camembert", str(self.config.get("model_type")))
-            else 0
-        )
+        roberta = re.search("roberta|camembert", str(self.config.get("model_type")))
+        self.offset = int(self.number("pad_token_id") or 0) + 1 if roberta else 0
 
     def json(self, name: str) -> dict[str, Any]:
         table: dict[str, Any] = checkpoint.read_json(self.folder / name)
