@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Backend, InputError, Listener, Message, Request, Settings, ignore
@@ -34,6 +35,9 @@ class Sample:
         last = [token.text for token in reply.tokens[-24:]]
         stuck = len(last) == 24 and len(set(last)) <= 2
         for finding in reply.faults:
+            if finding.kind in STRUCTURAL:  # a wrong call or a stray marker is not wrong arithmetic
+                self.findings += [] if forced else [finding.kind]
+                continue
             broken = stuck if finding.kind == "repetition" else not (forced and finding.kind == "special_token_leak")
             if broken or not forced:
                 self.findings.append(finding.kind)

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from support import cli
 from tokenglass.diagnostics.bench import baseline, formats, plan, runner, scenario
+from tokenglass.diagnostics.bench.measure import Sample
 from tokenglass.diagnostics.bench.row import spread
 from tokenglass.diagnostics.bench.runner import Bench
-from tokenglass.engine import InputError, Settings
-from tokenglass.engine.events import Progress
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import InputError, Request, Settings
+from tokenglass.engine.events import Done, Progress, Prompt, Token
 
 
 def bench(model, tests, repetitions=1, flags=None, **options):
@@ -165,3 +167,12 @@ def test_the_exit_status_follows_the_baseline(tiny, tmp_path):
     for change, status in [({"avg_ts": 1e9}, 1), ({"avg_ts": 1e-3}, 0), ({"test": "pp1"}, 2), ({"version": 2}, 2)]:
         path.write_text(json.dumps(row | change))
         assert cli(*arguments, "--baseline", path).returncode == status
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_stray_reasoning_marker_is_no_garbage(forced):
+    reply, sample = Recording(request=Request([], Settings())), Sample()
+    for event in (Prompt(1, 1), Token(1, "a", "", "Done.</think>Again.", 1), Done("length", 2)):
+        reply.add(event)
+    sample.add(reply, forced=forced)
+    assert (sample.findings, sample.garbage) == ([] if forced else ["reasoning_leak"], False)
