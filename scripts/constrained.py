@@ -1,4 +1,4 @@
-"""Checks seeded replies against their schemas, and times each against a free reply of the same length.
+"""Checks seeded replies against their schemas, and times some against a free reply of the same length.
 
 python scripts/constrained.py [REPLIES]
 """
@@ -17,6 +17,7 @@ from tokenglass.engine.models.sources.stores import STARTER
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.schemas import SCHEMAS
 
+PAIRS = 31
 PROMPTS = ["Describe a bird, as JSON.", "Tell me about your day.", "Write a poem.", "List three rivers as JSON."]
 
 
@@ -30,7 +31,8 @@ def main():
             whole = reply.finish_reason == "stop"
             valid = whole and jsonschema.Draft202012Validator(schema).is_valid(json.loads(reply.text))
             outcomes["valid" if valid else "INVALID" if whole else reply.finish_reason] += 1
-            if len(reply.tokens) >= 16:  # drafting is off for the timing, since it would favour whichever repeats more
+            # Drafting is off for the timing, since it would favour whichever side repeats more.
+            if len(reply.tokens) >= 16 and len(ratios) < PAIRS:
                 sides = [held, {"seed": seed, "ignore_eos": True, "max_tokens": len(reply.tokens)}]
                 order = -1 if len(ratios) % 2 else 1
                 rates = [engine.chat(prompt, draft="off", **side).tokens_per_second for side in sides[::order]][::order]

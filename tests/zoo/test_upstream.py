@@ -105,7 +105,8 @@ def test_other_families_convert_and_pass_against_their_original(kind, tmp_path):
 
 def test_roberta_keeps_its_positions_after_the_padding(tmp_path):
     model = transformers.RobertaModel(
-        transformers.RobertaConfig(**SIZES | {"pad_token_id": 1, "vocab_size": 50265}), add_pooling_layer=False
+        transformers.RobertaConfig(**SIZES | {"pad_token_id": 1, "vocab_size": 50265, "num_key_value_heads": 4}),
+        add_pooling_layer=False,
     )
     model.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(tmp_path)
