@@ -46,7 +46,8 @@ def saved_reply(text: str) -> str | None:
         return found
     if member(message := _message(response), "role") != "assistant":
         return None
-    return Delta.model_validate(message).content or Delta.model_validate(message).refusal
+    delta = Delta.model_validate(message)
+    return delta.content or delta.refusal
 
 
 def is_envelope(text: str) -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tokenglass.engine.remote.endpoint import Endpoint
 
 _JOBS = "tokenglass.diagnostics.doctor.abilities"
-_REASONING_ROOM = 768  # for a server that cannot be told to cut its reasoning short
+REASONING_ROOM = 768  # for a server that cannot be told to cut its reasoning short
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Asker:
         if again or (key := (text, stream, settings)) not in self._heard:
             heard = self.repeat(Request([Message("user", text)], settings, stream=stream, scored=False))
             if not heard.ended and split(heard.reply.parts).open:
-                longer = settings.changed(max_tokens=settings.max_tokens + _REASONING_ROOM)
+                longer = settings.changed(max_tokens=settings.max_tokens + REASONING_ROOM)
                 heard = self.repeat(Request(heard.request.messages, longer, stream=stream, scored=False))
             if again:
                 return heard
@@ -130,16 +130,16 @@ class Asker:
         """What the model writes after the server's own prompt when no parser comes between, if that holds a call."""
         settings, endpoint = heard.request.settings, cast("Endpoint", self.backend)
         with suppress(Refused):
-            if self.remote and (prompt := endpoint.rendered(heard.request)):
+            if prompt := endpoint.rendered(heard.request):
                 raw = settings.changed(structured.NONE, raw=True, system=None, reasoning_budget=-1)
                 text = self.repeat(Request([Message("user", prompt)], raw, scored=False)).reply.text
                 return text if call_leak(text, structured.functions(settings)) else None
         return None
 
     def in_format(self, heard: Heard) -> bool | None:
-        """Whether a call in the text is one that a parser for this template should have taken. None if not known."""
-        if not self.remote or not self.source:
-            return None if self.remote else False
+        """Whether a server's text holds a call that a parser for its template should have taken. None if not known."""
+        if not self.source:
+            return None
         return bool(self._job("calls_well", self.source, heard.request.settings, heard.reply.text))
 
     def unenforced(self, summary: str, heard: Heard) -> Result:

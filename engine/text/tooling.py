@@ -87,7 +87,7 @@ class Tooling:
         self.shows_both = ANSWER in beside and "VALA" in beside  # a turn's text, and its calls
         # gpt-oss refuses a turn that has reasoning, a text and calls.
         self.either = bool(beside and template.field and not self._answered(_IDS[0], {template.field: THOUGHT}))
-        self.shows_results = RESULT in self._answered(_IDS[0])
+        self.shows_results = RESULT in beside
         self.short_ids = self.shows_results and RESULT not in self._answered("call_" + _IDS[0])
 
     def offer(self, tools: list[Record]) -> Record:

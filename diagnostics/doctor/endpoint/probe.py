@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, TypeVar, cast
 
+from tokenglass.diagnostics.doctor.asker import REASONING_ROOM
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer
 from tokenglass.diagnostics.doctor.endpoint.prompts import user
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
@@ -20,7 +21,6 @@ __all__ = ["UNSURE", "Inconclusive", "Probe", "Result"]
 T = TypeVar("T")
 WAITS = (1.0, 2.0, 4.0)  # seconds before each new try at a server that is busy
 UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."
-_REASONING_ROOM = 768
 _INVALID_BYTES = re.compile("Failed to parse.*\ufffd")  # llama-server, when the model writes invalid UTF-8
 _EMBEDS_ONLY = re.compile("logits|embedding|not support", re.IGNORECASE)
 
@@ -54,7 +54,7 @@ class Probe:
         settings = self.settings.changed(values)
         answer = self.once(prompt, settings.changed(max_tokens=settings.max_tokens + self._room), stream, extra)
         if not self._room and not answer.stopped and answer.parts.open:
-            self._room = _REASONING_ROOM
+            self._room = REASONING_ROOM
             return self.ask(prompt, stream=stream, extra=extra, **values)
         return answer
 
