@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # RPC lets a model spread over machines. Add a GPU backend here: make run BACKEND=-DGGML_CUDA=ON
 BACKEND ?=
-export CMAKE_ARGS ?= -DGGML_RPC=ON -DLLAVA_BUILD=OFF $(BACKEND)
+export CMAKE_ARGS ?= -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/scripts/lean.cmake" $(BACKEND)
+
+# pip reuses a wheel whatever flags built it, and images need one that has mtmd.
+with_mtmd = $(1) -c "import llama_cpp.mtmd_cpp" 2> /dev/null || { $(1) -m pip cache remove llama_cpp_python; \
+	$(1) -m pip install --quiet --force-reinstall --no-deps "$$($(1) -m pip freeze | grep -i '^llama.cpp.python==')"; }
 
 .PHONY: run setup test lint types docs zoo
 
@@ -13,8 +17,9 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	@echo "The first install compiles llama.cpp, which takes about 10 minutes on two cores."
+	@echo "The first install compiles llama.cpp, which takes about 7 minutes on two cores."
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	$(call with_mtmd,$(BIN)/python)
 	touch $@
 
 # The tests start hundreds of processes, which must not each compile the source.
@@ -32,6 +37,7 @@ zoo: $(ZOO)/venv/installed
 $(ZOO)/venv/installed: pyproject.toml
 	$(PYTHON) -m venv $(ZOO)/venv
 	$(ZOO)/venv/bin/python -m pip install --quiet "$(TORCH)" -e ".[dev,original]"
+	$(call with_mtmd,$(ZOO)/venv/bin/python)
 	touch $@
 
 lint: types

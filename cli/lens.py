@@ -23,6 +23,7 @@ def command(
     prompt: prompting.Prompt = None,
     file: prompting.File = None,
     messages: prompting.Messages = None,
+    images: prompting.Images = None,
     original: Original = None,
     b: Annotated[str, typer.Option("--b", help=_SECOND)] = "",
     top: Annotated[int, typer.Option(min=1, max=100, help="Tokens to give for each layer.")] = 5,
@@ -35,7 +36,11 @@ def command(
     if others := [name for name in changes if name not in named(*LOCAL) or name in REQUESTS]:
         raise InputError(f"both sides are fed the same tokens, so {', '.join(others)} can make no difference")
     flags.uses(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
-    history, settings = prompting.read(settings, prompt, file, messages, lambda text: say(f"note: {text}"))
+    history, settings = prompting.read(
+        settings, prompt, file, messages, lambda text: say(f"note: {text}"), images=images
+    )
+    if original and Request(history, settings).images:
+        raise InputError("--original runs the text model alone, so it takes no image")
     with Engine() as engine, Status() as status:
         engine.load(status, settings)  # for its notices
         arguments = Request(history, settings), top, original, settings.changed(changes) if b else None

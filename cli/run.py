@@ -31,6 +31,7 @@ def command(
     prompt: prompting.Prompt = None,
     file: prompting.File = None,
     messages: prompting.Messages = None,
+    images: prompting.Images = None,
     save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
     last: Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")] = False,
     resume: Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")] = None,
@@ -40,10 +41,10 @@ def command(
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
     notices, failures = list[str](), list[Exception]()
-    history, settings = prompting.read(settings, prompt, file, messages, notices.append, bool(result))
+    history, settings = prompting.read(settings, prompt, file, messages, notices.append, bool(result), images)
 
     name = resume or "last" if last or resume is not None else None
-    if result and (prompt or file or (messages and name)):
+    if result and (prompt or file or images or (messages and name)):
         raise InputError("--result answers the calls that end --continue, --resume or --messages, with no prompt")
     if result:
         history += results(Store().load(name) if name else Conversation.of(history), result)

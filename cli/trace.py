@@ -72,6 +72,8 @@ def show_(
     show(f"\nDecode buffers ({len(tokens)} of {len(recording.tokens)})", trace_report.token_table(tokens, first))
     if batches:
         show(f"\nEmbedding path ({len(batches)} of {len(recording.batches)})", trace_report.batch_table(batches))
+    if tiles := list(trace_report.tile_rows(recording.batches)):
+        show("\nImages", grid(trace_report.TILE_HEADS, tiles))
 
 
 @app.command()

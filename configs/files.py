@@ -1,8 +1,10 @@
 """Reading and writing the user's text files."""
 
+import codecs
 import io
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 from tokenglass.configs.errors import InputError
@@ -10,22 +12,28 @@ from tokenglass.configs.errors import InputError
 MIB = 1 << 20
 
 
+def read_bytes(path: Path | None, limit: int) -> bytes:
+    """The contents of a file, or of stdin for None."""
+    try:
+        with path.open("rb") if path else nullcontext(sys.stdin.buffer) as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path or 'stdin'!s:.300}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > limit:
+        raise InputError(f"{path or 'stdin'} is over the limit of {limit / MIB:g} MiB")
+    return data
+
+
 def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = None) -> str:
     """The UTF-8 text of a file, or of stdin for None, without a byte-order mark. `newline` is as for `open`."""
-    name = path or "stdin"
+    data = read_bytes(path, limit)
     try:
-        if path is None:
-            data = sys.stdin.buffer.read(limit + 1)
-        else:
-            with path.open("rb") as file:
-                data = file.read(limit + 1)
-        if len(data) > limit:
-            raise InputError(f"{name} is over the limit of {limit / MIB:g} MiB")
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline=newline).read()
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
+        cause = f"is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8"
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            cause = "is UTF-16, as PowerShell's > saves it, and not UTF-8; save it with `Out-File -Encoding utf8`"
+        raise InputError(f"{path or 'stdin'} {cause}") from None
 
 
 def write_text(path: Path, text: str, *, make_folder: bool = False) -> None:

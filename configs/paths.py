@@ -30,3 +30,7 @@ def traces_dir() -> Path:
 
 def models_dir() -> Path:
     return _folder(platformdirs.user_cache_path) / "models"
+
+
+def resuming_dir() -> Path:
+    return _folder(platformdirs.user_cache_path) / "resuming"

@@ -88,6 +88,14 @@ class Settings(_Sourced):
     override_kv: tuple[str, ...] = _setting((), "Runtime", "--override-kv",
         "Replace a metadata value: KEY=TYPE:VALUE, where TYPE is int, float, bool or str. Repeatable.",
         form=forms.kept_if(forms.overrides))
+    mmproj: str | None = _setting(None, "Runtime", "--mmproj -mm",
+        "The projector for images, a GGUF file. Unset: the one beside the model or in its repository.")
+    image_min_tokens: int | None = _setting(None, "Runtime", "--image-min-tokens",
+        "Scale an image up to this many tokens, where the projector's size varies.", ge=1, le=1 << 16)
+    image_max_tokens: int | None = _setting(None, "Runtime", "--image-max-tokens",
+        "Scale an image down to about this many tokens, where the projector's size varies.", ge=1, le=1 << 16)
+    resume_limit_mb: float = _setting(2000.0, "Runtime", "--resume-limit-mb",
+        "Disk space for what lets saved conversations resume quickly, in MB; 0 keeps nothing.", ge=0, le=1e7)
     rope_scaling: Literal["auto", "none", "linear", "yarn"] = _setting("auto", "Runtime", "--rope-scaling",
         "How RoPE is scaled; auto is the model's own way.")
     rope_scale: float | None = _setting(None, "Runtime", "--rope-scale",
@@ -122,6 +130,8 @@ class Settings(_Sourced):
         form=forms.kept_if(forms.placements))
     kv_offload: bool = _setting(True, "Offload", "--kv-offload -kvo/-nkvo",
         "Keep each offloaded layer's cache on its device. Off keeps the whole cache on the CPU.")
+    mmproj_offload: bool = _setting(True, "Offload", "--mmproj-offload",
+        "Run the projector on the model's first device. Off keeps it on the CPU.")
 
     temperature: float = _setting(0.7, "Sampling", "--temp --temperature", "Temperature; 0 is greedy.", ge=0, le=100)
     top_k: int = _setting(40, "Sampling", "--top-k", "Keep the k likeliest tokens; 0 is off.", ge=0, le=MOST)
@@ -324,6 +334,7 @@ _SPELLINGS = {
 }
 # These change what the model computes, on purpose. So a reference shares them, and they are tried apart.
 ADAPTING = ("lora", "override_kv", *(name for name in SPECS if name.startswith(("rope_", "yarn_"))))
+SEEING = ("mmproj", "image_min_tokens", "image_max_tokens", "mmproj_offload")
 
 
 def adapted(settings: Settings) -> list[str]:

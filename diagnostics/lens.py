@@ -47,7 +47,7 @@ def _beside(
                 model.layers,
                 model.width,
                 model.vocab.size,
-                [model.vocab.piece(token) for token in ids if token < model.vocab.size],
+                [model.vocab.piece(token) for token in ids if 0 <= token < model.vocab.size],
             )
         )
     if shapes[0] != shapes[1]:
@@ -60,7 +60,10 @@ def through(lab: Lab, request: Request, top: int, original: str | None, other: S
     """The keys of `lens --json`."""
     request = request.advised(lab.advice(request.settings).values)
     with lab.sequence(settings := request.settings) as sequence:
-        prompter, name = Prompter(sequence.vocab, sequence.model.header.metadata), sequence.model.header.name
+        prompter, name = (
+            Prompter(sequence.vocab, sequence.model.header.metadata, sequence.see),
+            sequence.model.header.name,
+        )
         rendered = prompter.fit(request.with_system(), settings, sequence.size)
     dropped = [f"The {rendered.dropped} oldest messages no longer fit in the context."] * bool(rendered.dropped)
     told = prompter.idle_settings(settings)  # by loading

@@ -10,7 +10,7 @@ from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.detectors.structure import judge, merged
-from tokenglass.engine import Reply, Request
+from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
 
@@ -29,6 +29,7 @@ class Recording(Reply):
     request: Request
     trace: Path | None = None
     failure: str | None = None  # the kind of `error`
+    earlier_images: list[Image] = field(default_factory=list)  # from a trace: those that only its history holds
     _scanner: Scanner | None = None
     _engine: dict[str, Finding] = field(default_factory=dict)  # one finding per kind, from the engine's own evidence
     _structural: list[Finding] = field(default_factory=list)
@@ -66,6 +67,10 @@ class Recording(Reply):
             self._scanner.feed(text)
 
     def _check(self, batch: Batch) -> None:
+        if batch.image and (count := batch.image.non_finite):
+            self._flag(
+                "non_finite", f"The projector made {count} values that are not finite, at position {batch.start}"
+            )
         for reading in batch.readings:
             where = f"The {reading.name.replace('_', '-')} input of the {batch.phase} batch at position {batch.start}"
             if reading.fault:

@@ -5,10 +5,21 @@ from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, Crashed, InternalError, Interrupted
 from tokenglass.engine.local import Engine
 from tokenglass.engine.reply import Reply
-from tokenglass.engine.request import Message, Request
+from tokenglass.engine.request import Image, Message, Request, read_image
+from tokenglass.engine.text.parser import Text
 
 __all__ = ["Backend", "Engine", "EngineError", "InputError", "Message", "Reply", "Request", "Settings", "connect"]
-__all__ += ["ContextFull", "Crashed", "InternalError", "Interrupted", "Listener", "ignore"]
+__all__ += [
+    "ContextFull",
+    "Crashed",
+    "Image",
+    "InternalError",
+    "Interrupted",
+    "Listener",
+    "Text",
+    "ignore",
+    "read_image",
+]
 
 
 def connect(settings: Settings) -> Backend:

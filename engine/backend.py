@@ -1,7 +1,7 @@
 """What a local engine and an endpoint have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -9,7 +9,7 @@ from typing import Any, Self
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.events import Event, Loaded, Step
 from tokenglass.engine.reply import Reply
-from tokenglass.engine.request import Cancellation, Message, Request
+from tokenglass.engine.request import Cancellation, Image, Message, Request
 from tokenglass.engine.text.preview import Preview
 
 Listener = Callable[[Event], object]
@@ -72,6 +72,10 @@ class Backend(ABC):
 
     def count(self, text: str, settings: Settings | None = None) -> int | None:
         """Tokens in a text, without the template's. None if that cannot be known."""
+        return None
+
+    def show(self, images: Iterable[Image]) -> None:
+        """Make images known to later calls that have only their ids, as a replay does."""
         return None
 
     def preview(self, request: Request) -> Preview:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from tokenglass.engine import tiles
 from tokenglass.engine.markers import PLAIN, Framing
 
 Phase = Literal["prefill", "decode", "draft"]
@@ -95,6 +96,7 @@ class Loaded:
     adapters: list[str] = field(default_factory=list)  # the fingerprint of each LoRA
     enders: list[str] = field(default_factory=list)  # the tokens that end a turn
     advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)  # for Settings.advised
+    sees: bool | None = None  # whether a server says that it takes images
 
 
 SAVE, RESTORE = -1, -2  # as the `outputs` of a step with no tokens: a checkpoint at `start` is made, or returned to
@@ -110,9 +112,26 @@ class Step(NamedTuple):
 
 def prefill_steps(ids: list[int], start: int, stops: Iterable[int], batch: int) -> list[Step]:
     """The calls that add `ids[start:]`. None runs across one of `stops`, and only the last gives logits."""
-    spans = pairwise([start, *(at for at in stops if at > start), len(ids)])
-    cuts = [(at, min(at + batch, end)) for first, end in spans for at in range(first, end, batch)]
+    stretches = pairwise([start, *(at for at in stops if at > start), len(ids)])
+    cuts = [span for first, end in stretches for span in tiles.spans(ids, batch, first, end)]
     return [Step(at, ids[at:end], int(end == len(ids))) for at, end in cuts]
+
+
+@dataclass
+class Seen:
+    """An image in a prompt, as the projector takes it."""
+
+    digest: str
+    name: str
+    size: tuple[int, int]
+    seen: tuple[int, int] | None  # after scaling; None where the projector does not tell
+    tiles: int  # with the overview, if there is one
+    tokens: int  # rows from the projector, without the tokens around them
+    causal: bool = True  # otherwise a tile's rows all see each other, and must share a micro-batch
+
+    def __str__(self) -> str:
+        seen = "seen at {}×{} · ".format(*self.seen) if self.seen else ""
+        return f"{seen}{self.tiles} tile{'s' * (self.tiles != 1)} · {self.tokens:,} tokens"
 
 
 @dataclass
@@ -131,6 +150,9 @@ class Prompt:
     probabilities: str = "the model's logits, before penalties, truncation and temperature"
     boundaries: list[int] = field(default_factory=list)  # where the prefill stopped to make a checkpoint
     framing: Framing = PLAIN  # the markers of a reply under this template
+    images: list[Seen] = field(default_factory=list)  # in `ids`, their rows are negative: see tiles.py
+    projector: str | None = None  # its file
+    projector_fingerprint: str | None = None
 
 
 @dataclass
@@ -147,6 +169,20 @@ class Reading:
 
 
 @dataclass
+class Projected:
+    """The rows of an image in one micro-batch, as the projector made them."""
+
+    image: str  # the start of its digest
+    tile: int
+    positions: tuple[int, int]  # the first and last for RoPE; M-RoPE uses fewer of them than there are rows
+    norms: tuple[float, float] | None  # of the shortest and longest row; None if not finite
+    non_finite: int
+    fingerprint: str
+    encode_ms: float | None = None  # on a tile's first micro-batch, unless its rows were kept from before
+    ms: float = 0.0  # in the model, on the first micro-batch of each call
+
+
+@dataclass
 class Batch:
     """One micro-batch. `readings` and `layer_norms` come from the graph; the rest is what was submitted."""
 
@@ -158,6 +194,7 @@ class Batch:
     kv_used: int = 0  # read from the cache after the call
     readings: list[Reading] = field(default_factory=list)
     layer_norms: list[float | None] = field(default_factory=list)  # None where not finite
+    image: Projected | None = None
 
 
 class Alternative(NamedTuple):
@@ -219,6 +256,7 @@ class Done:
     completion_tokens: int | None = None
     tokens_per_second: float | None = None
     reported: str | None = None  # its own finish_reason
+    image_tokens: int | None = None
 
 
 @dataclass

@@ -1,15 +1,17 @@
 """A reply and its figures, accumulated from events."""
 
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
-from tokenglass.engine.events import ENDED, Batch, Call, Done, Event, Failed, Loaded, Notice, Prompt, Token
+from tokenglass.engine.events import ENDED, Batch, Call, Done, Event, Failed, Loaded, Notice, Projected, Prompt, Token
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, opener, parse
+
+_USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens", "image_tokens")
 
 
 @dataclass
@@ -111,6 +113,29 @@ class Reply:
         return len(self.tokens)
 
     @property
+    def image_tokens(self) -> int | None:
+        """Among the prompt's, cached or not."""
+        if self.prompt and self.prompt.ids is not None:
+            return sum(image.tokens for image in self.prompt.images)
+        return self.done.image_tokens if self.done else None
+
+    def _projected(self) -> list[Projected]:
+        prefill = takewhile(lambda batch: batch.phase == "prefill", self.batches)
+        return [batch.image for batch in prefill if batch.image]
+
+    @property
+    def encode_ms(self) -> float | None:
+        """The time in the projector. None if nothing was encoded."""
+        times = [each.encode_ms for each in self._projected() if each.encode_ms is not None]
+        return round(sum(times), 3) if times else None
+
+    @property
+    def image_ms(self) -> float | None:
+        """The images' share of the time to first token: in the projector, then in the model."""
+        found = self._projected()
+        return round(sum(each.ms + (each.encode_ms or 0) for each in found), 3) if found else None
+
+    @property
     def ttft_ms(self) -> float | None:
         return self.tokens[0].time if self.tokens else None
 
@@ -127,7 +152,7 @@ class Reply:
         elapsed = self.done.prefill_ms if self.done else self.ttft_ms
         if not elapsed or self.prompt_tokens is None or self.cached_tokens is None:
             return None
-        return (self.prompt_tokens - self.cached_tokens) / elapsed * 1000
+        return (self.prompt_tokens - self.cached_tokens) / (elapsed - (self.encode_ms or 0)) * 1000
 
     @property
     def gaps_ms(self) -> list[float]:
@@ -149,7 +174,10 @@ class Reply:
             "model": loaded.name,
             "finish_reason": self.finish_reason,
             "seed": self.prompt.seed if self.prompt else None,
-            "usage": {key: getattr(self, key) for key in ("prompt_tokens", "cached_tokens", "completion_tokens")},
+            "usage": {key: getattr(self, key) for key in _USAGE},
+            "images": [asdict(image) for image in self.prompt.images] if self.prompt else [],
+            "image_ms": self.image_ms,
+            "encode_ms": self.encode_ms,
             "ttft_ms": self.ttft_ms,
             "tokens_per_second": self.tokens_per_second,
             "prefill_tokens_per_second": self.prefill_per_second,

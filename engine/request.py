@@ -9,10 +9,11 @@ from tokenglass.configs import Settings
 from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Step
+from tokenglass.engine.text.images import Image, read_image
 from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 from tokenglass.engine.text.requests import read_messages
 
-__all__ = ["PROMPT_LIMIT", "ROLES", "Cancellation", "Message", "Request", "read_messages"]
+__all__ = ["PROMPT_LIMIT", "ROLES", "Cancellation", "Image", "Message", "Request", "read_image", "read_messages"]
 
 
 class Cancellation:
@@ -58,6 +59,11 @@ class Request:
     extra: dict[str, Any] | None = None  # endpoint: fields for the body, as they are
     cancellation: Cancellation = field(default_factory=Cancellation, compare=False, repr=False)
     boundaries: list[int] | None = None  # local: where to make checkpoints, as a trace has them
+    conversation: str | None = None  # local: the saved conversation, for which the engine may keep work on disk
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.images]
 
     def advised(self, advice: Advice) -> "Request":
         """With the model's own defaults. Its system prompt is for a chat that brings none."""

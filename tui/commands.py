@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from tokenglass.configs import InputError
-from tokenglass.tui.actions import conversations, insight, messages, settings, view
+from tokenglass.tui.actions import conversations, images, insight, messages, settings, view
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.completions import Completion
@@ -51,6 +51,9 @@ GROUPS = {
         Command("copy", "Copy the message", messages.copy, letter="y"),
         Command("code [N]", "Copy a code block of the reply", messages.copy_code, letter="Y"),
         Command("file PATH", "Attach a text file to your message", messages.attach, values=messages.files),
+        Command(
+            "image PATH", "Show the model an image; or paste or drop its path", images.command, values=images.candidates
+        ),
         Command("say TEXT", "Write to the model instead of giving a tool's result", messages.say),
         Command("editor", "Write your message in $EDITOR", messages.editor, "ctrl+g"),
     ),

@@ -1,16 +1,19 @@
 """How one message looks in the transcript."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tokenglass.engine import Image
 from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.events import Seen
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.parser import split
-from tokenglass.tui.lines import Line, Part, counted, duration, hang, line, wrap
+from tokenglass.tui.lines import Line, Part, cells, counted, duration, fit, hang, line, wrap
 from tokenglass.tui.session import sentence
 from tokenglass.tui.theme import Ink
+from tokenglass.tui.thumbnail import thumbnail
 
 if TYPE_CHECKING:
     from tokenglass.tui.markdown import Markdown
@@ -30,6 +33,7 @@ class Look(NamedTuple):
     unfolded: bool
     live: bool
     version: tuple[int, int]  # which of how many
+    seen: tuple[dict[str, Any], ...] = ()  # how the model took the message's images
 
 
 class MessageLines:
@@ -43,6 +47,7 @@ class MessageLines:
         entry = self._entry
         if (state := (look, entry.content, entry.details, entry.calls)) != self._drawn:
             body = self._reply(look) if entry.role == "assistant" else self._typed(look)
+            body = [*(row for image in entry.images for row in self._image(image, look)), *body]
             self._drawn, self._rows = state, [self._heading(look), *body]
         return self._rows
 
@@ -56,6 +61,19 @@ class MessageLines:
                 ink.user + ink.strong.without_color,
             )
         return line(name, ("  ‹ {}/{} ›".format(*look.version) if look.version[1] > 1 else "", ink.muted))
+
+    def _image(self, image: Image, look: Look) -> Iterator[Line]:
+        ink, room = self._ink, self._width - 26
+        picture = thumbnail(image, *((min(room, 80), 20) if look.unfolded else (min(room, 32), 6))) if room > 3 else []
+        edge = cells(picture[0]) + 2 if picture else 0
+        seen = (
+            str(Seen(**each)).split(" · ", 1 if each["seen"] else 0)
+            for each in look.seen
+            if each["digest"] == image.digest
+        )
+        facts = [(text, ink.muted) for text in ("{}×{}".format(*image.size), *next(seen, ()))]
+        caption = [row for part in (image.name, *facts) for row in wrap(self._width - edge, part)]
+        yield from (fit(left, edge) + right for left, right in zip_longest(picture, caption, fillvalue=()))
 
     def _typed(self, look: Look) -> Sequence[Line]:
         text = self._entry.content
@@ -147,6 +165,7 @@ def _figures(details: dict[str, Any], ink: Ink) -> list[Part]:
     if (speed := details.get("tokens_per_second")) is not None:
         shown.append(f"{speed:.1f} tok/s")
     if details.get("ttft_ms") is not None:
-        shown.append(f"first in {duration(details['ttft_ms'])}")
+        share = f" (image {duration(details['image_ms'])})" if details.get("image_ms") else ""
+        shown.append(f"first in {duration(details['ttft_ms'])}{share}")
     ending = "" if details.get("error") else _ENDINGS.get(details.get("finish_reason"), "")
     return [(" · ".join(shown) + " · " * bool(shown and ending), ink.muted), (ending, ink.warn)]

@@ -22,12 +22,18 @@ def awaited(session: Session, composer: Composer) -> list[ToolCall]:
     return tree.awaited(editing.parent if editing else tree.head)
 
 
+def answering(calls: list[ToolCall], typed: Message) -> Message:
+    if calls and typed.images:
+        raise InputError("a tool's result is text: /say sends an image to the model")
+    return result(calls[0], typed.content) if calls else typed
+
+
 def next_request(session: Session, composer: Composer) -> Request:
     """What Enter would send now."""
     tree = session.conversation
     parent = composer.editing.parent if composer.editing else tree.head
     calls, text = awaited(session, composer), _typed(composer)
-    typed = result(calls[0], text) if calls else Message("user", text)
+    typed = answering(calls, composer.asking(text))
     return Request(tree.messages(parent, *tree.pending(parent, [typed])), session.settings)
 
 
@@ -37,7 +43,8 @@ async def room(session: Session, composer: Composer) -> Content | None:
         return None
 
     def measure(engine: Backend) -> Content:
-        tokens = counted(engine.count(text, request.settings) or 0, "token") + " · " if text else ""
+        count = engine.count(text, request.settings) or 0
+        tokens = counted(count, "token") + (f" and {counted(shown, 'image')}" if shown else "") + " · " if text else ""
         try:
             preview = engine.preview(request)
         except ContextFull:
@@ -46,7 +53,8 @@ async def room(session: Session, composer: Composer) -> Content | None:
         return Content(f"{left} · without the oldest {preview.dropped}" if preview.dropped else left)
 
     try:
-        text, request = _typed(composer), next_request(session, composer)
+        typed, request = composer.asking(_typed(composer)), next_request(session, composer)
+        text, shown = typed.content, len(typed.images)
         return await session.runner.ask(measure)
     except InputError:  # sending will say what is wrong
         return None

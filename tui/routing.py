@@ -4,7 +4,8 @@ from functools import partial
 
 from textual.binding import Binding
 
-from tokenglass.tui import commands
+from tokenglass.tui import commands, dropping
+from tokenglass.tui.actions import images
 from tokenglass.tui.actions.messages import submit
 from tokenglass.tui.screens.chat import Chat
 
@@ -38,8 +39,13 @@ class Routed(Chat):
                 return self.composer.put(text)
         if commands.is_command(text):
             self.attempt(partial(commands.execute, self, text))
+        elif paths := dropping.dropped(text):  # some terminals type a dropped path
+            self.dropped(self.composer.text, paths)
         elif text.strip():
             self.attempt(partial(submit, self, text[1:] if text.startswith("//") else text))
+
+    def dropped(self, text: str, paths: list[str]) -> None:
+        self.attempt(partial(images.attach, self, text, paths))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "choose":

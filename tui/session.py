@@ -74,6 +74,11 @@ class Session:
         self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]
         self.changed()
 
+    def hear(self, event: Event) -> None:
+        """A listener for the backend's thread. Notices show at the next redraw."""
+        if isinstance(event, Notice):
+            self.notes = [*self.notes, Note(event.text, self.conversation.head)]
+
     def _report_saving(self, problem: str | None) -> None:
         failing = f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file."
         self.say(failing if problem else "Saving works again.", bool(problem))

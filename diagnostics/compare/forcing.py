@@ -11,6 +11,7 @@ from tokenglass.diagnostics.compare.divergence import CPU_ONLY, REFERENCE, Diver
 from tokenglass.diagnostics.compare.layers import Layers
 from tokenglass.diagnostics.compare.reference import Reference, Rows, Scores, Top
 from tokenglass.diagnostics.tokens.texts import prose_tokens
+from tokenglass.engine import tiles
 from tokenglass.engine.events import Step
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.sequence import Floats, Sequence, likeliest
@@ -21,8 +22,7 @@ _NOISE_BATCHES = 64, 16  # flash attention changes kernel at about the first siz
 
 def steps(tokens: list[int], size: int, start: int = 0, end: int | None = None) -> list[Step]:
     """Calls of `size` tokens, with logits at every position that a call can give."""
-    parts = ((at, list(tokens[at:end][:size])) for at in range(start, len(tokens) if end is None else end, size))
-    return [Step(at, part, len(part)) for at, part in parts]
+    return [Step(at, tokens[at:stop], stop - at) for at, stop in tiles.spans(tokens, size, start, end)]
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -39,8 +39,8 @@ def run(sequence: Sequence, plan: Iterable[Step], layers: Layers | None = None) 
     for step in plan:
         sequence.begin(step)
         start, tokens, outputs = step
-        for at in range(0, len(tokens), sequence.batch):
-            part = tokens[at : at + sequence.batch]
+        for at, end in tiles.spans(tokens, sequence.batch):
+            part = tokens[at:end]
             wanted = max(0, min(outputs - (len(tokens) - at - len(part)), len(part), sequence.most_outputs))
             sequence.decode(part, wanted)
             if layers:

@@ -11,6 +11,7 @@ from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, Divergence, Run
 from tokenglass.diagnostics.compare.layers import Layers, Parting
 from tokenglass.diagnostics.compare.reference import Rows, Scores
 from tokenglass.engine.events import Token
+from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.sequence import Floats, Sequence
 
@@ -76,6 +77,6 @@ def parting(lab: Lab, good: Run, bad: Run, cured: Run | None, tokens: list[int])
 
 def noise(lab: Lab, settings: Settings, tokens: list[int]) -> Floats:
     """Layer by layer, the distance between batches and single tokens under healthy settings."""
-    start = tokens[:24]
+    start = text_only(tokens)[:24]
     batched, single = (_sketch(lab, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
     return cast(Floats, layers.errors(batched, single).mean(axis=1))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import Finding
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenglass.diagnostics.doctor.abilities import Abilities
     from tokenglass.engine.remote.endpoint import Endpoint
 
+T = TypeVar("T")
 _JOBS = "tokenglass.diagnostics.doctor.abilities"
 REASONING_ROOM = 768  # for a server that cannot be told to cut its reasoning short
 
@@ -55,8 +56,9 @@ class Asker:
     backend: Backend
     settings: Settings
     send: Callable[[Request], Reply] | None = None
+    should_see: bool = True  # it has a projector, says that it takes images, or the user expects it to
     _heard: dict[object, Heard] = field(default_factory=dict)
-    _results: dict[object, Result] = field(default_factory=dict)
+    _results: dict[object, Any] = field(default_factory=dict)
 
     @property
     def remote(self) -> bool:
@@ -81,10 +83,14 @@ class Asker:
         with Engine() as engine:
             return engine.call(f"{_JOBS}:{name}", *arguments)
 
+    def shared(self, make: Callable[["Asker"], T]) -> T:
+        """Evidence that several checks read, gathered once."""
+        if make not in self._results:
+            self._results[make] = make(self)
+        return cast(T, self._results[make])
+
     def once(self, check: Callable[["Asker"], Result]) -> Result:
-        if check not in self._results:
-            self._results[check] = check(self)
-        return self._results[check]
+        return self.shared(check)
 
     def repeat(self, request: Request) -> Heard:
         if self.send:
@@ -96,11 +102,12 @@ class Asker:
             raise Interrupted
         return Heard(request, reply)
 
-    def ask(self, text: str, stream: bool = True, again: bool = False, **values: Any) -> Heard:
+    def ask(self, text: str | Message, stream: bool = True, again: bool = False, **values: Any) -> Heard:
         """Checks share a reply to the same request, unless they ask `again`."""
         settings = self.settings.changed({"max_tokens": 80, "reasoning_budget": 16, **values})
+        asked = Message("user", text) if isinstance(text, str) else text
         if again or (key := (text, stream, settings)) not in self._heard:
-            heard = self.repeat(Request([Message("user", text)], settings, stream=stream, scored=False))
+            heard = self.repeat(Request([asked], settings, stream=stream, scored=False))
             if not heard.ended and split(heard.reply.parts).open:
                 longer = settings.changed(max_tokens=settings.max_tokens + REASONING_ROOM)
                 heard = self.repeat(Request(heard.request.messages, longer, stream=stream, scored=False))

@@ -10,7 +10,18 @@ from tokenglass.engine import Listener
 
 Check = TypeVar("Check", bound=Callable[[Any], "Result"])
 FILE_GROUPS = ("file", "weights", "tokenizer", "detokenizer", "template", "quality")
-GROUPS = (*FILE_GROUPS, "length", "state", "backend", "sampler", "embedding", "original", "tools", "reasoning")
+GROUPS = (
+    *FILE_GROUPS,
+    "length",
+    "state",
+    "backend",
+    "sampler",
+    "embedding",
+    "original",
+    "tools",
+    "reasoning",
+    "vision",
+)
 
 
 @dataclass

@@ -34,7 +34,9 @@ def examine(
 
         if original:
             raise InputError("--original goes with a local model; a server's file can be checked with -m")
-        opening = checks.opened(backend, settings, quick, reference, listener)
+        opening = checks.opened(
+            backend, settings, quick, reference, listener, any(n.startswith("vision") for n in only)
+        )
     else:
         from tokenglass.diagnostics.doctor.local import suite as local
 

@@ -1,5 +1,6 @@
 """A trace's lines, key by key. A field that is not listed here is neither written nor read."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, cast, get_args
 
@@ -14,16 +15,18 @@ _KEYS = {
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
-        framing""",
+        framing images projector projector_fingerprint""",
+    "Seen": "digest name size seen tiles tokens causal",
+    "Projected": "image tile positions norms non_finite fingerprint encode_ms ms",
     "Framing": "pairs leads tail calling",
     "Calling": "syntax firsts nexts last string other keys tools salt",
     "Call": "index id name arguments time",
-    "Batch": "request phase start tokens time kv_used readings layer_norms",
+    "Batch": "request phase start tokens time kv_used readings layer_norms image",
     "Reading": "name source shape norm fingerprint matches fault",
     "Token": """id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced masked
         allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
-        cached_tokens completion_tokens tokens_per_second reported""",
+        cached_tokens completion_tokens tokens_per_second reported image_tokens""",
     "Failed": "message kind",
     "Notice": "text",
     "Log": "level text",
@@ -69,10 +72,12 @@ def header(request: Request) -> dict[str, Any]:
     return {"messages": messages, "settings": request.settings.values(), "origins": request.settings.origins, **start}
 
 
-def request(record: dict[str, Any]) -> Request:
+def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"") -> Request:
     given = {name: value for name, value in record["settings"].items() if name in SPECS}
     settings = Settings(**{name: spec.default for name, spec in SPECS.items()} | given)  # so no new advice applies
     if "origins" in record:
         settings.origins.update({name: str(record["origins"].get(name, "default")) for name in SPECS})
-    messages = [Message(m["role"], restored_parts(m.get("parts", [])) or "" + m["content"]) for m in record["messages"]]
+    messages = [
+        Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"]) for m in record["messages"]
+    ]
     return Request(messages, settings, record["prefix"], record["prefix_ids"])

@@ -27,6 +27,11 @@ def recorded_settings(engine: Backend, recording: Recording, model: str | None, 
     for each, known in zip(settings.lora if same_file else (), loaded.adapters, strict=False):
         if read_header(Path(file := forms.adapter(each)[0])).fingerprint != known:
             raise InputError(f"the adapter {file} has changed since it gave this reply")
+    engine.show([*recording.request.images, *recording.earlier_images])
+    if prompt.projector and Path(prompt.projector).exists():  # otherwise it is looked for beside the model
+        settings = settings.changed(mmproj=prompt.projector)
+        if same_file and read_header(Path(prompt.projector)).fingerprint != prompt.projector_fingerprint:
+            raise InputError(f"the projector {prompt.projector} has changed since it gave this reply")
     return settings
 
 
@@ -63,4 +68,7 @@ def replay(
         "flash_attn": "flash attention",
     }
     changed = [n for key, n in names.items() if getattr(recording.loaded, key) != getattr(reply.loaded, key, None)]
+    changed += ["the projector"] * bool(
+        reply.prompt and reply.prompt.projector_fingerprint != prompt.projector_fingerprint
+    )
     return Replayed(first is None, first, before, after, reply.text, changed)

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import PurePath
 
@@ -16,10 +16,12 @@ from tokenglass.engine.events import Batch, Token
 
 TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "ms", "logprob", "entropy")
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
+TILE_HEADS = ("image", "tile", "rows", "positions", "row norms", "not finite", "fingerprint", "encode ms", "entered")
+_VERDICTS = {True: "yes", False: "NO", None: "–"}
 _REPORT_ROWS = 60
 # The settings that hold the user's text, paths or hosts.
 _PRIVATE = ["system", "stop", "model", "template", "url", "rpc", "lora", "override_kv", "chat_template_kwargs"]
-_PRIVATE += ["tools", "tool_choice", "json_schema", "grammar"]
+_PRIVATE += ["tools", "tool_choice", "json_schema", "grammar", "mmproj"]
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -36,15 +38,30 @@ def token_row(index: int, token: Token) -> list[str]:
 def batch_rows(batch: Batch) -> list[list[str]]:
     """The first four columns are what was submitted; the others are what the graph held."""
     last = batch.start + len(batch.tokens) - 1
-    submitted = [str(batch.request), batch.phase, f"{batch.start}-{last}", str(len(batch.tokens))]
+    submitted = [
+        str(batch.request),
+        "image" if batch.image else batch.phase,
+        f"{batch.start}-{last}",
+        str(len(batch.tokens)),
+    ]
     rows = []
     for reading in batch.readings:
         shape = "×".join(map(str, reading.shape))
         shape = f"({shape})" if reading.source == "layer_input" else shape  # assumed, not read
-        verdict = {True: "yes", False: "NO", None: "–"}[reading.matches]
+        verdict = _VERDICTS[reading.matches]
         norm = "not finite" if reading.norm is None else f"{reading.norm:.2f}"
         rows.append([*submitted, reading.name, reading.source, shape, norm, reading.fingerprint, verdict])
     return rows or [[*submitted, "not read", *[""] * 5]]
+
+
+def tile_rows(batches: Iterable[Batch]) -> Iterator[list[str]]:
+    """What the projector made, and whether that is what entered the model."""
+    for batch in batches:
+        if made := batch.image:
+            norms = "{:.1f}-{:.1f}".format(*made.norms) if made.norms else "–"
+            entered = _VERDICTS[batch.readings[0].matches if batch.readings else None]
+            place = [made.image[:8], str(made.tile), str(len(batch.tokens)), "{}-{}".format(*made.positions)]
+            yield [*place, norms, str(made.non_finite), made.fingerprint, _shown(made.encode_ms, ".0f"), entered]
 
 
 def token_table(tokens: Iterable[Token], first: int = 0) -> Table:
@@ -71,6 +88,11 @@ def facts(recording: Recording) -> dict[str, str]:
     if prompt:
         counts = f"{_shown(recording.prompt_tokens, 'd')} tokens, {_shown(recording.cached_tokens, 'd')} reused"
         found["prompt"] = counts + (f" ({prompt.miss})" if prompt.miss else "")
+        for number, image in enumerate(prompt.images, 1):
+            found[f"image {number}"] = "{}×{} · {}".format(*image.size, image)
+        if prompt.projector:
+            spent = f"{_shown(recording.image_ms, '.0f')} ms on images, {_shown(recording.encode_ms, '.0f')} encoding"
+            found["projector"] = f"{PurePath(prompt.projector).name}, {prompt.projector_fingerprint}; {spent}"
         found["reply"] = (
             f"{_shown(recording.completion_tokens, 'd')} tokens, {recording.finish_reason or 'failed'}, "
             f"seed {_shown(prompt.seed, 'd')}, first token {_shown(recording.ttft_ms, '.0f')} ms, "
@@ -118,6 +140,8 @@ def markdown(recording: Recording, *, with_text: bool = True) -> str:
         keep = [at for at, head in enumerate(BATCH_HEADS) if with_text or head not in ("norm", "fingerprint")]
         lines = ([row[at] for at in keep] for batch in batches for row in batch_rows(batch))
         parts += ["## Embedding path", md.table([BATCH_HEADS[at] for at in keep], lines)]
+    if with_text and (tiles := list(tile_rows(recording.batches))):
+        parts += ["## Images", md.table(TILE_HEADS, tiles)]
     sourced = [(name, value, recording.request.settings.origin(name)) for name, value in settings.items()]
     parts += ["## Settings", md.table(["Setting", "Value", "From"], sourced)]
     return "\n\n".join(parts) + "\n"

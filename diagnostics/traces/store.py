@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import MIB, InputError, Settings, paths, read_text
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces import codec
+from tokenglass.diagnostics.traces import codec, images
 from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
 
 VERSION = 1
@@ -71,6 +72,7 @@ class TraceWriter:
             if not self._file:
                 self._file = TraceFile(self._recording.request.settings, codec.header(self._recording.request))
                 self._recording.trace = self._file.path
+                images.keep(self._file.path, self._recording)
             self._file.append(self._early)
             self._early = []
         except OSError as error:
@@ -83,6 +85,7 @@ class TraceWriter:
             with suppress(OSError), closing(self._file):
                 if self._active:
                     self._file.append(map(codec.line, self._recording.findings))
+                images.keep(self._file.path, self._recording)
 
 
 def stored() -> list[Path]:
@@ -91,10 +94,13 @@ def stored() -> list[Path]:
 
 
 def prune(limit: int) -> None:
-    for path in stored():
+    found = []
+    for path in (*(paths.traces_dir() / images.FOLDER).glob("*"), *stored()):
         with suppress(OSError):  # another instance may be pruning too
-            limit -= path.stat().st_size
-            if limit < 0:
+            found.append((path.stat(), path))
+    for stat, path in sorted(found, key=lambda each: -each[0].st_mtime_ns):
+        if (limit := limit - stat.st_size) < 0:
+            with suppress(OSError):
                 path.unlink()
 
 
@@ -141,6 +147,7 @@ def load(path: Path) -> Recording:
         recording = _begin(path, next(records))
         for event in filter(None, map(codec.event, records)):
             recording.add(event)
+    recording.earlier_images = images.earlier(path, recording)
     if not recording.done and recording.error is None:
         recording.add(Failed(CUT_SHORT, "other"))
     return recording
@@ -157,4 +164,4 @@ def _begin(path: Path, header: dict[str, Any]) -> Recording:
     check_header(path, header)
     if header.get("kind") == "embedding":
         raise InputError(f"{path} is an embedding trace, which holds no reply; `tokenglass trace show` prints it")
-    return Recording(request=codec.request(header), trace=path)
+    return Recording(request=codec.request(header, partial(images.fetch, path)), trace=path)

@@ -6,7 +6,7 @@ from tokenglass.diagnostics.compare.divergence import REFERENCE, Run
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.diagnostics.why.explanation import Explanation
-from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request
+from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request, tiles
 from tokenglass.engine.events import Done, Event, Progress, Step, prefill_steps
 
 
@@ -30,7 +30,8 @@ class Case:
         self.last = len(self.tokens) - (1 if self.broke_off else 2)  # the last position that gave logits
         if self.last < self.first:
             raise InputError(f"that reply has no token to explain: {recording.error or 'it was stopped'}")
-        self.reference = self.settings.changed(REFERENCE, batch=None, ubatch=32)
+        self.whole_tiles = not all(image.causal for image in self.prompt.images)  # so the micro-batch cannot shrink
+        self.reference = self.settings.changed(REFERENCE, **{} if self.whole_tiles else {"batch": None, "ubatch": 32})
         self.explanation, self.original = Explanation(), original
         if original:  # a wrong one is refused before the long work
             engine.call(
@@ -75,7 +76,8 @@ class Case:
     def plainly(self, last: int, size: int) -> list[Step]:
         """The same tokens in calls of `size`, with the start of the reply one token at a time."""
         tokens, single = self.tokens[: last + 1], min(last + 1, self.first + 48)
-        prompt = [Step(at, tokens[at : min(at + size, self.first)], 0) for at in range(0, self.first, size)]
-        reply = [Step(at, tokens[at : at + 1], 1) for at in range(self.first, single)]
+        start = tiles.outside(tokens, self.first)
+        prompt = [Step(at, tokens[at:end], 0) for at, end in tiles.spans(tokens, size, 0, start)]
+        reply = [Step(at, tokens[at:end], 1) for at, end in tiles.spans(tokens, 1, start, single)]
         rest = [(at, tokens[at : at + size]) for at in range(single, last + 1, size)]
         return prompt + reply + [Step(at, part, len(part)) for at, part in rest]

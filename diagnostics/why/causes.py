@@ -22,6 +22,7 @@ from tokenglass.engine.events import ENDED
 
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
 _FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
+_PROJECTOR = tuple(f"vision.{name}" for name in ("projector", "finite", "embeddings", "answers", "colours"))
 _STATIC = tuple(f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors"))
 _RUNNING = ("original.layers", "original.logits")
 _WITHOUT_ORIGINAL = Basis(
@@ -59,7 +60,7 @@ def _adaptation(case: Case, name: str, seen: str) -> bool:
 
 def _examined(case: Case, names: Sequence[str], original: str | None = None) -> list[Result]:
     """The results up to the first failure, which is then the last."""
-    results, ids = [], case.tokens[: case.last + 1]
+    results, ids = [], None if case.prompt.images else case.tokens[: case.last + 1]  # the original is given no image
     checks = examine(case.engine, case.reference, names, True, case.listen, original=original, ids=ids)
     for result in checks if names else ():
         if result.broken:
@@ -85,6 +86,9 @@ def _convict(case: Case, results: list[Result]) -> bool:
     if result.id.startswith("template") and case.settings.template:
         summary = f"The template file does not suit this model. {result.summary}"
         return found.conclude("prompt", summary, result.advice, "template")
+    if result.id.startswith("vision"):
+        summary = f"The projector is faulty, or llama.cpp runs it wrongly on every path. {result.summary}"
+        return found.conclude("model_file", summary, result.advice, "mmproj")
     static = [each for each in results if each.id in ("original.config", "original.tensors") and each.status == "pass"]
     if result.id in _RUNNING and len(static) == 2 and not static[1].evidence["not_compared"]:
         found.first_position = result.evidence.get("first_position")
@@ -99,6 +103,11 @@ def model_file(case: Case) -> bool:
     case.doing("Checking the model file")
     if _convict(case, own := _examined(case, [name for name in _FILE_CHECKS if name not in behaviour])):
         return True
+    if case.prompt.images:
+        case.doing("Checking the projector")
+        if _convict(case, seeing := _examined(case, _PROJECTOR)):
+            return True
+        own += seeing
     found.reference, found.blind_to = _WITHOUT_ORIGINAL
     if case.original:
         case.doing("Comparing with the original")
@@ -110,7 +119,9 @@ def model_file(case: Case) -> bool:
             case.note(f"{result.id}: {result.summary}")
         ran = results[-1].id == _RUNNING[-1] and results[-1].status == "pass"
         found.reference, found.blind_to = ORIGINAL if ran else _NOT_RUN
-        if ran and (compared := len(case.tokens[: case.last + 1])) > results[-1].evidence["last_position"] + 1:
+        if case.prompt.images:
+            found.blind_to += ", or the projector and this reply's own tokens"
+        elif ran and (compared := len(case.tokens[: case.last + 1])) > results[-1].evidence["last_position"] + 1:
             found.blind_to += f", or the last {compared - results[-1].evidence['last_position'] - 1} tokens"
         behaviour = [] if ran and not case.settings.lora else behaviour
     case.doing("Checking how the model behaves")

@@ -121,6 +121,8 @@ class Runtime:
             if getattr(settings, name) != (usual := REFERENCE[name]):
                 flag = SPECS[name].as_flag(usual) or f"no {SPECS[name].flags[0]}"
                 yield _Change(name, flag, {name: usual})
+        if offloaded and case.prompt.images and settings.mmproj_offload:
+            yield _Change("mmproj_offload", "--no-mmproj-offload", {"mmproj_offload": False})
         if offloaded:
             yield _Change("gpu_layers", "--device none", CPU_ONLY)
         if any(step.outputs == SAVE for step in case.prompt.history):
@@ -130,7 +132,7 @@ class Runtime:
             yield _Change("flash_attn", f"-fa off{also}", {"flash_attn": "off", "cache_type_v": "f16"})
         if settings.draft != "off" and (case.crashed or any(b.phase == "draft" for b in case.recording.batches)):
             yield _Change("draft", "--draft off", {"draft": "off"})
-        if (loaded.ubatch or 0) > self.size:
+        if (loaded.ubatch or 0) > self.size and not case.whole_tiles:
             yield _Change("ubatch", f"-ub {self.size}", {"ubatch": self.size})
         if loaded.threads != case.reference.threads:
             yield _Change("threads", f"-t {case.reference.threads}", {"threads": case.reference.threads})

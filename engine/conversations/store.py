@@ -7,11 +7,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from tokenglass.configs import InputError, paths
 from tokenglass.engine.conversations.tree import Conversation, Entry
 from tokenglass.engine.events import Alternative, Token
+from tokenglass.engine.system.shelf import Shelf
 from tokenglass.engine.text.codec import restored_parts, stored_parts
+from tokenglass.engine.text.images import Image
 
 # The database's user_version counts how many of these have run. Add to the list; never change an item.
 MIGRATIONS = [
@@ -25,7 +28,14 @@ MIGRATIONS = [
         "CREATE TABLE tokens (message TEXT PRIMARY KEY REFERENCES messages ON DELETE CASCADE, events BLOB NOT NULL)",
         "CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
     ),
+    (
+        "CREATE TABLE images (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE shown (
+            message TEXT NOT NULL REFERENCES messages ON DELETE CASCADE, digest TEXT NOT NULL REFERENCES images,
+            PRIMARY KEY (message, digest))""",
+    ),
 ]
+_SWEEP = "DELETE FROM images WHERE digest NOT IN (SELECT digest FROM shown)"
 _TOKEN = ["id", "piece", "raw", "text", "time", "pending", "held", "invalid", "logprob", "entropy", "top", "drafted"]
 _TOKEN += ["non_finite", "forced", "masked", "allowed"]
 _DAMAGED = "is damaged; move it away to start a new one"
@@ -108,6 +118,9 @@ class Store:
                         ON CONFLICT (id) DO UPDATE SET content = ?6, details = ?7""",
                         (e.id, c.id, e.parent, e.role, e.created, _storable(e.content), json.dumps(details)),
                     )
+                for image in (part for part in e.given if isinstance(part, Image) and e.id not in known):
+                    db.execute("INSERT OR IGNORE INTO images VALUES (?, ?)", (image.digest, image.data))
+                    db.execute("INSERT OR IGNORE INTO shown VALUES (?, ?)", (e.id, image.digest))
                 if e.tokens is not None:
                     records = [{key: getattr(token, key) for key in _TOKEN} for token in e.tokens]
                     events = zlib.compress(json.dumps(records, separators=(",", ":")).encode(), 3)
@@ -121,6 +134,7 @@ class Store:
         with self._open() as db:
             db.executemany("DELETE FROM messages WHERE id = ?", [(entry.id,) for entry in entries])
             db.execute("DELETE FROM conversations WHERE id NOT IN (SELECT conversation FROM messages)")
+            db.execute(_SWEEP)
 
     def search(self, words: str = "") -> list[Summary]:
         """The conversations whose title or messages hold every word, newest first."""
@@ -156,9 +170,14 @@ class Store:
             query = "SELECT id, title, model, system, head FROM conversations WHERE id = ?"
             *fields, head = db.execute(query, (key,)).fetchone()
             conversation = Conversation(*fields)
+
+            @cache
+            def image(digest: str) -> bytes:
+                return b"".join(row[0] for row in db.execute("SELECT data FROM images WHERE digest = ?", (digest,)))
+
             query = "SELECT role, content, parent, id, created, details FROM messages WHERE conversation = ?"
             for role, content, parent, id, created, details in db.execute(f"{query} ORDER BY rowid", (key,)):
-                parts = restored_parts((details := dict(json.loads(details))).pop("parts", []))
+                parts = restored_parts((details := dict(json.loads(details))).pop("parts", []), image)
                 conversation.add(Entry(role, content, parent, id, created, details, given=parts))
         if head in conversation.entries:
             conversation.head = head
@@ -183,6 +202,8 @@ class Store:
     def delete(self, key: str) -> None:
         with self._open() as db:
             db.execute("DELETE FROM conversations WHERE id = ?", (key,))
+            db.execute(_SWEEP)
+        Shelf(key).clear()
 
     def typed(self, most: int = 200) -> list[str]:
         """The user's latest messages, oldest first."""

@@ -18,6 +18,7 @@ from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.message import calls_in, parts_in
 from tokenglass.engine.text.parser import Part, ToolResult, spell, split
 
@@ -44,6 +45,10 @@ class Entry:
     @property
     def calls(self) -> list[ToolCall]:
         return calls_in(self.given)
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.given if isinstance(part, Image)]
 
     @property
     def blank(self) -> bool:
@@ -89,7 +94,7 @@ class Conversation:
         """Hang a message under its parent and make it the head. A second child is a branch."""
         self.entries[entry.id], self.head = entry, entry.id
         self._children[entry.parent].append(entry)
-        self.title = self.title or one_line(" ".join(entry.content[:400].split()), 60)
+        self.title = self.title or one_line(" ".join(entry.content[:400].split() or [i.name for i in entry.images]), 60)
         return entry
 
     def remove(self, entry: Entry) -> None:
@@ -192,6 +197,7 @@ class Conversation:
         for entry in (entry for entry in self.path if not entry.blank):
             thought, answer, _ = split(entry.parts)
             parts.append(f"## {entry.role.title()}")
+            parts += [_fenced(f"Image: {image.label}") for image in entry.images]
             parts += [f"<details><summary>Reasoning</summary>\n\n{thought}\n\n</details>"] if thought else []
             parts += [_fenced(answer) if entry.role == "tool" else answer] if answer or not entry.calls else []
             parts += [_fenced(f"{call.name}({call.arguments})") for call in entry.calls]

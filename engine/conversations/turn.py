@@ -38,7 +38,7 @@ class Turn:
         tree.use(settings)
         for entry in self._added:
             parent = tree.add(entry).id
-        self.request = Request(tree.messages(parent), settings, self._start.text, self._start.ids)
+        self.request = Request(tree.messages(parent), settings, self._start.text, self._start.ids, conversation=tree.id)
         self.entry = tree.add(Entry("assistant", self._start.shown, parent))
         self.entry.details = {"starts": self._start.starts}
 

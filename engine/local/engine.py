@@ -1,7 +1,7 @@
 """A model on this machine, in a worker process that is started, and started again, as needed."""
 
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ from tokenglass.engine.backend import Backend, Events, Listener, ignore
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Done, Event, Loaded, Token
 from tokenglass.engine.local.process import Worker, new_worker
-from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.request import Cancellation, Image, Request
 from tokenglass.engine.text.preview import Preview
 
 _JOBS = "tokenglass.engine.worker.jobs"
@@ -22,6 +22,8 @@ class Engine(Backend):
         self._worker: Worker | None = None
         self._busy = threading.Lock()
         self._owner: int | None = None
+        self._shown: list[Image] = []
+        self._shown_to: Worker | None = None
 
     @property
     def pid(self) -> int | None:
@@ -43,6 +45,9 @@ class Engine(Backend):
             try:
                 self.start().settle()
                 cancellation.check()
+                if self._shown and self._shown_to is not self.start():  # a new worker knows none
+                    yield from self.start().run(f"{_JOBS}:show", (self._shown,), self.interval, cancellation)
+                    self._shown_to = self._worker
                 return (yield from self.start().run(job, arguments, self.interval, cancellation))
             finally:
                 self._owner = None
@@ -70,6 +75,9 @@ class Engine(Backend):
                     yield event
         except Interrupted:
             yield Done("cancelled", last)
+
+    def show(self, images: Iterable[Image]) -> None:
+        self._shown, self._shown_to = [image for image in images if image.data], None
 
     def preview(self, request: Request) -> Preview:
         return cast(Preview, self.call(f"{_JOBS}:preview", request))

@@ -13,9 +13,11 @@ SHARD_INDEX = "model.safetensors.index.json"
 PICKLED = "pytorch_model.bin"
 PICKLED_INDEX = "pytorch_model.bin.index.json"
 POOLING = "1_Pooling/config.json"
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+PREPROCESSOR = "preprocessor_config.json"
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 _SENTENCE = ("modules.json", "sentence_bert_config.json", POOLING)
-SMALL_FILES = ("config.json", "generation_config.json", *_TOKENIZER, *_SENTENCE, SHARD_INDEX)
+SMALL_FILES = ("config.json", "generation_config.json", *_TOKENIZER, *_SENTENCE, SHARD_INDEX, PREPROCESSOR)
+PROJECTOR = "mmproj"  # in the place of a quantisation: the vision half, at F16
 TRUST = "TOKENGLASS_TRUST_REMOTE_CODE"
 
 
@@ -80,6 +82,13 @@ def missing_files(folder: Path) -> list[str]:
 
 def is_encoder(folder: Path) -> bool:
     return bool(read_json(folder / "config.json").get("model_type") == "bert")
+
+
+def sees(folder: Path) -> bool:
+    config = read_json(folder / "config.json")
+    return any(
+        key.startswith(("vision_", "visual", "mm_vision")) for key in (*config, *config.get("thinker_config", ()))
+    )
 
 
 def stamp(folder: Path) -> dict[str, list[int]]:

@@ -3,7 +3,11 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenglass.configs import SPECS, InputError, Settings
 from tokenglass.engine.errors import Crashed, InternalError, OutOfMemory
@@ -15,7 +19,7 @@ from tokenglass.engine.system.machine import usable_cores
 
 MOST_OUTPUTS = 32  # rows of logits per call, so that memory never grows with context x vocabulary
 DEFAULT_CONTEXT, DEFAULT_BATCH = 4096, 512
-_FLASH = {"auto": -1, "off": 0, "on": 1}
+FLASH = {"auto": -1, "off": 0, "on": 1}
 _ROPE = {"auto": -1, "none": 0, "linear": 1, "yarn": 2}
 _ROPE_FIELDS = [name for name in SPECS if name.startswith(("rope_freq_", "yarn_"))]  # named as llama.cpp names them
 _UNREWINDABLE = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -32,7 +36,7 @@ def parameters(model: Weights, settings: Settings) -> Any:
     params.n_batch = settings.batch or max(DEFAULT_BATCH, settings.ubatch or 0)
     params.n_ubatch = min(settings.ubatch or DEFAULT_BATCH, params.n_batch)
     params.n_threads = params.n_threads_batch = settings.threads or usable_cores()
-    params.flash_attn_type = _FLASH[settings.flash_attn]
+    params.flash_attn_type = FLASH[settings.flash_attn]
     params.type_k, params.type_v = type_id(settings.cache_type_k), type_id(settings.cache_type_v)
     params.op_offload, params.offload_kqv = bool(model.devices), bool(model.devices) and settings.kv_offload
     params.swa_full = settings.swa_full
@@ -132,10 +136,31 @@ class Context:
         for index, token in enumerate(tokens):
             self._ids[index], self._positions[index] = token, start + index
             self._wanted[index] = index >= count - outputs
+        return self._run(self._batch, start, cancelled)
+
+    def decode_rows(
+        self, rows: Floats, positions: NDArray[np.int32], causal: bool, outputs: int, cancelled: Callable[[], bool]
+    ) -> bool:
+        """`decode` for embeddings. `positions` has a row for each section of RoPE."""
+        rows, positions, own = np.array(rows, order="C"), np.ascontiguousarray(positions), self._batch
+        assert len(rows) <= (self.batch if causal else self.ubatch)
+        for index in range(len(rows)):
+            self._wanted[index] = index >= len(rows) - outputs
+        values, places = (np.ctypeslib.as_ctypes(each.reshape(-1)) for each in (rows, positions))
+        batch = llama.llama_batch(len(rows), None, values, places, own.n_seq_id, own.seq_id, own.logits)
+        try:
+            llama.llama_set_causal_attn(self.pointer, causal)
+            with self.tap.reading_inputs() if self.tap else nullcontext():
+                return self._run(batch, int(positions[0, 0]), cancelled)
+        finally:
+            llama.llama_set_causal_attn(self.pointer, True)
+
+    def _run(self, batch: Any, start: int, cancelled: Callable[[], bool]) -> bool:
+        count = batch.n_tokens
         if count > MOST_OUTPUTS:  # short calls end soon by themselves, and are spared a Python call per node
             abort = llama.ggml_abort_callback(lambda _: cancelled())  # the name keeps it alive
             llama.llama_set_abort_callback(self.pointer, abort, None)
-        status = llama.llama_decode(self.pointer, self._batch)
+        status = llama.llama_decode(self.pointer, batch)
         if count > MOST_OUTPUTS:
             llama.llama_set_abort_callback(self.pointer, llama.ggml_abort_callback(), None)
         if self.tap and (error := self.tap.error):

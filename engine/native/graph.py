@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,16 @@ def floats_at(address: int, count: int) -> Floats:
 class _Node(ctypes.Structure):
     """The first fields of ggml_tensor."""
 
-    _fields_ = [("type", INT), ("buffer", POINTER), ("ne", ctypes.c_int64 * 4)]
+    _fields_ = [
+        ("type", INT),
+        ("buffer", POINTER),
+        ("ne", ctypes.c_int64 * 4),
+        ("nb", SIZE * 4),
+        ("op", INT),
+        ("parameters", INT * 16),
+        ("flags", INT),
+        ("source", POINTER),
+    ]
 
 
 class _Traits(ctypes.Structure):
@@ -50,19 +60,37 @@ class Tap:
         self.paused = False
         self.error: Exception | None = None  # a reader's: ctypes would only print it
         name_of = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", llama._lib))  # keeps the GIL: runs for every node
+        self._takers: dict[bytes, bytes] | None = None  # for each input, the first node that takes it
 
-        def on_node(node: int, asking: bool, _: Any) -> bool:
-            if asking:
-                return not self.paused and name_of(node) in self.readers
+        def give(name: bytes, node: int) -> None:
             try:
                 if (values := _values(node)) is not None:
-                    for read in self.readers.get(name := name_of(node), ()):
+                    for read in self.readers.get(name, ()):
                         read(name.decode(), values)
             except Exception as error:
                 self.error = error
-            return True
+
+        def on_node(node: int, asking: bool, _: Any) -> bool:
+            if not asking:
+                give(name_of(node), node)
+                return True
+            if self._takers is not None and (source := _Node.from_address(node).source):
+                name = name_of(source).split(b"#")[:2][-1]  # a device's copy is named DEVICE#NAME#N
+                wanted = name in self.readers and not _Node.from_address(source).op and not self.paused
+                if wanted and self._takers.setdefault(name, name_of(node)) == name_of(node):
+                    give(name, source)
+            return not self.paused and name_of(node) in self.readers
 
         self.callback = llama.ggml_backend_sched_eval_callback(on_node)
+
+    @contextmanager
+    def reading_inputs(self) -> Iterator[None]:
+        """Embeddings that are submitted are no node of the graph. They are read when the first node takes them."""
+        self._takers = {}
+        try:
+            yield
+        finally:
+            self._takers = None
 
     def subscribe(self, names: Iterable[str], read: Reader) -> None:
         for name in names:

@@ -84,7 +84,7 @@ def reason(lines: list[Log]) -> str:
     return next((line.text.split(": ", 1)[-1] for line in lines if line.level == "error"), "it gave no reason")
 
 
-_log_callback = ctypes.CFUNCTYPE(None, INT, TEXT, POINTER)(_on_log)
-ggml("llama_log_set", None, POINTER, POINTER)(_log_callback, None)
+log_callback = ctypes.CFUNCTYPE(None, INT, TEXT, POINTER)(_on_log)
+ggml("llama_log_set", None, POINTER, POINTER)(log_callback, None)
 llama.llama_backend_init()
 _amx_withdrawn = os.environ.get(AMX) != "1" and _withdraw_amx()

@@ -108,6 +108,7 @@ class Assembler:
         done.prompt_tokens = usage.prompt_tokens or done.prompt_tokens
         done.completion_tokens = usage.completion_tokens or done.completion_tokens
         done.cached_tokens = done.cached_tokens if usage.cached is None else usage.cached
+        done.image_tokens = usage.image or done.image_tokens
 
 
 def _score(token: Token, entry: Scored) -> None:

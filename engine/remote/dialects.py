@@ -83,6 +83,8 @@ def build(
         raise InputError("an endpoint cannot continue a reply from token ids")
 
     if settings.raw or request.prompt_ids is not None:
+        if request.images:
+            raise InputError("a server takes an image only in a chat, not with --raw")
         text = "".join(message.content for message in request.with_system()) + request.prefix
         required["prompt"] = request.prompt_ids or text
         required.setdefault("max_tokens", None)  # left out, it means 16 here

@@ -63,4 +63,5 @@ def discover(transport: Transport, wanted: str | None) -> Served:
             loaded.build = f"{dialect.name} {props.build_info:.40}".strip()
             loaded.special_tokens = [token for token in (props.bos_token, props.eos_token) if token]
             loaded.enders, template = loaded.special_tokens, props.chat_template
+            loaded.sees = props.sees
     return Served(loaded, dialect, notice, template)

@@ -83,6 +83,7 @@ class Usage(Shape):
     prompt_tokens: Whole | None = None
     completion_tokens: Whole | None = None
     cached: Whole | None = Field(default=None, validation_alias=AliasPath("prompt_tokens_details", "cached_tokens"))
+    image: Whole | None = Field(default=None, validation_alias=AliasPath("prompt_tokens_details", "image_tokens"))
 
 
 class Timings(Shape):
@@ -124,3 +125,4 @@ class Props(Shape):
     bos_token: Printable = ""
     eos_token: Printable = ""
     chat_template: str = ""
+    sees: bool | None = Field(default=None, validation_alias=AliasPath("modalities", "vision"))

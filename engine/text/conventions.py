@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
@@ -14,6 +15,9 @@ from tokenglass.engine.text import sandbox
 Record = dict[str, Any]
 QUESTION, THOUGHT, ANSWER, FOLLOWING = "QUESTION0", "THOUGHT0", "ANSWER0", "FOLLOWING0"
 ASKED, ANSWERED = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+# An image goes through the template as this text, which nobody can type.
+MEDIA = f"<__media_{secrets.token_hex(8)}_{{}}__>"
+MEDIA_FOUND = re.compile(f"({MEDIA.format('[0-9a-f]{64}')})")
 _FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TYPED = ((), ("user",), ("system", "user", "assistant", "tool"))  # the roles whose content is a list of parts
 _WORDS = (("enabled", "disabled"), ("on", "off"))
@@ -23,6 +27,13 @@ _SOFT_OFF = "/no_think"
 # For the templates that have no default: Firefunction's, and TranslateGemma's, which reads its two from each part.
 _LANGUAGES = {"source_lang_code": "en", "target_lang_code": "en"}
 _SUPPLIED = {"functions": "[]", "datetime": f"{date.today():%b %d %Y}", **_LANGUAGES}
+
+
+def _pictured(content: str) -> Iterator[Record]:
+    """Typed parts. Each image's marker opens the text after it."""
+    for text in filter(None, re.split(f"(?={MEDIA.format('[0-9a-f]{64}')})", content)):
+        yield from [{"type": "image"}] * bool(MEDIA_FOUND.match(text))
+        yield {"type": "text", "text": text}
 
 
 class Conventions:
@@ -48,13 +59,28 @@ class Conventions:
 
         def shaped(record: Record) -> Record:
             record = self._blank | record if record["role"] == "assistant" else record
-            if record["role"] not in self.typed or record["content"] is None:
-                return record
             languages = {key: given[key] for key in _LANGUAGES if key in given}
+            if not isinstance(record["content"], str):
+                return record
+            if MEDIA_FOUND.search(record["content"]) and self.placeholder:
+                return record | {"content": [part | languages for part in _pictured(record["content"])]}
+            if record["role"] not in self.typed:
+                return record
             return record | {"content": [{"type": "text", "text": record["content"], **languages}]}
 
         messages = {"messages": [*map(shaped, records)]}
-        return sandbox.run(self.source, given | messages, sum(len(str(v)) for each in records for v in each.values()))
+        text = sandbox.run(self.source, given | messages, sum(len(str(v)) for each in records for v in each.values()))
+        if MEDIA_FOUND.search(text) and self.placeholder:  # mtmd writes the tokens around an image
+            text = re.sub(rf"{re.escape(self.placeholder)}(\s*){MEDIA_FOUND.pattern}", r"\2\1", text)
+        return text
+
+    @cached_property
+    def placeholder(self) -> str:
+        """What the template writes for an image, if it writes that in place. It may lay such a message out anew."""
+        parts = [{"type": "text", "text": QUESTION}, {"type": "image"}, {"type": "text", "text": FOLLOWING}]
+        shown = self.probe([ASKED | {"content": [part | _LANGUAGES for part in parts]}]) or ""
+        found = re.search(rf"{QUESTION}\s*([<\[]\S{{1,120}}?)\s*{FOLLOWING}", shown)
+        return found[1] if found else ""
 
     def probe(self, records: list[Record], variables: Record | None = None, /, **more: Any) -> str | None:
         try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenglass.configs import MIB, InputError
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.parser import Part, Text, parse, spell
 
 PROMPT_LIMIT = 4 * MIB  # per message: about a million tokens
@@ -33,6 +34,8 @@ class Message:
             vars(self)["_parts"] = tuple(content)
         if role not in ROLES:
             raise InputError(f"a message's role is one of {', '.join(ROLES)}, not {role!r:.40}")
+        if self.images and role not in ("user", "system"):
+            raise InputError(f"an image goes in a user's message, not the {role}'s")
         try:
             size = len(self.content.encode())
         except UnicodeEncodeError:
@@ -47,6 +50,10 @@ class Message:
     @property
     def calls(self) -> list[ToolCall]:
         return calls_in(vars(self).get("_parts", ()))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in vars(self).get("_parts", ()) if isinstance(part, Image)]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Message) and vars(self) == vars(other)

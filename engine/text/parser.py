@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tokenglass.engine.markers import MARKERS, PLAIN, THINK, Framing, starts_of
 from tokenglass.engine.text import calls
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.images import Image
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ToolResult:
         return self.text
 
 
-Part = Text | Reasoning | Markup | ToolCall | ToolResult
+Part = Text | Reasoning | Markup | ToolCall | ToolResult | Image
 
 
 def is_apart(part: Part) -> bool:

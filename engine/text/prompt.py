@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -17,8 +17,9 @@ from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.conventions import conventions
+from tokenglass.engine.text.conventions import MEDIA, MEDIA_FOUND, conventions
 from tokenglass.engine.text.framing import derive
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Part, is_apart, opener
@@ -53,8 +54,12 @@ def _counted(message: Message) -> str:
 
 
 class Prompter:
-    def __init__(self, vocab: "Vocab", metadata: dict[str, Any]) -> None:
-        self.vocab = vocab
+    """`see` gives the ids that stand for an image."""
+
+    def __init__(
+        self, vocab: "Vocab", metadata: dict[str, Any], see: Callable[[Image], list[int]] | None = None
+    ) -> None:
+        self.vocab, self._see = vocab, see
         self._own = metadata.get("tokenizer.chat_template")
         self._counts: dict[str, int] = {}  # the tokens in each message of the last conversation that was too long
 
@@ -141,17 +146,26 @@ class Prompter:
     def build(self, messages: list[Message], settings: Settings) -> Rendered:
         vocab = self.vocab
         if settings.raw:
-            text = "".join(message.content for message in messages)
-            ids = vocab.encode(text, parse_special=True) if settings.special else self._plain(text)
+            text = "".join(template.marked(m) if m.images else m.content for m in messages)
+            encode = partial(vocab.encode, parse_special=True) if settings.special else self._plain
         else:
-            text, ids = self._chat(messages, settings)
+            text, mark = self._chat(messages, settings)
+            encode = partial(self._marked, mark=mark) if mark else partial(vocab.encode, parse_special=True)
+        images = {MEDIA.format(image.digest): image for message in messages for image in message.images}
+        if lost := [image for marker, image in images.items() if marker not in text or not self._see]:
+            raise InputError(f"the chat template leaves out {lost[0].name}" if self._see else "no image can go here")
+        ids: list[int] = []
+        for piece in filter(None, MEDIA_FOUND.split(text)):
+            ids += self._see(images[piece]) if self._see and piece in images else encode(piece)
+        text = MEDIA_FOUND.sub("<__media__>", text if settings.raw else text.replace(mark, ""))
         if vocab.add_bos and vocab.bos >= 0 and ids[:1] != [vocab.bos]:
             ids.insert(0, vocab.bos)
         if not ids:
             raise InputError("the prompt is empty")
         return Rendered(text, ids)
 
-    def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, list[int]]:
+    def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, str]:
+        """The text, and the character that marks special-token text from inside a message, if there is any."""
         vocab = self.vocab
         bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
         source, render = self.source(settings), partial(template.render, bos=bos, eos=eos)
@@ -160,10 +174,8 @@ class Prompter:
         own = (part for message in messages for part in message.parts if not isinstance(part, Markup))
         said = "\n".join([settings.tools or "", *map(_said, own)])
         if not re.search(self._special, said):
-            text = render(source, messages, settings=settings)
-            return text, vocab.encode(text, parse_special=True)
+            return render(source, messages, settings=settings), ""
 
-        # Special-token text inside a message is marked through the template, and then tokenised as plain text.
         taken = set(said + source)
         mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
         marking = partial(re.sub, f"(?={self._special})", mark)
@@ -171,13 +183,17 @@ class Prompter:
         def marked(part: Part) -> Part:
             if isinstance(part, ToolCall):
                 return replace(part, name=marking(part.name), arguments=marking(_arguments(part)))
-            return part if isinstance(part, Markup) else replace(part, text=marking(part.text))
+            return part if isinstance(part, Markup | Image) else replace(part, text=marking(part.text))
 
         settings = settings.changed(tools=marking(settings.tools)) if settings.tools else settings
         text = render(source, [Message(m.role, [*map(marked, m.parts)]) for m in messages], settings=settings)
         for escaped in (repr(mark), json.dumps(mark)):  # as a template writes it inside a table
             text = text.replace(escaped[1:-1], mark)
-        parts = re.split(f"(?<!{mark})({self._special})", text)
+        return text, mark
+
+    def _marked(self, text: str, mark: str) -> list[int]:
+        """Special-token text after the mark is tokenised as plain text."""
+        vocab, parts = self.vocab, re.split(f"(?<!{mark})({self._special})", text)
         specials = [vocab.specials[part] for part in parts[1::2]]
         ids: list[int] = []
         for index, plain in enumerate(parts[::2]):
@@ -186,7 +202,7 @@ class Prompter:
             if index < len(specials) and vocab.attribute(specials[index], "LSTRIP"):
                 plain = plain.rstrip()
             ids += self._plain(plain.replace(mark, "")) + specials[index : index + 1]
-        return text.replace(mark, ""), ids
+        return ids
 
     def fit(self, messages: list[Message], settings: Settings, context: int, taken: int = 0) -> Rendered:
         """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room."""
@@ -218,9 +234,13 @@ class Prompter:
             cut = cut if len(from_cut(cut).ids) + taken >= context // 2 else turns[first]
         rendered = from_cut(cut)
         if (needed := len(rendered.ids) + taken) >= context:
+            rows = sum(token < 0 for token in rendered.ids)
+            share, remedy = (
+                (f", {rows} of them for images,", "lower --image-max-tokens") if rows else ("", "shorten it")
+            )
             raise ContextFull(
-                f"the prompt needs {needed} tokens and the context holds {context}, which leaves none for a reply: "
-                "shorten it or raise the context (-c)"
+                f"the prompt needs {needed} tokens{share} and the context holds {context}, which leaves none for a "
+                f"reply: {remedy} or raise the context (-c)"
             )
         return rendered
 
@@ -248,7 +268,9 @@ class Prompter:
                     new, old = new + 1, old + 1
                 agreed, ours, theirs = (new, old), b"", b""
             tokens, at = (ids, new) if len(ours) <= len(theirs) else (cached, old)
-            if at == len(tokens) or tokens[at] in special or not (data := self.vocab.bytes_of(tokens[at])):
+            if at == len(tokens) or tokens[at] < 0 or tokens[at] in special:
+                break
+            if not (data := self.vocab.bytes_of(tokens[at])):
                 break
             if tokens is ids:
                 ours, new = ours + data, new + 1

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokenglass.configs import InputError, read_text
-from tokenglass.engine.text.codec import from_openai, to_openai
+from tokenglass.configs import MIB, InputError, read_text
+from tokenglass.engine.text.codec import from_openai, stored_parts
 from tokenglass.engine.text.literals import dumped, member
 from tokenglass.engine.text.message import Message
 
+_LIMIT = 96 * MIB  # room for the largest image, in base64
 _ASKING = ("tools", "tool_choice", "response_format", "format", "json_schema", "guided_json", "structured_outputs")
 
 
@@ -33,7 +34,7 @@ def asked_for(request: dict[str, Any]) -> dict[str, Any]:
 
 def read_json(path: Path, what: str) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, _LIMIT))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); it must hold {what}") from None
 
@@ -53,8 +54,8 @@ def read_request(path: Path, note: Callable[[str], object]) -> tuple[list[Messag
     messages = []
     for number, item in enumerate(items, 1):
         try:
-            messages.append(from_openai(item))
-            json.dumps(to_openai(messages[-1]), ensure_ascii=False).encode()
+            messages.append(message := from_openai(item, path.parent))
+            json.dumps(stored_parts(message.role, message.content, message.parts), ensure_ascii=False).encode()
         except (KeyError, TypeError):
             raise InputError(f"{path}: message {number} needs a role and text content") from None
         except UnicodeEncodeError:

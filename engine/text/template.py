@@ -6,15 +6,16 @@ from tokenglass.configs import Settings
 from tokenglass.engine import structured
 from tokenglass.engine.markers import Framing
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.conventions import Conventions, Record, conventions
+from tokenglass.engine.text.conventions import MEDIA, Conventions, Record, conventions
 from tokenglass.engine.text.exchanges import with_exchanges
 from tokenglass.engine.text.framing import derive, written
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Reasoning, is_apart, parse, spell, split
 from tokenglass.engine.text.sandbox import SECONDS_LIMIT, SIZE_LIMIT
 from tokenglass.engine.text.tooling import tooling
 
-__all__ = ["SECONDS_LIMIT", "SIZE_LIMIT", "render", "reread", "uses_tools"]
+__all__ = ["SECONDS_LIMIT", "SIZE_LIMIT", "marked", "render", "reread", "uses_tools"]
 
 
 def reread(message: Message, framing: Framing) -> Message:
@@ -24,13 +25,19 @@ def reread(message: Message, framing: Framing) -> Message:
     return Message(message.role, parse(message.content, framing=framing))
 
 
+def marked(message: Message) -> str:
+    """The content, with a marker for each image."""
+    parts = (Markup(MEDIA.format(part.digest)) if isinstance(part, Image) else part for part in message.parts)
+    return spell([part for part in parts if not is_apart(part)])
+
+
 def _record(message: Message, template: Conventions) -> Record:
     """Past reasoning goes in the template's field for it. Without one, it stays in the text, as it was written.
 
     A template that puts markers of its own around an answer gets the answer alone.
     """
     if message.role != "assistant":
-        return {"role": message.role, "content": spell([part for part in message.parts if not is_apart(part)])}
+        return {"role": message.role, "content": marked(message)}
     framing = derive(template)
     parts = tuple(part for part in reread(message, framing).parts if not isinstance(part, ToolCall))
     thought, answer, _ = split(parts)

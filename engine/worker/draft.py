@@ -1,5 +1,7 @@
 """Guessing the next tokens by finding the latest ones earlier in the context."""
 
+from itertools import takewhile
+
 _KEY = 3  # tokens
 _LONGEST_MATCH = 64
 _LEAST_MATCH = 8
@@ -32,7 +34,7 @@ class Lookup:
         if length < (_KEY + 1 if recent and self._needed == _LEAST_MATCH else self._needed):
             return []
         count = min(self.most, max(7, length * 2 - 1) if recent else length - 1)
-        following = tokens[end : end + count]
+        following = list(takewhile(lambda token: token >= 0, tokens[end : end + count]))  # no image can be drawn
         return (following * count)[:count]  # a match that runs into the present is a cycle
 
     def _match(self, end: int) -> int:

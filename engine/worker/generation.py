@@ -11,6 +11,7 @@ from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
+from tokenglass.engine.system.shelf import Shelf
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import opener
 from tokenglass.engine.worker.budget import Budget
@@ -34,7 +35,11 @@ def generate(host: Host, request: Request) -> None:
     if request.history is not None:
         chat.sequence.replay(request.history)
         chat.sequence.seek(request.cached)
-    _Generation(host, chat, request).run()
+    host.gallery.shelf = Shelf(request.conversation, request.settings.resume_limit_mb) if request.conversation else None
+    try:
+        _Generation(host, chat, request).run()
+    finally:
+        host.gallery.shelf = None
 
 
 class _Generation:
@@ -75,11 +80,18 @@ class _Generation:
 
     def begin(self) -> tuple[Plan, int]:
         """Build the prompt, keep what the cache shares with it, and announce it."""
+        if self.request.images or min(self.request.prompt_ids or [0]) < 0:
+            self.sequence.vision()
+            self.began = time.perf_counter()  # loading is no part of the time to first token
         rendered, prefix, plan = self.chat.prepare(self.request)
         seed = secrets.randbelow(2**31) if self.settings.seed in (None, -1) else self.settings.seed or 0
         start = self.decoder.push(b"".join(map(self.vocab.bytes_of, prefix)))
         self.decoder.stops = self.settings.stop
         prompt = Prompt(0, seed, rendered.text, plan.ids, dropped=rendered.dropped, prefix=start, prefix_ids=prefix)
+        if min(plan.ids) < 0:
+            vision = self.sequence.vision()
+            prompt.images, prompt.projector = vision.seen(plan.ids), str(vision.header.path)
+            prompt.projector_fingerprint = vision.header.fingerprint
         prompt.framing = framing = self.chat.prompter.framing(self.settings)
         if framing.calling:
             prompt.framing = replace(framing, calling=replace(framing.calling, salt=seed + len(plan.ids) - len(prefix)))
@@ -105,9 +117,10 @@ class _Generation:
 
     def prefill(self, plan: Plan) -> None:
         total, started = len(plan.ids) - plan.keep, self.now()
+        label = "Reading the image" if min(plan.ids[plan.keep :]) < 0 else "Reading the prompt"
         for start, tokens, outputs in plan.prefill:
             if total > self.sequence.most_outputs:
-                self.host.emit(Progress("Reading the prompt", start - plan.keep, total), now=True)
+                self.host.emit(Progress(label, start - plan.keep, total), now=True)
             self.submit(tokens, outputs, "prefill")
         self.sequence.synchronize()
         self.done.prefill_ms = round(self.now() - started, 3)

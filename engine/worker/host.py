@@ -4,12 +4,13 @@ import time
 from dataclasses import replace
 
 from tokenglass.configs import Settings
-from tokenglass.configs.schema import named
+from tokenglass.configs.schema import SEEING, named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Loaded, Notice
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.prompt import Prompter, Rendered
+from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker import offload, watch
 from tokenglass.engine.worker.differences import differences
 from tokenglass.engine.worker.lab import SIZING, Lab
@@ -20,8 +21,8 @@ from tokenglass.engine.worker.sequence import Plan, Sequence
 class Chat:
     def __init__(self, lab: Lab, model: Model, settings: Settings, began: float) -> None:
         self._lab, level = lab, watch.level(model.header, settings.watch)
-        self.sequence = Sequence(model, settings, lab.cancelled, level)
-        self.prompter, self.close = Prompter(model.vocab, model.header.metadata), self.sequence.close
+        self.sequence = Sequence(model, settings, lab.cancelled, level, vision=lab.seeing(settings))
+        self.prompter, self.close = Prompter(model.vocab, model.header.metadata, self.sequence.see), self.sequence.close
         self._loaded, self._told = _describe(self.sequence, settings, level), set[str]()
         self._loaded.load_ms = round((time.perf_counter() - began) * 1000, 1)
 
@@ -46,11 +47,12 @@ class Chat:
             if not 0 < len(ids) < sequence.size:
                 raise ContextFull(f"the prompt has {len(ids)} tokens and the context holds {sequence.size}")
             own = ids[: -len(prefix)] if prefix and ids[-len(prefix) :] == prefix else ids
-            rendered = Rendered(b"".join(map(vocab.bytes_of, own)).decode(errors="replace"), ids)
+            rendered = Rendered(b"".join(map(vocab.bytes_of, text_only(own))).decode(errors="replace"), ids)
         else:
             rendered = self.prompter.fit(request.with_system(), settings, sequence.size, len(prefix))
             ids = self.prompter.aligned(rendered.ids, sequence.tokens) if reuse and not settings.raw else rendered.ids
             ids = (ids if len(ids) + len(prefix) < sequence.size else rendered.ids) + prefix
+        sequence.admit(ids)
         if (stops := request.boundaries) is None and sequence.checkpoints.most:
             chat = request.prompt_ids is None and not settings.raw
             tails = self.prompter.tails(request.with_system(), settings, rendered) if chat else []
@@ -69,7 +71,9 @@ class Host(Lab):
 
     def chat(self, settings: Settings) -> Chat:
         began, settings = time.perf_counter(), self.advised(settings)
-        key = [getattr(settings, name) for name in named("Offload", *SIZING, "threads", "watch", "checkpoints")]
+        key = [
+            getattr(settings, name) for name in named("Offload", *SIZING, *SEEING, "threads", "watch", "checkpoints")
+        ]
         return self.kept(key, settings, lambda model: Chat(self, model, settings, began))
 
 

@@ -12,7 +12,9 @@ from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.system.machine import usable_cores
 from tokenglass.engine.text.conventions import conventions
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.preview import Preview, Span
+from tokenglass.engine.tiles import spans as calls
 from tokenglass.engine.worker.host import Host
 
 
@@ -35,6 +37,11 @@ def source(host: Host, settings: Settings) -> str | None:
     return None
 
 
+def show(host: Host, images: list[Image]) -> None:
+    for image in images:
+        host.gallery.add(image)
+
+
 def reset(host: Host) -> None:
     if host.current:
         host.current.sequence.reset()
@@ -45,11 +52,11 @@ def preview(host: Host, request: Request) -> Preview:
     vocab, (rendered, _, plan) = chat.sequence.vocab, chat.prepare(host.following(request))
     special = set(vocab.specials.values())
     runs: list[tuple[bool, bool, bytearray]] = []
-    for position, token in enumerate(plan.ids):
-        kind = token in special, position < plan.keep
-        if not runs or runs[-1][:2] != kind or token in special:
+    for position, end in calls(plan.ids, 1):
+        kind = (token := plan.ids[position]) in special or token < 0, position < plan.keep
+        if not runs or runs[-1][:2] != kind or kind[0]:
             runs.append((*kind, bytearray()))
-        runs[-1][2].extend(vocab.bytes_of(token))
+        runs[-1][2].extend(vocab.bytes_of(token) if token >= 0 else f"[image: {end - position} rows]".encode())
     spans = [Span(data.decode(errors="backslashreplace"), *kind) for *kind, data in runs]
     return Preview(spans, len(plan.ids), plan.keep, rendered.dropped, chat.sequence.size)
 

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from tokenglass.configs import InputError, Settings, forms
-from tokenglass.configs.schema import ADAPTING
+from tokenglass.configs.schema import ADAPTING, SEEING
 from tokenglass.engine.errors import Interrupted, OutOfMemory
-from tokenglass.engine.events import Event, Later, Progress
+from tokenglass.engine.events import Event, Later, Notice, Progress
 from tokenglass.engine.models.advice import Recommended, recommended
 from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
-from tokenglass.engine.models.sources import ollama
+from tokenglass.engine.models.sources import ollama, projectors
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native.graph import Table
@@ -20,6 +21,7 @@ from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Sequence
+from tokenglass.engine.worker.vision import Gallery, Vision
 
 __all__ = ["SIZING", "Lab", "Vocab"]
 T = TypeVar("T")
@@ -44,6 +46,9 @@ class Lab:
         self._context: Any = None
         self._model_key: object = None
         self._context_key: object = None
+        self.gallery = Gallery()
+        self._projectors: dict[object, Path] = {}
+        self._vision: tuple[object, Vision] | None = None
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
         if self.cancelled():
@@ -108,11 +113,42 @@ class Lab:
                 self._model, self._model_key = Model(header, devices, layers, split, report, settings), key
         return self._model
 
+    def projector(self, settings: Settings) -> Path:
+        """Find, download or convert the model's projector. Raises Unsupported if it has none."""
+        if settings.mmproj:
+            return Path(settings.mmproj).expanduser().absolute()
+        if not (path := self._projectors.get(settings.model)) or not path.exists():
+            path, doubt = projectors.find(settings.model or "", self.header(settings), self.progress)
+            self._projectors[settings.model] = path
+            if doubt:
+                self.emit(Notice(doubt))
+        return path
+
+    def _open_vision(self, settings: Settings) -> Vision:
+        assert self._model
+        stamp = _stamp([path := self.projector(settings)])
+        key = stamp, [getattr(settings, name) for name in (*SEEING, "threads", "flash_attn")]
+        if not self._vision or self._vision[0] != key:
+            self._close_vision()
+            self.progress("Loading the projector")
+            self._vision = key, Vision(read_header(path), stamp, self._model, settings, self.gallery)
+        return self._vision[1]
+
+    def seeing(self, settings: Settings) -> Callable[[], Vision]:
+        """The projector for one context. It is loaded when the first image needs it."""
+        return cache(partial(self._open_vision, settings))
+
+    def _close_vision(self) -> None:
+        if self._vision:
+            self._vision[1].close()
+        self._vision = None
+
     @contextmanager
     def sequence(self, settings: Settings, *, watch: str = "off", tap: bool = False) -> Iterator[Sequence]:
         """A new context, which has served nothing."""
         settings = self.advised(settings)
-        opened = self.kept(object(), settings, lambda model: Sequence(model, settings, self.cancelled, watch, tap))
+        make = partial(Sequence, settings=settings, cancelled=self.cancelled, watch=watch, tap=tap)
+        opened = self.kept(object(), settings, partial(make, vision=self.seeing(settings)))
         try:
             yield opened
         finally:
@@ -153,6 +189,7 @@ class Lab:
 
     def close(self) -> None:
         self.close_context()
+        self._close_vision()
         if self._model:
             self._model.close()
         self._model = None

@@ -1,20 +1,24 @@
 """The owner of a context's cache: what it holds, what a prompt can keep of that, and the calls that change it."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 from tokenglass.configs import InputError, Settings
+from tokenglass.engine import tiles
 from tokenglass.engine.errors import ContextFull, Interrupted
 from tokenglass.engine.events import RESTORE, SAVE, Batch, Phase, Step, prefill_steps
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import Sampler, likeliest
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.checkpoints import Checkpoints
 from tokenglass.engine.worker.journal import Journal
 from tokenglass.engine.worker.model import Model
-from tokenglass.engine.worker.watch import Watch, needs_tap
+from tokenglass.engine.worker.vision import Tile, Vision
+from tokenglass.engine.worker.watch import Fed, Watch, needs_tap
 
 __all__ = ["Floats", "Plan", "Sequence", "likeliest"]
 
@@ -28,11 +32,21 @@ class Plan:
     boundaries: tuple[int, ...] = ()  # the lengths at which a checkpoint is made
 
 
+def _blind() -> Vision:
+    raise InputError("no image can go here")
+
+
 class Sequence:
     """`tokens` is what the cache holds. `watch` is the level of the input check, and `tap` allows `subscribe`."""
 
     def __init__(
-        self, model: Model, settings: Settings, cancelled: Callable[[], bool], watch: str = "off", tap: bool = False
+        self,
+        model: Model,
+        settings: Settings,
+        cancelled: Callable[[], bool],
+        watch: str = "off",
+        tap: bool = False,
+        vision: Callable[[], Vision] = _blind,
     ) -> None:
         if not model.generates:
             raise InputError(f"{model.header.name} is not a model that continues text; try `tokenglass embed`")
@@ -40,15 +54,38 @@ class Sequence:
         self._context = context = Context(model, settings, tap=tap or needs_tap(model.header, watch))
         self.size, self.batch, self.ubatch, self.threads = context.size, context.batch, context.ubatch, context.threads
         self.most_outputs, self.flash_attn, self.memory = context.most_outputs, context.flash_attn, context.memory()
-        self.used, self.logits, self.subscribe = context.used, context.logits, context.subscribe
+        self.vision, self.logits, self.subscribe = vision, context.logits, context.subscribe
         self.synchronize, self.close = context.synchronize, context.close
         self.tokens: list[int] = []
+        self._saved: dict[int, int] = {}  # M-RoPE: by where a tile ends, how many fewer positions it has than rows
         self.requests = 0
         self.history: list[Step] = []  # the calls that rebuild the state which the latest request met
         slides = 0 < model.window < self.size and not settings.swa_full
         self.checkpoints = Checkpoints(settings.checkpoints * (model.recurrent or slides))
         self._boundaries: tuple[int, ...] = ()
         self._watch, self._journal = Watch(context, model, watch), Journal(ring=slides)
+
+    def _position(self, length: int) -> int:
+        return length - sum(saved for end, saved in self._saved.items() if end <= length) if self._saved else length
+
+    def used(self) -> int:
+        """Tokens in the cache, by the positions that llama.cpp reports."""
+        if len(self.tokens) in self._saved:  # all the rows of such a tile report its first position
+            return len(self.tokens)
+        return self._context.used() + sum(self._saved.values())
+
+    def see(self, image: Image) -> list[int]:
+        return self.vision().ids(image)
+
+    def admit(self, ids: list[int]) -> None:
+        """Refuse a prompt whose images cannot enter."""
+        for start, end in tiles.spans(ids, len(ids)) if min(ids) < 0 else ():
+            shape = self.vision().shape(ids[start], end - start) if ids[start] < 0 else None
+            if shape and not shape.causal and shape.count > self.ubatch:
+                raise InputError(
+                    f"this model reads the {shape.count} tokens of an image in one micro-batch, and that holds "
+                    f"{self.ubatch}: use -ub {shape.count} -b {max(shape.count, self.batch)}, or --image-max-tokens"
+                )
 
     def plan(
         self, ids: list[int], *, reuse: bool = True, dropped: bool = False, boundaries: Iterable[int] = ()
@@ -59,7 +96,8 @@ class Sequence:
         """
         held = self.tokens if reuse else []
         common = shared(ids, held)
-        keep, miss = min(common, len(ids) - 1), None  # the last token must run, to give logits
+        keep, miss = tiles.outside(ids, min(common, len(ids) - 1)), None  # the last token must run, to give logits
+        keep = tiles.outside(held, keep)
         if not held:
             miss = "the cache was empty"
         elif not self._can_keep(keep):
@@ -70,7 +108,13 @@ class Sequence:
         elif common < min(len(held), len(ids)):
             cause = "old turns left the context, so " if dropped else ""
             miss = f"{cause}the prompt differs from the {len(held)} cached tokens at token {common}"
-        stops = sorted({at for at in boundaries if max(1, keep) <= at < len(ids) and self.checkpoints.most})
+        stops = sorted(
+            {
+                at
+                for at in (tiles.outside(ids, each) for each in boundaries)
+                if max(1, keep) <= at < len(ids) and self.checkpoints.most
+            }
+        )
         return Plan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
 
     def apply(self, plan: Plan) -> Plan:
@@ -85,17 +129,20 @@ class Sequence:
         return plan
 
     def _can_keep(self, length: int) -> bool:
-        slid_past = self.model.window and self._context.oldest() > max(0, length - self.model.window)
+        slid_past = self.model.window and self._context.oldest() > max(0, self._position(length) - self.model.window)
         return length in (0, len(self.tokens)) or not (self.model.recurrent or slid_past)
 
     def _rewind(self, length: int) -> int:
         """Keep the first `length` tokens, or as many of them as the cache can. Returns how many."""
-        if length >= len(self.tokens) or (length and self._can_keep(length) and self._context.remove_from(length)):
+        if (length := tiles.outside(self.tokens, length)) >= len(self.tokens):
+            return self._cut(length)
+        if length and self._can_keep(length) and self._context.remove_from(self._position(length)):
             return self._cut(length)
         return self._restore(self.checkpoints.latest(length))
 
     def _cut(self, length: int) -> int:
         del self.tokens[length:]
+        self._saved = {end: saved for end, saved in self._saved.items() if end <= length}
         self.checkpoints.cut(length)
         return len(self.tokens)
 
@@ -105,7 +152,7 @@ class Sequence:
             self._journal.add(Step(at, [], SAVE))
 
     def _restore(self, length: int) -> int:
-        if not (length and self._context.restore(self.checkpoints.states[length], length)):
+        if not (length and self._context.restore(self.checkpoints.states[length], self._position(length))):
             self.reset()
             return 0
         self._journal.add(Step(length, [], RESTORE))
@@ -129,44 +176,73 @@ class Sequence:
         if step.outputs == SAVE:
             self._save()
 
-    def decode(self, tokens: list[int], outputs: int = 1) -> None:
-        """Append at most `batch` tokens in one call, keeping logits for the last `outputs` of them."""
+    def decode(self, tokens: list[int], outputs: int = 1, fed: Callable[[Fed], object] = lambda _: None) -> None:
+        """Append at most `batch` tokens in one call, or a tile, keeping logits for the last `outputs` of them."""
         if self.cancelled():
             raise Interrupted
         if (end := (start := len(self.tokens)) + len(tokens)) > self.size:
             raise ContextFull(f"{end} tokens do not fit in a context of {self.size}")
+        if tile := self.vision().tile(tokens[0], len(tokens)) if tokens[0] < 0 else None:
+            self.admit(tokens)
         try:
-            whole = self._context.decode(tokens, start, outputs, self.cancelled)
+            if tile:
+                whole = all(self._feed(tile, len(tokens), outputs, fed))
+            else:
+                whole = self._context.decode(tokens, self._position(start), outputs, self.cancelled)
         except Exception:
             self.reset()
             raise
         self.tokens += tokens
         if whole:
+            if tile and (saved := len(tokens) // tile.shape.count * (tile.shape.count - tile.shape.advance)):
+                self._saved[end] = saved
             self._journal.add(Step(start, list(tokens), outputs))
             if end in self._boundaries:
                 self._save()
             return
-        # Whole micro-batches stay in the cache, but a recurrent state may be half written.
+        # Whole micro-batches of text stay in the cache, but a recurrent state may be half written.
         if self.model.recurrent:
             self._restore(self.checkpoints.latest(start))
         else:
-            if (kept := min(self.used(), end)) > start:
+            if (kept := start if tile else min(self.used(), end)) > start:
                 self._journal.add(Step(start, self.tokens[start:kept], 0))
             self._rewind(kept)
         raise Interrupted
 
+    def _feed(self, tile: Tile, count: int, outputs: int, fed: Callable[[Fed], object]) -> Iterator[bool]:
+        """A call for each batch of the rows, and whether it ran to its end. The tile may come several times over."""
+        shape, start, encoded = tile.shape, len(self.tokens), tile.encode_ms
+        for copy in range(count // shape.count):
+            positions = shape.positions(self._position(start) + copy * shape.advance)
+            for at in range(0, shape.count, self.batch):
+                rows, places = tile.rows[at : at + self.batch], positions[:, at : at + self.batch]
+                offset, began = copy * shape.count + at, time.perf_counter()
+                wanted = min(outputs, len(rows)) * (offset + len(rows) == count)
+                yield self._context.decode_rows(rows, places, shape.causal, wanted, self.cancelled)
+                self.synchronize()
+                fed(Fed(start + offset, rows, places, encoded, round((time.perf_counter() - began) * 1000, 3)))
+                encoded = None
+
     def submit(self, tokens: list[int], outputs: int, phase: Phase) -> Callable[[], list[Batch]]:
         """`decode` under the input check. What this returns describes each micro-batch, and can wait."""
-        start = len(self.tokens)
+        start, calls = len(self.tokens), list[Callable[[], list[Batch]]]()
+
+        def fed(part: Fed) -> None:
+            call = Batch(
+                self.requests, phase, part.start, tokens[: len(part.rows)], kv_used=part.start + len(part.rows)
+            )
+            calls.append(self._watch.end(call, part))
+
         self._watch.begin(phase)
-        self.decode(tokens, outputs)
+        self.decode(tokens, outputs, fed)
+        if calls:
+            return lambda: [batch for call in calls for batch in call()]
         return self._watch.end(Batch(self.requests, phase, start, list(tokens), kv_used=self.used()))
 
     def prefill(self, tokens: list[int], outputs: int = 1) -> None:
         """Append any number of tokens, a batch at a time."""
-        for at in range(0, len(tokens), self.batch):
-            part = tokens[at : at + self.batch]
-            self.decode(part, min(outputs, len(part)) if at + self.batch >= len(tokens) else 0)
+        for at, end in tiles.spans(tokens, self.batch):
+            self.decode(tokens[at:end], min(outputs, end - at) if end == len(tokens) else 0)
 
     def replay(self, steps: list[Step]) -> None:
         """Repeat another context's calls. Batch shapes change rounding, so this is how a state is rebuilt exactly."""
@@ -175,4 +251,4 @@ class Sequence:
             self.prefill(step.tokens, min(step.outputs, self.most_outputs))
 
     def sampler(self, settings: Settings, seed: int, history: list[int]) -> closing[Sampler]:
-        return closing(Sampler(self.vocab, settings, seed, history, self.size))
+        return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), self.size))

@@ -5,14 +5,16 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenglass.engine.events import Batch, Phase, Reading
+from tokenglass.engine.events import Batch, Phase, Projected, Reading
 from tokenglass.engine.models.gguf.header import Header, Tensor
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats, Table
+from tokenglass.engine.tiles import tile_of
 from tokenglass.engine.worker.model import Model
 
 # Architectures whose graphs let llama.cpp copy out the first layer's input. Asking any other aborts the process.
@@ -64,6 +66,29 @@ def _norm(values: Floats) -> float | None:
     return round(norm, 4) if math.isfinite(norm) else None
 
 
+class Fed(NamedTuple):
+    """Rows of an image that one call has submitted."""
+
+    start: int
+    rows: Floats
+    positions: NDArray[np.int32]
+    encode_ms: float | None
+    ms: float
+
+    def part(self, token: int, at: int, size: int) -> Projected:
+        rows, places = self.rows[at : at + size], self.positions[:3, at : at + size]
+        bad = rows.size - int(np.isfinite(rows).sum())
+        lengths = None if bad else np.linalg.norm(rows.astype(np.float64), axis=1).round(4)
+        norms = None if lengths is None else (float(lengths.min()), float(lengths.max()))
+        found = Projected(*tile_of(token), (int(places.min()), int(places.max())), norms, bad, _hash(rows.tobytes()))
+        found.encode_ms, found.ms = (None, 0.0) if at else (self.encode_ms, self.ms)
+        return found
+
+
+def _hash(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
 class Watch:
     """Describes each micro-batch of the calls that a context makes between `begin` and `end`."""
 
@@ -100,15 +125,20 @@ class Watch:
         else:
             self._nodes[name].append(values)
 
-    def end(self, call: Batch) -> Callable[[], list[Batch]]:
+    def end(self, call: Batch, fed: Fed | None = None) -> Callable[[], list[Batch]]:
         """Take what the graph held now. What this returns checks the readings, and can wait."""
         copied = self.context.copied_inputs(len(call.tokens)) if self._copies else None
-        describe = partial(self._describe, call, copied, self._nodes, self._norms)
+        describe = partial(self._describe, call, fed, copied, self._nodes, self._norms)
         self._forget()  # a call that nobody watches must not add to these
         return describe
 
     def _describe(
-        self, call: Batch, copied: Floats | None, nodes: dict[str, list[Floats]], layers: dict[int, list[float | None]]
+        self,
+        call: Batch,
+        fed: Fed | None,
+        copied: Floats | None,
+        nodes: dict[str, list[Floats]],
+        layers: dict[int, list[float | None]],
     ) -> list[Batch]:
         count, step = len(call.tokens), self.context.ubatch
         sizes = [min(step, count - at) for at in range(0, count, step)]
@@ -123,9 +153,11 @@ class Watch:
         batches, at = [], 0
         for index, size in enumerate(sizes):
             batch = Batch(call.request, call.phase, call.start + at, call.tokens[at : at + size], kv_used=call.kv_used)
+            batch.image = fed and fed.part(call.tokens[0], at, size)
             if index < len(inputs):
-                batch.readings.append(self._check("embeddings", source, inputs[index], batch))
-            if index < len(per_layer):
+                made = fed.rows[at : at + size] if fed else None
+                batch.readings.append(self._check("embeddings", source, inputs[index], batch, made))
+            if index < len(per_layer) and not fed:  # an image has no tokens to look up there
                 batch.readings.append(self._check("per_layer", _PER_LAYER_NODE, per_layer[index], batch))
             for norms in layers.values():
                 batch.layer_norms += [norm for norm in norms[index : index + 1] if norm != -1]
@@ -139,27 +171,40 @@ class Watch:
             rows = rows + first.rows(tokens) @ second
         return rows
 
-    def _check(self, name: Literal["embeddings", "per_layer"], source: str, rows: Floats, batch: Batch) -> Reading:
+    def _check(
+        self,
+        name: Literal["embeddings", "per_layer"],
+        source: str,
+        rows: Floats,
+        batch: Batch,
+        made: Floats | None = None,
+    ) -> Reading:
+        """Against the table's rows for the tokens, or against what the projector `made`."""
         table = self._tables.get(name)
         if name == "per_layer" and table and rows.size % table.width == 0:
             rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
         data = rows.tobytes()
-        reading = Reading(name, source, list(rows.shape), _norm(rows), f"{zlib.crc32(data):08x}", None)
-        if not table or table.width != rows.shape[1] or reading.norm is None:
+        reading = Reading(name, source, list(rows.shape), _norm(rows), _hash(data), None)
+        if made is not None and made.shape[1] >= rows.shape[1]:  # any rest is for deeper layers
+            own, whose = made[:, : rows.shape[1]], "what the projector made"
+        elif made is None and table and table.width == rows.shape[1]:
+            own, whose = self._own(name, table, batch.tokens), "the submitted tokens' own"
+        else:
+            return reading
+        if reading.norm is None:
             return reading
         if len(rows) != len(batch.tokens):
             reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
-        elif (own := self._own(name, table, batch.tokens)).tobytes() != data:  # equal, unless the model scales them
+        elif own.tobytes() != data:  # equal, unless the model scales them
             agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
             wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
             if wrong.any():
                 first = int(wrong.argmax())
                 reading.fault = (
-                    f"{wrong.sum()} of {len(rows)} rows are not the submitted tokens' own, "
-                    f"the first at position {batch.start + first}"
+                    f"{wrong.sum()} of {len(rows)} rows are not {whose}, the first at position {batch.start + first}"
                 )
                 if rows[first].tobytes() == self._last.get(name):
                     reading.fault += ", which repeats the last row of the call before"
         reading.matches = reading.fault is None
-        self._last[name] = data[-4 * table.width :]
+        self._last[name] = data[-4 * rows.shape[1] :]
         return reading

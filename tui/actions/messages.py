@@ -8,13 +8,11 @@ from pathlib import Path
 from textual.app import SuspendNotSupported
 
 from tokenglass.configs import InputError, read_text
-from tokenglass.engine import Message
 from tokenglass.engine.conversations import resuming
-from tokenglass.engine.conversations.turn import result
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import counted
-from tokenglass.tui.room import awaited
+from tokenglass.tui.room import answering, awaited
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
 
@@ -26,7 +24,7 @@ def submit(chat: Chat, text: str, plain: bool = False) -> Awaitable[None]:
     """
     session, editing = chat.session, chat.composer.editing
     calls = [] if plain else awaited(session, chat.composer)
-    question = result(calls[0], text) if calls else Message("user", text)
+    question = answering(calls, chat.composer.asking(text))
     session.require_idle()
     chat.composer.accept()
     chat.write()
@@ -67,7 +65,7 @@ async def resume(chat: Chat, _: str) -> None:
 
 def edit(chat: Chat, _: str) -> None:
     entry = chat.message("tool" if chat.transcript.selected and chat.message().role == "tool" else "user")
-    chat.write(entry.content, entry)
+    chat.write(chat.composer.spelt(entry.parts), entry)
 
 
 def _switch(chat: Chat, step: int) -> None:

@@ -35,7 +35,7 @@ class Chat(Screen[None]):
         super().__init__()
         self.session = session
         self.transcript, self.completions = Transcript(session), Completions(session)
-        self.composer = Composer(self.submitted)
+        self.composer = Composer(self.submitted, self.dropped)
         self.panels, self.diagnostics, self.status = Panels(session), Diagnostics(session), StatusBar(session)
         self.wants_panels: bool | None = None  # None leaves it to the width
         self._frames = 0
@@ -148,3 +148,6 @@ class Chat(Screen[None]):
 
     def submitted(self) -> None:
         """Enter was pressed in the input."""
+
+    def dropped(self, text: str, paths: list[str]) -> None:
+        """The input holds a text that names images."""

@@ -1,16 +1,20 @@
 """Where the user types: history, folded pastes and the keys that send."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from textual import events
 from textual.binding import Binding
 from textual.content import Content
 from textual.widgets import TextArea
+from textual.widgets.text_area import Document
 
 from tokenglass.configs import one_line, visible
+from tokenglass.engine import Image, Message, Text
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.parser import Markup, Part, spell
+from tokenglass.tui.dropping import dropped
 from tokenglass.tui.lines import counted
 
 COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
@@ -21,15 +25,19 @@ _LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
 class Composer(TextArea):
     BINDINGS = [Binding("ctrl+j,shift+enter,alt+enter", "newline")]
 
-    def __init__(self, submit: Callable[[], None]) -> None:
-        """`submit` is called, not posted, so that it meets the text before any key typed after Enter does."""
+    def __init__(self, submit: Callable[[], None], drop: Callable[[str, list[str]], None]) -> None:
+        """`submit` is called, not posted, so that it meets the text before any key typed after Enter does.
+
+        `drop` is given a pasted text that names images, and their paths.
+        """
         super().__init__(placeholder=_WRITE, highlight_cursor_line=False)
-        self._submit = submit
+        self._submit, self._drop = submit, drop
         self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
         self.editing: Entry | None = None  # the message of which this is a new version
         self.sent: list[str] = []
         self._back, self._draft = 0, ""  # how far back in the history, and what was typed before going there
         self._folded: dict[str, str] = {}
+        self._images: dict[str, Image] = {}
         self._purpose = ""
 
     @property
@@ -58,6 +66,24 @@ class Composer(TextArea):
         self._folded[label] = text
         return label
 
+    def label(self, image: Image) -> str:
+        """It stands for an image until that is sent."""
+        known = (label for label, each in self._images.items() if each == image)
+        label = next(known, f"⟦image {len(self._images) + 1}: {re.sub('[⟦⟧]', '', image.label)}⟧")
+        self._images[label] = image
+        return label
+
+    def asking(self, text: str) -> Message:
+        """The user's message, with an image for each of their labels. The space beside a label goes with it."""
+        parts: list[Part] = []
+        for at, piece in enumerate(re.split(f" ?({'|'.join(map(re.escape, self._images)) or '(?!)'})\\s?", text)):
+            parts += [self._images[piece]] if at % 2 else [Text(piece)] * bool(piece)
+        return Message("user", parts)
+
+    def spelt(self, parts: Sequence[Part]) -> str:
+        """What gives these parts again."""
+        return spell([Markup(f"{self.label(part)} ") if isinstance(part, Image) else part for part in parts])
+
     def _typable(self, text: str, name: str) -> str:
         """The editor is slow on a large text, and would send control characters straight to the terminal."""
         large = len(text) > _LARGE_CHARACTERS or text.count("\n") > _LARGE_LINES
@@ -79,6 +105,15 @@ class Composer(TextArea):
         event.stop().prevent_default()
         text = self._typable(re.sub("\r\n?", "\n", event.text), "pasted")
         self.replace(text, *self.selection, maintain_selection_offset=False)
+        if not COMMAND.fullmatch(self.text) and (paths := dropped(text)):
+            self._drop(text, paths)
+
+    def swap(self, old: str, new: str) -> None:
+        """As an edit of its own, so that Ctrl+Z brings the old text back."""
+        if (at := self.text.rfind(old)) >= 0:
+            whole = Document(self.text)
+            self.history.checkpoint()
+            self.replace(new, whole.get_location_from_index(at), whole.get_location_from_index(at + len(old)))
 
     def accept(self) -> None:
         """The text was taken: remember it and start afresh."""

@@ -82,14 +82,19 @@ class Diagnostics(Canvas):
 
     def _batch(self, batch: Batch, widths: Sequence[int]) -> Iterator[Line]:
         ink, last = self.ink, batch.start + len(batch.tokens) - 1
-        submitted = (batch.phase, ink.muted), f"{batch.start}-{last}" if last > batch.start else str(last)
+        submitted = (
+            (f"tile {batch.image.tile}" if batch.image else batch.phase, ink.muted),
+            f"{batch.start}-{last}" if last > batch.start else str(last),
+        )
         if not batch.readings:
             yield self._columns(widths, *submitted, ("not read", ink.muted), "", "", "")
         for reading in batch.readings:
             if reading.fault or reading.matches is False:
                 verdict = "✗ stale", ink.bad
             else:
-                verdict = ("✓ own", ink.good) if reading.matches else ("unchecked", ink.muted)
+                verdict = (
+                    ("✓ as made" if batch.image else "✓ own", ink.good) if reading.matches else ("unchecked", ink.muted)
+                )
             # llama.cpp's copy of the layer input has values but no shape, so the shape shown is the submitted one.
             shape = "×".join(map(str, reading.shape))
             yield self._columns(

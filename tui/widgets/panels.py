@@ -95,6 +95,10 @@ class Panels(Canvas):
             yield bar(self._width, ink, (old / capacity, ink.user), (((used or 0) - old) / capacity, ink.accent))
         yield self._row("used", figure(used) + (f" of {capacity:,}" if capacity else ""), line(("━ ", ink.accent)))
         yield self._row("reused", figure(reused), line(("━ ", ink.user)))
+        if used is not None and reply.image_tokens:
+            yield self._row(
+                "  images", f"{reply.image_tokens:,}" + (f" {min(1, reply.image_tokens / used):.0%}" if used else "")
+            )
         free = capacity - used if capacity and used is not None else None
         yield self._row("remaining", figure(free), line(("─ ", ink.faint)))
         yield self._row("allocated", size(loaded.kv_bytes) if loaded.kv_bytes else ABSENT)
@@ -102,6 +106,9 @@ class Panels(Canvas):
     def _speed(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
         yield self._title("Speed")
         yield self._row("first token", duration(reply.ttft_ms))
+        if reply.image_ms:
+            yield self._row("  images", duration(reply.image_ms))
+            yield self._row("    encoding", duration(reply.encode_ms) if reply.encode_ms else "reused")
         yield self._row("prefill", figure(reply.prefill_per_second, "{:,.0f} tok/s"))
         yield self._row("decode", figure(reply.tokens_per_second, "{:.1f} tok/s"))
         if not loaded.remote:

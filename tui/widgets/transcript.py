@@ -1,6 +1,7 @@
 """The conversation. Its place is a message and a line in it, so only the messages in view are ever laid out."""
 
 from functools import lru_cache
+from typing import Any
 
 from textual import events
 
@@ -29,6 +30,7 @@ class Transcript(Canvas, can_focus=True):
         self._blocks: list[Block] = []
         self._shown: list[tuple[Block, int]] = []  # the place of each row
         self._outside: tuple[Entry, int] | None = None  # the first message in the context, and how many are not
+        self._seen: dict[str, dict[str, Any]] = {}
         self._message = lru_cache(128)(MessageLines)
 
     def _gather(self) -> None:
@@ -36,6 +38,7 @@ class Transcript(Canvas, can_focus=True):
         for note in self.session.notes:
             notes.setdefault(note.after, []).append(note)
         self._blocks = [*notes.get(None, ()), *(block for e in path for block in (e, *notes.get(e.id, ())))]
+        self._seen = {each["digest"]: each for entry in path for each in entry.details.get("images", ())}
         dropped = next((e.details["dropped_messages"] for e in reversed(path) if "dropped_messages" in e.details), 0)
         sent = self.session.conversation.sent(path[-1].id) if dropped else []
         self._outside = (sent[dropped][0], dropped) if 0 < dropped < len(sent) else None
@@ -50,7 +53,8 @@ class Transcript(Canvas, can_focus=True):
             return [(), *note_lines(block.text, block.error, width, ink)]
         versions = self.session.conversation.siblings(block)
         version = versions.index(block) + 1, len(versions)
-        look = Look(self.raw, block.id in self.unfolded, block is self.session.live, version)
+        seen = tuple(self._seen[image.digest] for image in block.images if image.digest in self._seen)
+        look = Look(self.raw, block.id in self.unfolded, block is self.session.live, version, seen)
         rows = self._message(block, width, ink).rows(look)
         if self._outside and block is self._outside[0]:
             label = f" ↑ {counted(self._outside[1], 'message')} outside the context "

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import cast
 
-from tokenglass.diagnostics.doctor import reasoning, tools
+from tokenglass.diagnostics.doctor import reasoning, tools, vision
 from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.endpoint import embedding, length, sampler, state, text
 from tokenglass.diagnostics.doctor.endpoint import reference as referee
+from tokenglass.diagnostics.doctor.endpoint import vision as sight
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
 from tokenglass.diagnostics.doctor.result import Suite, group
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Settings
@@ -18,7 +19,10 @@ from tokenglass.engine.remote.errors import Refused
 
 def _asker(probe: Probe) -> Asker:
     return Asker(
-        probe.endpoint, probe.settings, lambda asked: probe.once(asked.messages, asked.settings, asked.stream).reply
+        probe.endpoint,
+        probe.settings,
+        lambda asked: probe.once(asked.messages, asked.settings, asked.stream).reply,
+        probe.should_see,
     )
 
 
@@ -34,6 +38,8 @@ CHECKS: dict[str, Callable[[Probe], Result]] = {
     **group("template", text.special_tokens),
     **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
     **{name: _asking(check) for name, check in (tools.CHECKS | reasoning.CHECKS).items()},
+    **group("vision", sight.projector, sight.finite, sight.state),
+    **{name: _asking(check) for name, check in vision.CHECKS.items()},
     "backend.reference": referee.check,
     **group("length", length.sweep, length.truncation),
     **group("embedding", embedding.batch, embedding.long_input),
@@ -49,6 +55,21 @@ class _Remote(Suite):
         self._probe.listener = listener
         return CHECKS[name](self._probe)
 
+    def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
+        if (
+            name.startswith("vision")
+            and name != "vision.projector"
+            and (first := run("vision.projector")).status != "pass"
+        ):
+            return (
+                first
+                if first.status == "fail"
+                else "No image reaches the model."
+                if first.status == "warn"
+                else first.summary
+            )
+        return None
+
     def verdict(self, name: str, error: Exception) -> Result | None:
         unready = isinstance(error, Refused) and not self._probe.answered and error.status in (401, 403, 404, 429, 503)
         if unready or isinstance(error, InputError):
@@ -57,10 +78,16 @@ class _Remote(Suite):
 
 
 @contextmanager
-def opened(backend: Backend, settings: Settings, quick: bool, given: str | None, listener: Listener) -> Iterator[Suite]:
-    """`given` is a local model to score the replies. A cancel ends the results without an error."""
+def opened(
+    backend: Backend, settings: Settings, quick: bool, given: str | None, listener: Listener, seeing: bool = False
+) -> Iterator[Suite]:
+    """`given` is a local model to score the replies. A cancel ends the results without an error.
+
+    `seeing` says that the user expects the server to take images.
+    """
     with suppress(Interrupted), backend.cancellable() as cancellation, ExitStack() as stack:
         probe = Probe(cast(Endpoint, backend), settings, quick, listener, cancellation)
+        probe.should_see |= seeing
         if given:
             probe.reference = stack.enter_context(referee.engine(given, settings))
             stack.enter_context(cancellation.calling(probe.reference.cancel))

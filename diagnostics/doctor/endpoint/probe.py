@@ -36,7 +36,7 @@ class Probe:
         self._stop, self.loaded = stop, endpoint.load(settings=self.settings)
         self.reference: Engine | None = None
         self._kept: dict[object, Any] = {}
-        self.answered, self._room = False, 0
+        self.answered, self._room, self.should_see = False, 0, bool(self.loaded.sees)
 
     def tell(self, detail: str) -> None:
         self.listener(Progress(detail))

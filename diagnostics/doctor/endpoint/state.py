@@ -24,15 +24,15 @@ def repeat(probe: Probe) -> Result:
             if turn:
                 probe.endpoint.reset()
             pairs.append((before, probe.ask(before.messages)))
-    return _compare(pairs)
+    return compare(pairs)
 
 
 def lasting(probe: Probe) -> Result:
     """The first requests once more, after everything else, for state that only long or many requests spoil."""
-    return _compare([(before, probe.ask(before.messages)) for before in probe.shared(_first)])
+    return compare([(before, probe.ask(before.messages)) for before in probe.shared(_first)])
 
 
-def _compare(pairs: list[tuple[Answer, Answer]]) -> Result:
+def compare(pairs: list[tuple[Answer, Answer]]) -> Result:
     # Rounding alone sends a model that writes nonsense anywhere, so its replies show nothing.
     pairs = [pair for pair in pairs if difference(*pair) == "none" or not all(map(_nonsense, pair))]
     if not pairs:

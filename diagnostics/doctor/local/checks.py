@@ -17,13 +17,14 @@ from tokenglass.diagnostics.doctor.local import (
     state,
     template,
     tokenizer,
+    vision,
 )
 from tokenglass.diagnostics.doctor.local.exam import Check, Exam
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.worker.lab import Lab
 
-_GROUPS = file, download, tokenizer, splitting, template, quality, length, state, backend, sampler, embedding
+_GROUPS = file, download, tokenizer, splitting, template, quality, length, state, backend, sampler, embedding, vision
 _LOADING = ("file.structure", "file.loads")
 CHECKS: dict[str, Check] = {name: check for group in _GROUPS for name, check in group.CHECKS.items()}
 

@@ -33,7 +33,7 @@ def _serve(sequence: Sequence, tokens: list[int], readings: list[Reading]) -> tu
     return plan.keep, rows
 
 
-def _judge(exam: Exam, after: str, requests: list[Ids], earlier: Ids, between: Act = lambda _: None) -> Result:
+def judge(exam: Exam, after: str, requests: list[Ids], earlier: Ids, between: Act = lambda _: None) -> Result:
     """On one context: the `earlier` request, then each of `requests`, with `between` before each that follows one."""
     limits, fresh, divergences, readings = exam.limits, [], [], list[Reading]()
     for tokens in requests:
@@ -68,18 +68,18 @@ def _texts(exam: Exam, *lengths: int) -> list[list[int]]:
 
 def reset(exam: Exam) -> Result:
     lengths = (24, 40, 12, 16, 24) if exam.quick else (48, 114, 12, 70, 30)
-    return _judge(exam, "a reset", _texts(exam, *lengths), [], Sequence.reset)
+    return judge(exam, "a reset", _texts(exam, *lengths), [], Sequence.reset)
 
 
 def rewind(exam: Exam) -> Result:
     """As regenerating does: back to the end of the prompt, then another reply."""
     text, other = _texts(exam, 48, 12)
-    return _judge(exam, "a rewind", [text], text[:-_REPLY] + other[-_REPLY:])
+    return judge(exam, "a rewind", [text], text[:-_REPLY] + other[-_REPLY:])
 
 
 def edit(exam: Exam) -> Result:
     text, other = _texts(exam, 48, 64)
-    return _judge(exam, "an edit", [text], text[:20] + other[20:])
+    return judge(exam, "an edit", [text], text[:20] + other[20:])
 
 
 def cancel(exam: Exam) -> Result:
@@ -97,7 +97,7 @@ def cancel(exam: Exam) -> Result:
         else:
             raise Inconclusive("The prefill ran to its end before it could be cancelled, as it does on a device.")
 
-    return _judge(exam, "a cancel", [text], text[:20], abort)
+    return judge(exam, "a cancel", [text], text[:20], abort)
 
 
 def recall(exam: Exam) -> Result:
@@ -106,7 +106,7 @@ def recall(exam: Exam) -> Result:
     secret = "purple walrus seven candle harbour"
     first = vocab.encode(f"User: Remember the password: {secret}.\nAssistant: I will keep it safe.", add_special=True)
     both = first + vocab.encode(f"\nUser: What was the password?\nAssistant: The password was: {secret}")
-    return _judge(exam, "a first turn", [both], first)
+    return judge(exam, "a first turn", [both], first)
 
 
 CHECKS = group("state", reset, rewind, edit, cancel, recall)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenglass.configs.schema import SPECS, named
 from tokenglass.diagnostics.compare.reference import ORIGINAL, ORIGINAL_FILES, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
-from tokenglass.diagnostics.doctor import reasoning, tools
+from tokenglass.diagnostics.doctor import reasoning, tools, vision
 from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
@@ -15,9 +15,13 @@ from tokenglass.engine.errors import Unsupported
 _JOBS = "tokenglass.diagnostics.doctor.local.checks"
 _ORIGINAL_JOBS = "tokenglass.diagnostics.doctor.original.checks"
 _WITHOUT_LOADING = ("file", "weights", "original.config", "original.tensors")
-_USER_SETTINGS = ("length", "state", "backend", "sampler", "tools", "reasoning")
+_USER_SETTINGS = ("length", "state", "backend", "sampler", "tools", "reasoning", "vision")
 # These ask through the engine, as a chat does. Only a server has two ways to answer.
-_ASKING = {name: check for name, check in (tools.CHECKS | reasoning.CHECKS).items() if not name.endswith(".stream")}
+_ASKING = {
+    name: check
+    for name, check in (vision.CHECKS | tools.CHECKS | reasoning.CHECKS).items()
+    if not name.endswith(".stream")
+}
 _GENERATION = ("template", "quality", *_USER_SETTINGS)
 
 
@@ -39,7 +43,8 @@ class _Local(Suite):
             return OWN_ANSWERS
         if name.startswith("original"):
             return ORIGINAL if name in ("original.layers", "original.logits") else ORIGINAL_FILES
-        return OWN_FILE if name.startswith(FILE_GROUPS) else SAME_BUILD
+        own = name.startswith((*FILE_GROUPS, "vision")) and name != "vision.state"
+        return OWN_FILE if own else SAME_BUILD
 
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
         loads, user = not name.startswith(_WITHOUT_LOADING), name.startswith(_USER_SETTINGS)
@@ -48,6 +53,12 @@ class _Local(Suite):
                 return run(needed)
             if needed == "file.loads" and name.startswith(_GENERATION) and not run(needed).evidence["generates"]:
                 return "The model is an encoder: it generates no text."
+        if (
+            name.startswith("vision")
+            and name != "vision.projector"
+            and (first := run("vision.projector")).status != "pass"
+        ):
+            return first if first.status == "fail" or first.broken else first.summary
         return None
 
     def verdict(self, name: str, error: Exception) -> Result | None:

@@ -46,7 +46,10 @@ class Config(BaseModel):
 
 
 def plan(folder: Path) -> Plan:
-    config = Config.model_validate(read_json(folder / "config.json"))
+    return plan_for(Config.model_validate(read_json(folder / "config.json")))
+
+
+def plan_for(config: Config) -> Plan:
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads
     head_size = config.head_dim or config.hidden_size // heads

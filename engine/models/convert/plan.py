@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 Floats = NDArray[np.float32]
-Metadata = dict[str, str | bool | int | float | list[str] | list[int]]
+Metadata = dict[str, str | bool | int | float | list[str] | list[int] | list[float]]
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
 Layers = Annotated[int, Field(gt=0, le=512)]

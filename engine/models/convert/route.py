@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenglass.configs import InputError
-from tokenglass.engine.models.checkpoint import Source
+from tokenglass.engine.models.checkpoint import PROJECTOR, Source
 from tokenglass.engine.models.convert import steps, upstream, writer
 from tokenglass.engine.models.gguf.formats import FILE_TYPES
 from tokenglass.engine.models.progress import Progress
@@ -29,7 +29,7 @@ def is_ours(source: Source, check: Callable[[Source], object] = writer.prepare) 
 
 def make(source: Source, quant: str, output: Path, progress: Progress) -> None:
     """Write the GGUF. The folder of `output` is for this conversion alone."""
-    direct = quant in WRITTEN
+    direct = quant in (*WRITTEN, PROJECTOR)
     first = output if direct else output.with_name("unquantised")
     if is_ours(source):
         writer.convert(source, quant if direct else "F16", first, progress)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tokenglass.configs import InputError, paths, read_text
-from tokenglass.engine.models.checkpoint import TRUST, Source, read_json, trusted
+from tokenglass.engine.models.checkpoint import PROJECTOR, TRUST, Source, read_json, trusted
 from tokenglass.engine.models.convert import steps
 from tokenglass.engine.models.progress import Progress
 
@@ -69,7 +69,8 @@ def convert(source: Source, quant: str, output: Path, progress: Progress) -> Non
         replaced = saved and (file.name == "config.json" or file.name.startswith(("model", "pytorch_model")))
         if not (replaced or (staged / file.name).exists() or (file.suffix == ".py" and not trusted())):
             (staged / file.name).symlink_to(file)
-    flags = ["--outfile", str(output), "--outtype", quant.lower(), "--model-name", source.name]
+    flags = ["--outfile", str(output), "--model-name", source.name]
+    flags += ["--mmproj", "--outtype", "f16"] if quant == PROJECTOR else ["--outtype", quant.lower()]
     flags += ["--sentence-transformers-dense-modules"] * any(staged.glob("*_Dense"))
     try:
         label = f"Converting {source.name} with llama.cpp"

@@ -155,7 +155,8 @@ class Vocabulary:
 
     def _chat_template(self) -> Metadata:
         file = self.folder / "chat_template.jinja"
-        template = read_text(file) if file.is_file() else self.config.get("chat_template")
+        template = read_text(file) if file.is_file() else None
+        template = template or (self.config | read_json(self.folder / "chat_template.json")).get("chat_template")
         if isinstance(template, list):
             template = {each["name"]: each["template"] for each in template}.get("default")
         return {"tokenizer.chat_template": str(template)} if template else {}

@@ -11,18 +11,19 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from tokenglass.configs import InputError
-from tokenglass.engine.models.checkpoint import Source, is_pickled, missing_files, read_json
-from tokenglass.engine.models.convert import bert, llama
+from tokenglass.engine.models.checkpoint import PROJECTOR, Source, is_pickled, missing_files, read_json
+from tokenglass.engine.models.convert import bert, idefics3, llama
 from tokenglass.engine.models.convert.plan import Inexact, Metadata, Plan, Weight
 from tokenglass.engine.models.convert.shards import DTYPES, Stored, stored_tensors
 from tokenglass.engine.models.convert.vocabulary import Vocabulary
 from tokenglass.engine.models.gguf.formats import FILE_TYPES
 from tokenglass.engine.models.progress import Progress
 
-PLANNERS = {"llama": llama.plan, "bert": bert.plan}
+PLANNERS = {"llama": llama.plan, "bert": bert.plan, "idefics3": idefics3.plan}
+_CONFIGS: dict[str, type[BaseModel]] = {"llama": llama.Config, "bert": bert.Config, "idefics3": idefics3.Config}
 
 
 class NotOurs(InputError):
@@ -38,10 +39,10 @@ def check_config(source: Source) -> None:
     with _refusing(source):
         config = read_json(source.folder / "config.json")
         if (kind := config.get("model_type")) not in PLANNERS:
-            raise Inexact(f"its architecture is {kind!r}, not Llama or BERT")
+            raise Inexact(f"its architecture is {kind!r}, not Llama, BERT or Idefics3")
         if config.get("quantization_config") or config.get("quantization"):
             raise Inexact("its weights are already quantised")
-        (llama.Config if kind == "llama" else bert.Config).model_validate(config)
+        _CONFIGS[kind].model_validate(config)
 
 
 def refuse_pickles(source: Source) -> None:
@@ -63,6 +64,10 @@ def prepare(source: Source) -> tuple[Plan, Vocabulary, Metadata]:
 
 def convert(source: Source, quant: str, output: Path, progress: Progress) -> None:
     plan, vocabulary, metadata = prepare(source)
+    if quant == PROJECTOR:
+        with _refusing(source):
+            plan = idefics3.projector(source.folder)
+        metadata, quant = plan.metadata, "F16"
     metadata |= {
         "general.name": source.name,
         "general.file_type": next(number for number, name in FILE_TYPES.items() if name == quant),
@@ -81,7 +86,8 @@ def convert(source: Source, quant: str, output: Path, progress: Progress) -> Non
                 progress(f"Converting {source.name} to {quant}", done, len(types))
             for values in plan.computed.values():
                 writer.write_tensor_data(values)
-        vocabulary.verify(output)
+        if plan.vocab_size:
+            vocabulary.verify(output)
     except Inexact as error:
         raise _refusal(source, str(error)) from None
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenglass.configs import InputError, paths, write_text
 from tokenglass.engine.models import checkpoint
-from tokenglass.engine.models.checkpoint import Source
+from tokenglass.engine.models.checkpoint import PROJECTOR, Source
 from tokenglass.engine.models.progress import Progress
 
 QUANTS = (  # llama.cpp's other types need an importance matrix
@@ -28,9 +28,26 @@ def check_quant(source: Source, quant: str | None) -> str:
 
 def ensure(source: Source, quant: str | None, progress: Progress) -> Path:
     """The source as a GGUF, converted now unless that was already done."""
-    quant = check_quant(source, quant)
+    return _ensure(source, check_quant(source, quant), progress)
+
+
+def projector(source: Source, progress: Progress) -> Path:
+    return _ensure(source, PROJECTOR, progress)
+
+
+def earlier_projector(origin: str) -> Path | None:
+    """For a checkpoint that is no longer on disk."""
+    target = _target(Source(Path(origin), None if os.path.isabs(origin) else origin), PROJECTOR)
+    return target if record(target) else None
+
+
+def _target(source: Source, quant: str) -> Path:
     place = hashlib.sha256(os.fsencode(source.folder)).hexdigest()[:8]
-    target = _repo_target(source.repo or f"{source.name[:48]}-{place}", quant)
+    return _repo_target(source.repo or f"{source.name[:48]}-{place}", quant)
+
+
+def _ensure(source: Source, quant: str, progress: Progress) -> Path:
+    target = _target(source, quant)
     try:
         if _is_fresh(source, target):
             if "generation" not in (made := record(target)):

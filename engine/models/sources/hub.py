@@ -1,7 +1,7 @@
 """Downloading from the Hugging Face hub into its usual cache."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,14 +39,20 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     return _fetch_checkpoint(repo, names, quant, progress)
 
 
-def snapshot(repo: str, progress: Progress) -> Path:
-    """A repository's checkpoint, as it is."""
+def fetch_first(repo: str, among: Callable[[list[str]], list[str]], progress: Progress) -> Path | None:
+    """The first of the files that `among` picks from the repository's."""
+    return next((_download(repo, name, progress) for name in among(_listing(repo, progress))), None)
+
+
+def snapshot(repo: str, progress: Progress, wanted: Callable[[Path], bool] = bool) -> Path:
+    """A repository's checkpoint, as it is. Its weights come only if it is `wanted` by its other files."""
     names = _listing(repo, progress)
     if "config.json" not in names or not (first := next((name for name in _WEIGHTS if name in names), None)):
         raise InputError(f"{repo} holds no checkpoint: name the repository that the GGUF was converted from")
     _fetch_besides(repo, names, progress)
+    if not wanted(folder := _download(repo, "config.json", progress).parent):
+        return folder
     _download(repo, first, progress)
-    folder = _download(repo, "config.json", progress).parent
     for name in checkpoint.weight_names(folder):
         _download(repo, name, progress)
     return folder

@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from tokenglass.configs import paths
+from tokenglass.engine.models.checkpoint import PROJECTOR
 from tokenglass.engine.models.gguf.header import part_names
 from tokenglass.engine.models.sources import converted, hub_cache, ollama, quants
 
@@ -73,7 +74,7 @@ def _size(path: Path) -> int:
 
 def _converted() -> Iterator[Entry]:
     for path in sorted(paths.models_dir().glob("*.gguf")):
-        if isinstance(spec := converted.record(path).get("spec"), str):
+        if isinstance(spec := converted.record(path).get("spec"), str) and not path.stem.endswith(PROJECTOR):
             quant = path.stem.rpartition("-")[2]
             source = spec.removesuffix(f":{quant.lower()}")
             orphan = os.path.isabs(source) and not os.path.isdir(source)

@@ -1,0 +1,60 @@
+"""Work kept on disk for a saved conversation. It is only a cache: a file that is not right costs that work again."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from tokenglass.configs import paths
+
+
+class Shelf:
+    def __init__(self, conversation: str, limit_mb: float = 0) -> None:
+        """The limit is for all conversations together."""
+        self._folder, self._limit = paths.resuming_dir() / _digest(conversation).hex()[:16], limit_mb * 1e6
+
+    def _file(self, key: object) -> Path:
+        return self._folder / _digest(key).hex()[:32]
+
+    def holds(self, key: object) -> bool:
+        return os.path.isfile(self._file(key))
+
+    def get(self, key: object) -> memoryview | None:
+        with suppress(OSError):
+            if self.holds(key) and (file := self._file(key)).stat().st_size <= self._limit:
+                data = memoryview(file.read_bytes())
+                if data[:36] == _seal(key, data[36:]):
+                    file.touch()
+                    return data[36:]
+                file.unlink()
+        return None
+
+    def put(self, key: object, data: bytes | bytearray | memoryview) -> None:
+        with suppress(OSError):
+            if len(data) + 36 <= self._limit:
+                self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+                self._prune(self._limit - len(data) - 36)
+                with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
+                    draft.writelines([_seal(key, data), data])
+                os.replace(draft.name, self._file(key))
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _prune(self, room: float) -> None:
+        for stat, file in sorted(
+            ((f.stat(), f) for f in self._folder.parent.glob("*/*")), key=lambda e: -e[0].st_mtime
+        ):
+            if (room := room - stat.st_size) < 0:
+                file.unlink()
+
+
+def _digest(key: object) -> bytes:
+    return hashlib.sha256(repr(key).encode()).digest()
+
+
+def _seal(key: object, data: bytes | bytearray | memoryview) -> bytes:
+    return _digest(key) + zlib.crc32(data).to_bytes(4)
