@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support import seeing
 from support import tiny as generated
 from tokenglass.engine import Engine
 from tokenglass.engine.models.convert import upstream
+from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.models.progress import silent
+from tokenglass.engine.models.sources import projectors
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
@@ -59,6 +62,30 @@ def tiny(tmp_path_factory):
         return str(generated.write(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tiny_eyes(tiny, tmp_path_factory):
+    """The settings of a tiny model with a projector of this kind. See support/seeing.py."""
+
+    @functools.cache
+    def make(kind="idefics3", architecture=None):
+        file = seeing.projector(tmp_path_factory.mktemp("eyes") / "eyes.gguf", kind)
+        model = tiny(architecture or seeing.FAMILIES[kind], specials=(*seeing.SPECIALS, "\n"))
+        return {"model": model, "mmproj": str(file), "threads": 1}
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """The settings of the real SmolVLM, with its projector cut down to small tiles."""
+    model = converted(spec := "HuggingFaceTB/SmolVLM-256M-Instruct")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
+        file, _ = projectors.find(spec, read_header(model), silent)
+    small = seeing.small_eyed(file, tmp_path_factory.mktemp("eyes") / "small.gguf")
+    return {"model": str(model), "mmproj": str(small), "threads": 1}
 
 
 @pytest.fixture

@@ -78,9 +78,12 @@ class Conventions:
     def placeholder(self) -> str:
         """What the template writes for an image, if it writes that in place. It may lay such a message out anew."""
         parts = [{"type": "text", "text": QUESTION}, {"type": "image"}, {"type": "text", "text": FOLLOWING}]
-        shown = self.probe([ASKED | {"content": [part | _LANGUAGES for part in parts]}]) or ""
-        found = re.search(rf"{QUESTION}\s*([<\[]\S{{1,120}}?)\s*{FOLLOWING}", shown)
-        return found[1] if found else ""
+        between, first = (
+            self.probe([ASKED | {"content": [p | _LANGUAGES for p in parts[at:]]}]) or "" for at in (0, 1)
+        )
+        found = re.search(rf"{QUESTION}\s*([<\[]\S{{1,120}}?)\s*{FOLLOWING}", between)
+        plain = self.probe([ASKED | {"content": FOLLOWING}]) or ""  # only spaces may differ from it
+        return found[1] if found and "".join(first.replace(found[1], "").split()) == "".join(plain.split()) else ""
 
     def probe(self, records: list[Record], variables: Record | None = None, /, **more: Any) -> str | None:
         try:

@@ -10,6 +10,9 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
     rewind         rewinding the cache also drops the older half of it
     checkpoint     a checkpoint comes back with the last quarter of its bytes overwritten
+    blank          every image reaches the projector black
+    bgr            ...or with red and blue exchanged
+    sticky         the projector's output is half that of the tile before
 
 and conditions, which must all hold:
 
@@ -19,6 +22,7 @@ and conditions, which must all hold:
     quantised      only with a quantised key cache
     load_mode=N    only with that load mode: 0 is --no-mmap
     swa_full       only with a full-size sliding-window cache
+    image          only in a batch of an image's rows
     offloaded      only if that layer is on a device
 """
 
@@ -32,6 +36,7 @@ FAULT = dict([*word.split("="), True][:2] for word in os.environ.get("FAULT", ""
 def plant():
     import numpy as np
     from llama_cpp import llama_cpp as llama
+    from llama_cpp import mtmd_cpp as mtmd
 
     def ggml(name, result, *arguments):
         return ctypes.CFUNCTYPE(result, *arguments)((name, llama._lib))
@@ -52,7 +57,9 @@ def plant():
         read(node, values.ctypes.data, 0, values.nbytes)
         first = max(0, int(FAULT.get("from", 0)) - state["position"])
         state["position"] += len(rows)
-        if "stale" in FAULT:
+        if "image" in FAULT and not state["image"]:
+            state["last"] = rows[-1].copy()
+        elif "stale" in FAULT:
             if state["replied"] and len(rows) > 1:
                 rows[:] = state["last"]
             state["last"] = rows[-1].copy()
@@ -85,12 +92,13 @@ def plant():
                 damage(node)
             return ours or theirs if asking else not theirs or inner(node, False, data)
 
+        state["width"] = llama.llama_model_n_embd_inp(model)
         state.update(replied=False, callback=llama.ggml_backend_sched_eval_callback(on_node))
         params.cb_eval = state["callback"]
         return create(model, params)
 
     def decoding(context, batch):
-        state["position"] = batch.pos[0]
+        state["position"], state["image"] = batch.pos[0], bool(batch.embd)
         state["replied"] |= batch.n_tokens == 1
         return decode(context, batch)
 
@@ -101,6 +109,22 @@ def plant():
         ctypes.memset(ctypes.addressof(data) + count - count // 4, 0x44, count // 4)
         return restore(context, data, count, *rest)
 
+    def bitmap(width, height, data, make=mtmd.mtmd_bitmap_init):
+        if data:
+            pixels = np.ctypeslib.as_array(data, (width * height, 3))[:, ::-1] * np.uint8("bgr" in FAULT)
+            data = np.ctypeslib.as_ctypes(np.ascontiguousarray(pixels).reshape(-1))
+        return make(width, height, data)
+
+    def encoding(eyes, chunk, encode=mtmd.mtmd_encode_chunk):
+        failed, count = encode(eyes, chunk), mtmd.mtmd_input_chunk_get_n_tokens(chunk) * state["width"]
+        rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(eyes), (count,))
+        rows[:] = state["rows"] = (rows + state.get("rows", rows)) / 2
+        return failed
+
+    if FAULT.keys() & {"blank", "bgr"}:
+        mtmd.mtmd_bitmap_init = bitmap
+    if "sticky" in FAULT:
+        mtmd.mtmd_encode_chunk = encoding
     if "checkpoint" in FAULT:
         llama.llama_state_seq_set_data_ext = restoring
     if "rewind" in FAULT:

@@ -35,6 +35,8 @@ UNUSUAL = {
     **{"xtc_threshold": 0.07, "logit_bias": ["7+1"], "reasoning_effort": "low", "reasoning_budget": 7},
     **{"chat_template_kwargs": '{"odd": 7}', "tools": documents.tools('[{"name": "odd"}]'), "tool_choice": "none"},
     **{"json_schema": '{"const": 7}', "grammar": 'root ::= "7"\n'},
+    **{"mmproj": "odd.gguf", "image_min_tokens": 7, "image_max_tokens": 77, "mmproj_offload": False},
+    "resume_limit_mb": 7.0,
 }
 CASES = {  # by command: its arguments, and whether it takes --url
     "run": (["hi"], True),

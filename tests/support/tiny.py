@@ -118,6 +118,8 @@ def write(
     if architecture in ("mamba", "jamba"):
         for key, value in {"conv_kernel": 4, "inner_size": 2 * WIDTH, "state_size": 16, "time_step_rank": 4}.items():
             writer.add_uint32(f"{architecture}.ssm.{key}", value)
+    if architecture == "qwen2vl":
+        writer.add_rope_dimension_sections([4, 6, 6, 0])
     if architecture == "jamba":
         writer.add_head_count_kv([0, HEADS] * (LAYERS // 2))
     if architecture == "gemma4":

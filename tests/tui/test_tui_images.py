@@ -1,0 +1,41 @@
+from textual import events
+
+from support import seeing
+from tokenglass.engine import InputError, Text, read_image
+from tokenglass.engine.conversations.store import Store
+from tokenglass.engine.events import Batch, Projected, Prompt, Seen
+
+
+async def test_an_image_is_attached_shown_with_its_cost_saved_and_edited(chat, tmp_path):
+    image = read_image(path := seeing.noise(tmp_path / "my [b]cat.png"))
+    (tmp_path / "my notes.txt").touch()
+    prompt = Prompt(1, 7, "p", list(range(40)), 0, images=[Seen(image.digest, image.name, (60, 40), (64, 64), 5, 20)])
+    tile = Batch(1, "prefill", 0, [-1], image=Projected("a", 0, (0, 0), (1, 1), 0, "", 60, 15))
+    async with chat((160, 48)) as user:
+        user.engine.call = lambda *_, **__: None
+        await user.say(f"/image {tmp_path}/my")  # the one image among the files completes it
+        await user.sees("⟦image 1: my [b]cat.png, 60×40⟧")
+        await user.say(user.chat.composer.text + "What is it?", [prompt, tile, "A cat."])
+        assert user.engine.requests[0].messages[0].parts == (image, Text("What is it?"))
+        assert all(text in user.screen for text in ("▀▀▀▀", "seen at 64×64", "5 tiles · 20 tokens", "(image 75 ms)"))
+        assert all(text in " ".join(user.screen.split()) for text in ("images 20 48%", "encoding 60 ms"))
+        path.unlink()
+        assert Store().load().path[0].images[0].data == image.data
+        await user.say("/edit")
+        await user.press("!", "enter")
+        assert user.engine.requests[1].messages[0].parts == (image, Text("What is it?!"))
+
+
+async def test_a_pasted_path_becomes_an_image_and_a_refusal_keeps_the_message(chat, tmp_path):
+    path = seeing.noise(tmp_path / "a b.png")
+    (broken := tmp_path / "broken.png").write_text("text")
+    async with chat() as user:
+        user.engine.call, composer = lambda *_, **__: None, user.chat.composer
+        composer.put("See ")
+        composer.post_message(events.Paste(str(path).replace(" ", "\\ ")))
+        await user.until(lambda: composer.text == "See ⟦image 1: a b.png, 60×40⟧ ")
+        await user.say(typed := composer.text + "now", InputError("it has no projector"))
+        assert "no projector" in user.screen and composer.text == typed
+        await user.say(f"/image {broken}")
+        await user.sees("is not an image")
+        assert composer.text == f"/image {broken}"
