@@ -16,6 +16,7 @@ COMMANDS = {
     "models": "List the models on this machine, and some to download.",
     "embed": "Embed documents of any length.",
     "why": "Explain a recorded reply.",
+    "tap": "Record what your own client and server say to each other.",
     "doctor": "Check a model, on this build, with these settings.",
     "diff": "Compare two configurations or two quantisations on a text.",
     "lens": "Show what each layer would predict for the next token.",

@@ -7,6 +7,7 @@ import typer
 
 from tokenglass.cli.options import Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
+from tokenglass.cli.serving import Launch, launching
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
 from tokenglass.diagnostics.doctor.runner import examine
@@ -23,18 +24,19 @@ def command(
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer.json that the model must agree with.")] = None,
     reference: Annotated[str | None, typer.Option(help="With --url: a local model to score the replies.")] = None,
     original: Original = None,
+    launch: Launch = None,
     report: Annotated[Path | None, typer.Option(help="Also write a Markdown report to this file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Exits with 1 if a check fails, and otherwise with 3 if one could not finish."""
-    if (settings := flags.load()).url:
-        flags.uses("Model", *["threads"] * bool(reference), url=settings.url)
+    if served := (settings := flags.load()).url or launch:
+        flags.uses("Model", *["threads"] * bool(reference), url=served)
     else:
         flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context"))
-    if (reference and not settings.url) or (tokenizer and settings.url):
+    if (reference and not served) or (tokenizer and served):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []
-    with connect(settings) as backend, Status() as status:
+    with launching(launch, settings) as settings, connect(settings) as backend, Status() as status:
         given = {"tokenizer": tokenizer, "reference": reference, "original": original}
         for result in examine(backend, settings, names, quick, status, **given, ids=None):
             results.append(result)

@@ -51,10 +51,10 @@ def main() -> None:
         if _interrupts or not isinstance(error, Exception):
             sys.exit(130)
         from tokenglass.configs.display import one_line
-        from tokenglass.engine.errors import EngineError, InputError, InternalError
+        from tokenglass.engine.errors import EngineError, InputError, InternalError, NeverCameUp
 
         shown = error if isinstance(error, InputError | EngineError | OSError) else InternalError.of(error)
         print(f"tokenglass: {one_line(str(shown))}", file=sys.stderr, flush=True)
         if isinstance(error, OSError):  # stdout itself may be what failed, and would fail again at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(3 if isinstance(shown, EngineError) else 2)
+        sys.exit(125 if isinstance(shown, NeverCameUp) else 3 if isinstance(shown, EngineError) else 2)

@@ -1,7 +1,8 @@
 """`tokenglass trace`."""
 
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -9,6 +10,7 @@ from tokenglass.cli.options import LOCAL, Flags, Json, TraceName, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line, size, visible, write_text
 from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.detectors.findings import Kind
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.traces import codec
 from tokenglass.diagnostics.traces import embedding as embedding_trace
@@ -22,6 +24,7 @@ _ROWS = 40
 
 def _entry(path: Path) -> dict[str, Any]:
     entry: dict[str, Any] = {"id": path.stem, "path": str(path), "bytes": path.stat().st_size, "findings": []}
+    entry |= {"model": None, "verdict": None}
     try:
         if (kind := traces.kind(path)) == "embedding":
             return entry | {"kind": kind, "finish_reason": None, "prompt": ""}
@@ -30,21 +33,40 @@ def _entry(path: Path) -> dict[str, Any]:
         return entry | {"kind": "damaged", "finish_reason": None, "prompt": str(error)}
     asked = recording.request.messages[-1].content[:200] if recording.request.messages else ""
     entry |= {"kind": kind, "finish_reason": recording.finish_reason or "failed", "prompt": asked}
+    entry |= {"model": recording.loaded and recording.loaded.label, "verdict": (recording.verdict or {}).get("verdict")}
     return entry | {"findings": [finding.kind for finding in recording.findings]}
 
 
 @app.command("list")
-def list_(limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 20, as_json: Json = False) -> None:
+def list_(
+    limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 20,
+    model: Annotated[str, typer.Option("-m", "--model", help="Only those whose model has this in its name.")] = "",
+    finding: Annotated[str | None, typer.Option(help="Only those with a finding of this kind, or with `any`.")] = None,
+    as_json: Json = False,
+) -> None:
     """List the newest traces."""
+    if finding not in (None, "any", *get_args(Kind)):
+        raise InputError(f"--finding is any or one of {', '.join(get_args(Kind))}, not {finding!r:.40}")
     stored = traces.stored()
-    entries = [_entry(path) for path in stored[:limit]]
+    found = (each for each in map(_entry, stored) if model.casefold() in (each["model"] or "").casefold())
+    entries = list(
+        islice((e for e in found if not finding or finding in e["findings"] + ["any"] * bool(e["findings"])), limit)
+    )
     if as_json:
         return print_json(entries)
     rows = [
-        (e["id"], size(e["bytes"]), e["finish_reason"] or e["kind"], " ".join(e["findings"]), one_line(e["prompt"], 40))
+        (
+            e["id"],
+            size(e["bytes"]),
+            one_line(e["model"] or "", 32),
+            e["finish_reason"] or e["kind"],
+            " ".join(dict.fromkeys(e["findings"])),
+            e["verdict"] or "",
+            one_line(e["prompt"], 30),
+        )
         for e in entries
     ]
-    show(grid(["trace", "size", "end", "findings", "prompt"], rows))
+    show(grid(["trace", "size", "model", "end", "findings", "verdict", "prompt"], rows))
     say(f"{len(entries)} of {len(stored)} traces")
 
 

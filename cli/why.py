@@ -1,48 +1,63 @@
 """`tokenglass why`."""
 
-import re
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
 from tokenglass.cli.options import Json, Original, TraceName
 from tokenglass.cli.output import Status, chart_width, print_json, show
+from tokenglass.cli.serving import Launch
 from tokenglass.configs import InputError, loader, one_line
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.traces.report import markdown
 from tokenglass.diagnostics.why import explain
 from tokenglass.diagnostics.why import report as why_report
-from tokenglass.engine import Backend, Engine, connect
-
-
-def _server(recording: Recording, url: str | None, key: str | None) -> Backend:
-    """A trace may come from anyone, so it chooses neither a foreign address nor the key."""
-    recorded = recording.loaded.source if recording.loaded else ""
-    if not url and not re.match(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?/", recorded):
-        raise InputError(
-            f"that reply came from an endpoint; to send its request there again, add --url {one_line(recorded)}"
-        )
-    return connect(loader.load({"url": url or recorded} | ({"api_key_env": key} if key else {})))
+from tokenglass.engine import Engine, connect
+from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.served import is_local
 
 
 def command(
     trace: TraceName = None,
-    model: Annotated[str | None, typer.Option("-m", "--model", help="Where the model is now, if it has moved.")] = None,
+    model: Annotated[
+        str | None, typer.Option("-m", "--model", help="Where the model's file is now, or a server's.")
+    ] = None,
     original: Original = None,
     url: Annotated[str | None, typer.Option(help="The server to ask again, unless it is on this machine.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="The variable that holds its key.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds that the server may be silent, or take to start.")
+    ] = None,
+    launch: Launch = None,
+    report: Annotated[bool, typer.Option("--report", help="Print a Markdown bug report, ready to paste.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Exits with 1 unless the verdict is healthy."""
+    """Exits with 1 unless the verdict is healthy. The verdict is kept in the trace."""
     recording = traces.load(path := traces.find(trace))
-    if (url or api_key_env) and not recording.remote:
-        raise InputError("--url and --api-key-env are for a reply that came from a server")
-    if recording.remote and (model or original):
-        raise InputError("that reply came from an endpoint, so -m and --original do not apply: use `doctor --url`")
-    with _server(recording, url, api_key_env) if recording.remote else Engine() as engine, Status() as status:
-        explanation = explain(engine, recording, status, model, original)
+    given = {
+        name: value for name, value in {"url": url, "api_key_env": api_key_env, "timeout": timeout}.items() if value
+    }
+    if (given or launch) and not recording.remote:
+        raise InputError("--url, --launch, --timeout and --api-key-env are for a reply that came from a server")
+    if recording.remote and original:
+        raise InputError("that reply came from an endpoint, so --original does not apply: use `doctor -m` on its file")
+    if (url and launch) or (report and as_json):
+        raise InputError(f"give {'--url or --launch' if url and launch else '--report or --json'}, not both")
+    recorded = recording.loaded.source if recording.loaded else ""
+    if recording.remote and not (url or launch or is_local(recorded)):  # a trace may come from anyone
+        raise InputError(
+            f"that reply came from an endpoint; to send its request there again, add --url {one_line(recorded)}"
+        )
+    with ExitStack() as stack, Status() as status:
+        settings = loader.load({"url": recorded} | given) if recording.remote else None
+        server = stack.enter_context(Launched(launch, settings.timeout, status)) if launch and settings else None
+        backend = connect(settings.changed(url=server.url) if server else settings) if settings else Engine()
+        explanation = explain(stack.enter_context(backend), recording, status, model, original, server)
     if as_json:
         print_json({**vars(explanation), "trace": str(path)})
+    elif report:
+        print(markdown(recording), end="")
     else:
         show(why_report.render(explanation, chart_width()))
     if explanation.verdict != "healthy":

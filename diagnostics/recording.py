@@ -10,6 +10,7 @@ from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
@@ -17,6 +18,11 @@ from tokenglass.engine.text.parser import Text, split, unmarked
 _NON_FINITE = (
     "A weight is NaN or infinite, or a value overflowed in this backend or cache type.",
     "Run `tokenglass doctor`, which names a damaged tensor, or `tokenglass why` on this reply.",
+)
+_ENDED_LOOP = (
+    "The server ended the reply because one token kept coming.",
+    "The model loops, or the server cut a run that was meant, such as the zeros of a number.",
+    "Run `tokenglass why` on this reply.",
 )
 _STALE = (
     "The runtime fed the model something other than this request's tokens, such as input left from an earlier one.",
@@ -30,6 +36,7 @@ class Recording(Reply):
     trace: Path | None = None
     failure: str | None = None  # the kind of `error`
     earlier_images: list[Image] = field(default_factory=list)  # from a trace: those that only its history holds
+    verdict: dict[str, Any] | None = None  # of the latest `why`, with the keys of its JSON
     _scanner: Scanner | None = None
     _engine: dict[str, Finding] = field(default_factory=dict)  # one finding per kind, from the engine's own evidence
     _structural: list[Finding] = field(default_factory=list)
@@ -54,12 +61,21 @@ class Recording(Reply):
                 if isinstance(event, Done):
                     self._feed(event.text)
                     if event.non_finite:
-                        self._flag("non_finite", "No logit was finite, so the reply ended here")
+                        self._flag(
+                            "non_finite",
+                            "A vector is not finite" if self.remote else "No logit was finite, so the reply ended here",
+                        )
                     elif not self.request.settings.raw or self.request.settings.json_schema:
                         ended = event.finish_reason in ENDED
                         self._structural = judge(self.parts, self.request, ended, len(self.opener), event.reported)
+                    if self.loaded and self.remote and event.finish_reason != "cancelled":
+                        counts = event.prompt_tokens, self.loaded.context, event.unread
+                        self._structural += truncated(self.request.with_system(), *counts)
                 if self._scanner:
                     self._scanner.finish()
+                if self.done and self.done.reported == "loop" and "repetition" not in (f.kind for f in self.findings):
+                    start = self._length - sum(len(token.text) for token in self.tokens[-30:])
+                    self._structural.append(Finding("repetition", start, self._length, *_ENDED_LOOP))
 
     def _feed(self, text: str) -> None:
         self._length += len(text)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenglass.configs.errors import EngineError, InputError
 
 __all__ = ["ContextFull", "Crashed", "EngineError", "InputError", "InternalError", "Interrupted", "OutOfMemory"]
-__all__ += ["Unsupported"]
+__all__ += ["NeverCameUp", "Unsupported"]
 
 
 class ContextFull(InputError):
@@ -23,6 +23,10 @@ class Crashed(EngineError):
 
 class OutOfMemory(EngineError):
     """A buffer could not be allocated."""
+
+
+class NeverCameUp(EngineError):
+    """A server that was launched ended, or did not answer in time."""
 
 
 class InternalError(EngineError):

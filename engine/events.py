@@ -97,6 +97,13 @@ class Loaded:
     enders: list[str] = field(default_factory=list)  # the tokens that end a turn
     advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)  # for Settings.advised
     sees: bool | None = None  # whether a server says that it takes images
+    trained_context: int | None = None  # as a server tells it
+
+    @property
+    def label(self) -> str:
+        """The name with its quantisation, once."""
+        quantisation = self.quantisation or ""
+        return self.name if quantisation.lower() in self.name.lower() else f"{self.name} {quantisation}"
 
 
 SAVE, RESTORE = -1, -2  # as the `outputs` of a step with no tokens: a checkpoint at `start` is made, or returned to
@@ -135,6 +142,19 @@ class Seen:
 
 
 @dataclass
+class Exchange:
+    """A request as it went to a server, without its headers or query."""
+
+    path: str  # after the server's address; it tells the API
+    body: dict[str, Any]
+    streamed: bool
+    chunks: list[tuple[float, str]] = field(
+        default_factory=list
+    )  # from the tap: each line of the answer, with its time
+    tapped: bool = False  # another client sent it, so the settings that it leaves out are the server's
+
+
+@dataclass
 class Prompt:
     request: int  # counts the requests that this context has served, from 1
     seed: int | None
@@ -153,6 +173,7 @@ class Prompt:
     images: list[Seen] = field(default_factory=list)  # in `ids`, their rows are negative: see tiles.py
     projector: str | None = None  # its file
     projector_fingerprint: str | None = None
+    exchange: Exchange | None = None
 
 
 @dataclass
@@ -257,6 +278,7 @@ class Done:
     tokens_per_second: float | None = None
     reported: str | None = None  # its own finish_reason
     image_tokens: int | None = None
+    unread: str | None = None  # evidence from outside the reply that the server read only part of the prompt
 
 
 @dataclass

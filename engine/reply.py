@@ -137,7 +137,8 @@ class Reply:
 
     @property
     def ttft_ms(self) -> float | None:
-        return self.tokens[0].time if self.tokens else None
+        whole = self.prompt and self.prompt.exchange and not self.prompt.exchange.streamed  # it has no first token
+        return self.tokens[0].time if self.tokens and not whole else None
 
     @property
     def tokens_per_second(self) -> float | None:

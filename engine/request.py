@@ -8,7 +8,7 @@ from typing import Any
 from tokenglass.configs import Settings
 from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Step
+from tokenglass.engine.events import Exchange, Step
 from tokenglass.engine.text.images import Image, read_image
 from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 from tokenglass.engine.text.requests import read_messages
@@ -60,6 +60,7 @@ class Request:
     cancellation: Cancellation = field(default_factory=Cancellation, compare=False, repr=False)
     boundaries: list[int] | None = None  # local: where to make checkpoints, as a trace has them
     conversation: str | None = None  # local: the saved conversation, for which the engine may keep work on disk
+    verbatim: Exchange | None = None  # endpoint: send this as it is; the other fields only say what it asks for
 
     @property
     def images(self) -> list[Image]:

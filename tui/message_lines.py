@@ -106,6 +106,10 @@ class MessageLines:
         for each in findings:
             parts = (f"{each['kind']}  ", ink.bad), each["message"], (f" {each['cause']} {each['advice']}", ink.muted)
             yield from hang(line(("▲ ", ink.bad)), wrap(self._width - 2, *parts))
+        if found := details.get("verdict"):
+            style = ink.good if found["verdict"] == "healthy" else ink.bad
+            verdict = (f"{found['verdict'].replace('_', ' ')}  ", style), (found["summary"], ink.muted)
+            yield from hang(line(("◆ ", style)), wrap(self._width - 2, *verdict))
         for notice in details.get("notices", []):
             yield from note_lines(notice, False, self._width, ink)
         if error := details.get("error"):

@@ -34,7 +34,7 @@ def trial(lab: Lab, run: Run, against: Scores) -> Divergence:
         return forcing.compare(against, _rows(lab, sequence, run))
 
 
-def _at_least(first: dict[Any, float], second: dict[Any, float]) -> float:
+def at_least(first: dict[Any, float], second: dict[Any, float]) -> float:
     """A lower bound on KL from only the likeliest tokens of each: what `second` lacks gets the most it could."""
     least = min(second.values())
     other = [second.get(token, min(logprob, least)) for token, logprob in first.items()]
@@ -51,7 +51,7 @@ def recorded(lab: Lab, tokens: list[Token], first: int, against: Scores, broke_a
         if top := against.tops.get(position):
             ours = dict(zip(top.ids.tolist(), top.logprobs.tolist(), strict=True))
             theirs = {alternative.id: alternative.logprob for alternative in token.top}
-            kl[position] = np.inf if token.non_finite else max(_at_least(ours, theirs), _at_least(theirs, ours))
+            kl[position] = np.inf if token.non_finite else max(at_least(ours, theirs), at_least(theirs, ours))
             same_top[position] = bool(token.top[0].id == top.ids[0])
     if broke_at is not None:
         kl[broke_at], same_top[broke_at] = np.inf, False

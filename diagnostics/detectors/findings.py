@@ -18,6 +18,7 @@ Kind = Literal[
     "reasoning_leak",
     "schema_violation",
     "empty_reply",
+    "truncated_prompt",
 ]
 STRUCTURAL = ("tool_call_leak", "bad_tool_call", "reasoning_leak", "schema_violation", "empty_reply")
 

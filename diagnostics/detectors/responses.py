@@ -11,6 +11,7 @@ from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Message, Request
 from tokenglass.engine.remote.shapes import Delta
 from tokenglass.engine.text.calls import ToolCall
@@ -73,6 +74,8 @@ def scan_response(text: str, request: Request | None) -> list[Finding]:
     if cut and not reply.strip() and not calls:
         cause, advice = "The token limit was reached before the answer began.", "Raise it, or bound the reasoning."
         found.append(Finding("empty_reply", 0, 0, "The reply has no content.", cause, advice))
+    read = member(response, "usage", "prompt_tokens") or response.get("prompt_eval_count")
+    found += truncated(request.messages, read, None) if request and isinstance(read, int) else []
     return merged(scan_stream(reply), found)
 
 

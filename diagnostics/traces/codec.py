@@ -15,7 +15,8 @@ _KEYS = {
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
-        framing images projector projector_fingerprint""",
+        framing images projector projector_fingerprint exchange""",
+    "Exchange": "path body streamed chunks tapped",
     "Seen": "digest name size seen tiles tokens causal",
     "Projected": "image tile positions norms non_finite fingerprint encode_ms ms",
     "Framing": "pairs leads tail calling",
@@ -26,7 +27,7 @@ _KEYS = {
     "Token": """id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced masked
         allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
-        cached_tokens completion_tokens tokens_per_second reported image_tokens""",
+        cached_tokens completion_tokens tokens_per_second reported image_tokens unread""",
     "Failed": "message kind",
     "Notice": "text",
     "Log": "level text",
@@ -81,3 +82,13 @@ def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"
         Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"]) for m in record["messages"]
     ]
     return Request(messages, settings, record["prefix"], record["prefix_ids"])
+
+
+def verdict(record: dict[str, Any]) -> dict[str, Any]:
+    texts = {key: str(record[key]) for key in ("verdict", "summary", "advice", "reference", "blind_to", "reproduce")}
+    kept = {key: value for key, value in record.items() if key != "type"}
+    return (
+        kept
+        | texts
+        | {key: kind(record[key]) for key, kind in (("steps", list), ("evidence", dict), ("environment", dict))}
+    )

@@ -1,6 +1,6 @@
 """A recorded reply, for a terminal and as a Markdown bug report."""
 
-import platform
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -13,6 +13,8 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render import markdown as md
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.engine.events import Batch, Token
+from tokenglass.engine.remote.bodies import ORIGIN, curl
+from tokenglass.engine.system.machine import environment
 
 TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "ms", "logprob", "entropy")
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
@@ -100,10 +102,12 @@ def facts(recording: Recording) -> dict[str, str]:
         )
         settings, by_origin = recording.request.settings, dict[str, list[str]]()
         for name, value in settings.values("Sampling").items():
-            if value != SPECS[name].default and name not in _PRIVATE:
+            if (value != SPECS[name].default or settings.origin(name) == ORIGIN) and name not in _PRIVATE:
                 by_origin.setdefault(settings.origin(name), []).append(f"{name} {value}")
         found["sampling"] = "; ".join(f"{', '.join(v)} ({origin})" for origin, v in by_origin.items()) or "the defaults"
         found["probabilities"] = prompt.probabilities
+    if recording.verdict:
+        found["verdict"] = "{verdict}: {summary}".format(**recording.verdict)
     return found | ({"error": recording.error} if recording.error else {})
 
 
@@ -119,14 +123,43 @@ def focus(recording: Recording, count: int) -> tuple[int, list[Batch]]:
     return max(0, min(first - count // 3, len(recording.tokens) - count)), odd[:count]
 
 
+def _verdict(recording: Recording, with_text: bool) -> Iterator[str]:
+    """Its words can quote the conversation."""
+    if found := recording.verdict:
+        yield f"## Verdict: {md.text(found['verdict'].replace('_', ' '))}"
+        yield from [md.text(f"{found['summary']} {found['advice']}")] * with_text
+        yield md.text(f"Judged by {found['reference']}, which cannot see {found['blind_to']}.")
+    if found and with_text:
+        yield "\n".join(f"{number}. {md.text(step)}" for number, step in enumerate(found["steps"], 1))
+        evidence = {key: value for key, value in found["evidence"].items() if key != "smallest_request"}
+        yield from [md.code(json.dumps(evidence, indent=1, ensure_ascii=False), "json")] * bool(evidence)
+        yield from ("## To reproduce", md.code(found["reproduce"], "sh"))
+    elif with_text and recording.loaded and recording.prompt and (sent := recording.prompt.exchange):
+        yield from ("## To reproduce", md.code(curl(recording.loaded.source.removesuffix("/v1"), sent), "sh"))
+
+
 def markdown(recording: Recording, *, with_text: bool = True) -> str:
     """Without text, the report also has no token, fingerprint or finding message, since those give the text away."""
     settings = recording.request.settings.values()
     settings["model"] = PurePath(settings["model"] or "").name
     if not with_text:
         settings |= {name: "(left out)" for name in _PRIVATE if settings[name] not in (None, "", SPECS[name].default)}
-    overview = facts(recording) | {"exported on": platform.platform()}
-    parts = ["# Tokenglass report", md.table(["", ""], overview.items()), "## Findings"]
+    verdict, exchange = recording.verdict, recording.prompt and recording.prompt.exchange
+    if exchange and exchange.tapped:  # the rest are the server's own
+        settings = {
+            name: value for name, value in settings.items() if recording.request.settings.origin(name) != "default"
+        }
+    where = verdict["environment"] if verdict else {"exported on": ", ".join(map(" ".join, environment().items()))}
+    file = {"file": PurePath(recording.loaded.source).name} if recording.loaded and not recording.remote else {}
+    overview = (
+        {name: value for name, value in facts(recording).items() if with_text or name != "verdict"} | file | where
+    )
+    parts = [
+        "# Tokenglass report",
+        md.table(["", ""], overview.items()),
+        *_verdict(recording, with_text),
+        "## Findings",
+    ]
     rows = [(f.kind, f"{f.start}-{f.end}", f.message if with_text else "", f.cause) for f in recording.findings]
     parts.append(md.table(["Kind", "Characters", "Seen", "Likely cause"], rows) if rows else "None.")
     first, batches = focus(recording, _REPORT_ROWS)

@@ -20,6 +20,7 @@ VERSION = 1
 CUT_SHORT = "the trace ends before the reply did"
 SIZE_LIMIT = 512 * MIB
 _encode = json.JSONEncoder(default=codec.fields, separators=(",", ":"), check_circular=False).encode
+_unpruned: dict[object, int] = {}
 
 
 class TraceFile:
@@ -27,6 +28,7 @@ class TraceFile:
 
     def __init__(self, settings: Settings, header: dict[str, Any]) -> None:
         self._limit = self._room = round(settings.trace_limit_mb * 1e6)
+        self.besides = 0  # bytes in its images
         now, folder = datetime.now(UTC), paths.traces_dir()
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self.path = folder / f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
@@ -46,7 +48,12 @@ class TraceFile:
     def close(self) -> None:
         with suppress(OSError):
             self._file.close()
-        prune(self._limit)
+        # Pruning looks at every trace, so a process that writes many does it once for each fiftieth of the limit.
+        key = self.path.parent, self._limit
+        _unpruned[key] = _unpruned.get(key, self._limit) + self._limit - self._room + self.besides
+        if _unpruned[key] > self._limit / 50:
+            _unpruned[key] = 0
+            prune(self._limit)
 
 
 def trouble(file: TraceFile | None, error: OSError) -> str:
@@ -72,6 +79,7 @@ class TraceWriter:
             if not self._file:
                 self._file = TraceFile(self._recording.request.settings, codec.header(self._recording.request))
                 self._recording.trace = self._file.path
+                self._file.besides = sum(len(image.data) for image in self._recording.request.images)
                 images.keep(self._file.path, self._recording)
             self._file.append(self._early)
             self._early = []
@@ -86,6 +94,18 @@ class TraceWriter:
                 if self._active:
                     self._file.append(map(codec.line, self._recording.findings))
                 images.keep(self._file.path, self._recording)
+
+
+def keep_verdict(recording: Recording, verdict: dict[str, Any]) -> None:
+    """As a last line of its trace, if that can be written. The latest counts."""
+    recording.verdict = verdict
+    with suppress(OSError):
+        if recording.trace and recording.trace.is_file():
+            with recording.trace.open("r+b") as file:
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) == b"\n":  # after half a line, it would make a cut trace a damaged one
+                    file.write(_encode({"type": "verdict", **verdict}).encode() + b"\n")
+            images.keep(recording.trace, recording)
 
 
 def stored() -> list[Path]:
@@ -145,8 +165,11 @@ def load(path: Path) -> Recording:
     """Feed a trace's events again."""
     with reading(path, "a Tokenglass trace") as records:
         recording = _begin(path, next(records))
-        for event in filter(None, map(codec.event, records)):
-            recording.add(event)
+        for record in records:
+            if event := codec.event(record):
+                recording.add(event)
+            elif record["type"] == "verdict":
+                recording.verdict = codec.verdict(record)
     recording.earlier_images = images.earlier(path, recording)
     if not recording.done and recording.error is None:
         recording.add(Failed(CUT_SHORT, "other"))

@@ -14,8 +14,6 @@ class Case:
     def __init__(
         self, engine: Backend, recording: Recording, listener: Listener, model: str | None, original: str | None = None
     ) -> None:
-        if recording.failure == "internal":
-            raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
         if not recording.remote and not all(token.top for token in recording.tokens):
             raise InputError("that reply's probabilities were not recorded, so there is nothing to compare")
         self.settings = recorded_settings(engine, recording, model, same_file=True)

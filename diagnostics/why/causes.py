@@ -16,12 +16,12 @@ from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.case import Case
-from tokenglass.diagnostics.why.served import unshown
+from tokenglass.diagnostics.why.structure import unshown
 from tokenglass.engine import EngineError, Request, structured
 from tokenglass.engine.events import ENDED
 
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
-_FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
+FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
 _PROJECTOR = tuple(f"vision.{name}" for name in ("projector", "finite", "embeddings", "answers", "colours"))
 _STATIC = tuple(f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors"))
 _RUNNING = ("original.layers", "original.logits")
@@ -99,9 +99,9 @@ def _convict(case: Case, results: list[Result]) -> bool:
 
 def model_file(case: Case) -> bool:
     """Checks that name a key or a tensor come first. Those of behaviour are for when the original has not been run."""
-    found, behaviour = case.explanation, [name for name in _FILE_CHECKS if name == "quality"]
+    found, behaviour = case.explanation, [name for name in FILE_CHECKS if name == "quality"]
     case.doing("Checking the model file")
-    if _convict(case, own := _examined(case, [name for name in _FILE_CHECKS if name not in behaviour])):
+    if _convict(case, own := _examined(case, [name for name in FILE_CHECKS if name not in behaviour])):
         return True
     if case.prompt.images:
         case.doing("Checking the projector")

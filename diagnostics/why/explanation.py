@@ -28,6 +28,8 @@ class Explanation:
     blind_to: str = SAME_BUILD.blind_to  # what that cannot see
     source: str | None = None  # what the file names as its original, if none was given
     culprit: Culprit | None = None  # for a fault in a tool call, in reasoning or in JSON
+    reproduce: str = ""  # a command for the shell
+    environment: dict[str, Any] = field(default_factory=dict)  # where the verdict was reached
 
     def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
         self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting

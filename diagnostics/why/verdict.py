@@ -1,12 +1,20 @@
 """The order in which causes are ruled out."""
 
+from typing import TYPE_CHECKING
+
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why import causes, served
+from tokenglass.diagnostics.traces.store import keep_verdict
+from tokenglass.diagnostics.why import causes
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation
+from tokenglass.diagnostics.why.reproducing import command
 from tokenglass.diagnostics.why.runtime import Runtime
-from tokenglass.engine import Backend, Listener, ignore
+from tokenglass.engine import Backend, InputError, Listener, ignore
+from tokenglass.engine.system.machine import environment
+
+if TYPE_CHECKING:
+    from tokenglass.engine.remote.launch import Launched
 
 _CULPRITS: dict[str, Culprit] = {"sampling": "sampler", "model": "model"}
 
@@ -17,12 +25,32 @@ def explain(
     listener: Listener = ignore,
     model: str | None = None,
     original: str | None = None,
+    launched: "Launched | None" = None,
 ) -> Explanation:
-    """`model` is where the recorded model is now, if it has moved. `original` is the checkpoint that it came from."""
-    structural = any(finding.kind in STRUCTURAL for finding in recording.faults)
-    if recording.remote and structural and engine.remote:
-        return served.explain(engine, recording, listener)
-    found = _local(Case(engine, recording, listener, model, original), structural)
+    """The verdict is also kept with the recording and in its trace.
+
+    `model` is where the recorded model is now, or a server's file. `original` is the checkpoint that it came from.
+    """
+    if recording.failure == "internal":
+        raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
+    if recording.remote and engine.remote:
+        from tokenglass.diagnostics.why import served
+
+        found = served.explain(engine, recording, listener, model, launched)
+    else:
+        found = _explain_local(Case(engine, recording, listener, model, original))
+    found.environment |= environment()
+    keep_verdict(recording, vars(found))
+    return found
+
+
+def _explain_local(case: Case) -> Explanation:
+    structural = any(finding.kind in STRUCTURAL for finding in case.recording.faults)
+    found = _local(case, structural)
+    found.reproduce = command(case.recording)
+    found.environment["model sha256"] = case.engine.call(
+        "tokenglass.engine.worker.jobs:checksum", case.settings, listener=case.listen
+    )
     if structural:
         templated = found.setting == "template" or any(name.startswith("template") for name in found.evidence)
         found.culprit = "template" if templated else _CULPRITS.get(found.verdict)

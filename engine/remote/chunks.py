@@ -9,6 +9,7 @@ from tokenglass.engine.markers import THINK
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.shapes import Called, Chunk, Scored, Timings, Usage
 from tokenglass.engine.text.decoder import StreamDecoder
+from tokenglass.engine.text.parser import split
 
 _SURROGATES = re.compile("([\ud800-\udfff])")
 
@@ -20,17 +21,21 @@ class Assembler:
         self.done = Done("cancelled", 0.0)
         self.finish: str | None = None  # as the server spells it
         self.spelt = bytearray()  # the reply according to the `bytes` of its logprobs
-        self.answered = False
+        self.answered = self.begun = False  # it has sent a choice; and some of the reply
         self.calls: list[Called] = []  # the first piece of each
         self._decoder = StreamDecoder()
         self._high = ""  # the first half of a surrogate pair
         self._part: Literal["text", "reasoning"] | None = None
 
+    def continuing(self, prefix: str) -> None:
+        """The server was given this start of the reply, with any reasoning in a field of its own."""
+        self._part = "reasoning" if split(prefix).open else None
+
     def take(self, record: dict[str, Any], time: float) -> Iterator[Token | Call]:
         self.done.time = time
         chunk = Chunk.model_validate(record)
         self._figures(chunk.usage, chunk.timings)
-        for choice in chunk.choices[:1]:
+        for choice in [each for each in chunk.choices if not each.index][:1]:
             delta = choice.delta if choice.delta.model_fields_set else choice.message
             entries = choice.logprobs.entries()
             thought, content = delta.reasoning_content or delta.reasoning, delta.content or delta.refusal or choice.text
@@ -64,7 +69,7 @@ class Assembler:
         """Once a server has set reasoning apart, it tells each chunk's part. The markers are only for showing."""
         if reasons != (self._part == "reasoning"):
             token.text, self._part = THINK[not reasons] + token.text, "reasoning" if reasons else "text"
-        token.part = self._part
+        token.part, self.begun = self._part, True
         return token
 
     def end(self) -> Done:

@@ -1,22 +1,26 @@
 """Another runtime, through its OpenAI-compatible API."""
 
-import re
 import secrets
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from tokenglass.configs import EngineError, Settings
+from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine.backend import Backend, Events, Listener, ignore
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Call, Event, Loaded, Notice, Prompt, Token
-from tokenglass.engine.remote import dialects, wire
+from tokenglass.engine.events import Done, Event, Exchange, Loaded, Notice, Prompt
+from tokenglass.engine.remote import bodies, dialects, reading
+from tokenglass.engine.remote.apis import CHAT, COMPLETIONS, api_at, listed
 from tokenglass.engine.remote.chunks import Assembler
 from tokenglass.engine.remote.errors import Refused, TooLong
-from tokenglass.engine.remote.served import Served, discover
+from tokenglass.engine.remote.refusals import Refusals
+from tokenglass.engine.remote.served import Served, discover, local_file
 from tokenglass.engine.remote.shapes import Listing
 from tokenglass.engine.remote.transport import Transport
 from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.text.literals import member
 
 __all__ = ["Endpoint", "TooLong"]
 
@@ -28,7 +32,7 @@ class Endpoint(Backend):
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(settings, **values)
         self._open: tuple[dict[str, Any], Transport, Served] | None = None
-        self._rejected: list[tuple[str, Any]] = []  # fields, with the value that was refused
+        self.refusals = Refusals()
         self._requests, self._fresh = 0, False
 
     @property
@@ -48,7 +52,7 @@ class Endpoint(Backend):
                     stack.callback((transport := Transport(settings, cancellation)).close)
                     opened = self._open = key, transport, discover(transport, settings.model)
                     stack.pop_all()
-                self._rejected = []
+                self.refusals = Refusals()
             opened[1].cancellation = cancellation
             yield opened[1:]
 
@@ -66,40 +70,65 @@ class Endpoint(Backend):
         """`generate` into the caller's assembler, which keeps what the events leave out."""
         with suppress(Interrupted), self._call(request.settings, request.cancellation) as (transport, served):
             yield served.loaded
+            if request.images and served.loaded.sees is False and not request.verbatim:  # Ollama would drop them
+                raise InputError(f"the server says that {served.loaded.name} takes no images: it has no projector")
             notices = [served.notice, *dialects.unsent(request.settings, served.dialect)]
-            yield from map(Notice, filter(None, notices + served.variables(request.settings)[1]))
-            with ExitStack() as stack:
-                reads = yield from self._send(stack, transport, served, request)
-                yield from _read(reads, transport, assembler)
-            yield from _conclude(assembler, served.loaded)
+            yield from map(
+                Notice, filter(None, [] if request.verbatim else notices + served.variables(request.settings)[1])
+            )
+            if request.prefix and not request.settings.raw:
+                assembler.continuing(request.prefix)
+            sent = yield from self._send(transport, served, request, assembler)
+            if served.dialect is dialects.OLLAMA:
+                yield from _look_back(transport, served, sent, assembler.done)
+            yield from reading.conclude(assembler, served.loaded.context)
         yield assembler.end()
 
+    def _build(self, transport: Transport, served: Served, request: Request) -> tuple[str, dialects.Call]:
+        settings = request.settings
+        seed = secrets.randbelow(2**31) if settings.seed in (None, -1) else settings.seed or 0
+        scores, variables = self.logprobs * request.scored, served.variables(settings)[0]
+        call = dialects.build(request, served.dialect, seed, scores, request.stream, variables, served.loaded.context)
+        call.required = {"model": served.loaded.name, **call.required}
+        return transport.base.removeprefix(transport.root) * (not call.path.startswith("/api/")) + call.path, call
+
+    def prepare(self, request: Request) -> Exchange:
+        """What would be sent."""
+        with self._call(request.settings) as (transport, served):
+            path, call = self._build(transport, served, request)
+            return Exchange(path, self.refusals.body(call.required, call.optional)[0], request.stream)
+
     def _send(
-        self, stack: ExitStack, transport: Transport, served: Served, request: Request
-    ) -> Generator[Event, None, Iterator[wire.Read]]:
-        """Post the request, without the optional fields that the server rejects."""
-        seed = secrets.randbelow(2**31) if request.settings.seed in (None, -1) else request.settings.seed or 0
-        variables = served.variables(request.settings)[0]
-        call = dialects.build(request, served.dialect, seed, self.logprobs * request.scored, request.stream, variables)
-        wanted = call.optional | (served.dialect.fresh if self._fresh else {})
-        kept, extra = {key: v for key, v in wanted.items() if (key, v) not in self._rejected}, request.extra or {}
-        while True:
-            body = {"model": served.loaded.name, **call.required, **kept, **extra}
-            try:
-                reads = stack.enter_context(transport.open(transport.base + call.path, body))
-                break
-            except Refused as error:
-                if not (blamed := _blamed(error, kept, extra)):
-                    raise
-                kept = {key: value for key, value in kept.items() if key not in blamed}
-        if dropped := [key for key in wanted if key not in kept]:
-            self._rejected += [item for key in dropped if (item := (key, wanted[key])) not in self._rejected]
-            yield Notice(f"The server rejected the request until these were left out: {', '.join(dropped)}.")
+        self, transport: Transport, served: Served, request: Request, assembler: Assembler
+    ) -> Generator[Event, None, Exchange]:
+        """Post the request, again without the fields that the server refuses, even where it does so inside a stream."""
+        given, extra = request.verbatim, request.extra or {}
+        path, call = (
+            (given.path, dialects.Call("", given.body, {})) if given else self._build(transport, served, request)
+        )
+        optional = call.optional | (served.dialect.fresh if self._fresh and not given else {})
         self._requests, self._fresh = self._requests + 1, False
-        prompt = Prompt(self._requests, kept.get("seed"), prefix=request.prefix)
-        prompt.probabilities = "as the server reports them"
-        yield prompt
-        return reads
+        while True:
+            body, dropped = (given.body, []) if given else self.refusals.body(call.required, optional)
+            sent = Exchange(path, body | extra, given.streamed if given else request.stream)
+            api = bodies.api_of(sent) if given else api_at(path) or (CHAT if "messages" in body else COMPLETIONS)
+            seed = bodies.options(api, body).get("seed")
+            prompt = Prompt(self._requests, seed if isinstance(seed, int) else None, prefix=request.prefix)
+            prompt.probabilities, prompt.exchange = "as the server reports them", None if request.images else sent
+            try:
+                with transport.open(transport.root + path, sent.body) as reads:
+                    if dropped:
+                        yield Notice(
+                            f"The server rejected the request until these were left out: {', '.join(dropped)}."
+                        )
+                    yield prompt
+                    yield from reading.events(
+                        reads, api, sent.streamed, transport.secret, assembler, request.settings.timeout
+                    )
+                return sent
+            except Refused as error:
+                if given or assembler.begun or not self.refusals.learn(error, body, optional, extra):
+                    raise
 
     def embed(self, texts: list[str], settings: Settings | None = None) -> tuple[list[list[float]], int | None]:
         """A vector per text, in order, and the tokens that the server says it read. Raises TooLong."""
@@ -116,12 +145,20 @@ class Endpoint(Backend):
     def rendered(self, request: Request) -> str | None:
         """The prompt that the server makes of a request, where it shows that."""
         with self._call(request.settings) as (transport, served), suppress(Refused):
-            call = dialects.build(request, served.dialect, 0, 0, False, served.variables(request.settings)[0])
-            body = {"model": served.loaded.name, **call.required, **call.optional}
-            if served.dialect is dialects.LLAMA:
-                prompt = transport.fetch(f"{transport.root}/apply-template", body).get("prompt")
-                return prompt if isinstance(prompt, str) else None
+            if served.dialect not in (dialects.LLAMA, dialects.OLLAMA):
+                return None
+            sent = request.verbatim or self.prepare(replace(request, stream=False, scored=False))
+            if served.dialect is dialects.OLLAMA:
+                return _ollama_prompt(transport, sent)
+            body = sent.body if api_at(sent.path) is CHAT else self.prepare(replace(request, scored=False)).body
+            prompt = transport.fetch(f"{transport.root}/apply-template", body | {"stream": False}).get("prompt")
+            return prompt if isinstance(prompt, str) else None
         return None
+
+    def file(self, settings: Settings) -> Path | None:
+        """The model's file or folder, if the server is on this machine and names it."""
+        with self._call(settings) as (transport, served):
+            return local_file(transport.base, served.file)
 
     def template(self, settings: Settings) -> str:
         """The server's chat template, where it shows that."""
@@ -150,46 +187,24 @@ class Endpoint(Backend):
             opened[1].close()
 
 
-def _blamed(error: Refused, optional: dict[str, Any], extra: dict[str, Any]) -> list[str]:
-    """The optional fields to leave out after this error: those it names, or all if it only says "unknown field"."""
-    if isinstance(error, TooLong) or error.status not in (400, 422, 500, 501):
-        return []
-    said = set(re.findall(r"\w+", error.detail))
-    if said & {"logprobs", "top_logprobs"}:
-        said |= {"logprobs", "top_logprobs"}
-    vague = re.search(r"unknown|unrecogni|unexpected|unsupported|extra|additional", error.detail, re.IGNORECASE)
-    everything = vague and error.status < 500 and not said & extra.keys()
-    return [key for key in optional if key in said] or (list(optional) if everything else [])
+def _ollama_prompt(transport: Transport, sent: Exchange, **more: Any) -> str | None:
+    """A version that cannot render alone writes one token."""
+    body = sent.body | {"_debug_render_only": True, "stream": False, "max_tokens": 1, **more}
+    body["options"] = bodies.options(bodies.api_of(sent), sent.body) | {"num_predict": 1}
+    prompt = member(transport.fetch(transport.root + sent.path, body), "_debug_info", "rendered_template")
+    return prompt if isinstance(prompt, str) else None
 
 
-def _read(reads: Iterator[wire.Read], transport: Transport, assembler: Assembler) -> Iterator[Token | Call]:
-    waiting: list[Token] = []
-    ended = False
-    try:
-        for record, time in wire.records(reads, transport.secret):
-            ended = record is None
-            events = list(assembler.take(record or {}, time))
-            waiting += (event for event in events if isinstance(event, Token))
-            yield from transport.secret.release(waiting)
-            yield from (event for event in events if isinstance(event, Call))
-        if not ended:
-            raise EngineError(wire.CUT)
-    except (EngineError, Interrupted) as error:
-        if assembler.finish is None or isinstance(error, Refused):  # otherwise the reply is whole, if not its usage
-            yield from waiting
-            raise
-    yield from waiting
-
-
-def _conclude(assembler: Assembler, loaded: Loaded) -> Iterator[Notice]:
-    done, finish = assembler.done, assembler.finish
-    if not assembler.answered:
-        raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
-    full = loaded.context and (done.prompt_tokens or 0) + (done.completion_tokens or 0) >= loaded.context
-    done.finish_reason = "stop" if finish != "length" else "context" if full else "length"
-    if done.finish_reason == "stop" and assembler.calls:
-        done.finish_reason = "tool_calls"
-    if finish not in ("length", done.finish_reason):
-        calls = ", after its tool calls" if assembler.calls else ", and sent no call" if finish == "tool_calls" else ""
-        said = f"finish_reason {finish!r}" if finish else "no reason"
-        yield Notice(f"The server ended the reply with {said}{calls}.")
+def _look_back(transport: Transport, served: Served, sent: Exchange, done: Done) -> Iterator[Loaded]:
+    """Ollama tells its context only while a model is loaded, and drops the oldest messages without a word."""
+    with suppress(EngineError):
+        running = listed(transport.fetch(f"{transport.root}/api/ps").get("models"))
+        context = next((each.get("context_length") for each in running if each.get("name") == served.loaded.name), None)
+        if isinstance(context, int) and context != served.loaded.context:
+            served.loaded = replace(served.loaded, context=context)
+            yield served.loaded
+        turns = listed(sent.body.get("messages"))
+        if sent.path == "/api/chat" and turns[1:] and len(str(turns)) > (served.loaded.context or 0):
+            read, whole = (_ollama_prompt(transport, sent, truncate=cut) or "" for cut in (True, False))
+            if 0 < len(read) < len(whole):
+                done.unread = f"Ollama left out the oldest messages: it read {len(read):,} of {len(whole):,} characters"

@@ -41,3 +41,7 @@ def refusal(status: int, detail: str, hint: str = "") -> Refused:
     message = lead + (f": {detail[:300]}" if detail else "") + (f" ({hint})" if hint else "")
     too_long = status == 413 or (status not in (401, 403, 429, 503) and _TOO_LONG.search(detail))
     return (TooLong if too_long else Refused)(message, status, detail)
+
+
+def stalled(seconds: float, what: str = "nothing") -> EngineError:
+    return EngineError(f"the server stalled: {what} came for {seconds:g} s (--timeout)")

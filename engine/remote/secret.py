@@ -8,15 +8,15 @@ from tokenglass.configs import InputError
 from tokenglass.engine.events import Token
 
 MASK = "[key]"
-_SHORTEST = 8  # a shorter key is a placeholder such as "ollama", and masking that would damage replies
+SHORTEST = 8  # a shorter key is a placeholder such as "ollama", and masking that would damage replies
 
 
 class Secret:
-    def __init__(self, variable: str) -> None:
-        self.variable, self._key = variable, os.environ.get(variable, "").strip()
+    def __init__(self, variable: str, key: str | None = None) -> None:
+        self.variable, self._key = variable, os.environ.get(variable, "").strip() if key is None else key
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"the key in ${variable} has characters that an HTTP header cannot carry")
-        self._guarded = self._key if len(self._key) >= _SHORTEST else ""
+        self._guarded = self._key if len(self._key) >= SHORTEST else ""
 
     @property
     def headers(self) -> dict[str, str]:

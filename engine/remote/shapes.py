@@ -72,6 +72,7 @@ class Delta(Shape):
 
 
 class Choice(Shape):
+    index: Whole = 0
     delta: Delta = Delta()
     message: Delta = Delta()
     text: Content = ""
@@ -107,9 +108,11 @@ class Datum(Shape):
 
     id: Annotated[Printable, BeforeValidator(lambda name: str(name or ""))] = ""
     owned_by: str = ""
+    root: str = ""  # vLLM's model, as it was given
     aliases: list[str] = []
     size: Whole | None = Field(default=None, validation_alias=AliasPath("meta", "size"))
     context: Whole = Field(default=0, validation_alias=AliasChoices(AliasPath("meta", "n_ctx"), "max_model_len"))
+    trained: Whole = Field(default=0, validation_alias=AliasPath("meta", "n_ctx_train"))
     index: Whole = 0
     embedding: list[Finite] = []
 
@@ -125,4 +128,14 @@ class Props(Shape):
     bos_token: Printable = ""
     eos_token: Printable = ""
     chat_template: str = ""
+    model_path: str = ""
     sees: bool | None = Field(default=None, validation_alias=AliasPath("modalities", "vision"))
+
+
+class Shown(Shape):
+    """Ollama's /api/show."""
+
+    modelfile: str = ""
+    capabilities: list[str] = []
+    architecture: Printable | None = Field(default=None, validation_alias=AliasPath("details", "family"))
+    quantisation: Printable | None = Field(default=None, validation_alias=AliasPath("details", "quantization_level"))

@@ -14,7 +14,7 @@ import httpx
 
 from tokenglass.configs import MIB, EngineError, InputError, Settings
 from tokenglass.engine.remote import wire
-from tokenglass.engine.remote.errors import Refused, Unreachable, refusal, words
+from tokenglass.engine.remote.errors import Refused, Unreachable, refusal, stalled, words
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.request import Cancellation
 
@@ -122,7 +122,7 @@ class Transport:
             case httpx.ConnectError() | httpx.ConnectTimeout() | httpx.ProxyError():
                 return Unreachable(f"cannot reach {self.base}: {cause}")
             case httpx.TimeoutException():
-                return EngineError(f"the server stalled: nothing came for {self._timeout:g} s (--timeout)")
+                return stalled(self._timeout)
             case httpx.HTTPError():
                 return EngineError(f"the connection to the server was cut: {cause}")
         return error

@@ -33,8 +33,13 @@ def _shown(data: bytes, secret: Secret) -> str:
     return secret.mask(data.decode(errors="replace"))
 
 
-def records(reads: Iterable[Read], secret: Secret) -> Iterator[tuple[dict[str, Any] | None, float]]:
-    """Each object with its time of arrival. None says that the server marked the end."""
+def records(
+    reads: Iterable[Read], secret: Secret, lines: bool = False
+) -> Iterator[tuple[dict[str, Any] | None, float]]:
+    """Each object with its time of arrival. None says that the server marked the end. `lines` is Ollama's stream."""
+    if lines:
+        yield from ((parse(line, secret), arrived) for line, arrived in split_lines(reads) if line.strip())
+        return
     reads = iter(reads)
     first, time = next((read for read in reads if read[0].strip()), (b"", 0.0))
     if first.lstrip()[:1] in (b"{", b"<"):
@@ -42,24 +47,24 @@ def records(reads: Iterable[Read], secret: Secret) -> Iterator[tuple[dict[str, A
         yield parse(b"".join(data for data, _ in whole), secret), whole[-1][1]
         yield None, whole[-1][1]
         return
-    for name, data, arrived in _events(_lines(chain([(first, time)], reads))):
+    for name, data, arrived in _events(split_lines(chain([(first, time)], reads))):
         if data == b"[DONE]":
             yield None, arrived
             return
         if name == b"error":
-            raise refusal(200, secret.mask(words(_loaded(data) or data.decode(errors="replace"))))
+            raise refusal(200, secret.mask(words(loaded(data) or data.decode(errors="replace"))))
         if data and name != b"ping":
             yield parse(data, secret), arrived
 
 
-def _loaded(data: bytes) -> Any:
+def loaded(data: bytes) -> Any:
     try:
         return json.loads(data.decode(errors="replace"), strict=False)
     except (ValueError, RecursionError):
         return None
 
 
-def _lines(reads: Iterable[Read]) -> Iterator[Read]:
+def split_lines(reads: Iterable[Read], limit: int = 0) -> Iterator[Read]:
     rest, after_return, time = bytearray(), False, 0.0
     for data, time in reads:
         *ended, last = _NEWLINE.split(data.removeprefix(b"\n") if after_return else data)
@@ -68,7 +73,7 @@ def _lines(reads: Iterable[Read]) -> Iterator[Read]:
             yield bytes(rest) + line, time
             rest.clear()
         rest += last
-        _bound(rest)
+        _bound(rest, limit or EVENT_LIMIT)
     if rest:
         yield bytes(rest), time
 
@@ -86,15 +91,15 @@ def _events(lines: Iterable[Read]) -> Iterator[tuple[bytes, bytes, float]]:
             name = value
         elif field == b"error":  # older llama-server builds
             yield field, value, time
-        elif field == b"data" and not data and (value in (b"", b"[DONE]") or _loaded(value) is not None):
+        elif field == b"data" and not data and (value in (b"", b"[DONE]") or loaded(value) is not None):
             yield name, value, time
         elif field == b"data":
             data += value + b"\n"
-            _bound(data)
+            _bound(data, EVENT_LIMIT)
     if data:
         raise EngineError(CUT)
 
 
-def _bound(data: bytearray) -> None:
-    if len(data) > EVENT_LIMIT:
-        raise EngineError(f"the server sent a chunk over the limit of {EVENT_LIMIT // MIB} MiB")
+def _bound(data: bytearray, limit: int) -> None:
+    if len(data) > limit:
+        raise EngineError(f"the server sent a chunk over the limit of {limit // MIB} MiB")

@@ -2,6 +2,9 @@
 
 import math
 import os
+import platform
+import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,3 +19,17 @@ def usable_cores() -> int:
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
+def environment() -> dict[str, str]:
+    """What a bug report or a benchmark must say of where it ran."""
+    from importlib.metadata import version
+
+    import psutil
+
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError):
+        cpu = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), cpu)
+    memory = psutil.virtual_memory().total / 2**30
+    versions = {name: version(name) for name in ("tokenglass", "llama-cpp-python")}
+    return versions | {"platform": platform.platform(), "hardware": f"{cpu}, {usable_cores()} cores, {memory:.0f} GiB"}

@@ -1,5 +1,6 @@
 """Small jobs that run in the worker."""
 
+import hashlib
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,16 @@ def load_model(host: Host, settings: Settings) -> None:
 
 def header(host: Host, settings: Settings) -> Header:
     return host.header(settings)
+
+
+def checksum(host: Host, settings: Settings) -> str:
+    """The SHA-256 of each of the model's files, as a model hub shows it."""
+    found = []
+    for path in host.header(settings).files:
+        host.progress("Taking the checksum")
+        with path.open("rb") as file:
+            found.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return " ".join(found)
 
 
 def source(host: Host, settings: Settings) -> str | None:

@@ -1,6 +1,7 @@
 """Servers on loopback: scripted ones, and a real llama-server."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
+
+from tokenglass.engine.remote.launch import Launched
 
 DONE = b"data: [DONE]\n\n"
 CUT, STALL = object(), object()  # in a body: drop the connection, or say nothing until the client hangs up
@@ -129,3 +132,19 @@ def _ready(url):
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/health", trust_env=False, verify=False).is_success
     return False
+
+
+@contextmanager
+def ollama(folder, **models):
+    """The URL of a real Ollama with a context of 512, which serves each GGUF with the lines of a Modelfile after it."""
+    if not shutil.which("ollama"):
+        pytest.skip("ollama is not on PATH (conda-forge has it)")
+    variables = f"HOME={folder} OLLAMA_MODELS={folder} OLLAMA_NO_CLOUD=1 OLLAMA_CONTEXT_LENGTH=512"
+    with Launched(f"{variables} OLLAMA_HOST=127.0.0.1:{{port}} ollama serve", 60) as server:
+        for name, lines in models.items():
+            (folder / "Modelfile").write_text(f"FROM {lines}\nPARAMETER num_thread 1\n")
+            environment = {**os.environ, "OLLAMA_HOST": server.url, "HOME": str(folder)}
+            subprocess.run(
+                ["ollama", "create", f"me/{name}"], cwd=folder, env=environment, check=True, capture_output=True
+            )
+        yield server.url

@@ -56,6 +56,11 @@ class _Remote(Suite):
         return CHECKS[name](self._probe)
 
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
+        refused = [key for key, _ in self._probe.endpoint.refusals.fields]
+        if "temperature" in refused and name.startswith(
+            ("sampler", "state", "backend", "detokenizer.stream", "vision.state")
+        ):
+            return "The server takes no temperature, so its replies cannot be made greedy."
         if (
             name.startswith("vision")
             and name != "vision.projector"
@@ -88,6 +93,7 @@ def opened(
     with suppress(Interrupted), backend.cancellable() as cancellation, ExitStack() as stack:
         probe = Probe(cast(Endpoint, backend), settings, quick, listener, cancellation)
         probe.should_see |= seeing
+        stack.enter_context(probe.stack)
         if given:
             probe.reference = stack.enter_context(referee.engine(given, settings))
             stack.enter_context(cancellation.calling(probe.reference.cancel))

@@ -106,12 +106,18 @@ def _bisect(probe: Probe, answers: dict[int, Answer]) -> Result:
     for name, words in (("last_good", good), ("first_bad", bad)):
         evidence |= {f"{name}_tokens": answers[words].reply.prompt_tokens, f"{name}_words": words}
 
-    beyond = min(longest + 8, bad * 11 // 10)
+    tokens, loaded = answers[bad].reply.prompt_tokens, answers[bad].reply.loaded or probe.loaded
+    if tokens and tokens == loaded.context:
+        raise Inconclusive(f"{summary}; the server cut that prompt, so see length.truncation.")
+    if tokens and loaded.trained_context and tokens > 0.9 * loaded.trained_context:
+        advice = "Lower the server's context, or scale RoPE."
+        return Result("warn", f"{summary}; the model was trained on {loaded.trained_context} tokens.", evidence, advice)
     # A runtime breaks at a length whatever the text. A weak model fades, and differently on each text.
-    if probe.reference and not answers[bad].reasoned:
+    around = (good * 19 // 20, False), (min(longest + 8, bad * 21 // 20 + 4), True)
+    if not answers[bad].reasoned and reference.is_at_hand(probe):
         if not reference.score(probe, answers[bad]).implausible:
             raise Inconclusive(f"{summary}; the reference model would write that too, so it is the model's weakness.")
-    elif _degenerate(_ask(probe, good * 9 // 10, 1)) or not _degenerate(_ask(probe, beyond, 1)):
+    elif any(_degenerate(_ask(probe, words, text)) != breaks for text in (1, 2, 3) for words, breaks in around):
         return Result("warn", f"{summary}; another text does not break at that length.", evidence, UNSURE)
     advice = "Suspect the server's long prefills: try a smaller micro-batch, no flash attention, or its CPU backend."
     return Result("fail", f"{summary}.", evidence, advice)

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, TypeVar, cast
 
 from tokenglass.diagnostics.doctor.asker import REASONING_ROOM
@@ -35,6 +35,7 @@ class Probe:
         self.settings = Settings(**settings.values("Model"), temperature=0, seed=1, max_tokens=24, thinking="off")
         self._stop, self.loaded = stop, endpoint.load(settings=self.settings)
         self.reference: Engine | None = None
+        self.stack = ExitStack()  # closed when the examination ends
         self._kept: dict[object, Any] = {}
         self.answered, self._room, self.should_see = False, 0, bool(self.loaded.sees)
 
@@ -69,6 +70,9 @@ class Probe:
             if unoffered and not self.answered and self.shared(embeds):
                 raise Inconclusive("This server offers embeddings but not chat.") from None
             raise
+        if not self.answered and any(key == "temperature" for key, _ in self.endpoint.refusals.fields):
+            self.answered = True
+            raise Inconclusive("The server takes no temperature, so its replies cannot be made greedy.")
         self.answered = True
         return answer
 

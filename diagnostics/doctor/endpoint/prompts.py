@@ -47,4 +47,4 @@ def filler(words: int, variant: int = 0) -> list[str]:
 def recall(words: int, variant: int = 0) -> str:
     """A word to remember, filler, and the question. The number keeps a prompt cache from shortening the prefill."""
     text = " ".join(filler(words, variant)).rstrip(".")
-    return f"Note {words}. The secret word is {SECRETS[variant]}.\n\n{text}.\n\nWhat is the secret word?"
+    return f"Note {words}. The secret word is {SECRETS[variant % 2]}.\n\n{text}.\n\nWhat is the secret word?"

@@ -1,5 +1,6 @@
 """Scoring the server's greedy replies under a local copy of its model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -25,6 +26,20 @@ class Score:
 def engine(model: str, settings: Settings) -> Engine:
     """On the CPU, so that it cannot share a GPU backend's fault with the server."""
     return Engine(model=model, threads=settings.threads, device="none", watch="off", thinking="off", context=2048)
+
+
+def is_at_hand(probe: Probe) -> bool:
+    """Without --reference, the server's own file is one, if that is on this machine and its prompt can be made here."""
+    if not probe.reference and (file := probe.endpoint.file(probe.settings)):
+        probe.reference, asked = (
+            probe.stack.enter_context(engine(str(file), probe.settings)),
+            probe.ask(prompts.CAPITAL),
+        )
+        with suppress(Inconclusive):
+            if score(probe, asked).prompt_tokens == asked.reply.prompt_tokens:
+                return True
+        probe.reference = None
+    return probe.reference is not None
 
 
 def score(probe: Probe, answer: Answer) -> Score:

@@ -130,7 +130,7 @@ def test_a_real_server_with_and_without_jinja(starter, templates, tmp_path):
 
 
 def test_why_tells_a_local_template_from_the_sampler_and_the_model(tiny, templates, tmp_path, monkeypatch):
-    monkeypatch.setattr(causes, "_FILE_CHECKS", ("file.metadata",))
+    monkeypatch.setattr(causes, "FILE_CHECKS", ("file.metadata",))
     values = {"threads": 1, "max_tokens": 40, "temperature": 0}
     silent = damage.copy(tiny(), tmp_path)  # whatever it reads, it ends its turn
     damage.tensor(silent, "token_embd.weight").view("f")[:, 0] = 1e3

@@ -1,10 +1,12 @@
 """A real llama-server passes, and each failure committed in front of it fails the right check."""
 
+import random
+
 import pytest
 
 from support import proxy as faults
 from support.proxy import Upstream, plain, proxy, rewriting
-from support.server import llama_server
+from support.server import llama_server, scripted, stream
 from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine.remote.endpoint import Endpoint
@@ -100,6 +102,19 @@ def test_the_sweep_brackets_the_length(run):
     result = run(faults.looping_past(60), ["length.sweep"])["length.sweep"]
     assert result.status == "fail", result
     assert result.evidence["last_good_words"] <= 60 - 12 < result.evidence["first_bad_words"]  # 12 are not filler
+
+
+def test_a_model_that_fades_is_not_blamed_on_the_server():
+    def weak(body):
+        text = body["messages"][-1]["content"]
+        return (
+            stream(*[" again"] * 24)
+            if random.Random(text).random() < len(text.split()) / 700 - 0.1
+            else stream("It is walrus.")
+        )
+
+    with scripted(weak) as server, Endpoint(url=server.url) as endpoint:
+        assert [each.status for each in examine(endpoint, endpoint.settings, ["length.sweep"])] == ["warn"]
 
 
 @pytest.mark.parametrize("hide", [False, True])

@@ -1,0 +1,31 @@
+"""`--launch`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from tokenglass.cli.output import Status
+from tokenglass.configs import InputError, Settings
+
+HELP = (
+    "Start your own server with this shell command, use it as --url, and stop it. Exits with 125 if it never answers."
+)
+Launch = Annotated[str | None, typer.Option(metavar='"COMMAND {port}"', help=HELP)]
+Launches = Annotated[list[str] | None, typer.Option("--launch", metavar='"COMMAND {port}"', help=f"{HELP} Repeatable.")]
+
+
+@contextmanager
+def launching(command: str | None, settings: Settings) -> Iterator[Settings]:
+    """The settings, with the address of the server while it runs."""
+    if not command:
+        yield settings
+        return
+    from tokenglass.engine.remote.launch import Launched
+
+    if settings.origin("url") == "flag":
+        raise InputError("give --url or --launch, not both")
+    with Status() as status, Launched(command, settings.timeout, status) as server:
+        status.clear()
+        yield settings.changed(url=server.url)

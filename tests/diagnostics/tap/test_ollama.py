@@ -1,0 +1,128 @@
+"""A real Ollama: directly, and through the tap with the official clients."""
+
+from pathlib import Path
+
+import anthropic
+import ollama as native
+import openai
+import pytest
+
+from support import cli
+from support.server import ollama
+from support.tapping import tapped
+from tokenglass.diagnostics import traces
+from tokenglass.engine import Message, Request
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.text.parser import Reasoning, Text
+
+LONG = "The cat sat on a mat by the door. " * 260
+THINKER = (
+    'TEMPLATE """{{ if .IsThinkSet }}[think={{ .Think }}]{{ end }}{{ range .Messages }}{{ .Role }}:'
+    '{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}({{ .Content }}){{ end }}"""'
+)
+
+
+@pytest.fixture(scope="module")
+def url(starter, tiny, tmp_path_factory):
+    models = {"smol": starter, "tiny": f"{tiny()}\n{THINKER}"}
+    with ollama(tmp_path_factory.mktemp("ollama"), **models) as found:
+        yield found
+
+
+def test_it_is_recognised_and_given_raw_text_samplers_and_its_context(url):
+    with Endpoint(url=url, model="me/smol", temperature=0, max_tokens=3) as endpoint:
+        raw = endpoint.chat("The capital of France is", raw=True)
+        assert (raw.text[:6], raw.prompt_tokens, raw.loaded.name) == (" Paris", 5, "me/smol:latest")
+        assert raw.loaded.build.startswith("Ollama ") and not raw.notices and raw.tokens[0].top
+        assert endpoint.chat("The capital of France is", raw=True, temperature=5, top_k=1).text == raw.text
+        assert endpoint.chat("Hi", model="me/tiny", context=256).loaded.context == 256
+        assert endpoint.file(endpoint.settings).read_bytes()[:4] == b"GGUF"
+
+
+def test_reasoning_goes_back_in_its_field_and_can_be_turned_off(url):
+    with Endpoint(url=url, model="me/tiny", max_tokens=1) as endpoint:
+        for past in (
+            Message("assistant", "<think>hm</think>Yes"),
+            Message("assistant", [Reasoning("hm"), Text("Yes")]),
+        ):
+            request = Request(
+                [Message("user", "A"), past, Message("user", "B")], endpoint.settings.changed(thinking="off")
+            )
+            assert endpoint.rendered(request) == "[think=false]user:(A)assistant:<think>hm</think>(Yes)user:(B)"
+
+
+def test_a_loop_that_it_ends_is_no_cut_connection(url):
+    arguments = "run", "--url", url, "-m", "me/smol", "--raw", "--temp", 0, "--no-stop-loops", "--json", "1" + "0" * 40
+    result = cli(*arguments)
+    assert (result.returncode, result.json["finish_reason"], result.json["findings"][0]["kind"]) == (
+        0,
+        "loop",
+        "repetition",
+    )
+
+
+def test_a_prompt_that_it_cuts_is_named_and_explained(url):
+    found = cli("run", "--url", url, "-m", "me/tiny", "-n", 1, "--json", LONG).json["findings"]
+    assert "read 512 tokens" in next(each for each in found if each["kind"] == "truncated_prompt")["message"]
+    verdict = cli("why", "--json").json
+    assert (verdict["verdict"], verdict["setting"]) == ("server", "context")
+    assert 480 < len(verdict["evidence"]["smallest_request"]["messages"][0]["content"]) < 600  # a token is a byte
+    chat = [Message(role, "x" * 150) for role in ("user", "assistant", "user", "assistant", "user")]
+    with Endpoint(url=url, model="me/tiny", max_tokens=1) as endpoint:
+        assert "oldest messages" in endpoint.chat(chat).done.unread and not endpoint.chat(chat[:1]).done.unread
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_the_official_clients_through_the_tap(url, stream):
+    model, asked = "me/smol", [{"role": "user", "content": "Name a colour."}]
+
+    def chat(base):
+        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").chat.completions.create(
+            model=model, messages=asked, max_tokens=4, stream=stream
+        )
+        return "".join(c.choices[0].delta.content for c in answer) if stream else answer.choices[0].message.content
+
+    def completions(base):
+        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").completions.create(
+            model=model, prompt="Hi", max_tokens=4, stream=stream
+        )
+        return "".join(each.choices[0].text for each in (answer if stream else [answer]))
+
+    def responses(base):
+        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").responses.create(
+            model=model, input=asked, max_output_tokens=4, stream=stream
+        )
+        return (
+            "".join(e.delta for e in answer if e.type == "response.output_text.delta") if stream else answer.output_text
+        )
+
+    def messages(base):
+        answer = anthropic.Anthropic(base_url=base, api_key="x").messages.create(
+            model=model, messages=asked, max_tokens=4, stream=stream
+        )
+        return (
+            "".join(e.delta.text for e in answer if e.type == "content_block_delta")
+            if stream
+            else answer.content[0].text
+        )
+
+    def own_chat(base):
+        answer = native.Client(base).chat(model, asked, stream=stream, options={"num_predict": 4})
+        return "".join(each.message.content for each in (answer if stream else [answer]))
+
+    def generate(base):
+        answer = native.Client(base).generate(model, "Hi", stream=stream, options={"num_predict": 4})
+        return "".join(each.response for each in (answer if stream else [answer]))
+
+    with tapped(url) as tap:
+        assert native.Client(tap.url).list().models  # passed on, and not recorded
+        for client in (chat, completions, responses, messages, own_chat, generate):
+            text, summary = client(tap.url), tap.next()
+            recording = traces.load(Path(summary.trace))
+            assert (recording.text, summary.findings, summary.error) == (text, [], None), client
+            assert recording.request.messages[-1].content in ("Hi", "Name a colour.")
+            assert (summary.ttft_ms is not None) == stream and recording.request.settings.max_tokens == 4
+        openai.OpenAI(base_url=f"{tap.url}/v1", api_key="x").embeddings.create(model=model, input="Hi")
+        assert (tap.next().path, tap.finished.empty()) == ("/v1/embeddings", True)
+        native.Client(tap.url).generate("me/tiny", LONG, options={"num_predict": 1})
+        assert "truncated_prompt" in tap.next().outcome

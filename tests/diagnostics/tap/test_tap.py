@@ -1,0 +1,209 @@
+import gzip
+import json
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support import TOKENGLASS, cli
+from support.server import CUT, DONE, STALL, Response, chunk, event, serve, stream
+from support.tapping import tapped
+from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.tap import proxy
+
+CHAT, KEY = "/v1/chat/completions", "sk-0123456789abcdef"
+TOOL = {"name": "weather", "input_schema": {"type": "object", "required": ["city"]}}
+
+
+def asking(*texts, **more):
+    roles = ["system", "user", "assistant", "user"]
+    return {
+        "model": "m",
+        "stream": True,
+        "messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)],
+        **more,
+    }
+
+
+def counted(prompt, cached=None):
+    usage = {"prompt_tokens": prompt, "prompt_tokens_details": {"cached_tokens": cached}}
+    return [chunk("Fine.", "stop"), event({"usage": usage}), DONE]
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    """One tap for these tests. `rig(reply, body)` sends a request through it, and `reply` is the server's answer."""
+    with pytest.MonkeyPatch.context() as patch, serve(None) as server, httpx.Client(trust_env=False) as client:
+        patch.setenv("TOKENGLASS_HOME", str(tmp_path_factory.mktemp("tap")))
+        with tapped(server.url) as tap:
+
+            def send(reply, body=None, path=CHAT, **options):
+                server.respond = reply if callable(reply) else lambda *_: reply
+                return client.post(tap.url + path, json=body or asking("Be kind.", "Hi"), **options)
+
+            send.tap, send.server, send.client, send.next = tap, server, client, tap.next
+            send(stream("a"))
+            tap.next()  # the recorder has its home now
+            yield send
+
+
+def test_bytes_headers_and_errors_pass_as_they_are(rig):
+    odd = [
+        b": comment\r\n\r\n",
+        b'data: {"choices":[{"delta":{"content":"\xe5\x9f',
+        b'\xbc"}}]}\n\n',
+        chunk(finish="stop"),
+        DONE,
+    ]
+    answer = rig(Response(odd, headers={"X-Mine": "1"}), path=f"{CHAT}?a=%2F&b", headers={"X-Yours": "2"})
+    path, _, headers = rig.server.requests[-1]
+    assert (answer.content, answer.headers["X-Mine"], path, headers["X-Yours"]) == (
+        b"".join(odd),
+        "1",
+        f"{CHAT}?a=%2F&b",
+        "2",
+    )
+    assert traces.load(Path(rig.next().trace)).text == "埼"
+    answer = rig(Response({"error": {"message": "no"}}, 429, {"Retry-After": "3"}))
+    assert (answer.status_code, answer.headers["Retry-After"], rig.next().error) == (
+        429,
+        "3",
+        "the server answered 429: no",
+    )
+    assert rig(Response([b"x"], 307, {"Location": "/elsewhere"}), path="/other").status_code == 307
+    packed = Response([gzip.compress(b"".join(stream("a", "b")))], headers={"Content-Encoding": "gzip"})
+    assert rig(packed).headers["Content-Encoding"] == "gzip" and traces.load(Path(rig.next().trace)).text == "ab"
+
+
+def test_a_chunk_is_not_held_back_and_either_side_may_hang_up(rig):
+    rig.server.respond = lambda *_: [chunk("So"), STALL]
+    with rig.client.stream("POST", rig.tap.url + CHAT, json=asking("a", "b")) as answer:
+        assert next(answer.iter_raw()) == chunk("So")
+    assert rig.server.hung_up.wait(10) and rig.next().finish_reason == "cancelled"
+    with pytest.raises(httpx.RemoteProtocolError):
+        rig([chunk("So"), CUT])
+    assert "was cut" in (summary := rig.next()).error and traces.load(Path(summary.trace)).text == "So"
+
+
+def test_clients_at_once_are_neither_lost_nor_mixed(rig):
+    together = threading.Barrier(8)
+
+    def echo(path, body):
+        together.wait(20)
+        return stream(*body["messages"][-1]["content"])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda number: rig(echo, asking("s", f"client {number}")), range(32)))
+    recordings = [traces.load(Path(rig.next().trace)) for _ in range(32)]
+    assert {(each.text, each.request.messages[-1].content) for each in recordings} == {
+        (f"client {n}",) * 2 for n in range(32)
+    }
+
+
+def test_no_key_or_cookie_is_recorded_even_if_it_is_echoed(rig):
+    sent = {
+        "headers": {"Authorization": f"Bearer {KEY}", "Cookie": "session=crumbs0123456"},
+        "path": f"{CHAT}?key=inthequery",
+    }
+    for reply in (
+        stream("Your key is ", KEY[:9], KEY[9:]),
+        Response({"error": f"{KEY} crumbs0123456 inthequery"}, 401),
+    ):
+        rig(reply, asking("s", f"I have {KEY}", api_key="inthebody"), **sent)
+        assert rig.server.requests[-1][2]["Authorization"] == f"Bearer {KEY}"
+        kept = Path((summary := rig.next()).trace).read_text() + str(summary)
+        assert not [
+            each for each in (KEY[9:], KEY[9:].encode().hex(), "crumbs", "inthequery", "inthebody") if each in kept
+        ]
+
+
+def test_a_foreign_host_is_refused_and_reaches_nothing(rig):
+    before = len(rig.server.requests)
+    assert rig(stream("a"), headers={"Host": "rebound.example"}).status_code == 403
+    assert len(rig.server.requests) == before
+
+
+def test_what_cannot_be_recorded_still_passes(rig, monkeypatch):
+    assert (
+        rig(stream("a"), ["no object"]).content == b"".join(stream("a"))
+        and "not a JSON object" in rig.next().notices[0]
+    )
+    assert rig(stream("a"), {"messages": [7, {"role": [], "content": {"a": 1}}], "tools": 3, "seed": "x"}).is_success
+    assert rig.next().trace
+    monkeypatch.setattr(proxy, "BODY_LIMIT", 200)
+    assert rig(stream(*"abcdef")).content == b"".join(stream(*"abcdef")) and "over the limit" in rig.next().notices[0]
+
+
+def test_a_cache_miss_shows_where_the_request_changed_and_a_hit_shows_nothing(rig):
+    def turn(system, *more, usage):
+        rig(counted(*usage), asking(system, "Hi", *more, model="clock"))
+        return rig.next()
+
+    turn("You help. It is 12:01.", usage=(100, 0))
+    assert turn("You help. It is 12:01.", "Fine.", "And?", usage=(120, 100)).cache_miss is None
+    miss = turn("You help. It is 12:02.", "Fine.", "And?", usage=(120, 5)).cache_miss
+    assert miss.startswith("message 1 (system) differs from the request before at character 20") and "12:02" in miss
+
+
+def test_a_prompt_that_is_cut_or_stops_growing(rig):
+    def kinds(tokens, *texts):
+        rig(counted(tokens), asking(*texts, model="cut"))
+        return [each["kind"] for each in rig.next().findings]
+
+    words = "word " * 500
+    assert kinds(200, "a", words) == ["truncated_prompt"] and kinds(520, "b", words) == []
+    assert kinds(515, "b", words, "Fine.", "more " * 20) == ["truncated_prompt"]
+
+
+def test_tool_calls_in_every_api_are_judged(rig):
+    def anthropic(arguments):
+        block = {"type": "tool_use", "id": "t1", "name": "weather", "input": {}}
+        start = {"type": "message_start", "message": {"usage": {"input_tokens": 5, "cache_read_input_tokens": 90}}}
+        deltas = [{"index": 0, "delta": {"type": "input_json_delta", "partial_json": piece}} for piece in arguments]
+        return [
+            *map(event, [start, {"index": 0, "content_block": block}, *deltas, {"delta": {"stop_reason": "tool_use"}}])
+        ]
+
+    def responses(arguments):
+        item = {"type": "function_call", "call_id": "t1", "name": "weather", "arguments": arguments}
+        done = {"type": "response.completed", "response": {"output": [item]}}
+        return [event({"type": "response.output_item.done", "output_index": 0, "item": item}), event(done)]
+
+    def ollama(arguments):
+        call = {"function": {"name": "weather", "arguments": json.loads(arguments)}}
+        return [json.dumps(each).encode() + b"\n" for each in ({"message": {"tool_calls": [call]}}, {"done": True})]
+
+    past = [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "t0", "name": "weather", "input": {"city": "A"}}]}
+    ]
+    past += [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t0", "content": "Rain"}]}]
+    for path, reply in {"/api/chat": ollama, "/v1/responses": responses, "/v1/messages": anthropic}.items():
+        for arguments, outcome in {'{"town": "B"}': "bad_tool_call", '{"city": "B"}': "tool_calls"}.items():
+            rig(
+                reply(arguments), {"model": "m", "stream": True, "messages": past, "input": "Hi", "tools": [TOOL]}, path
+            )
+            summary = rig.next()
+            assert summary.outcome == outcome, path
+    called, result = traces.load(Path(summary.trace)).request.messages
+    assert (called.calls[0].values, result.role, result.content) == ({"city": "A"}, "tool", "Rain")
+    assert summary.usage.items() >= {"prompt_tokens": 95, "cached_tokens": 90}.items()
+
+
+def test_the_command_prints_a_line_each_and_leaves_nothing_running():
+    with serve(lambda *_: stream("TheĠlatestĠnewsĊĊInĠtheĠworld")) as server:
+        command = [TOKENGLASS, "tap", "--url", server.url, "--port", "0", "--headless", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            url = process.stderr.readline().split()[2]
+            httpx.post(url + CHAT, json=asking("a", "b"), trust_env=False)
+            line, children = json.loads(process.stdout.readline()), psutil.Process(process.pid).children()
+            assert "cannot listen" in cli("tap", "--url", server.url, "--port", url.rpartition(":")[2]).stderr
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(20), process.stderr.read()) == (130, "")
+    assert url.startswith("http://127.0.0.1:") and line["findings"][0]["kind"] == "marker_leak"
+    assert "curl -N" in cli("trace", "export", line["trace"]).stdout
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(children, 2)[1])

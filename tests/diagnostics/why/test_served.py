@@ -1,0 +1,141 @@
+"""`why` on a server's reply, and the servers that Tokenglass launches."""
+
+import json
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import TOKENGLASS, cli, damage
+from support.proxy import Upstream, healthy, looping_past, proxy
+from support.server import Response, llama_server, scripted, stream
+from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.doctor.endpoint.prompts import filler
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.why import explain
+from tokenglass.engine import EngineError, Message, Request
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.launch import Launched
+
+LOOP, FINE = stream(*[" again"] * 90), stream("A", " fine", " reply.")
+CHAT = [Message(role, " ".join(filler(30, n))) for n, role in enumerate(("user", "assistant") * 3)] + [
+    Message("user", "Well?")
+]
+FLAGGED = f"{sys.executable} {Path(__file__).parents[2] / 'support' / 'flagged_server.py'} --port {{port}}"
+
+
+def why(url, messages=CHAT, file=None, **values):
+    with Endpoint(url=url, **{"temperature": 0} | values) as endpoint:
+        recording = Recording(request=Request(messages, endpoint.settings))
+        with suppress(EngineError):
+            record(endpoint, recording)
+        return explain(endpoint, traces.load(recording.trace), model=file)
+
+
+@pytest.mark.parametrize(
+    ("answer", "values", "verdict", "setting"),
+    [
+        (lambda body: FINE, {}, "healthy", None),
+        (lambda body: LOOP, {}, "model", None),
+        (lambda body: LOOP if body["stream"] else FINE, {}, "server", "stream"),
+        (lambda body: stream("TheĠlatestĠnewsĊĊInĠtheĠworld"), {}, "server", None),
+        (
+            lambda body: LOOP if body.get("presence_penalty") else FINE,
+            {"presence_penalty": -2, "top_k": 3},
+            "sampling",
+            "presence_penalty",
+        ),
+        (lambda body: LOOP if body["seed"] == 5 else FINE, {"seed": 5, "temperature": 1}, "sampling", "seed"),
+        (lambda body: LOOP if body["temperature"] else FINE, {"temperature": 3}, "sampling", "temperature"),
+        (lambda body: Response({"error": "boom"}, 500), {}, "server", None),
+        (lambda body: Response({"error": "roles must alternate"}, 400), {}, "prompt", None),
+    ],
+)
+def test_each_cause_is_told_from_the_others(answer, values, verdict, setting):
+    with scripted(answer) as server:
+        found = why(server.url, **values)
+    assert (found.verdict, found.setting) == (verdict, setting), found.steps
+
+
+def test_a_fault_that_the_prompt_has_too():
+    with scripted(LOOP) as server:
+        assert why(server.url, [Message("user", "Go on:" + " again" * 90)]).verdict == "prompt"
+
+
+def test_the_request_is_shrunk_and_the_report_reproduces_it():
+    tools = json.dumps([{"name": name} for name in ("a", "b", "poison", "c")])
+    chat = [*CHAT[:2], Message("user", "It's `$(true)` \x1b[2J " + CHAT[2].content * 9), *CHAT[3:]]
+
+    def answer(body):
+        return Response({"error": "boom"}, 500) if "poison" in str(body) and "$(true)" in str(body) else FINE
+
+    with scripted(answer) as server:
+        smallest = why(server.url, chat, tools=tools).evidence["smallest_request"]
+        assert [tool["function"]["name"] for tool in smallest["tools"]] == ["poison"] and smallest["stream"] is False
+        assert (
+            len(smallest["messages"]) == 2 and len(smallest["messages"][0]["content"]) < 60 and "top_k" not in smallest
+        )
+        report = cli("trace", "export").stdout
+        assert "## Verdict: server" in report and "\x1b" not in report
+        line = next(line for line in report.split("\n") if line.startswith("curl "))
+        assert "boom" in subprocess.run(line, shell=True, capture_output=True, text=True).stdout
+        assert server.requests[-1][1] == smallest
+    assert cli("trace", "list", "--json").json[0]["verdict"] == "server"
+
+
+def test_a_real_server_is_compared_with_its_own_file(starter):
+    with llama_server(starter, "-c", 512, threads=1) as url:
+        upstream, asked = Upstream(url), [Message("user", "Name a colour, any colour that you like.")]
+        with proxy(upstream, healthy) as server:
+            found = why(server.url, asked, max_tokens=8)
+        assert (found.verdict, found.reference) == ("healthy", "this build on the same file")
+        with proxy(upstream, looping_past(4)) as server:  # too short for any detector
+            found = why(server.url, asked, max_tokens=8)
+        assert (found.verdict, found.first_token) == ("server", 0), found.steps
+
+
+def test_a_servers_faulty_file_is_blamed(starter, tmp_path):
+    damage.tensor(file := damage.copy(starter, tmp_path), "blk.3.attn_norm.weight").view("f")[0, 0] = float("nan")
+    with scripted(LOOP) as server:
+        assert why(server.url, file=str(file)).verdict == "model_file"
+
+
+def servers():
+    return [
+        p for p in psutil.process_iter(["cmdline"]) if any("flagged_server" in word for word in p.info["cmdline"] or ())
+    ]
+
+
+def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
+    with Launched(FLAGGED, 60) as server:
+        assert why(server.url).verdict == "model"  # without its file or its flags, a loop shows no more
+    found = cli("why", "--launch", f"{FLAGGED} -ngl 0 -fa off", "--json").json
+    assert (found["verdict"], found["flag"], found["setting"]) == ("server", "-ub 32", "ubatch") and not servers()
+    with subprocess.Popen(
+        [TOKENGLASS, "bench", "--launch", FLAGGED, "-r", "9999"], stderr=subprocess.DEVNULL
+    ) as process:
+        while not (running := [each for each in servers() if each.pid != process.pid and each.net_connections()]):
+            assert process.poll() is None
+        process.kill()
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(running, 10)[1])
+
+
+def test_a_server_that_never_comes_up_exits_with_125():
+    result = cli("doctor", "--launch", "echo no such model {port} >&2; exit 7")
+    assert result.returncode == 125 and "status 7: no such model" in result.stderr
+    assert cli("doctor", "--launch", "sleep 60 # {port}", "--timeout", 0.2).returncode == 125
+    assert cli("doctor", "--launch", "llama-server").returncode == 2
+
+
+def test_diff_compares_two_real_servers(tiny, starter):
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on PATH")
+    command = f"llama-server -m {tiny(vocabulary=starter)} -t 1 -c 1024 --port {{port}}"
+    common = "diff", "--json", "--tokens", 40, "--launch", command, "--launch"
+    assert not cli(*common, f"{command} -ub 8").json["diverges"]
+    assert cli(*common, f"{command} --rope-freq-base 3").json["diverges"]
