@@ -21,7 +21,13 @@ Original = Annotated[
     str | None, typer.Option(metavar="REPO|FOLDER", help="The checkpoint that the GGUF was converted from.")
 ]
 ENDPOINT = ("url", "api_key_env", "timeout")
-REQUESTS = ("draft", "reuse_context", "checkpoints")  # they act only where requests are served
+REQUESTS = (
+    "draft",
+    "reuse_context",
+    "checkpoints",
+    "model_draft",
+    "resume_limit_mb",
+)  # they act only where requests are served
 LOCAL = ("model", "model_defaults", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
 _SWITCHES = {flag: (name, value) for name, spec in SPECS.items() for flag, value in spec.switches.items()}

@@ -76,6 +76,8 @@ class Settings(_Sourced):
         "Type of the cached values. Quantised types need flash attention.")
     draft: Literal["lookup", "off"] = _setting("lookup", "Runtime", "--draft",
         "Draft tokens by looking them up in the context, and verify them in one batch.")
+    model_draft: str | None = _setting(None, "Runtime", "-md --model-draft",
+        "A small model with the same vocabulary, to draft where a lookup finds nothing. Named as for -m.")
     reuse_context: bool = _setting(True, "Runtime", "--reuse-context",
         "Keep the context and its cache between requests. Off gives each request a new one.")
     checkpoints: int = _setting(8, "Runtime", "--ctx-checkpoints --swa-checkpoints",
@@ -202,6 +204,8 @@ class Settings(_Sourced):
     trace_limit_mb: float = _setting(200.0, "Recording", "--trace-limit-mb",
         "Total size of the traces, in MB; the oldest are deleted beyond it.", gt=0, le=1e6)
 
+    model_folders: tuple[str, ...] = _setting((), "Interface", "--model-folder",
+        "A folder whose GGUF files the model picker and `models` list. Repeatable.")
     theme: Literal["dark", "light"] = _setting("dark", "Interface", "--theme", "Colours of the chat.")
 # fmt: on
 

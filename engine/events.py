@@ -98,12 +98,13 @@ class Loaded:
     advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)  # for Settings.advised
     sees: bool | None = None  # whether a server says that it takes images
     trained_context: int | None = None  # as a server tells it
+    title: str = ""  # the name that the user knows it by, where `name` is what the file says
 
     @property
     def label(self) -> str:
         """The name with its quantisation, once."""
-        quantisation = self.quantisation or ""
-        return self.name if quantisation.lower() in self.name.lower() else f"{self.name} {quantisation}"
+        name, quantisation = self.title or self.name, self.quantisation or ""
+        return name if quantisation.lower() in name.lower() else f"{name} {quantisation}"
 
 
 SAVE, RESTORE = -1, -2  # as the `outputs` of a step with no tokens: a checkpoint at `start` is made, or returned to
@@ -174,6 +175,7 @@ class Prompt:
     projector: str | None = None  # its file
     projector_fingerprint: str | None = None
     exchange: Exchange | None = None
+    loaded: int = 0  # of the cached tokens, how many came from a saved conversation's state on disk
 
 
 @dataclass

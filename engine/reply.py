@@ -173,6 +173,7 @@ class Reply:
         offload["devices"] = loaded.offload.spans() if loaded.offload else None
         return {
             "model": loaded.name,
+            "label": loaded.label,
             "finish_reason": self.finish_reason,
             "seed": self.prompt.seed if self.prompt else None,
             "usage": {key: getattr(self, key) for key in _USAGE},

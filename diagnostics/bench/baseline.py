@@ -2,15 +2,19 @@
 
 import json
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
-from tokenglass.configs import MIB, InputError, read_text
+from tokenglass.configs import MIB, InputError, read_text, size
 from tokenglass.diagnostics.bench.row import VERSION
 
-_LEAST_MARGIN, _MOST_MARGIN, _BUSY_MARGIN = 0.10, 0.30, 0.40
+_LEAST_MARGIN, _FEW_MARGIN, _MOST_MARGIN, _BUSY_MARGIN = 0.10, 0.15, 0.30, 0.40
+_MEMORY_SHARE, _MEMORY_BYTES = 0.10, 16 * MIB  # both must be passed
+_FIRST_TOKEN_MS = 5
+_EXPECTED = 0.15  # of the answers; where they are drawn, rounding can flip a few
 _BUSIER = 0.25  # cores
 
 
@@ -23,6 +27,11 @@ class Earlier(BaseModel):
     settings: dict[str, Any] = {}
     garbage: bool = False
     other_load: FiniteFloat | None = None
+    samples: dict[str, list[FiniteFloat]] = {}
+    peak_memory_bytes: int | None = None
+    expected: dict[Literal["met", "total"], int] | None = None
+    missed: list[dict[str, Any]] | None = None
+    failed: int = 0
 
 
 def load(path: Path) -> list[Earlier]:
@@ -49,21 +58,87 @@ def match(row: dict[str, Any], baseline: list[Earlier]) -> Earlier | None:
     return None
 
 
-def _variation(samples: list[float]) -> float:
-    return statistics.stdev(samples) / statistics.fmean(samples) if len(samples) > 2 and min(samples) > 0 else 1.0
+def _margin(before: list[float], now: list[float], busier: bool, given: float | None) -> tuple[float, str]:
+    spreads = [statistics.stdev(each) / statistics.fmean(each) for each in (before, now) if each[1:] and min(each) > 0]
+    few = min(len(before), len(now)) < 3
+    if given is not None:
+        return given, "given by --margin"
+    if busier:
+        return _BUSY_MARGIN, "the machine is busier than it was"
+    if not before[1:]:
+        return _MOST_MARGIN, "the baseline has one sample, too few to judge the noise"
+    wanted, least = 2 * max(spreads, default=0), _FEW_MARGIN if few else _LEAST_MARGIN
+    if wanted <= least:
+        return least, "steady, but too few samples to judge the noise" if few else "the least, for steady samples"
+    return min(wanted, _MOST_MARGIN), f"twice the spread of the samples{', capped' * (wanted > _MOST_MARGIN)}"
 
 
-def judge(row: dict[str, Any], earlier: Earlier) -> dict[str, Any]:
-    """Noise only ever slows a sample, so a row has regressed when even its best is below the baseline's mean by more
-    than the margin: twice the larger run's relative spread, within bounds, and wider on a busier machine."""
-    if not earlier.avg_ts or not row["samples_ts"]:
-        return {"avg_ts": earlier.avg_ts, "change": None, "margin": None, "regression": None}
-    margin = 2 * max(_variation(earlier.samples_ts), _variation(row["samples_ts"]))
-    margin = min(max(margin, _LEAST_MARGIN), _MOST_MARGIN)
-    if (row["other_load"] or 0) > (earlier.other_load or 0) + _BUSIER:
-        margin = _BUSY_MARGIN
-    regression = "slower" if max(row["samples_ts"]) < earlier.avg_ts * (1 - margin) else None
+def _per_sample(times: list[float], samples: int) -> list[float]:
+    """The rate of first tokens in each sample, which has one for each of its turns or requests."""
+    size = len(times) // max(1, samples)
+    return (
+        [1000 / statistics.fmean(times[at : at + size]) for at in range(0, len(times), size)]
+        if size and min(times) > 0
+        else []
+    )
+
+
+def _speeds(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, list[float], list[float]]]:
+    """A `tg` row's prompt is one token, and a `pp` row's first token is its prefill, so those have one figure."""
+    yield "speed", earlier.samples_ts, row["samples_ts"]
+    if bool(row["n_prompt"]) == bool(row["n_gen"]):
+        now, before = row["samples"], earlier.samples
+        yield "prefill", before.get("prefill", []), now["prefill"]
+        counts = (
+            len(earlier.samples_ts) or len(before.get("prefill", [])),
+            len(row["samples_ts"]) or len(now["prefill"]),
+        )
+        yield "first token", _per_sample(before.get("ttft", []), counts[0]), _per_sample(now["ttft"], counts[1])
+
+
+def judge(row: dict[str, Any], earlier: Earlier, margin: float | None = None) -> dict[str, Any]:
+    """Noise only ever slows a sample, so a speed has regressed when even its best sample is below the baseline's mean
+    by more than the margin. `causes` has a sentence for each regression, and `regression` the kind of the last."""
+    found: dict[str, Any] = {
+        "avg_ts": earlier.avg_ts,
+        "change": None,
+        "margin": None,
+        "margin_reason": None,
+        "loss": None,
+    }
+    causes, busier = list[tuple[str, str]](), (row["other_load"] or 0) > (earlier.other_load or 0) + _BUSIER
+    for name, before, now in _speeds(row, earlier):
+        mean = earlier.avg_ts if name == "speed" else statistics.fmean(before or [0])
+        if not mean or not now:
+            continue
+        (allowed, reason), change = _margin(before, now, busier, margin), statistics.fmean(now) / mean - 1
+        if name == "speed" or found["margin"] is None:
+            found |= {"change": round(change, 4), "margin": round(allowed, 4), "margin_reason": reason}
+        slight = name != "speed" and max(_per_sample(row["samples"]["ttft"], 1), default=0) > 1000 / _FIRST_TOKEN_MS
+        if max(now) < mean * (1 - allowed) and not slight:
+            what = f"takes {1 / (1 + change):.1f} times as long" if name == "first token" else f"is {-change:.0%} lower"
+            causes.append(("slower", f"{name} {what} (margin {allowed:.0%}: {reason})"))
+            found["loss"] = min(found["loss"] or 0, change)
+    causes += _others(row, earlier)
+    return found | {"regression": causes[-1][0] if causes else None, "causes": [text for _, text in causes]}
+
+
+def _others(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, str]]:
+    """What measuring again would not change."""
+    before, now = earlier.peak_memory_bytes, row.get("peak_memory_bytes")
+    if before and now and now - before > max(_MEMORY_SHARE * before, _MEMORY_BYTES):
+        yield "memory", f"memory rose from {size(before)} to {size(now)}"
+    if row.get("failed") and not earlier.failed:
+        yield "failures", f"{row['failed']} requests failed"
+    if (old := earlier.expected) and (new := row.get("expected")) and old.get("total"):
+        known = [miss.get("turn") for miss in earlier.missed] if earlier.missed is not None else None
+        always = max(len(row["samples_ts"]), len(row["samples"]["prefill"]), 1)
+        lost = known is not None and any(m["turn"] not in known and m["times"] >= always for m in row["missed"])
+        drop = old.get("met", 0) / old["total"] - new["met"] / new["total"]
+        if drop > _EXPECTED or (lost and drop > 0):
+            yield (
+                "expected",
+                f"expected answers fell from {old.get('met')} of {old['total']} to {new['met']} of {new['total']}",
+            )
     if row["garbage"] and not earlier.garbage:
-        regression = "garbage"
-    change = row["avg_ts"] / earlier.avg_ts - 1
-    return {"avg_ts": earlier.avg_ts, "change": round(change, 4), "margin": round(margin, 4), "regression": regression}
+        yield "garbage", "the replies are broken, and were not before"

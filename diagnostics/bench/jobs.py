@@ -16,6 +16,10 @@ def prose(lab: Lab, settings: Settings, count: int) -> list[int]:
     return prose_tokens(lab.model(settings).vocab, count)
 
 
+def parameters(lab: Lab, settings: Settings) -> int:
+    return lab.header(settings).parameters
+
+
 def peak_memory(lab: Lab) -> int:
     """The most that the worker has had resident, in bytes."""
     if sys.platform == "win32":

@@ -1,14 +1,18 @@
 """One sample of one test, through the same path that a chat takes."""
 
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.traces.store import TraceWriter
 from tokenglass.engine import Backend, InputError, Listener, Message, Request, Settings, ignore
-from tokenglass.engine.events import Notice
+from tokenglass.engine.events import Event, Notice
 
 CHECKED_TOKENS = 32  # generated after a prompt test's warm-up, to see whether that prefill leads to garbage
 
@@ -19,6 +23,7 @@ class Sample:
     findings: list[str] = field(default_factory=list)
     garbage: bool = False
     expected: list[bool] = field(default_factory=list)
+    missed: list[dict[str, Any]] = field(default_factory=list)
 
     def rate(self, *, prefill: bool) -> float | None:
         """Tokens over time, across the replies for which both are known."""
@@ -35,6 +40,9 @@ class Sample:
         last = [token.text for token in reply.tokens[-24:]]
         stuck = len(last) == 24 and len(set(last)) <= 2
         for finding in reply.faults:
+            if finding.kind == "truncated_prompt":
+                self.findings.append(finding.kind)
+                continue
             if finding.kind in STRUCTURAL:  # a wrong call or a stray marker is not wrong arithmetic
                 self.findings += [] if forced else [finding.kind]
                 continue
@@ -60,7 +68,9 @@ def take(
     if test.scenario:
         return _scenario(backend, test.scenario, settings, warm, listener)
     length = max(2, test.n_gen) if test.n_gen else CHECKED_TOKENS if check else 1
-    settings = settings.changed({} if backend.remote else {"draft": "off"}, max_tokens=length, ignore_eos=True, stop=())
+    settings = settings.changed(
+        {} if backend.remote else {"draft": "off", "model_draft": None}, max_tokens=length, ignore_eos=True, stop=()
+    )
     depth, whole = _prompts(backend, test, settings, number)
     if test.n_depth and (test.n_gen or not warm):  # this also cuts the last sample's tokens from the cache
         _reply(backend, depth, listener)
@@ -74,9 +84,25 @@ def take(
     return sample
 
 
-def _reply(backend: Backend, request: Request, listener: Listener) -> Recording:
+def keep_trace(request: Request, events: list[Event]) -> str | None:
+    """Written afterwards, and only for a reply that went wrong, so that tracing costs the timing nothing."""
+    recording = Recording(request=replace(request, settings=request.settings.changed(trace=True)))
+    with closing(TraceWriter(recording)) as writer:
+        for event in events:
+            recording.add(event)
+            writer.write(event)
+    return str(recording.trace) if recording.trace else None
+
+
+def _reply(backend: Backend, request: Request, listener: Listener, events: list[Event] | None = None) -> Recording:
+    def hear(event: Event) -> None:
+        if isinstance(event, Notice):
+            listener(event)
+        if events is not None:
+            events.append(event)
+
     request.scored = False  # logprobs cost a server time that a chat client would not ask for
-    return record(backend, Recording(request=request), lambda event: isinstance(event, Notice) and listener(event))
+    return record(backend, Recording(request=request), hear)
 
 
 def _prompts(backend: Backend, test: Test, settings: Settings, number: int) -> tuple[Request, Request]:
@@ -101,8 +127,14 @@ def _scenario(backend: Backend, scenario: Scenario, settings: Settings, warm: bo
             backend.reset()
             messages = []
         messages.append(Message("user", turn.text))
-        reply = _reply(backend, Request(list(messages), settings.changed(turn.sampling)), listener)
+        reply = _reply(
+            backend, Request(list(messages), settings.changed(turn.sampling)), listener, events := list[Event]()
+        )
         messages.append(Message("assistant", reply.parts))
         sample.add(reply, forced=False)
-        sample.expected += [turn.met_by(reply.text)] if turn.expect else []
+        sample.expected += [not (cause := turn.missed(reply))] if turn.expects else []
+        if turn.expects and cause:
+            said = reply.text + "".join(f"{call.name}({call.arguments})" for call in reply.calls if not call.text)
+            miss = {"turn": index + 1, "prompt": turn.prompt[:200], "cause": cause, "reply": said[:1000]}
+            sample.missed.append(miss | {"trace": partial(keep_trace, reply.request, events)})
     return sample

@@ -1,10 +1,13 @@
 """Taking the samples: configurations take turns, so that a slow spell of the machine falls on all of them."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import psutil
 
@@ -12,10 +15,14 @@ from tokenglass.diagnostics.bench import measure
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.compare.divergence import figure
-from tokenglass.engine import Backend, EngineError, InputError, Listener, Settings, connect, ignore
+from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener, Settings, connect, ignore
 from tokenglass.engine.events import Event, Notice, Progress
 
+if TYPE_CHECKING:
+    from tokenglass.engine.remote.endpoint import Endpoint
+
 _JOBS = "tokenglass.diagnostics.bench.jobs"
+_FIDELITY = "tokenglass.diagnostics.bench.fidelity"
 SPELL = 30.0  # seconds: longer than a shared machine's slow spells, which no load figure shows
 _LOOKS = 2
 _WORST_SPELL = -0.6  # a row that lost more than this share of its speed is not waiting for one to pass
@@ -63,12 +70,32 @@ class Bench:
             self.run(repetitions, rows, "Slower than the baseline; measuring again")
 
     def add_divergence(self) -> None:
-        for row in (row for row in self.rows if row.error is None):
+        for row in (row for row in self.rows if row.error is None and not self._settings(row).url):
             self._listener(Progress("Comparing with the reference"))
             same = [each for each in self.rows if each.kl is not None and self._settings(each) == self._settings(row)]
             row.kl = same[0].kl if same else None
             if not same:
                 self._guarded(row, self._divergence)
+
+    def add_fidelity(self, reference: str, text: str, windows: int | None) -> None:
+        """The reference is scored once. Do this first: a wrong one is then refused before the long work."""
+        groups = [group for group in self._groups if not group[0].configuration.settings().url]
+        with tempfile.TemporaryDirectory() as folder, Engine() as engine:
+            first = groups[0][0].configuration.settings()
+            arguments = reference, first, text, windows, Path(folder, "reference")
+            scored = engine.call(f"{_FIDELITY}:score_reference", *arguments, listener=self._notices)
+
+            def compare(row: Row) -> None:
+                row.fidelity = engine.call(
+                    f"{_FIDELITY}:against", row.configuration.settings(), scored, listener=self._notices
+                )
+                if row.fidelity["kl"] is None:
+                    row.check(measure.Sample(findings=["non_finite"], garbage=True))
+
+            for own, *others in groups:
+                self._guarded(own, compare)
+                for row in others:
+                    row.fidelity, row.error = own.fidelity, own.error
 
     def _settings(self, row: Row) -> Settings:
         return row.configuration.settings(row.test, self._longest)
@@ -99,6 +126,12 @@ class Bench:
 
     def _sample(self, row: Row) -> None:
         backend, new = self._open(row)
+        if row.test.load:
+            from tokenglass.diagnostics.bench import load
+
+            if new:  # this loads the model, and learns which fields the server refuses
+                measure.take(backend, Test(n_gen=2), self._settings(row), 0, warm=False, listener=self._listener)
+            return row.add_load(load.take(cast("Endpoint", backend), row.test, self._settings(row), self._listener))
         take = partial(measure.take, backend, settings=self._settings(row), listener=self._listener)
         if self._warm_up and (not row.taken or self._warm):
             row.check(take(row.test, number=0, warm=False, check=True))
@@ -108,6 +141,7 @@ class Bench:
         row.add(take(row.test, number=row.taken + 1, warm=self._warm))
         if not backend.remote:
             row.others.append(max(0.0, _others_time(backend.pid) - before) / (time.perf_counter() - began))
+            row.parameters = row.parameters or backend.call(f"{_JOBS}:parameters", self._settings(row))
             row.memory = max(row.memory or 0, backend.call(f"{_JOBS}:peak_memory"))
 
     def _divergence(self, row: Row) -> None:

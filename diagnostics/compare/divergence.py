@@ -11,7 +11,7 @@ from tokenglass.engine.events import Step
 CPU_ONLY: dict[str, Any] = {"gpu_layers": 0, "device": "none", "rpc": None, "tensor_split": None}
 CPU_ONLY |= {"cpu_moe": False, "n_cpu_moe": 0, "override_tensor": (), "kv_offload": True}
 REFERENCE = CPU_ONLY | {"flash_attn": "off", "cache_type_k": "f16", "cache_type_v": "f16", "draft": "off"}
-REFERENCE |= {"swa_full": False, "mmap": True, "mlock": False}
+REFERENCE |= {"swa_full": False, "mmap": True, "mlock": False, "model_draft": None}
 # The samplers that `diff` can vary: they need neither a history nor a draw.
 RESHAPING = ("logit_bias", "typical", "top_n_sigma", "xtc_probability", "xtc_threshold")
 PLAIN_CPU = "the CPU reference"

@@ -113,9 +113,21 @@ class Run:
         return logits[:, -1].float().log_softmax(-1)
 
 
+def _score(task: dict[str, Any]) -> None:
+    """For bench/fidelity.py: the log-probabilities in the second half of each window, in float32."""
+    model = _load(task["original"], task["trusted"]).float()
+    with torch.no_grad(), open(task["store"], "wb") as file:
+        for done, ids in enumerate(task["windows"]):
+            print(f"[{done}/{len(task['windows'])}]", flush=True)
+            logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, len(ids) // 2 : -1]
+            file.write(logits.log_softmax(-1).clamp_min(-80).half().numpy().tobytes())
+
+
 def main(folder: Path) -> None:
     task = json.loads((folder / "task.json").read_text())
     torch.set_num_threads(task["threads"])
+    if "windows" in task:
+        return _score(task)
     fed = np.load(folder / "fed.npy", mmap_mode="r") if (folder / "fed.npy").exists() else None
     run = Run(_load(task["original"], task["trusted"]), task, fed)
     with torch.no_grad():

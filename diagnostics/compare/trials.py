@@ -17,7 +17,10 @@ from tokenglass.engine.worker.sequence import Floats, Sequence
 
 
 def _rows(lab: Lab, sequence: Sequence, run: Run, sketch: Layers | None = None) -> Rows:
-    calls = [step._replace(outputs=min(step.outputs, 1)) for step in run.history]
+    calls = [
+        step if step.outputs == len(step.tokens) else step._replace(outputs=min(step.outputs, 1))
+        for step in run.history
+    ]
     for index, step in enumerate(calls + run.plan):
         if index % 8 == 0:
             lab.progress("Replaying", index, len(calls) + len(run.plan))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tokenglass.configs.schema import Settings
+from tokenglass.diagnostics.doctor.pace import Pace
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
 from tokenglass.engine import structured
 from tokenglass.engine.backend import Backend, Listener, ignore
@@ -45,21 +46,26 @@ def examine(
         opening = local.opened(backend, settings, quick, tokenizer, listener, original, ids)
 
     with backend.cancellable() as cancellation, opening as suite:
-        names = selected(suite.names, only)
+        pace = Pace(names := selected(suite.names, only))
 
         @cache
         def run(name: str) -> Result:
             cancellation.check()
             done, began = names.index(name) if name in names else 0, time.perf_counter()
 
+            left = pace.left(name)
+
             def report(event: Event) -> None:
                 if isinstance(event, Progress) and event.label != "Loading the model":
-                    listener(Progress(f"{name} ({done + 1} of {len(names)}): {event.label}", event.done, event.total))
+                    listener(
+                        Progress(f"{name} ({done + 1} of {len(names)}{left}): {event.label}", event.done, event.total)
+                    )
 
-            listener(Progress(name, done, len(names)))
+            listener(Progress(f"{name} ({done + 1} of {len(names)}{left})"))
             result = _attempt(suite, name, report)
             result.id, result.seconds = name, round(time.perf_counter() - began, 3)
             if result.status != "skip":
+                pace.add(name, result.seconds)
                 result.reference, result.blind_to = suite.basis(name)
             return result
 

@@ -1,7 +1,8 @@
 """Tables and small charts for a terminal."""
 
 import math
-from collections.abc import Iterable, Sequence
+import string
+from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
 from rich.table import Table
@@ -57,3 +58,26 @@ def bars(rows: Sequence[tuple[str, float]], width: int) -> Text:
     for name, value in rows:
         chart.append(f"{name:<{label}} ").append("█" * round(value / top * room), "cyan").append(f" {value:.1f}\n")
     return chart
+
+
+def scatter(title: str, points: Sequence[tuple[str, float, float]], width: int, form: Callable[[float], str]) -> Text:
+    """Numbered points, with a logarithmic y and a legend. `form` spells an x."""
+    xs, ys = [x for _, x, _ in points], [math.log10(max(y, 1e-9)) for *_, y in points]
+    room, height, marks = max(8, min(56, width - 12)), 9, string.digits[1:] + string.ascii_letters
+    cells = [[" "] * room for _ in range(height)]
+    for mark, x, y in zip(marks, xs, ys, strict=False):
+        row = cells[round((max(ys) - y) / (max(ys) - min(ys) or 1) * (height - 1))]
+        at = round((x - min(xs)) / (max(xs) - min(xs) or 1) * (room - 1))
+        row[next((near for near in (at, at - 1, at + 1, at - 2) if row[near : near + 1] == [" "]), at)] = mark
+    chart = Text(no_wrap=True).append(f"{one_line(title)}\n", "bold")
+    for number, row in enumerate(cells):
+        label = (
+            f"{10 ** (max(ys) - (max(ys) - min(ys)) * number / (height - 1)):8.2g}┤"
+            if number % 4 == 0
+            else " " * 8 + "│"
+        )
+        chart.append(label, "dim").append("".join(row).rstrip() + "\n", "bold cyan")
+    chart.append(f"{'':8}└{'─' * room}\n{'':9}{form(min(xs))}{form(max(xs)).rjust(room - len(form(min(xs))))}\n", "dim")
+    return chart.append(
+        "\n".join(f"{'':9}{mark} {one_line(name)}" for mark, (name, *_) in zip(marks, points, strict=False))
+    )

@@ -11,11 +11,11 @@ from tokenglass.engine.text.codec import restored_parts, stored_parts
 
 _KEYS = {
     "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
-        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters""",
+        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters title""",
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
-        framing images projector projector_fingerprint exchange""",
+        framing images projector projector_fingerprint exchange loaded""",
     "Exchange": "path body streamed chunks tapped",
     "Seen": "digest name size seen tiles tokens causal",
     "Projected": "image tile positions norms non_finite fingerprint encode_ms ms",

@@ -23,7 +23,7 @@ _VERDICTS = {True: "yes", False: "NO", None: "–"}
 _REPORT_ROWS = 60
 # The settings that hold the user's text, paths or hosts.
 _PRIVATE = ["system", "stop", "model", "template", "url", "rpc", "lora", "override_kv", "chat_template_kwargs"]
-_PRIVATE += ["tools", "tool_choice", "json_schema", "grammar", "mmproj"]
+_PRIVATE += ["tools", "tool_choice", "json_schema", "grammar", "mmproj", "model_draft", "model_folders"]
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -89,7 +89,9 @@ def facts(recording: Recording) -> dict[str, str]:
         )
     if prompt:
         counts = f"{_shown(recording.prompt_tokens, 'd')} tokens, {_shown(recording.cached_tokens, 'd')} reused"
-        found["prompt"] = counts + (f" ({prompt.miss})" if prompt.miss else "")
+        found["prompt"] = (
+            counts + f", {prompt.loaded} from disk" * bool(prompt.loaded) + (f" ({prompt.miss})" if prompt.miss else "")
+        )
         for number, image in enumerate(prompt.images, 1):
             found[f"image {number}"] = "{}×{} · {}".format(*image.size, image)
         if prompt.projector:

@@ -67,6 +67,8 @@ class Runtime:
         elif divergence and not case.crashed:
             note = " That much is the expected loss of a quantised cache." if floor.exceeded(divergence) else ""
             case.note(f"The recorded probabilities agree with {divergence.reference}, run {how}: {divergence}.{note}")
+            if case.prompt.loaded:
+                case.note(f"That rules out the {case.prompt.loaded} cached tokens that were loaded from disk.")
             return False
         if divergence and (position := self.limits.first(divergence)) is not None:
             found.first_token, found.first_position = position - case.first, position
@@ -130,8 +132,13 @@ class Runtime:
         if loaded.flash_attn:
             also = "" if settings.cache_type_v == "f16" else " -ctv f16"
             yield _Change("flash_attn", f"-fa off{also}", {"flash_attn": "off", "cache_type_v": "f16"})
-        if settings.draft != "off" and (case.crashed or any(b.phase == "draft" for b in case.recording.batches)):
-            yield _Change("draft", "--draft off", {"draft": "off"})
+        drafts = settings.draft != "off" or settings.model_draft
+        if drafts and (case.crashed or any(b.phase == "draft" for b in case.recording.batches)):
+            yield _Change(
+                "draft",
+                "--draft off" + " and no -md" * bool(settings.model_draft),
+                {"draft": "off", "model_draft": None},
+            )
         if (loaded.ubatch or 0) > self.size and not case.whole_tiles:
             yield _Change("ubatch", f"-ub {self.size}", {"ubatch": self.size})
         if loaded.threads != case.reference.threads:
@@ -150,6 +157,10 @@ class Runtime:
             if case.crashed:
                 summary = f"The engine failed, and does not fail again on the same request: {case.recording.error}."
                 return found.conclude("runtime", summary, "Look outside the model: memory, a kill, a lost server.")
+            if case.prompt.loaded:
+                found.flag = "--resume-limit-mb 0"
+                summary = "The cache that was loaded from disk was wrong: the same calls are right without it."
+                return found.conclude("runtime", summary, f"{found.flag} keeps none. {report}", "resume_limit_mb")
             summary = "The runtime computed this reply wrongly, but the same calls give the right result now."
             return found.conclude("runtime", summary, "Suspect a race, the hardware, or a build that has changed.")
         case.note("The recorded calls, with the earlier requests of that context, show the fault again.")

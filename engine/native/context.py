@@ -95,17 +95,17 @@ class Context:
     def clear(self) -> None:
         llama.llama_memory_clear(self._cache, True)
 
-    def state(self) -> bytearray:
-        """A copy of what cannot be rewound: the recurrent state, or the sliding window."""
-        data = bytearray(llama.llama_state_seq_get_size_ext(self.pointer, 0, _UNREWINDABLE))
+    def state(self, whole: bool = False) -> bytearray:
+        """A copy of the `whole` cache, or of what cannot be rewound: the recurrent state, or the sliding window."""
+        data = bytearray(llama.llama_state_seq_get_size_ext(self.pointer, 0, flags := 0 if whole else _UNREWINDABLE))
         buffer = (ctypes.c_uint8 * len(data)).from_buffer(data)
-        written = llama.llama_state_seq_get_data_ext(self.pointer, buffer, len(data), 0, _UNREWINDABLE)
+        written = llama.llama_state_seq_get_data_ext(self.pointer, buffer, len(data), 0, flags)
         return data if written else bytearray()
 
-    def restore(self, state: bytearray, length: int) -> bool:
+    def restore(self, state: bytearray | memoryview, length: int, whole: bool = False) -> bool:
         """Go back to the `length` tokens that the cache held at `state`."""
         buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
-        read = llama.llama_state_seq_set_data_ext(self.pointer, buffer, len(state), 0, _UNREWINDABLE)
+        read = llama.llama_state_seq_set_data_ext(self.pointer, buffer, len(state), 0, 0 if whole else _UNREWINDABLE)
         return bool(read) and self.remove_from(length) and self.used() == length
 
     def pause_tap(self, paused: bool) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tokenglass.configs import InputError, Settings, forms
 from tokenglass.engine.native.graph import Floats
-from tokenglass.engine.native.lib import TEXT, llama
+from tokenglass.engine.native.lib import INT, POINTER, TEXT, ggml, llama
 from tokenglass.engine.native.vocab import Vocab
 
 Mask = NDArray[np.bool_]  # by token id
@@ -20,6 +20,11 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 _DRY_BREAKERS = (b"\n", b":", b'"', b"*")
 _COLUMNS = 512
 _PLAIN = -20, 60  # with the largest logit in this range, exp needs no shift to stay within float32
+# ggml's exp and sum in one pass, at half the time of numpy's two. A build that loads its CPU backend late hides it.
+_EXP_SUM = "ggml_vec_soft_max_f32"
+_exp_sum = (
+    ggml(_EXP_SUM, ctypes.c_double, INT, POINTER, POINTER, ctypes.c_float) if hasattr(llama._lib, _EXP_SUM) else None
+)
 
 
 class Choice(NamedTuple):
@@ -107,6 +112,7 @@ class Sampler:
         self._array = llama.llama_token_data_array(self._data)
         self._reference = ctypes.pointer(self._array)
         self._weights = np.empty(vocab.size, np.float32)
+        self._weights_at = self._weights.ctypes.data
         for token in history if self._penalties else ():
             self._accept(token)
 
@@ -151,7 +157,10 @@ class Sampler:
 
     def _totals(self, logits: Floats) -> tuple[float, float] | None:
         """The log of the softmax's denominator, and the entropy. None if any logit is not finite."""
-        total = float(np.exp(logits, out=self._weights).sum())
+        if _exp_sum and logits.dtype == np.float32 and len(logits) == len(self._weights) and logits.flags.c_contiguous:
+            total = _exp_sum(len(logits), self._weights_at, logits.ctypes.data, 0)
+        else:
+            total = float(np.exp(logits, out=self._weights).sum())
         mean = float(self._weights @ logits) / total
         return (math.log(total), max(0.0, math.log(total) - mean)) if math.isfinite(mean) else None
 

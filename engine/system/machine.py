@@ -21,6 +21,7 @@ def usable_cores() -> int:
     return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
 
 
+@cache
 def environment() -> dict[str, str]:
     """What a bug report or a benchmark must say of where it ran."""
     from importlib.metadata import version

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zlib
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 from tokenglass.configs import paths
@@ -19,26 +20,33 @@ class Shelf:
     def _file(self, key: object) -> Path:
         return self._folder / _digest(key).hex()[:32]
 
+    @property
+    def any(self) -> bool:
+        return os.path.isdir(self._folder)
+
     def holds(self, key: object) -> bool:
         return os.path.isfile(self._file(key))
 
     def get(self, key: object) -> memoryview | None:
         with suppress(OSError):
             if self.holds(key) and (file := self._file(key)).stat().st_size <= self._limit:
-                data = memoryview(file.read_bytes())
+                data = memoryview(bytearray(file.stat().st_size))
+                with file.open("rb") as opened:
+                    opened.readinto(data)
                 if data[:36] == _seal(key, data[36:]):
                     file.touch()
                     return data[36:]
                 file.unlink()
         return None
 
-    def put(self, key: object, data: bytes | bytearray | memoryview) -> None:
+    def put(self, key: object, *parts: bytes | bytearray) -> None:
         with suppress(OSError):
-            if len(data) + 36 <= self._limit:
+            self._file(key).unlink(missing_ok=True)
+            if (size := sum(map(len, parts)) + 36) <= self._limit:
                 self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-                self._prune(self._limit - len(data) - 36)
+                self._prune(self._limit - size)
                 with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
-                    draft.writelines([_seal(key, data), data])
+                    draft.writelines([_seal(key, *parts), *parts])
                 os.replace(draft.name, self._file(key))
 
     def clear(self) -> None:
@@ -56,5 +64,5 @@ def _digest(key: object) -> bytes:
     return hashlib.sha256(repr(key).encode()).digest()
 
 
-def _seal(key: object, data: bytes | bytearray | memoryview) -> bytes:
-    return _digest(key) + zlib.crc32(data).to_bytes(4)
+def _seal(key: object, *parts: bytes | bytearray | memoryview) -> bytes:
+    return _digest(key) + reduce(lambda check, part: zlib.crc32(part, check), parts, 0).to_bytes(4)

@@ -17,12 +17,14 @@ from tokenglass.engine.text.parser import opener
 from tokenglass.engine.worker.budget import Budget
 from tokenglass.engine.worker.calls import Calls
 from tokenglass.engine.worker.draft import Lookup
+from tokenglass.engine.worker.drafter import Drafter
 from tokenglass.engine.worker.host import Chat, Host
 from tokenglass.engine.worker.sequence import Plan
 
 if TYPE_CHECKING:
     from tokenglass.engine.worker.constraint import Constraint
 
+_LONGEST_DRAFT = 16
 _NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead of with the next group
 
 
@@ -35,16 +37,18 @@ def generate(host: Host, request: Request) -> None:
     if request.history is not None:
         chat.sequence.replay(request.history)
         chat.sequence.seek(request.cached)
-    host.gallery.shelf = Shelf(request.conversation, request.settings.resume_limit_mb) if request.conversation else None
+    settings = request.settings
+    kept = request.conversation and settings.resume_limit_mb and request.history is None
+    shelf = host.gallery.shelf = Shelf(request.conversation or "", settings.resume_limit_mb) if kept else None
     try:
-        _Generation(host, chat, request).run()
+        _Generation(host, chat, request, shelf if settings.reuse_context else None).run()
     finally:
         host.gallery.shelf = None
 
 
 class _Generation:
-    def __init__(self, host: Host, chat: Chat, request: Request) -> None:
-        self.began = time.perf_counter()
+    def __init__(self, host: Host, chat: Chat, request: Request, shelf: Shelf | None = None) -> None:
+        self.began, self.shelf = time.perf_counter(), shelf
         self.host, self.chat, self.request = host, chat, request
         self.sequence, self.vocab, self.settings = chat.sequence, chat.sequence.vocab, request.settings
         self.decoder = StreamDecoder()
@@ -60,10 +64,12 @@ class _Generation:
     def run(self) -> None:
         plan, seed = self.begin()
         sequence, done = self.sequence, self.done
-        can_draft = self.settings.draft == "lookup" and not sequence.model.recurrent
-        lookup = Lookup(plan.ids, sequence.most_outputs - 1 if can_draft else 0)
+        lookup = Lookup(plan.ids, sequence.most_outputs - 1 if self.settings.draft == "lookup" else 0)
         try:
             self.prefill(plan)
+            if drafter := self.chat.drafter:
+                drafter.begin()
+                drafter.follow(plan.ids)
             with sequence.sampler(self.settings, seed, plan.ids) as sampler:
                 done.finish_reason = self.decode(sampler, lookup)
         except Interrupted:
@@ -75,14 +81,18 @@ class _Generation:
             self.host.emit(call)
         done.finish_reason = "tool_calls" if self.calls.count and done.finish_reason == "stop" else done.finish_reason
         done.time, done.kv_used = self.now(), sequence.used()
-        done.drafted, done.accepted = lookup.drafted, lookup.accepted
         self.host.emit(done, now=True)
+        if not done.non_finite:
+            self.chat.resuming.keep(self.shelf)
 
     def begin(self) -> tuple[Plan, int]:
         """Build the prompt, keep what the cache shares with it, and announce it."""
         if self.request.images or min(self.request.prompt_ids or [0]) < 0:
             self.sequence.vision()
             self.began = time.perf_counter()  # loading is no part of the time to first token
+        self.chat.resuming.restore(
+            self.request.conversation, self.shelf, lambda: self.chat.prepare(self.request)[2].ids
+        )
         rendered, prefix, plan = self.chat.prepare(self.request)
         seed = secrets.randbelow(2**31) if self.settings.seed in (None, -1) else self.settings.seed or 0
         start = self.decoder.push(b"".join(map(self.vocab.bytes_of, prefix)))
@@ -107,6 +117,7 @@ class _Generation:
         plan = self.sequence.apply(plan)
         prompt.request, prompt.cached, prompt.miss = self.sequence.requests, plan.keep, plan.miss
         prompt.history, prompt.boundaries = self.sequence.history, list(plan.boundaries)
+        prompt.loaded = self.sequence.loaded
         self.host.emit(prompt, now=True)  # a crash in the prefill must not take the evidence with it
         if rendered.dropped:
             self.host.emit(Notice(f"The {rendered.dropped} oldest messages no longer fit in the context."))
@@ -152,6 +163,7 @@ class _Generation:
     def decode(self, sampler: Sampler, lookup: Lookup) -> FinishReason:
         sequence = self.sequence
         draft: list[int] = []
+        source: Lookup | Drafter = lookup
         if self.settings.max_tokens == 0:
             return "length"
         while True:
@@ -165,7 +177,11 @@ class _Generation:
                 if choice is None or finish or not agreed:
                     break
             if draft:
-                lookup.report(len(draft), accepted + agreed)
+                source.report(len(draft), accepted + agreed)
+                self.done.drafted, self.done.accepted = (
+                    self.done.drafted + len(draft),
+                    self.done.accepted + accepted + agreed,
+                )
                 lookup.tokens += draft[:accepted]
                 sequence.seek(len(sequence.tokens) - len(draft) + accepted)
             if choice is None or finish:
@@ -173,7 +189,10 @@ class _Generation:
             if (room := sequence.size - len(sequence.tokens) - 1) < 0:
                 return "context"
             lookup.tokens.append(choice.token)
-            draft = lookup.propose()[:room] if lookup.most else []
+            source, draft = lookup, lookup.propose()[:room] if lookup.most else []
+            if not draft and self.chat.drafter:
+                source = self.chat.drafter
+                draft = source.propose(lookup.tokens, min(room, sequence.most_outputs - 1, _LONGEST_DRAFT))
             self.submit([choice.token, *draft], len(draft) + 1, "draft" if draft else "decode")
 
     def take(self, choice: Choice | None, drafted: bool, forced: bool) -> FinishReason | None:

@@ -7,24 +7,39 @@ from tokenglass.configs import Settings
 from tokenglass.configs.schema import SEEING, named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Loaded, Notice
+from tokenglass.engine.models.sources.naming import known_name
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.prompt import Prompter, Rendered
 from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker import offload, watch
 from tokenglass.engine.worker.differences import differences
+from tokenglass.engine.worker.drafter import Drafter
 from tokenglass.engine.worker.lab import SIZING, Lab
 from tokenglass.engine.worker.model import Model
+from tokenglass.engine.worker.resuming import Resuming
 from tokenglass.engine.worker.sequence import Plan, Sequence
 
 
 class Chat:
     def __init__(self, lab: Lab, model: Model, settings: Settings, began: float) -> None:
         self._lab, level = lab, watch.level(model.header, settings.watch)
+        draft = lab.draft_model(settings)  # a wrong one is refused before anything is opened
         self.sequence = Sequence(model, settings, lab.cancelled, level, vision=lab.seeing(settings))
-        self.prompter, self.close = Prompter(model.vocab, model.header.metadata, self.sequence.see), self.sequence.close
+        self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.see)
         self._loaded, self._told = _describe(self.sequence, settings, level), set[str]()
+        self._loaded.title = known_name(settings.model or "", model.header)
+        self.drafter = Drafter(self.sequence, draft, settings) if draft else None
+        shaping = [getattr(settings, name) for name in (*SIZING, *SEEING, "checkpoints")], self._loaded.offload
+        self.resuming = Resuming(
+            self.sequence, lambda: (lab.identity(settings), self._loaded.build, shaping, lab.projector_stamp(settings))
+        )
         self._loaded.load_ms = round((time.perf_counter() - began) * 1000, 1)
+
+    def close(self) -> None:
+        self.sequence.close()
+        if self.drafter:
+            self.drafter.close()
 
     def announce(self, request: Request, notices: bool = True) -> Loaded:
         """Say what is loaded and, once each, where that is not what the request asks for."""
@@ -72,7 +87,8 @@ class Host(Lab):
     def chat(self, settings: Settings) -> Chat:
         began, settings = time.perf_counter(), self.advised(settings)
         key = [
-            getattr(settings, name) for name in named("Offload", *SIZING, *SEEING, "threads", "watch", "checkpoints")
+            getattr(settings, name)
+            for name in named("Offload", *SIZING, *SEEING, "threads", "watch", "checkpoints", "model_draft")
         ]
         return self.kept(key, settings, lambda model: Chat(self, model, settings, began))
 

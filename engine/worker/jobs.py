@@ -56,6 +56,7 @@ def show(host: Host, images: list[Image]) -> None:
 def reset(host: Host) -> None:
     if host.current:
         host.current.sequence.reset()
+        host.current.resuming.forget()
 
 
 def preview(host: Host, request: Request) -> Preview:

@@ -12,6 +12,14 @@ class Journal:
         self._ring, self._steps = ring, list[Step]()
         self._starts: list[int] = []  # where the latest requests begin
 
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._steps)
+
+    def become(self, steps: list[Step]) -> None:
+        """The cache was loaded, in the state that these calls gave it."""
+        self._steps, self._starts = list(steps), []
+
     def add(self, step: Step) -> None:
         self._steps.append(step)
 

@@ -19,6 +19,7 @@ from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.native.graph import Table
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.drafter import require_same_vocabulary
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Sequence
 from tokenglass.engine.worker.vision import Gallery, Vision
@@ -46,6 +47,7 @@ class Lab:
         self._context: Any = None
         self._model_key: object = None
         self._context_key: object = None
+        self._draft: Model | None = None
         self.gallery = Gallery()
         self._projectors: dict[object, Path] = {}
         self._vision: tuple[object, Vision] | None = None
@@ -124,6 +126,25 @@ class Lab:
                 self.emit(Notice(doubt))
         return path
 
+    def projector_stamp(self, settings: Settings) -> object:
+        """Of the projector that has been found, if any. This looks for none."""
+        path = self.projector(settings) if settings.mmproj else self._projectors.get(settings.model)
+        return _stamp([path]) if path else None
+
+    def draft_model(self, settings: Settings) -> Model | None:
+        """The model of -md, beside the open one and on its devices."""
+        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
+        if self._draft and self._draft.header is not header:
+            self._draft.close()
+            self._draft = None
+        if header and self._model and not self._draft:
+            self.progress("Loading the draft model")
+            layers = header.get("block_count", 0) + 1 if settings.gpu_layers != 0 else 0
+            self._draft = Model(header, self._model.devices, layers, None, lambda _: not self.cancelled())
+        if self._draft and self._model:
+            require_same_vocabulary(self._model, self._draft)
+        return self._draft
+
     def _open_vision(self, settings: Settings) -> Vision:
         assert self._model
         stamp = _stamp([path := self.projector(settings)])
@@ -190,9 +211,9 @@ class Lab:
     def close(self) -> None:
         self.close_context()
         self._close_vision()
-        if self._model:
-            self._model.close()
-        self._model = None
+        for model in filter(None, (self._draft, self._model)):
+            model.close()
+        self._model = self._draft = None
 
 
 def _stamp(files: list[Path]) -> object:

@@ -1,5 +1,6 @@
 """The owner of a context's cache: what it holds, what a prompt can keep of that, and the calls that change it."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -58,6 +59,8 @@ class Sequence:
         self.synchronize, self.close = context.synchronize, context.close
         self.tokens: list[int] = []
         self._saved: dict[int, int] = {}  # M-RoPE: by where a tile ends, how many fewer positions it has than rows
+        self._mark: dict[int, bytearray] = {}  # a recurrent state from just before the latest draft, by its length
+        self.loaded = 0  # tokens at the start that came from disk
         self.requests = 0
         self.history: list[Step] = []  # the calls that rebuild the state which the latest request met
         slides = 0 < model.window < self.size and not settings.swa_full
@@ -138,11 +141,15 @@ class Sequence:
             return self._cut(length)
         if length and self._can_keep(length) and self._context.remove_from(self._position(length)):
             return self._cut(length)
-        return self._restore(self.checkpoints.latest(length))
+        return self._restore(max([self.checkpoints.latest(length), *(at for at in self._mark if at <= length)]))
 
     def _cut(self, length: int) -> int:
         del self.tokens[length:]
         self._saved = {end: saved for end, saved in self._saved.items() if end <= length}
+        self._mark, self.loaded = (
+            {at: state for at, state in self._mark.items() if at <= length},
+            min(self.loaded, length),
+        )
         self.checkpoints.cut(length)
         return len(self.tokens)
 
@@ -152,11 +159,39 @@ class Sequence:
             self._journal.add(Step(at, [], SAVE))
 
     def _restore(self, length: int) -> int:
-        if not (length and self._context.restore(self.checkpoints.states[length], self._position(length))):
+        if not (
+            length and self._context.restore((self.checkpoints.states | self._mark)[length], self._position(length))
+        ):
             self.reset()
             return 0
         self._journal.add(Step(length, [], RESTORE))
         return self._cut(length)
+
+    def mark(self) -> None:
+        """Make it cheap for a recurrent model to come back to this point."""
+        self._mark = {len(self.tokens): self._context.state()} if self.model.recurrent else {}
+
+    def dump(self) -> list[bytes | bytearray]:
+        """All that `load` needs: a line of JSON, the cache, and the latest checkpoints."""
+        states = {0: self._context.state(whole=True), **dict(sorted(self.checkpoints.states.items())[-2:])}
+        sizes = [(at, len(state)) for at, state in states.items()]
+        head = json.dumps([self.tokens, self._journal.steps, [*self._saved.items()], sizes]).encode()
+        return [len(head).to_bytes(8), head, *states.values()]
+
+    def load(self, data: memoryview, wanted: Callable[[list[int]], bool]) -> None:
+        """Become what was dumped, if its tokens are `wanted`. If llama.cpp refuses it, the cache is empty."""
+        at = 8 + int.from_bytes(data[:8])
+        tokens, steps, saved, sizes = json.loads(bytes(data[8:at]))
+        if not wanted(tokens):
+            return
+        self.reset()
+        states = {length: data[at : (at := at + size)] for length, size in sizes}
+        self._saved = dict(saved)
+        if not self._context.restore(states.pop(0), self._position(len(tokens)), whole=True):
+            return self.reset()
+        self.tokens, self.loaded = tokens, len(tokens)
+        self.checkpoints.states = {length: bytearray(state) for length, state in states.items()}
+        self._journal.become([Step(*step) for step in steps])
 
     def reset(self) -> None:
         self._context.clear()
@@ -170,7 +205,7 @@ class Sequence:
 
     def begin(self, step: Step) -> None:
         """Do all that a step says but decode its tokens."""
-        if step.outputs == RESTORE and step.start in self.checkpoints.states:
+        if step.outputs == RESTORE and step.start in self.checkpoints.states | self._mark:
             self._restore(step.start)
         self.seek(step.start)
         if step.outputs == SAVE:
@@ -184,6 +219,8 @@ class Sequence:
             raise ContextFull(f"{end} tokens do not fit in a context of {self.size}")
         if tile := self.vision().tile(tokens[0], len(tokens)) if tokens[0] < 0 else None:
             self.admit(tokens)
+        if self.model.recurrent and start and 1 < outputs == len(tokens):  # a draft, part of which may be taken back
+            self.mark()
         try:
             if tile:
                 whole = all(self._feed(tile, len(tokens), outputs, fed))

@@ -9,7 +9,7 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
     scale=X        ...or only multiply it by X
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
     rewind         rewinding the cache also drops the older half of it
-    checkpoint     a checkpoint comes back with the last quarter of its bytes overwritten
+    checkpoint     a checkpoint, or a cache from disk, comes back with the last quarter of its bytes overwritten
     blank          every image reaches the projector black
     bgr            ...or with red and blue exchanged
     sticky         the projector's output is half that of the tile before

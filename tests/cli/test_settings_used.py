@@ -36,7 +36,7 @@ UNUSUAL = {
     **{"chat_template_kwargs": '{"odd": 7}', "tools": documents.tools('[{"name": "odd"}]'), "tool_choice": "none"},
     **{"json_schema": '{"const": 7}', "grammar": 'root ::= "7"\n'},
     **{"mmproj": "odd.gguf", "image_min_tokens": 7, "image_max_tokens": 77, "mmproj_offload": False},
-    "resume_limit_mb": 7.0,
+    **{"resume_limit_mb": 7.0, "model_folders": ["odd"]},
 }
 CASES = {  # by command: its arguments, and whether it takes --url
     "run": (["hi"], True),
@@ -55,8 +55,8 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
     root = typer.main.get_command(build(*COMMANDS)).commands
     every = root | {f"{name} {n}": c for name, each in root.items() for n, c in getattr(each, "commands", {}).items()}
     takers = {name for name, command in every.items() if any(each.name == "config" for each in command.params)}
-    assert takers == {*CASES, "chat"}  # the chat serves the requests that `run` does
-    assert {*UNUSUAL, "model", "url", "template", "lora"} == {*SPECS}
+    assert takers == {*CASES, "chat", "tap"}  # the chat serves the requests that `run` does
+    assert {*UNUSUAL, "model", "url", "template", "lora", "model_draft"} == {*SPECS}
 
 
 @pytest.mark.parametrize("switches", [False, True], ids=["", "raw, untraced"])
@@ -68,6 +68,7 @@ def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path
     given = {name: value for name, value in UNUSUAL.items() if switches or name not in EITHER}
     del given["json_schema" if switches else "grammar"]  # they are refused together
     given |= {"lora": [str(adapter(tmp_path / "lora.gguf"))]}
+    given |= {"model_draft": tiny()}
     given |= {"template": str(template), "model": "tiny" if remote else tiny()}
     if command == "trace replay":
         cli("run", "-m", tiny(), "-n", 2, "hi")

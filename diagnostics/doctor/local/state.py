@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import count
 
 from tokenglass.diagnostics.compare import forcing
-from tokenglass.diagnostics.compare.reference import Rows
+from tokenglass.diagnostics.compare.reference import Rows, Scores
 from tokenglass.diagnostics.doctor.local.exam import Exam, Inconclusive, Result, group
 from tokenglass.diagnostics.tokens.texts import prose_tokens
 from tokenglass.engine import Interrupted
@@ -33,12 +34,16 @@ def _serve(sequence: Sequence, tokens: list[int], readings: list[Reading]) -> tu
     return plan.keep, rows
 
 
+def _fresh(exam: Exam, tokens: Ids) -> Scores:
+    with _new(exam) as sequence:
+        return forcing.keep("a new context", _serve(sequence, tokens, [])[1])
+
+
 def judge(exam: Exam, after: str, requests: list[Ids], earlier: Ids, between: Act = lambda _: None) -> Result:
     """On one context: the `earlier` request, then each of `requests`, with `between` before each that follows one."""
     limits, fresh, divergences, readings = exam.limits, [], [], list[Reading]()
     for tokens in requests:
-        with _new(exam) as sequence:
-            fresh.append(forcing.keep("a new context", _serve(sequence, tokens, [])[1]))
+        fresh.append(exam.once(("fresh", exam.settings, *tokens), partial(_fresh, exam, tokens)))
     with _new(exam) as sequence:
         if earlier:
             _serve(sequence, earlier, readings)
@@ -67,23 +72,23 @@ def _texts(exam: Exam, *lengths: int) -> list[list[int]]:
 
 
 def reset(exam: Exam) -> Result:
-    lengths = (24, 40, 12, 16, 24) if exam.quick else (48, 114, 12, 70, 30)
+    lengths = (32, 40, 12, 16) if exam.quick else (48, 114, 12, 70, 30)
     return judge(exam, "a reset", _texts(exam, *lengths), [], Sequence.reset)
 
 
 def rewind(exam: Exam) -> Result:
     """As regenerating does: back to the end of the prompt, then another reply."""
-    text, other = _texts(exam, 48, 12)
+    text, other = _texts(exam, 32 if exam.quick else 48, 12)
     return judge(exam, "a rewind", [text], text[:-_REPLY] + other[-_REPLY:])
 
 
 def edit(exam: Exam) -> Result:
-    text, other = _texts(exam, 48, 64)
+    text, other = _texts(exam, *(32, 36) if exam.quick else (48, 64))
     return judge(exam, "an edit", [text], text[:20] + other[20:])
 
 
 def cancel(exam: Exam) -> Result:
-    text, other = _texts(exam, 48, 100)
+    text, other = _texts(exam, 32 if exam.quick else 48, 100)
 
     def abort(sequence: Sequence) -> None:
         """Stop a prefill from inside the graph or, where batches are too short for that, between two of them."""

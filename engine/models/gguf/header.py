@@ -80,13 +80,13 @@ class Header:
         """Tells models apart wherever they are stored. It samples the weights, so it is not a checksum."""
         digest = hashlib.sha256(str(self.size).encode())
         for part in self.parts:
-            with open_cursor(part.path) as cursor:
-                digest.update(cursor.data[: part.header_bytes])
+            with part.path.open("rb", 0) as file:  # mapped, these samples would make most of the file resident again
+                digest.update(file.read(part.header_bytes))
                 for tensor in part.tensors:
                     size = min(SAMPLE_BYTES, tensor.nbytes)
                     for step in range(3):
-                        start = tensor.offset + (tensor.nbytes - size) * step // 2
-                        digest.update(cursor.data[start : start + size])
+                        file.seek(tensor.offset + (tensor.nbytes - size) * step // 2)
+                        digest.update(file.read(size))
         return digest.hexdigest()[:16]
 
 

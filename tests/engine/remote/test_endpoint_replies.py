@@ -65,7 +65,7 @@ def test_reasoning_is_wrapped(name):
     ("owner", "sent"),
     [
         ("llamacpp", {"content": "<think> is one", "reasoning_content": "Is </think> a tag?"}),
-        ("someone", {"content": "<think>Is </think> a tag?</think><think> is one"}),
+        ("someone", {"content": "<think> is one", "reasoning_content": "Is </think> a tag?"}),
     ],
 )
 def test_reasoning_that_a_server_set_apart_stays_apart_whatever_it_quotes(owner, sent):
