@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 from rich.table import Table
+from rich.text import Text
 
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import print_json, say, show
@@ -34,6 +35,8 @@ def search(words: Annotated[list[str], typer.Argument(help="Words, in any case."
         for each in found:
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
             table.add_row(each.id, when, str(each.messages), one_line(each.title))
+            if each.snippet:
+                table.add_row("", "", "", Text(one_line(each.snippet), "dim"))
         show(table)
     else:
         say("No conversation matches." if words else "There are no conversations yet.")

@@ -8,7 +8,7 @@ import typer
 from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, side, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.cli.serving import Launches, launching
-from tokenglass.configs import InputError, read_text
+from tokenglass.configs import InputError, one_line, read_text
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
 from tokenglass.diagnostics.render import charts
@@ -16,8 +16,10 @@ from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, connect
 from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.text.prefix import shared
 
 _VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
+_MOST_ROWS = 20
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
 
 
@@ -66,8 +68,12 @@ def command(
     first = first.changed(model=names[0]).changed(side_a)
     text = read_text(file, PROMPT_LIMIT) if file else PROSE
     with Engine() as engine, Status() as status:
+        files = engine.call("tokenglass.engine.worker.contents:differences", first, second, listener=status)
+        if files and not as_json:
+            status.clear()
+            _show_files(files)
         job = "tokenglass.diagnostics.compare.diff:compare"
-        result = engine.call(job, first, second, text, tokens, listener=status)
+        result = engine.call(job, first, second, text, tokens, listener=status) | {"files": files}
     differing = [name for name in (*_VARIED, *RESHAPING) if getattr(first, name) != getattr(second, name)]
     for letter, chosen in (("a", first), ("b", second)):
         result[letter] = {name: getattr(chosen, name) for name in differing}
@@ -125,6 +131,26 @@ def _servers(
             "KL divergence by token", result["kl_by_token"], result["token_limit"], chart_width(), ("short", "long")
         ),
     )
+
+
+def _show_files(files: dict[str, Any]) -> None:
+    for kind, head in (("keys", "key"), ("tensors", "name")):
+        rows = [[each[head], *_apart(each["a"], each["b"])] for each in files[kind]]
+        show(
+            grid([f"{kind} that differ: {len(rows)}", "A", "B"], rows[:_MOST_ROWS])
+            if rows
+            else f"No {kind[:-1]} differs" + " but in type" * bool(kind == "tensors" and files["types"]) + "."
+        )
+        if rows[_MOST_ROWS:]:
+            show(f"--json has the other {len(rows) - _MOST_ROWS}.")
+    types = ", ".join(f"{count} {change}" for change, count in files["types"].items())
+    show(*[f"Tensors of another type, which are not compared: {types}."] * bool(types), "")
+
+
+def _apart(a: object, b: object) -> list[str | None]:
+    """Two values, from a little before where they part."""
+    at = shared(str(a), str(b)) - 16 if max(len(str(a)), len(str(b))) > 48 else 0
+    return [None if each is None else "…" * (at > 0) + one_line(str(each)[max(0, at) :], 48) for each in (a, b)]
 
 
 def _limits(result: dict[str, Any]) -> str:

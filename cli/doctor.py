@@ -32,7 +32,7 @@ def command(
     if served := (settings := flags.load()).url or launch:
         flags.uses("Model", *["threads"] * bool(reference), url=served)
     else:
-        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context"))
+        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context", "resume_limit_mb"))
     if (reference and not served) or (tokenizer and served):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []

@@ -11,7 +11,7 @@ import typer
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import InputError, Settings, loader, one_line
-from tokenglass.configs.schema import ADAPTING, DEFAULT
+from tokenglass.configs.schema import ADAPTING, DEFAULT, SEEING
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
 from tokenglass.engine.embedding.inputs import Input, gather
@@ -44,7 +44,7 @@ def command(
     sources = files or ([] if text else ["-"])
     settings = _settings(flags)
     local = ("Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING) if not settings.url else ()
-    flags.uses("Model", "context", "batch", "ubatch", "trace", "trace_limit_mb", *local, url=settings.url)
+    flags.uses("Model", "context", "batch", "ubatch", "trace", "trace_limit_mb", *local, but=SEEING, url=settings.url)
     with Embedder(settings, pooling=pooling, combine=combine, overlap=overlap) as embedder, Status() as status:
         if "-" in sources and sys.stdin.isatty():
             say("Type the text, then press Ctrl+D.")

@@ -1,18 +1,33 @@
 """`tokenglass inspect`."""
 
+from typing import Annotated
+
+import typer
+
 from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json
-from tokenglass.configs import one_line, size, visible
+from tokenglass.configs import InputError, one_line, size, visible
+from tokenglass.configs.schema import SEEING
 from tokenglass.engine import Engine
 
 
 @with_settings(*LOCAL)
-def command(flags: Flags, as_json: Json = False) -> None:
+def command(
+    flags: Flags,
+    file: Annotated[str | None, typer.Argument(help="The model, as for -m.")] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Take the statistics from every weight, not a sample.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """The weights are not loaded: llama.cpp plans the placement and the buffers for -c, -ngl and the rest."""
-    settings = flags.load()
-    flags.uses(*LOCAL, but=(*REQUESTS, "threads"))
+    if file and "model" in flags.values:
+        raise InputError("give the model once: as an argument, or with -m")
+    settings = flags.load().changed({"model": file} if file else {})
+    flags.uses(*LOCAL, but=(*REQUESTS, *SEEING, "threads"))
     with Engine() as engine, Status() as status:
         found = engine.call("tokenglass.engine.worker.inspection:inspect", settings, listener=status)
+        found["tensors"] = engine.call("tokenglass.engine.worker.contents:tensors", settings, exact, listener=status)
     if as_json:
         return print_json(found)
     facts = {key: found[key] for key in ("name", "path", "architecture", "quantisation", "layers", "trained_context")}
@@ -31,4 +46,23 @@ def command(flags: Flags, as_json: Json = False) -> None:
         print(f"  {name:<19}{one_line(str(each['value']), 60)}  ({each['origin']})")
     for note in filter(None, [found["note"], *found["notices"]]):
         print(f"\n{one_line(note)}")
+    print("\nMetadata")
+    keys = {key: value for key, value in found["metadata"].items() if key != "tokenizer.chat_template"}
+    _columns([[key, one_line(str(value), 200)] for key, value in keys.items()])
+    sampled = any(each.get("sampled") for each in found["tensors"])
+    print("\nTensors" + " (~ marks figures from a sample of the rows; --exact reads all)" * sampled)
+    heads = ["name", "type", "shape", "mean", "rms", "min", "max", "non_finite"]
+    rows = [
+        each | {"shape": "×".join(map(str, each["shape"])) + " ~" * each.get("sampled", 0)} for each in found["tensors"]
+    ]
+    _columns(
+        [[head.replace("_", "-") for head in heads], *([str(row.get(head, "–")) for head in heads] for row in rows)]
+    )
     print(f"\nChat template\n{visible(found['template'])}" if found["template"] else "\nNo chat template.")
+
+
+def _columns(rows: list[list[str]]) -> None:
+    """Unwrapped, so that two files' listings can go to `diff`."""
+    widths = [min(60, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(one_line("  " + "  ".join(map(str.ljust, row, widths))).rstrip())

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from tokenglass.cli.output import say
-from tokenglass.configs import SPECS, InputError, Settings, loader
-from tokenglass.configs.schema import Spec, find, named
+from tokenglass.configs import SPECS, Settings, loader
+from tokenglass.configs.flags import side as side
+from tokenglass.configs.schema import Spec, named
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -21,16 +21,10 @@ Original = Annotated[
     str | None, typer.Option(metavar="REPO|FOLDER", help="The checkpoint that the GGUF was converted from.")
 ]
 ENDPOINT = ("url", "api_key_env", "timeout")
-REQUESTS = (
-    "draft",
-    "reuse_context",
-    "checkpoints",
-    "model_draft",
-    "resume_limit_mb",
-)  # they act only where requests are served
+# These act only where requests are served.
+REQUESTS = ("draft", "reuse_context", "checkpoints", "model_draft", "resume_limit_mb")
 LOCAL = ("model", "model_defaults", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
-_SWITCHES = {flag: (name, value) for name, spec in SPECS.items() for flag, value in spec.switches.items()}
 
 
 @dataclass
@@ -66,23 +60,6 @@ class Flags:
         used -= {"trace_limit_mb"} if (given := self.given()).get("trace") is False else set()
         if unused := [name for name in given if name not in used]:
             say(f"note: These settings have no effect here: {', '.join(unused)}.")
-
-
-def side(text: str) -> dict[str, Any]:
-    """The settings in one argument, as flags or as name=value."""
-    changes: dict[str, Any] = {}
-    try:
-        words = shlex.split(text)
-        while words:
-            key, equals, value = words.pop(0).partition("=")
-            if key in _SWITCHES and not equals and (not words or words[0].startswith("-") or "=" in words[0]):
-                changes.update([_SWITCHES[key]])
-                continue
-            spec, value = find(key), value if equals else words.pop(0)
-            changes[spec.name] = (*changes.get(spec.name, ()), value) if spec.default == () and value else value
-    except (ValueError, IndexError):
-        raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
-    return changes
 
 
 def _option(spec: Spec) -> tuple[Any, Any]:

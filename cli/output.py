@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -46,7 +45,9 @@ class Status(AbstractContextManager["Status"]):
 
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
-        self._label, self._began, self._first = "", 0.0, 0
+        from tokenglass.engine.system.estimate import Estimate
+
+        self._estimate = Estimate()
         self._shown, self._told = False, set[str]()
 
     def __call__(self, event: "Event") -> None:
@@ -60,20 +61,19 @@ class Status(AbstractContextManager["Status"]):
             say(f"note: {event.text}")
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
-        now = time.monotonic()
-        if label != self._label or done < self._first:
-            self._label, self._began, self._first = label, now, done
-        elapsed, line = now - self._began, label
+        from tokenglass.engine.events import Progress
+
+        self._estimate.take(step := Progress(label, done, total))
+        elapsed, line = self._estimate.elapsed, label
         if total:
             filled = min(20, 20 * done // total)
             line += f"  {'━' * filled}{'┄' * (20 - filled)} {done / total:4.0%}"
-            if elapsed > 1 and done > self._first + total // 50:
-                line += f"  about {elapsed * (total - done) / (done - self._first):.0f} s left"
+            line = f"{line}  {self._estimate.words(step)}".rstrip()
         if self._live:
             print(f"\r{one_line(line, shutil.get_terminal_size().columns - 1)}\x1b[K", end="", file=sys.stderr)
             self._shown = True
-        elif elapsed > 1 and (step := f"{label} {4 * done // total if total else ''}") not in self._told:
-            self._told.add(step)
+        elif elapsed > 1 and (told := f"{label} {4 * done // total if total else ''}") not in self._told:
+            self._told.add(told)
             say(line)
 
     def clear(self) -> None:

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from tokenglass.cli import prompting
-from tokenglass.cli.options import EVERYTHING, Json, with_settings
+from tokenglass.cli.options import EVERYTHING, Flags, Json, with_settings
 from tokenglass.cli.output import Status, first_interrupt, print_json, say
 from tokenglass.cli.saving import Saving
-from tokenglass.configs import EngineError, InputError, Settings, visible
+from tokenglass.configs import EngineError, InputError, visible
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Request, connect
@@ -27,7 +27,7 @@ _ENDINGS = {
 
 @with_settings(*EVERYTHING)
 def command(
-    settings: Settings,
+    flags: Flags,
     prompt: prompting.Prompt = None,
     file: prompting.File = None,
     messages: prompting.Messages = None,
@@ -40,6 +40,8 @@ def command(
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
     """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
+    saved, settings = save or last or resume is not None, flags.load()
+    flags.uses(*EVERYTHING, but=() if saved else ["resume_limit_mb"], url=settings.url)
     notices, failures = list[str](), list[Exception]()
     history, settings = prompting.read(settings, prompt, file, messages, notices.append, bool(result), images)
 

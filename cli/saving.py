@@ -19,7 +19,7 @@ class Saving:
             conversation.system, messages = messages[0].content, messages[1:]
         model = settings.model or (None if settings.url else conversation.model)
         system = conversation.system if settings.system is None else settings.system  # "" is off, None is unset
-        settings = conversation.with_tools(settings.changed(model=model, system=DEFAULT if system is None else system))
+        settings = conversation.resumed(settings.changed(model=model, system=DEFAULT if system is None else system))
         last = conversation.path[-1].details if conversation.path else {}
         if left := [name for name in last.get("adapted", ()) if name not in settings.origins]:
             say(f"note: The last reply had {', '.join(left)}, which this one has not: give that again to keep it.")

@@ -23,7 +23,7 @@ def _without_blanks(table: dict[str, Any]) -> dict[str, Any]:
 
 def _json(given: str) -> Any:
     inline = given.lstrip().startswith(("{", "["))
-    if len(given) > 2 * MIB:
+    if len(given) > MIB:
         raise ValueError("is over the limit of 1 MiB")
     try:
         value = json.loads(given if inline else _file(given), object_hook=_without_blanks)

@@ -8,6 +8,7 @@ from typing import Any
 from tokenglass.configs import SPECS
 from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
+from tokenglass.diagnostics.detectors.rut import rut
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.detectors.structure import judge, merged
 from tokenglass.diagnostics.detectors.truncation import truncated
@@ -19,11 +20,7 @@ _NON_FINITE = (
     "A weight is NaN or infinite, or a value overflowed in this backend or cache type.",
     "Run `tokenglass doctor`, which names a damaged tensor, or `tokenglass why` on this reply.",
 )
-_ENDED_LOOP = (
-    "The server ended the reply because one token kept coming.",
-    "The model loops, or the server cut a run that was meant, such as the zeros of a number.",
-    "Run `tokenglass why` on this reply.",
-)
+_SEE_BYTES = "`tokenglass trace show` lists the bytes of each token."
 _STALE = (
     "The runtime fed the model something other than this request's tokens, such as input left from an earlier one.",
     "Run `tokenglass why` on this reply. Until it is fixed, load the model anew for each request.",
@@ -73,9 +70,8 @@ class Recording(Reply):
                         self._structural += truncated(self.request.with_system(), *counts)
                 if self._scanner:
                     self._scanner.finish()
-                if self.done and self.done.reported == "loop" and "repetition" not in (f.kind for f in self.findings):
-                    start = self._length - sum(len(token.text) for token in self.tokens[-30:])
-                    self._structural.append(Finding("repetition", start, self._length, *_ENDED_LOOP))
+                if self.done and "repetition" not in (finding.kind for finding in self.findings):
+                    self._structural += rut(self.tokens, self.done, self._length, self.request)
 
     def _feed(self, text: str) -> None:
         self._length += len(text)
@@ -119,6 +115,8 @@ class Recording(Reply):
             if self._is_cut_end(finding):
                 cause = f"The reply ended ({self.finish_reason}) before the rest of this character's bytes came."
                 finding = replace(finding, cause=cause, advice="Nothing is broken. Continue the reply, or raise -n.")
+            elif finding.kind == "replacement_char":
+                finding = self._by_its_bytes(finding)
             found.append(finding)
         return merged(found, self._structural)
 
@@ -126,6 +124,20 @@ class Recording(Reply):
     def faults(self) -> list[Finding]:
         """The findings, without a last character that only the end of the reply cut short."""
         return [finding for finding in self.findings if not self._is_cut_end(finding)]
+
+    def _by_its_bytes(self, finding: Finding) -> Finding:
+        """A local trace has the bytes, so the cause is known. A server may have put the mark there itself."""
+        tokens = self.tokens[self.token_at(finding.start) : self.token_at(finding.end - 1) + 1]
+        copied = any("\ufffd" in message.content for message in self.request.with_system())
+        if any(token.invalid for token in tokens) and not self.remote:
+            return replace(finding, cause="The model wrote bytes that are not valid UTF-8.", advice=_SEE_BYTES)
+        if self.remote and not copied:
+            return finding
+        cause = (
+            "The model wrote the mark itself, as valid UTF-8" if not self.remote else "It may be no fault of decoding"
+        )
+        advice = "Mend the text that it was given." if copied else _SEE_BYTES
+        return replace(finding, cause=cause + (": its prompt has one to copy." if copied else "."), advice=advice)
 
     def _is_cut_end(self, finding: Finding) -> bool:
         cut = self.done is not None and self.done.cut_character

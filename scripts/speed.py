@@ -3,7 +3,7 @@
     python scripts/speed.py [--pairs N] [-m MODEL] [PART ...]
 
 The parts are the functions in PARTS. Run it on an idle machine. `tui` needs tmux, and `peers` needs llama-bench and
-llama-server on PATH.
+llama-server on PATH. `drafter` runs only when it is named.
 """
 
 import argparse
@@ -13,7 +13,6 @@ import os
 import pty
 import shlex
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,13 +24,16 @@ from pathlib import Path
 import httpx
 import llama_cpp
 import numpy as np
+from pairs import HEAD, interleaved, report
 
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench import scenario
-from tokenglass.engine import Engine, Message, connect
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Engine, Message, Request, Settings, connect
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import STARTER
-from tokenglass.engine.native import lib  # noqa: F401  (keeps llama.cpp's log off the screen)
+from tokenglass.engine.native import lib  # (this also keeps llama.cpp's log off the screen)
 from tokenglass.engine.system.machine import usable_cores
 
 TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
@@ -54,6 +56,19 @@ class Bare:
         assert llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(array, len(tokens))) == 0
         llama_cpp.llama_synchronize(self.context)
 
+    def sampling(self, count):
+        """The mean time that llama.cpp's default chain takes to draw a token, in ms."""
+        chain, spent, token = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params()), 0, 1
+        for name, *values in (("top_k", 40), ("top_p", 0.95, 1), ("min_p", 0.05, 1), ("temp", 0.8), ("dist", 1)):
+            llama_cpp.llama_sampler_chain_add(chain, getattr(llama_cpp, f"llama_sampler_init_{name}")(*values))
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
+        for _ in range(count):
+            self._decode([token])
+            start = time.perf_counter()
+            token = llama_cpp.llama_sampler_sample(chain, self.context, -1)
+            spent += time.perf_counter() - start
+        return 1000 * spent / count
+
     def rates(self, prompt, reply=()):
         """Prefill and decode tokens per second, on the very tokens that Tokenglass ran."""
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
@@ -63,18 +78,6 @@ class Bare:
         for token in reply[:-1]:
             self._decode([token])
         return len(prompt) / (middle - start), (len(reply) - 1) / (time.perf_counter() - middle)
-
-
-def report(name, pairs, unit="tokens/s"):
-    """`pairs` are (measured, against)."""
-    low, median, high = np.percentile([a / b for a, b in pairs], [25, 50, 75])
-    sides = " against ".join(f"{statistics.median(side):.3g}" for side in zip(*pairs, strict=True))
-    print(f"| {name} | {median:.2f} | {low:.2f} to {high:.2f} | {sides} {unit} | {len(pairs)} |", flush=True)
-
-
-def interleaved(count, first, second):
-    """Each side goes first in half of the pairs."""
-    return [(first(n), second(n)) if n % 2 else (second(n), first(n))[::-1] for n in range(count)]
 
 
 def run(model, prompt, *flags):
@@ -116,6 +119,72 @@ def prose(model, pairs):
 
     with Engine(model=model) as engine:
         report("Free prose, drafting on against off", interleaved(pairs, rate("lookup"), rate("off")))
+
+
+def between_calls(_, edges=[]):  # noqa: B006
+    """A job for the worker: the mean time from one llama_decode to the next since it last ran, in ms."""
+    if not edges:
+
+        def timed(*arguments, decode=lib.llama.llama_decode):
+            edges.append(time.perf_counter())
+            status = decode(*arguments)
+            edges.append(time.perf_counter())
+            return status
+
+        lib.llama.llama_decode = timed
+    gaps, edges[:] = np.diff(edges)[4::2], [0]
+    return 1000 * gaps.mean() if len(gaps) else None
+
+
+def overhead(_, pairs):
+    """Time per token outside llama_decode, on tiny models, against llama.cpp's default sampler chain."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+    from support import tiny
+
+    for size in (49152, 151936, 262144):
+        model = str(tiny.write(Path(os.environ["TOKENGLASS_HOME"], f"{size}.gguf"), vocabulary=size))
+        bare, values = Bare(model), {"max_tokens": 300, "ignore_eos": True, "draft": "off", "stop_loops": False}
+
+        def ours(_):
+            engine.call("speed:between_calls")
+            record(engine, Recording(request=Request([Message("user", STORY)], engine.settings)))
+            return engine.call("speed:between_calls")
+
+        with Engine(model=model, seed=1, **values) as engine:
+            measured = interleaved(pairs, ours, lambda _: bare.sampling(300))
+        report(f"Outside `llama_decode`, {size:,} tokens", measured, "ms")
+
+
+def resume(model, pairs):
+    run(model, scenario.words(3400), "-n", 8, "-c", 8192, "--save")
+    first = lambda *flags: run(model, "Go on.", "-n", 2, "-c", 8192, "--continue", *flags)
+    measured = interleaved(
+        max(3, pairs // 5), lambda _: first().ttft_ms, lambda _: first("--resume-limit-mb", 0).ttft_ms
+    )
+    report(f"First token on reopening {first().prompt_tokens:,} tokens, against a prefill", measured, "ms")
+
+
+def drafter(model, pairs):
+    """With the starter as the draft model, so -m should be a larger SmolLM2."""
+    small, prompts = SMALL, [*PROSE_PROMPTS, "Write a Python function that merges two sorted lists."]
+    values, replies = {"temperature": 0, "max_tokens": 64, "draft": "off"}, {}
+
+    def rate(backend, key):
+        def ask(n):
+            replies[key, n] = reply = backend.chat(prompts[n % len(prompts)])
+            return reply.tokens_per_second
+
+        return ask
+
+    with Engine(model=model, **values) as plain, Engine(model=model, model_draft=small, **values) as drafted:
+        report("`-md` against no draft", interleaved(pairs, rate(drafted, "md"), rate(plain, "plain")))
+    same = sum(replies["md", n].ids == replies["plain", n].ids for n in range(pairs))
+    print(f"| Greedy replies that are the same | {same} of {pairs} | | | |", flush=True)
+    with llama_server(model) as url, llama_server(model, "-md", small, "--spec-type", "draft-simple") as other:
+        with connect(Settings(url=url, **values)) as plain, connect(Settings(url=other, **values)) as drafted:
+            measured = interleaved(min(pairs, len(prompts)), rate(drafted, "md"), rate(plain, "plain"))
+    report("llama-server's `-md` against its no draft", measured)
 
 
 def turns(model, _):
@@ -197,10 +266,23 @@ def startup(model, pairs):
 
 
 @contextmanager
-def llama_server(model):
+def llama_server(model, *flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = ["llama-server", "-m", model, "-c", "4096", "-t", str(usable_cores()), "--port", str(port), "--poll", "0"]
+    command = [
+        "llama-server",
+        "-m",
+        model,
+        "-c",
+        "4096",
+        "-t",
+        str(usable_cores()),
+        "--port",
+        str(port),
+        "--poll",
+        "0",
+        *flags,
+    ]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -242,7 +324,10 @@ def peers(model, pairs):
         report("llama-server", interleaved(pairs, lambda _: endpoint.chat(STORY).tokens_per_second, limit))
 
 
-PARTS = {part.__name__: part for part in (decode, tui, prefill, draft, prose, turns, startup, peers)}
+PARTS = {
+    part.__name__: part
+    for part in (decode, tui, prefill, overhead, resume, draft, prose, turns, startup, peers, drafter)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -250,8 +335,8 @@ if __name__ == "__main__":
     parser.add_argument("-m", "--model", default=STARTER)
     parser.add_argument("--pairs", type=int, default=15)
     arguments = parser.parse_args()
-    gguf = str(resolve(arguments.model))
-    print("| Work | Median ratio | Quartiles | Medians | Pairs |\n|---|--:|--:|--:|--:|")
+    gguf, SMALL = str(resolve(arguments.model)), str(resolve(STARTER))
+    print(HEAD)
     with tempfile.TemporaryDirectory() as os.environ["TOKENGLASS_HOME"]:
-        for part in arguments.parts or PARTS:
+        for part in arguments.parts or [*PARTS][:-1]:
             PARTS[part](gguf, arguments.pairs)

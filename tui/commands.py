@@ -4,10 +4,13 @@ import difflib
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
-from tokenglass.configs import InputError
+from tokenglass.configs import SPECS, InputError
+from tokenglass.configs.schema import find
 from tokenglass.tui.actions import conversations, images, insight, messages, settings, view
+from tokenglass.tui.paths import files
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
+from tokenglass.tui.values import options
 from tokenglass.tui.widgets.completions import Completion
 from tokenglass.tui.widgets.composer import COMMAND
 
@@ -50,7 +53,7 @@ GROUPS = {
         Command("next", "Show the next version of a message", messages.following, letter="right,l"),
         Command("copy", "Copy the message", messages.copy, letter="y"),
         Command("code [N]", "Copy a code block of the reply", messages.copy_code, letter="Y"),
-        Command("file PATH", "Attach a text file to your message", messages.attach, values=messages.files),
+        Command("file PATH", "Attach a text file to your message", messages.attach, values=files),
         Command(
             "image PATH", "Show the model an image; or paste or drop its path", images.command, values=images.candidates
         ),
@@ -61,7 +64,7 @@ GROUPS = {
         Command("tokens", "Inspect the reply's tokens, and branch from one", insight.tokens, "ctrl+t", "t"),
         Command("prompt", "Show the exact prompt", insight.prompt, letter="p"),
         Command("why [--original SOURCE]", "Explain the reply", insight.why, "f5", "w"),
-        Command("doctor [quick|ID…]", "Check this model; --original SOURCE compares it", insight.doctor),
+        Command("doctor [FLAGS]", "Check this model, with the flags of `tokenglass doctor`", insight.doctor),
         Command("diagnostics", "Show or hide the decode buffers and embedding path", view.diagnostics, "f3"),
         Command("watch [LEVEL]", "Choose what is read from the graph", settings.watch, "f6", values=settings.levels),
         Command("log", "Show llama.cpp's log", insight.log),
@@ -72,7 +75,7 @@ GROUPS = {
         Command("show [NAME]", "Show the model and the settings", settings.show, values=settings.names),
         Command("settings", "Open the settings form", settings.form, "f4"),
         Command("system [TEXT|off]", "Show or set the system prompt", settings.system),
-        Command("tools [FILE|off]", "List the tools, or offer those in a file", settings.tools, values=messages.files),
+        Command("tools [FILE|off]", "List the tools, or offer those in a file", settings.tools, values=files),
         Command("preset NAME", "Use a preset", settings.preset, values=settings.presets),
         Command("reload", "Start the engine again", settings.reload),
     ),
@@ -105,9 +108,27 @@ def is_command(text: str) -> bool:
     return COMMAND.fullmatch(text) is not None
 
 
+def _setting(word: str) -> Command | None:
+    """Any setting's name or flag works as a command. A switch that is spelt as a flag needs no value."""
+    switch = next(
+        ((s, on) for s in SPECS.values() for flag, on in s.switches.items() if flag in (word, f"--{word}")), None
+    )
+    try:
+        spec = switch[0] if switch else find(word)
+    except InputError:
+        return None
+    bare = str(switch[1]) if switch and (word.startswith("-") or not switch[1]) else ""
+    return Command(
+        f"{word} [VALUE]",
+        spec.help,
+        lambda chat, value: settings.change(chat, f"{spec.name} {value or bare}"),
+        values=lambda *_: ((each, "") for each in options(spec)),
+    )
+
+
 def named(text: str) -> Command | None:
     match = COMMAND.fullmatch(text)
-    return BY_NAME.get(_ALIASES.get(match[1], match[1])) if match else None
+    return (BY_NAME.get(_ALIASES.get(match[1], match[1])) or _setting(match[1])) if match else None
 
 
 def is_partial(text: str) -> bool:
@@ -120,6 +141,8 @@ def complete(text: str, session: Session) -> list[Completion]:
         return []
     if match[2] is None:
         found = [command for command in TABLE if command.name.startswith(match[1])]
+        others = (name for name in SPECS if not found and name.startswith(match[1].replace("-", "_")))
+        found += filter(None, map(_setting, list(others))) if not named(text) else []
         return [Completion(f"/{c.name}{' ' * c.needs_argument}", f"/{c.usage}", c.help) for c in found]
     if not (command := named(text)) or not command.values:
         return []
@@ -130,7 +153,7 @@ def complete(text: str, session: Session) -> list[Completion]:
 def execute(chat: Chat, text: str) -> Awaitable[None] | None:
     word, *rest = text.split(maxsplit=1)
     if not (command := named(text)):
-        close = difflib.get_close_matches(word[1:], BY_NAME, 1)
+        close = difflib.get_close_matches(word[1:], [*BY_NAME, *SPECS], 1)
         advice = f"did you mean /{close[0]}?" if close else "F1 lists them, and // starts a message with a slash"
         raise InputError(f"there is no command {word}; {advice}")
     if command.needs_argument and not rest:

@@ -76,11 +76,13 @@ def bar(width: int, ink: Ink, *shares: tuple[float, Style]) -> Line:
     return line(*parts, ("─" * (width - sum(len(part[0]) for part in parts)), ink.faint))
 
 
-def progress_line(progress: Progress, ink: Ink) -> Line:
+def progress_line(progress: Progress, ink: Ink, left: str = "") -> Line:
     if not progress.total:
         return line((f"● {progress.label}…", ink.accent))
     share = min(1, progress.done / progress.total)
-    return bar(20, ink, (share, ink.accent)) + line((f" {share:4.0%} ", ink.muted), (progress.label, ink.accent))
+    return bar(20, ink, (share, ink.accent)) + line(
+        (f" {share:4.0%} ", ink.muted), (progress.label, ink.accent), (f" · {left}" * bool(left), ink.muted)
+    )
 
 
 def sparkline(values: Sequence[float]) -> str:

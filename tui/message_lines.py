@@ -54,7 +54,7 @@ class MessageLines:
     def _heading(self, look: Look) -> Line:
         entry, ink = self._entry, self._ink
         if entry.role == "assistant":
-            name = entry.details.get("model") or "Assistant", ink.title
+            name = entry.details.get("label") or entry.details.get("model") or "Assistant", ink.title
         else:
             name = (
                 {"user": "You", "tool": "Tool result"}.get(entry.role, entry.role.title()),

@@ -4,9 +4,10 @@ from functools import partial
 
 from textual.binding import Binding
 
-from tokenglass.tui import commands, dropping
+from tokenglass.tui import commands
 from tokenglass.tui.actions import images
 from tokenglass.tui.actions.messages import submit
+from tokenglass.tui.paths import dropped
 from tokenglass.tui.screens.chat import Chat
 
 _FIRST = {"escape": "escape", "ctrl+c": "interrupt", "pageup": "page(-1)", "pagedown": "page(1)"}
@@ -39,7 +40,7 @@ class Routed(Chat):
                 return self.composer.put(text)
         if commands.is_command(text):
             self.attempt(partial(commands.execute, self, text))
-        elif paths := dropping.dropped(text):  # some terminals type a dropped path
+        elif paths := dropped(text):  # some terminals type a dropped path
             self.dropped(self.composer.text, paths)
         elif text.strip():
             self.attempt(partial(submit, self, text[1:] if text.startswith("//") else text))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Settings, ignore
 from tokenglass.engine.events import Event, Loaded, Log, Progress, Token
+from tokenglass.engine.system.estimate import Estimate
 
 T = TypeVar("T")
 FRAME = 1 / 5  # seconds between repaints of a stream: each one takes time from the decoder's cores
@@ -22,6 +23,7 @@ class Runner:
         self.backend: Backend | None = None
         self.loaded: Loaded | None = None
         self.progress: Progress | None = None
+        self.estimate = Estimate()
         self.log: deque[Log] = deque(maxlen=2000)
         self.jobs = self.started = 0  # running or waiting; ever
         self.stopping = False
@@ -38,6 +40,7 @@ class Runner:
             if isinstance(event, Token):
                 self.progress = None
             elif isinstance(event, Progress):
+                self.estimate.take(event)
                 self.progress = event
             elif isinstance(event, Log):
                 self.log.append(event)

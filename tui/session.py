@@ -34,7 +34,7 @@ class Session:
     ) -> None:
         self.changed: Callable[[], None] = lambda: None
         self.conversation = conversation or Conversation()
-        self.settings = self.conversation.with_tools(settings)
+        self.settings = self.conversation.resumed(settings)
         self.runner = Runner(connect, lambda: self.changed())
         self.archive = Archive(self._report_saving)
         self.notes: list[Note] = []
@@ -132,7 +132,7 @@ class Session:
         if conversation.entries:
             system = DEFAULT if conversation.system is None else conversation.system or None
             self.settings = self.settings.taking({"system": system}, "/set")
-        self.settings = conversation.with_tools(self.settings)
+        self.settings = conversation.resumed(self.settings)
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
 

@@ -86,7 +86,7 @@ def _per_sample(times: list[float], samples: int) -> list[float]:
 def _speeds(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, list[float], list[float]]]:
     """A `tg` row's prompt is one token, and a `pp` row's first token is its prefill, so those have one figure."""
     yield "speed", earlier.samples_ts, row["samples_ts"]
-    if bool(row["n_prompt"]) == bool(row["n_gen"]):
+    if "samples" in row and bool(row["n_prompt"]) == bool(row["n_gen"]):
         now, before = row["samples"], earlier.samples
         yield "prefill", before.get("prefill", []), now["prefill"]
         counts = (
@@ -133,7 +133,7 @@ def _others(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, str]]:
     if (old := earlier.expected) and (new := row.get("expected")) and old.get("total"):
         known = [miss.get("turn") for miss in earlier.missed] if earlier.missed is not None else None
         always = max(len(row["samples_ts"]), len(row["samples"]["prefill"]), 1)
-        lost = known is not None and any(m["turn"] not in known and m["times"] >= always for m in row["missed"])
+        lost = known is not None and any(m["turn"] not in known and m["times"] >= always for m in row.get("missed", ()))
         drop = old.get("met", 0) / old["total"] - new["met"] / new["total"]
         if drop > _EXPECTED or (lost and drop > 0):
             yield (

@@ -69,7 +69,7 @@ def score_reference(lab: Lab, spec: str, model: Settings, text: str, most: int |
         spelling = vocab.size, [vocab.bytes_of(token) for token in windows[0]]
     lab.emit(
         Notice(
-            f"Scoring the second half of {len(windows)} windows of {len(windows[0])} tokens; {left:,} tokens are left over."
+            f"Windows: {len(windows)}, of {len(windows[0])} tokens; the second half is scored. {left:,} are left over."
         )
     )
     if folder:

@@ -138,7 +138,7 @@ def _plot(rows: list[Data], width: int) -> list[Text]:
 
 def _footnote(rows: list[Data]) -> str:
     if row := next((row for row in rows if "kl_tokens" in row), None):
-        return f"KL is over {row['kl_tokens']:,} tokens, on which the reference's perplexity is {row['reference_perplexity']}."
+        return "KL is over {kl_tokens:,} tokens; the reference's perplexity is {reference_perplexity}.".format(**row)
     marked = [row for row in rows if row.get("completed")]
     echoed, replies = (sum(row[key] for row in marked) for key in ("marks_echoed", "completed"))
     crossed = sum(len(row["crosstalk"]) for row in marked)
@@ -189,7 +189,7 @@ def name(row: Data) -> str:
 def misses(row: Data) -> list[str]:
     """A line for each turn that missed its expectation, and for each reply that holds another request's mark."""
     found = [
-        f"turn {m['turn']} missed {m['times']} times: {m['cause']}; the reply was {one_line(m['reply'], 160)!r}; trace {m['trace']}"
+        "turn {turn} missed {times}×: {cause}; the reply was {reply!r:.160}; trace {trace}".format(**m)
         for m in row["missed"]
     ]
     return found + [

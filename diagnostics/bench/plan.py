@@ -121,7 +121,8 @@ def loads(
         raise InputError("under load, each request has both a prompt and a reply: -p and -n must be above 0")
     return [
         Test(
-            *size,
+            size[0],
+            size[1],
             load=Load(
                 most,
                 None if each == inf else each,
@@ -134,7 +135,7 @@ def loads(
 
 
 def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None]) -> list[Configuration]:
-    """For each server's address, by its label; None is the local engine, which then has -m and its settings to itself."""
+    """For each server's address, by its label; None is the local engine, which then has -m to itself."""
     found, own = [], named("model", "Runtime", "Offload", "watch") if None in places.values() else []
     for label, url in places.items():
         address, _, served = (url or "").partition("#")

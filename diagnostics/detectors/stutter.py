@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tokenglass.diagnostics.detectors.repetition import SONG_TOPIC, Repetition
 from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window, excerpt
 
-_WORD = re.compile(r"([^\W\d_]{2,20})([ ,.'-]{1,3})")
+_WORD = re.compile(r"\b([^\W\d_]{2,20}+)([ ,.'-]{1,3})")
 _AT_END, _ANYWHERE = ((24, 2), (40, 4), (60, 6)), ((80, 4),)  # so many words, of which only so many differ
 _BLANK_AT_END, _BLANK = 200, 1000  # characters
 

@@ -21,8 +21,5 @@ class Pace:
         """Words for a progress line, as this check begins. Empty until enough has run to tell."""
         rest = sum(map(_cost, self._names[self._names.index(name) :])) if name in self._names else 0
         seconds = rest * self._seconds / self._cost if self._cost >= 8 else 0
-        return (
-            ""
-            if seconds < 5
-            else f", about {f'{seconds / 60:.0f} min' if seconds > 100 else f'{round(seconds, -1) or 5:.0f} s'} in all to go"
-        )
+        shown = f"{seconds / 60:.0f} min" if seconds > 100 else f"{round(seconds, -1):.0f} s"
+        return f", about {shown} in all to go" * (seconds > 8)

@@ -30,6 +30,8 @@ def examine(
     `original` adds that group of checks, which run `ids` if they are given.
     """
     settings = settings.changed(structured.NONE)  # the checks bring their own
+    if (reference and not backend.remote) or (tokenizer and backend.remote):
+        raise InputError("--reference goes with --url, and --tokenizer with a local model")
     if backend.remote:
         from tokenglass.diagnostics.doctor.endpoint import checks
 

@@ -20,6 +20,7 @@ from tokenglass.engine.remote.served import is_local
 
 BODY_LIMIT = 32 * MIB  # of a request and of a reply, each, to be recorded
 _HOP = ("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding")
+_GIVEN = web.RequestKey[Any]("given")  # the server's headers
 _ADDED = ("Accept", "Accept-Encoding", "User-Agent", "Content-Type")  # aiohttp would make these up
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -72,8 +73,8 @@ class Proxy:
 
     @staticmethod
     async def _unadorn(request: web.Request, response: web.StreamResponse) -> None:
-        for name in ("Server", "Date", "Content-Type") if "given" in request else ():
-            if name not in request["given"]:
+        for name in ("Server", "Date", "Content-Type") if _GIVEN in request else ():
+            if name not in request[_GIVEN]:
                 response.headers.popall(name, None)
 
     def _is_ours(self, request: web.Request) -> bool:
@@ -118,8 +119,8 @@ class Proxy:
                 allow_redirects=False,
             ) as answer:
                 copy.status, copy.encoding = answer.status, answer.headers.get("Content-Encoding", "")
-                request["given"] = _passed(answer.headers)
-                reply = web.StreamResponse(status=answer.status, reason=answer.reason, headers=request["given"])
+                request[_GIVEN] = _passed(answer.headers)
+                reply = web.StreamResponse(status=answer.status, reason=answer.reason, headers=request[_GIVEN])
                 await reply.prepare(request)
                 async for data in answer.content.iter_any():
                     copy.receiving(data, round((time.perf_counter() - began) * 1000, 3))

@@ -78,7 +78,7 @@ def facts(recording: Recording) -> dict[str, str]:
     """What a reader needs first. None of it is the conversation's text."""
     loaded, prompt, found = recording.loaded, recording.prompt, {}
     if loaded:
-        names = loaded.name, loaded.architecture, loaded.quantisation, loaded.fingerprint
+        names = loaded.title or loaded.name, loaded.architecture, loaded.quantisation, loaded.fingerprint
         found["model"] = ", ".join(filter(None, names))
         found["build"] = loaded.build or "unavailable"
     if loaded and loaded.offload:

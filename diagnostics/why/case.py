@@ -37,15 +37,18 @@ class Case:
             )
         else:
             self.explanation.source = engine.call("tokenglass.engine.worker.jobs:source", self.settings)
-        self._doing = ""
+        self._doing = self.stage = ""
 
     def doing(self, label: str) -> None:
-        self._doing = label
-        self._listener(Progress(label))
+        self._doing = f"{self.stage} {label}".strip()
+        self._listener(Progress(self._doing))
 
     def listen(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self._listener(Progress(self._doing, event.done, event.total))
+            check = (
+                event.label.partition(":")[0] if " of " in event.label and "(" in event.label else ""
+            )  # the doctor's
+            self._listener(Progress(self._doing + f": {check}" * bool(check), event.done, event.total))
 
     def call(self, job: str, *arguments: Any) -> Any:
         return self.engine.call(f"tokenglass.diagnostics.compare.{job}", *arguments, listener=self.listen)

@@ -23,6 +23,9 @@ from tokenglass.engine.events import ENDED
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
 FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
 _PROJECTOR = tuple(f"vision.{name}" for name in ("projector", "finite", "embeddings", "answers", "colours"))
+_POINTERS: dict[str, tuple[str, ...]] = dict.fromkeys(("non_finite", "gibberish"), ("weights",))
+_POINTERS |= dict.fromkeys(("marker_leak", "mojibake", "missing_spaces", "replacement_char"), ("detokenizer",))
+_POINTERS |= {"special_token_leak": ("tokenizer.specials",)}
 _STATIC = tuple(f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors"))
 _RUNNING = ("original.layers", "original.logits")
 _WITHOUT_ORIGINAL = Basis(
@@ -95,6 +98,14 @@ def _convict(case: Case, results: list[Result]) -> bool:
         summary = f"The file is the original's, and llama.cpp computes it wrongly on every path. {result.summary}"
         return found.conclude("runtime", summary, "Try another build of llama.cpp, and report it.")
     return found.conclude("model_file", f"The model file is faulty. {result.summary}", result.advice)
+
+
+def suspects(case: Case) -> bool:
+    """The quick checks of the file that a finding points at. They come before anything is run again."""
+    kinds = {finding.kind for finding in case.recording.faults}
+    names = [name for kind, checks in _POINTERS.items() if kind in kinds for name in checks]
+    case.doing("Checking what the finding points at")
+    return _convict(case, _examined(case, names))
 
 
 def model_file(case: Case) -> bool:

@@ -57,6 +57,10 @@ def _explain_local(case: Case) -> Explanation:
     return found
 
 
+def _runtime(case: Case) -> bool:
+    return Runtime(case).is_at_fault()
+
+
 def _local(case: Case, structural: bool) -> Explanation:
     recording = case.recording
     found, seen = case.explanation, causes.symptom(recording)
@@ -65,8 +69,12 @@ def _local(case: Case, structural: bool) -> Explanation:
         case.note(f"It ended early, which says nothing about how it was computed: {recording.error}.")
     if case.prompt.dropped:
         case.note(f"The model did not see the {case.prompt.dropped} oldest messages, which no longer fit.")
-    if Runtime(case).is_at_fault() or causes.model_file(case):
-        return found
+    stages = 3 if seen else 2
+    for number, is_at_fault in ((1, causes.suspects), (1, _runtime), (2, causes.model_file)):
+        case.stage = f"[{number}/{stages}]"
+        if is_at_fault(case):
+            return found
+    case.stage = "[3/3]"
     if not seen:
         summary = "The runtime agrees with its reference, the file passes its checks, and no detector fires."
         found.conclude("healthy", summary, "This does not say that the reply is true or useful.")

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ class Summary:
     model: str | None
     updated: float
     messages: int
+    snippet: str | None = None  # around the words that were searched for
+    message: str | None = None  # the id of the message that it is from
 
 
 class Store:
@@ -138,6 +141,7 @@ class Store:
 
     def search(self, words: str = "") -> list[Summary]:
         """The conversations whose title or messages hold every word, newest first."""
+        _require_text(words, "the search")
         wanted = words.casefold().split()[:32]
         holds = """ AND (instr(fold(title), ?{0})
             OR EXISTS (SELECT 1 FROM messages WHERE conversation = c.id AND instr(fold(content), ?{0})))"""
@@ -149,7 +153,7 @@ class Store:
                 ORDER BY updated DESC""",
                 wanted,
             )
-            return [Summary(*row) for row in rows]
+            return [Summary(*row + _best(db, row[0], wanted)) for row in rows.fetchall()]
 
     def find(self, name: str | None) -> str:
         """The id of the conversation whose id starts with `name`, or of the newest."""
@@ -194,6 +198,7 @@ class Store:
             return [Token(**{**event, "top": [Alternative(*each) for each in event["top"]]}) for event in events]
 
     def rename(self, key: str, title: str) -> None:
+        _require_text(title, "the title")
         if not title.strip():
             raise InputError("the title is empty")
         with self._open() as db:
@@ -215,9 +220,38 @@ class Store:
         with self._open() as db:
             return next((row[0] for row in db.execute("SELECT value FROM state WHERE key = 'model'")), None)
 
+    def recent_models(self, most: int = 8) -> list[str]:
+        query = (
+            "SELECT model FROM conversations WHERE model IS NOT NULL GROUP BY model ORDER BY max(updated) DESC LIMIT ?"
+        )
+        with self._open() as db:
+            return [row[0] for row in db.execute(query, (most,))]
+
     def remember_model(self, model: str) -> None:
         with self._open() as db:
             db.execute("REPLACE INTO state VALUES ('model', ?)", (model,))
+
+
+def _best(db: sqlite3.Connection, key: str, wanted: list[str]) -> tuple[str | None, str | None]:
+    """A snippet of the latest message with the most of the words, and its id."""
+    rows = (
+        db.execute("SELECT content, id FROM messages WHERE conversation = ? ORDER BY rowid DESC", (key,))
+        if wanted
+        else ()
+    )
+    content, id = max(rows, key=lambda row: sum(word in row[0].casefold() for word in wanted), default=("", None))
+    folded = (text := " ".join(content.split())).casefold()
+    if (at := min((folded.find(word) for word in wanted if word in folded), default=None)) is None:
+        return None, None
+    at = max(
+        0, bisect_left(range(len(text)), at, key=lambda end: len(text[:end].casefold())) - 30
+    )  # folding lengthens ß
+    return "…" * (at > 0) + text[at : at + 110] + "…" * (len(text) > at + 110), id
+
+
+def _require_text(text: str, what: str) -> None:
+    if _storable(text) != text:
+        raise InputError(f"{what} is not valid UTF-8 text")
 
 
 def _storable(text: str) -> str:

@@ -1,77 +1,24 @@
 """A conversation: a tree of messages, of which one path is shown and sent to the model."""
 
 import json
-import re
 import secrets
-import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
-from tokenglass.configs import Settings, one_line, write_text
-from tokenglass.configs.schema import DEFAULT, adapted
-from tokenglass.engine.events import ENDED, Token
-from tokenglass.engine.reply import Reply
+from tokenglass.configs import SPECS, InputError, Settings, one_line, write_text
+from tokenglass.configs.schema import DEFAULT, named
+from tokenglass.engine.conversations.entry import Entry as Entry
+from tokenglass.engine.conversations.exporting import markdown
 from tokenglass.engine.request import Message
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
-from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.message import calls_in, parts_in
-from tokenglass.engine.text.parser import Part, ToolResult, spell, split
+from tokenglass.engine.text.parser import ToolResult, split
 
-_FINDING = ("kind", "start", "end", "message", "cause", "advice")
-
-
-@dataclass(eq=False)
-class Entry:
-    """One message. Ids are random, so that two programs can add to one conversation."""
-
-    role: str
-    content: str
-    parent: str | None = None
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
-    created: float = field(default_factory=time.time)
-    details: dict[str, Any] = field(default_factory=dict)  # of a reply: its figures, settings, findings and trace
-    tokens: list[Token] | None = None  # held here only until they are stored
-    given: tuple[Part, ...] = ()  # its parts, as they came
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return self.given if spell(self.given) == self.content else parts_in(self.role, self.content)
-
-    @property
-    def calls(self) -> list[ToolCall]:
-        return calls_in(self.given)
-
-    @property
-    def images(self) -> list[Image]:
-        return [part for part in self.given if isinstance(part, Image)]
-
-    @property
-    def blank(self) -> bool:
-        """A reply that failed or was stopped before it said anything. It is no turn of the chat."""
-        unfinished = bool(self.details) and self.details.get("finish_reason") not in ENDED
-        silent = self.content == self.details.get("opener", "") and not self.calls
-        return self.role == "assistant" and unfinished and silent
-
-    def take(self, reply: Reply, settings: Settings, findings: Iterable[object], trace: Path | None) -> None:
-        """Become what `reply` holds so far."""
-        if reply.prompt:
-            self.given = reply.parts
-            self.content = spell(self.given)
-        self.details = {
-            **self.details,
-            **reply.figures(),
-            "settings": settings.values(),
-            "adapted": [name for name in adapted(settings) if not settings.origin(name).startswith("Ollama")],
-            "fingerprint": reply.loaded.fingerprint if reply.loaded else None,
-            "opener": reply.opener,
-            "findings": [{key: getattr(finding, key) for key in _FINDING} for finding in findings],
-            "trace": str(trace) if trace else None,
-        }
+_OWN = "the conversation"
 
 
 @dataclass(eq=False)
@@ -131,9 +78,24 @@ class Conversation:
     def with_tools(self, settings: Settings) -> Settings:
         """With the tools that the latest reply was offered, unless the settings say which."""
         kept = (entry.details["settings"].get("tools") for entry in self.path[::-1] if entry.details.get("settings"))
-        if settings.origin("tools") not in ("default", "the conversation"):
+        if settings.origin("tools") not in ("default", _OWN):
             return settings
-        return settings.taking({"tools": next(kept, None) or DEFAULT}, "the conversation")
+        return settings.taking({"tools": next(kept, None) or DEFAULT}, _OWN)
+
+    def resumed(self, settings: Settings) -> Settings:
+        """With its tools, and the sampling that was chosen for its latest reply. What is given now wins."""
+        last = next((entry.details for entry in self.path[::-1] if entry.details.get("settings")), None)
+        for name in named("Sampling") if last else ():
+            if (
+                last
+                and name in last["settings"]
+                and settings.origin(name) in ("default", "settings.toml", "/set", _OWN)
+            ):
+                with suppress(InputError):
+                    value = SPECS[name].check(last["settings"][name])
+                    chosen = name in last["chosen"] if "chosen" in last else value != SPECS[name].default
+                    settings = settings.taking({name: value if chosen else DEFAULT}, _OWN)
+        return self.with_tools(settings)
 
     def pending(self, parent: str | None, asked: Iterable[Message]) -> list[Entry]:
         """The entries for messages that are to follow `parent`. They are not added."""
@@ -168,6 +130,11 @@ class Conversation:
         self.head = self._newest(chosen := versions[(versions.index(entry) + step) % len(versions)])
         return chosen
 
+    def reach(self, key: str | None) -> None:
+        """Show the branch that has this message."""
+        if key in self.entries and self.entries[key] not in self.path:
+            self.head = self._newest(self.entries[key])
+
     def _newest(self, entry: Entry) -> str:
         while self._children[entry.id]:
             entry = self._children[entry.id][-1]
@@ -193,24 +160,11 @@ class Conversation:
         return json.dumps(records, ensure_ascii=False, indent=2) + "\n"
 
     def as_markdown(self) -> str:
-        parts = [f"# {self.title}", *(["## System", self.system] if self.system else [])]
-        for entry in (entry for entry in self.path if not entry.blank):
-            thought, answer, _ = split(entry.parts)
-            parts.append(f"## {entry.role.title()}")
-            parts += [_fenced(f"Image: {image.label}") for image in entry.images]
-            parts += [f"<details><summary>Reasoning</summary>\n\n{thought}\n\n</details>"] if thought else []
-            parts += [_fenced(answer) if entry.role == "tool" else answer] if answer or not entry.calls else []
-            parts += [_fenced(f"{call.name}({call.arguments})") for call in entry.calls]
-        return "\n\n".join(parts) + "\n"
+        return markdown(self.title, self.system, [entry for entry in self.path if not entry.blank])
 
     def export(self, path: Path) -> None:
         """JSON if the file is named .json, otherwise Markdown."""
         write_text(path, self.as_json() if path.suffix.lower() == ".json" else self.as_markdown())
-
-
-def _fenced(text: str) -> str:
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}\n{text}\n{fence}"
 
 
 def lasting_model(settings: Settings) -> str | None:

@@ -1,12 +1,13 @@
 """What a model file is, and what it would need. It runs in the worker."""
 
-import math
 from typing import Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.models.gguf.header import Array, Header
+from tokenglass.engine.models.sources.naming import known_name
 from tokenglass.engine.native import devices as hardware
 from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.contents import plain
 from tokenglass.engine.worker.lab import Lab
 
 
@@ -22,17 +23,18 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
     template, advice = header.metadata.get("tokenizer.chat_template"), lab.advice(settings)
     return {
         "name": header.name,
+        "title": known_name(settings.model or "", header),
         "path": str(header.path),
         **{key: getattr(header, key) for key in ("fingerprint", "architecture", "quantisation", "parameters", "size")},
-        "layers": _plain(header.get("block_count")),
-        "trained_context": _plain(header.get("context_length")),
+        "layers": plain(header.get("block_count")),
+        "trained_context": plain(header.get("context_length")),
         "vocabulary": len(pieces),
         "special_tokens": special,
         "template": template if isinstance(template, str) else None,
         "advice": {name: {"value": value, "origin": origin} for name, (value, origin) in advice.values.items()},
         "notices": advice.notices,
         **_memory(header, settings),
-        "metadata": {key: _plain(value) for key, value in header.metadata.items()},
+        "metadata": {key: plain(value) for key, value in header.metadata.items()},
     }
 
 
@@ -47,12 +49,3 @@ def _memory(header: Header, settings: Settings) -> dict[str, Any]:
     totals = {part: sum(getattr(m, part) for m in plan.memory) for part in ("weights", "cache", "compute", "total")}
     memory = {"estimated": True, "context": plan.context, **totals, "devices": rows}
     return {"memory": memory, "offload": plan.offload, "note": plan.offload.note}
-
-
-def _plain(value: Any) -> Any:
-    """A metadata value as JSON can hold it."""
-    if isinstance(value, Array):
-        return f"({len(value)} items)"
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,12 +1,12 @@
 """A saved conversation's cache on disk, so that reopening it needs no prefill."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 
 from tokenglass.engine.system.shelf import Shelf
 from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.sequence import Sequence
 
+_FORMAT = 1  # of Sequence.dump
 FEWEST = 256  # tokens; fewer are prefilled about as fast as they are read back
 _STALE = 0.03  # the share of the tokens that may be missing from disk, since each write is the whole cache
 
@@ -15,7 +15,7 @@ class Resuming:
     """`key` gives all that the cache's values depend on: the model, the build and the settings."""
 
     def __init__(self, sequence: Sequence, key: Callable[[], object]) -> None:
-        self._sequence, self._key = sequence, lambda: ("cache", version("tokenglass"), key())
+        self._sequence, self._key = sequence, key
         self._conversation: str | None = None
         self._kept: list[int] = []  # what is on disk for it
 
@@ -26,7 +26,7 @@ class Resuming:
         """On turning to a conversation: load its cache, if that has more of the `prompt` than the present one."""
         sequence, turned, self._conversation = self._sequence, conversation != self._conversation, conversation
         self._kept = [] if turned else self._kept
-        if turned and shelf and shelf.any and (data := shelf.get(self._key())):
+        if turned and shelf and shelf.any and (data := shelf.get((_FORMAT, self._key()))):
             ids = prompt()
             sequence.load(data, lambda tokens: shared(ids, tokens) > shared(ids, sequence.tokens))
             self._kept = sequence.tokens[: sequence.loaded]
@@ -34,5 +34,5 @@ class Resuming:
     def keep(self, shelf: Shelf | None) -> None:
         tokens = self._sequence.tokens
         if shelf and len(tokens) >= FEWEST and shared(tokens, self._kept) < (1 - _STALE) * len(tokens):
-            shelf.put(self._key(), *self._sequence.dump())
+            shelf.put((_FORMAT, self._key()), *self._sequence.dump())
             self._kept = list(tokens)

@@ -9,7 +9,7 @@ Tokenglass knows nothing of it: this wraps llama-cpp-python's own functions. FAU
     scale=X        ...or only multiply it by X
     stale=NAME     once a context has decoded a reply, fill a prefill's input node NAME with the last row it had
     rewind         rewinding the cache also drops the older half of it
-    checkpoint     a checkpoint, or a cache from disk, comes back with the last quarter of its bytes overwritten
+    checkpoint     a checkpoint, or a cache from disk, comes back with the last tenth of its bytes overwritten
     blank          every image reaches the projector black
     bgr            ...or with red and blue exchanged
     sticky         the projector's output is half that of the tile before
@@ -106,7 +106,7 @@ def plant():
         return remove(cache, sequence, start, end) and remove(cache, sequence, 0, start // 2)
 
     def restoring(context, data, count, *rest, restore=llama.llama_state_seq_set_data_ext):
-        ctypes.memset(ctypes.addressof(data) + count - count // 4, 0x44, count // 4)
+        ctypes.memset(ctypes.addressof(data) + count - count // 10, 0x44, count // 10)
         return restore(context, data, count, *rest)
 
     def bitmap(width, height, data, make=mtmd.mtmd_bitmap_init):

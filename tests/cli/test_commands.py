@@ -30,7 +30,8 @@ def test_run_reads_a_pipe_and_its_json_has_the_contracts_keys(starter, threads):
     arguments = "run", "-m", starter, "-t", threads, "--temp", 0, "-n", 7
     found = cli(*arguments, "--json", stdin="\ufeffWhat is the capital of France?\r\n").json
     assert found["text"] + "\n" == cli(*arguments, "What is the capital of France?").stdout
-    assert found["usage"] == {"prompt_tokens": len(found["prompt_ids"]), "cached_tokens": 0, "completion_tokens": 7}
+    counts = {"prompt_tokens": len(found["prompt_ids"]), "cached_tokens": 0, "completion_tokens": 7, "image_tokens": 0}
+    assert found["usage"] == counts
     assert (found["text"], found["finish_reason"], found["findings"]) == (
         "The capital of France is Paris.",
         "length",
@@ -100,8 +101,8 @@ def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_
     assert b"one\ntwo" in bytes(token for token in result.json["prompt_ids"] if token < 256)
     assert result.json["notices"][0].endswith(": weight.") and "no place for tool calls" in result.stderr
     assert cli("conversations", "export", "--json").json[0] == messages[0]
-    path.write_text(json.dumps([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]))
-    assert "'image_url'" in cli("run", "-m", tiny(), "--messages", path).stderr
+    path.write_text(json.dumps([{"role": "user", "content": [{"type": "input_audio"}]}]))
+    assert "'input_audio'" in cli("run", "-m", tiny(), "--messages", path).stderr
 
 
 def streaming(model, *arguments):
@@ -291,7 +292,7 @@ def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
     accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
-    accepted |= {"--jinja", "--reasoning-format", "--local-dir"}  # llama-server's, and hf's
+    accepted |= {"--jinja", "--reasoning-format", "--local-dir", "--force-reinstall"}  # llama-server's, hf's, pip's
     foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]

@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +17,7 @@ def copy(source, folder):
 
 def rewrite(source, target, keys=None, without=(), extra=None):
     """A copy with other metadata. A key's new value may be None, which drops it, or a function of the old one."""
-    header = read_header(source)
+    header = read_header(Path(source))
     values = {key: value.read() if isinstance(value, Array) else value for key, value in header.metadata.items()}
     values |= {key: new(values.get(key)) if callable(new) else new for key, new in (keys or {}).items()}
     writer = gguf.GGUFWriter(target, values.pop("general.architecture"))
@@ -36,7 +37,7 @@ def rewrite(source, target, keys=None, without=(), extra=None):
 
 def tensor(path, name):
     """A tensor's bytes, writable, with a row for each of its rows."""
-    found = next(each for each in read_header(path).tensors if each.name == name)
+    found = next(each for each in read_header(Path(path)).tensors if each.name == name)
     data = np.memmap(path, np.uint8, "r+", found.offset, (found.nbytes,))
     return data.reshape(int(np.prod(found.shape[1:])), -1)
 

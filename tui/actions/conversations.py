@@ -27,6 +27,9 @@ async def browse(chat: Chat, words: str) -> None:
     chosen = await chat.app.push_screen_wait(Conversations(session, words))
     if chosen and chosen.id != session.conversation.id:
         await _open(chat, await session.archive.call(lambda store: store.load(chosen.id)))
+    if chosen and (entry := session.conversation.entries.get(chosen.message or "")):
+        session.conversation.reach(entry.id)
+        chat.transcript.select(entry)
 
 
 async def rename(chat: Chat, title: str) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from tokenglass.engine import InputError, read_image
 from tokenglass.engine.text.images import SUFFIXES
-from tokenglass.tui import dropping
-from tokenglass.tui.actions.messages import files
+from tokenglass.tui.paths import files, split
 from tokenglass.tui.room import next_request
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
@@ -34,7 +33,7 @@ async def attach(chat: Chat, typed: str, paths: list[str]) -> None:
 
 async def command(chat: Chat, text: str) -> None:
     chat.write(typed := f"/image {text}")
-    await attach(chat, typed, dropping.paths(text))
+    await attach(chat, typed, split(text))
 
 
 def candidates(typed: str, session: Session) -> Iterator[tuple[str, str]]:

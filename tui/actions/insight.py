@@ -1,8 +1,10 @@
 """Looking inside the model. The screens are imported when they are first asked for."""
 
+import shlex
 from dataclasses import replace
 
-from tokenglass.configs import InputError
+from tokenglass.configs import InputError, Settings
+from tokenglass.configs.flags import side
 from tokenglass.engine.conversations import resuming
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.actions.messages import redo
@@ -27,7 +29,7 @@ async def tokens(chat: Chat, _: str) -> None:
     if loaded and choice.text in loaded.enders:
         session.require_idle()
         start = resuming.branching(entry, found, index, choice._replace(text=""), loaded)
-        kept = {key: entry.details.get(key) for key in ("model", "fingerprint", "opener", "settings")}
+        kept = {key: entry.details.get(key) for key in ("model", "label", "fingerprint", "opener", "settings")}
         details = {**kept, "finish_reason": "stop", "starts": start.starts}
         session.conversation.add(Entry("assistant", start.shown, entry.parent, details=details, tokens=start.tokens))
         session.save()
@@ -71,9 +73,32 @@ def doctor(chat: Chat, words: str) -> None:
     from tokenglass.tui.screens.doctor import Doctor
 
     chat.session.require_idle()
-    words, original = _original(words)
-    only = [word for word in words.split() if word != "quick"]
-    chat.app.push_screen(Doctor(chat.session, only, "quick" in words, original))
+    chat.app.push_screen(Doctor(chat.session, *_examination(words, chat.session.settings)))
+
+
+def _examination(text: str, settings: Settings) -> tuple[list[str], bool, str | None, Settings, dict[str, str]]:
+    """The flags of `tokenglass doctor`. A bare word is `quick`, or a check."""
+    try:
+        words = [part for word in shlex.split(text) for part in word.split("=", word.startswith("--"))]
+    except ValueError:
+        raise InputError("a quotation mark is not closed") from None
+    only, own, rest = list[str](), dict[str, str](), list[str]()
+    quick, words = bool({"quick", "--quick"} & {*words}), [word for word in words if word not in ("quick", "--quick")]
+    while words:
+        if (word := words.pop(0)) in ("--json", "--launch"):
+            raise InputError(f"{word} is for `tokenglass doctor` on the command line")
+        if word in ("--only", "--original", "--tokenizer", "--reference", "--report"):
+            if not words:
+                raise InputError(f"{word} needs a value")
+            if word == "--only":
+                only += words.pop(0).split(",")
+            else:
+                own[word[2:]] = words.pop(0)
+        elif word.startswith("-") or rest:
+            rest.append(word)
+        else:
+            only += word.split(",")
+    return only, quick, own.pop("original", None), settings.changed(side(shlex.join(rest))), own
 
 
 def log(chat: Chat, _: str) -> None:

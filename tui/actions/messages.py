@@ -1,8 +1,7 @@
 """Writing, redoing and copying messages."""
 
 import os
-from collections.abc import Awaitable, Iterator
-from contextlib import suppress
+from collections.abc import Awaitable
 from pathlib import Path
 
 from textual.app import SuspendNotSupported
@@ -12,9 +11,9 @@ from tokenglass.engine.conversations import resuming
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import counted
+from tokenglass.tui.paths import files as files
 from tokenglass.tui.room import answering, awaited
 from tokenglass.tui.screens.chat import Chat
-from tokenglass.tui.session import Session
 
 
 def submit(chat: Chat, text: str, plain: bool = False) -> Awaitable[None]:
@@ -125,13 +124,6 @@ def attach(chat: Chat, name: str) -> None:
     while fence in text:
         fence *= 2
     chat.write(chat.composer.fold(f"{path.name}:\n{fence}{path.suffix[1:]}\n{text}\n{fence}\n", path.name) + "\n")
-
-
-def files(typed: str, _: Session) -> Iterator[tuple[str, str]]:
-    folder, slash, start = typed.rpartition("/")
-    with suppress(OSError, ValueError), os.scandir(os.path.expanduser(folder + slash) or ".") as found:
-        names = sorted(each.name + "/" * each.is_dir() for each in found if each.name.startswith(start))
-        yield from ((folder + slash + name, "") for name in names[:200] if start or not name.startswith("."))
 
 
 def editor(chat: Chat, _: str) -> None:

@@ -115,7 +115,8 @@ async def model(chat: Chat, name: str) -> None:
     if not name:
         from tokenglass.tui.screens.models import Models
 
-        choice = await chat.app.push_screen_wait(Models(session))
+        recent = await session.archive.attempt(lambda store: store.recent_models()) or []
+        choice = await chat.app.push_screen_wait(Models(session, recent))
         name = choice.spec if choice else ""
     if name and await session.configure(session.settings.changed(model=name, url=url)):
         _warn_if_tiny(session)
@@ -150,7 +151,7 @@ async def begin(chat: Chat, starter: bool) -> None:
 
 
 def _mention_earlier_settings(session: Session) -> None:
-    """A resumed conversation goes on with today's settings, which need not be those of its last reply."""
+    """A resumed conversation brings its sampling back, but not its runtime, and flags given now win."""
     path, now = session.conversation.path, session.advised().values("Runtime", "Sampling")
     earlier = path[-1].details.get("settings", {}) if path else {}
     same = {name: list(value) if isinstance(value, tuple) else value for name, value in now.items()}

@@ -26,7 +26,7 @@ class Conversations(Picker[Summary]):
         return spread(line((mark, self.ink.accent), item.title), facts, width)
 
     def describe(self, item: Summary) -> str:
-        return f"{item.id}  {item.model or ''}"
+        return f"{item.id}  {item.model or ''}" if not item.snippet else item.snippet
 
     def action_rename(self) -> None:
         if item := self.current:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from textual.app import ComposeResult
 
-from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener
+from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Settings
 from tokenglass.tui.lines import Line, line, progress_line, wrap
 from tokenglass.tui.screens.page import Drawing, Page
 from tokenglass.tui.session import sentence
@@ -13,6 +13,7 @@ from tokenglass.tui.session import sentence
 class Inquiry(Page[None]):
     running = True
     problem = ""
+    settings: Settings | None = None  # if not the chat's
 
     def work(self, backend: Backend, listener: Listener) -> None:
         """Runs on the backend's thread."""
@@ -34,7 +35,12 @@ class Inquiry(Page[None]):
             return ()
         if runner.stopping:
             return line(("Stopping · Esc again ends the engine", self.ink.warn))
-        return progress_line(runner.progress, self.ink) if runner.progress else line(("● Working…", self.ink.accent))
+        step = runner.progress
+        return (
+            progress_line(step, self.ink, runner.estimate.words(step))
+            if step
+            else line(("● Working…", self.ink.accent))
+        )
 
     def on_mount(self) -> None:
         self.run_worker(self._inquire())
@@ -42,7 +48,7 @@ class Inquiry(Page[None]):
     async def _inquire(self) -> None:
         clock = self.set_interval(0.5, self.query_one(".status", Drawing).redraw)
         try:
-            await self.session.runner.run(self.session.settings, self.work)
+            await self.session.runner.run(self.settings or self.session.settings, self.work)
         except Interrupted:
             self.problem = "Stopped."
         except (InputError, EngineError) as error:

@@ -1,5 +1,7 @@
 """The single lines around the transcript: the title, the status and the key hints."""
 
+import re
+
 from tokenglass.tui.lines import Line, bar, cells, counted, duration, figure, hints, line, progress_line, spread
 from tokenglass.tui.widgets.canvas import Canvas
 from tokenglass.tui.widgets.composer import Composer
@@ -21,7 +23,8 @@ class TitleBar(Canvas):
         right = line(("not saved  ", ink.bad)) if session.archive.problem else ()
         if loaded:
             detail = "endpoint" if loaded.remote else loaded.quantisation or ""
-            right += line("  ", loaded.name[: max(8, width // 3)], (f" {detail} ", ink.muted))
+            name = re.sub(rf"[-_.:]{re.escape(detail)}$", "", loaded.title or loaded.name, flags=re.IGNORECASE)
+            right += line("  ", name[: max(8, width // 3)], (f" {detail} ", ink.muted))
         return [spread(left, right, width)]
 
 
@@ -39,7 +42,7 @@ class StatusBar(Canvas):
         if runner.stopping:
             return line(("Stopping", ink.warn), (" · Esc again ends the engine", ink.muted))
         if progress := runner.progress:
-            return progress_line(progress, ink)
+            return progress_line(progress, ink, runner.estimate.words(progress))
         if self.screen.query_one(Transcript).place:
             return line(("↓ more below", ink.warn), (" · PgDn", ink.muted))
         if session.live and session.recording and session.recording.tokens:
@@ -55,7 +58,7 @@ class StatusBar(Canvas):
         if loaded and loaded.context and (used := self.session.cache_use[0]) is not None:
             row = line(("KV ", ink.muted)) + bar(6, ink, (used / loaded.context, ink.accent))
             row += line(f" {used:,}", (f"/{loaded.context:,}  ", ink.muted))
-        if reply and reply.tokens:
+        if reply and reply.tokens and loaded and reply.loaded and reply.loaded.label == loaded.label:
             row += line(("first ", ink.muted), duration(reply.ttft_ms), "  ")
             row += line(figure(reply.tokens_per_second, "{:.1f}"), (" tok/s ", ink.muted))
         return row

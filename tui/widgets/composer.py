@@ -14,10 +14,10 @@ from tokenglass.engine import Image, Message, Text
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Markup, Part, spell
-from tokenglass.tui.dropping import dropped
 from tokenglass.tui.lines import counted
+from tokenglass.tui.paths import dropped
 
-COMMAND = re.compile(r"/([a-z]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
+COMMAND = re.compile(r"/([a-z_-]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
 _WRITE, _ANSWER = "Write a message, or / for commands", "Type or paste what the tool returned; /say writes to the model"
 _LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
 

@@ -63,6 +63,8 @@ class Panels(Canvas):
     def draw(self, width: int, height: int) -> list[Line]:
         self._width, self._roomy = width - 4, height >= 38
         reply, loaded = self.session.recording or Reply(), self.session.runner.loaded or Loaded("", "")
+        if reply.loaded and (reply.loaded.source, reply.loaded.name) != (loaded.source, loaded.name):
+            reply = Reply()  # another model's
         self._absent = "unavailable" if loaded.remote else ABSENT
         rows: list[Line] = []
         for panel in (self._cache, self._speed, self._engine, self._offload, self._sampling):
@@ -104,12 +106,13 @@ class Panels(Canvas):
         yield self._row("allocated", size(loaded.kv_bytes) if loaded.kv_bytes else ABSENT)
 
     def _speed(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
+        read = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
         yield self._title("Speed")
         yield self._row("first token", duration(reply.ttft_ms))
         if reply.image_ms:
             yield self._row("  images", duration(reply.image_ms))
             yield self._row("    encoding", duration(reply.encode_ms) if reply.encode_ms else "reused")
-        yield self._row("prefill", figure(reply.prefill_per_second, "{:,.0f} tok/s"))
+        yield self._row("prefill", figure(reply.prefill_per_second if read > 1 else None, "{:,.0f} tok/s"))
         yield self._row("decode", figure(reply.tokens_per_second, "{:.1f} tok/s"))
         if not loaded.remote:
             rates = _rates(reply.tokens, self._width)

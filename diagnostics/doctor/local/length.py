@@ -11,7 +11,7 @@ from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import CPU_ONLY, Divergence, figure
 from tokenglass.diagnostics.compare.reference import Scores
 from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
-from tokenglass.diagnostics.doctor.local.quality import BROKEN, COPIES, copied
+from tokenglass.diagnostics.doctor.local.quality import BROKEN, COPIES, copied, quoted
 from tokenglass.diagnostics.tokens.texts import prose_tokens, random_words
 from tokenglass.engine.events import Step
 from tokenglass.engine.worker.sequence import Sequence
@@ -186,7 +186,7 @@ def _confirm(text: _Lengths, length: int, shares: dict[int, float]) -> Result:
 
     first = bisect_left(range(length), True, lo=max(at for at in shares if at < length) + 1, key=collapsed)
     everywhere = collapsed(length, exam.reference)
-    advice = "The CPU reference does too: suspect the file's RoPE or context metadata, or the build. Lower -c."
+    advice = f"The CPU reference does too: suspect the build, or {quoted(exam, 'rope.', 'context_')}. Lower -c."
     summary = f"From about {first} tokens on, the model cannot repeat the last 16 words, however they are batched."
     evidence = {"first_bad_length": first, "on_the_reference_too": everywhere}
     return Result("fail", summary, evidence, advice if everywhere else "Try -fa off, an f16 cache or --device none.")

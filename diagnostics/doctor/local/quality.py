@@ -24,6 +24,14 @@ _WRITE, _REPEAT = "Write a few paragraphs of plain prose, on any subject.", "Rep
 _FILE = "This is the plain CPU path, so suspect the file: its {}. Convert it again, or try another GGUF."
 
 
+def quoted(exam: Exam, *starts: str) -> str:
+    """The model's keys that begin so, with their values: what a suspicion can be checked against."""
+    wanted = tuple(f"{exam.header.architecture}.{start}" for start in starts)
+    keys = {key: value for key, value in exam.header.metadata.items() if key.startswith(wanted)}
+    shown = (f"{key} = {format(value, '.10g' if isinstance(value, float) else '')}" for key, value in keys.items())
+    return ", ".join(shown) or f"it has no {wanted[0]}* key"
+
+
 def copied(sequence: Sequence, before: list[int], words: list[int], *, singly: bool = False) -> float:
     """Append `before` and then `words`, which have been shown once already: the share of them that is predicted."""
     tokens, start = before + words, len(sequence.tokens)
@@ -143,13 +151,17 @@ def _judge(exam: Exam, gap: int, suspect: str) -> Result:
 
 
 def copy_short(exam: Exam) -> Result:
-    return _judge(exam, 0, "attention weights, such as Q and K left unpermuted")
+    return _judge(exam, 0, f"attention weights, such as Q and K left unpermuted, or {quoted(exam, 'attention.head')}")
 
 
 def copy_long(exam: Exam) -> Result:
     if 0 < exam.model.trained_context < _GAP + 2 * WORDS + 8:
         return Result("skip", f"The model was trained on only {exam.model.trained_context} tokens.")
-    return _judge(exam, _GAP, "RoPE base or scaling" if _copy(exam, 0) >= BROKEN else "attention weights")
+    return _judge(
+        exam,
+        _GAP,
+        f"RoPE base or scaling ({quoted(exam, 'rope.')})" if _copy(exam, 0) >= BROKEN else "attention weights",
+    )
 
 
 CHECKS = group("quality", finite, prose, copy_short, copy_long)

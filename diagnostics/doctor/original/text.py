@@ -16,7 +16,8 @@ _CONVERT = "Convert the model again."
 _CORPUS = {**AWKWARD, "prose": PROSE, **SCRIPTS}
 # One name for each way of cutting that is in wide use.
 _PRES = "smollm llama-bpe gpt-2 qwen2 qwen35 smaug-bpe tekken gpt-4o deepseek-v3 deepseek-llm deepseek-coder falcon"
-_ENDING = re.compile(r"end|eo[stmg]|</s>|turn\|>|user|observation|call|return|separator|middle", re.IGNORECASE)
+_ENDER = r"end|eo[stmg]|</s>|turn\|>"
+_ENDING = re.compile(rf"{_ENDER}|user|observation|call|return|separator|middle", re.IGNORECASE)
 
 
 def _theirs(exam: Exam, original: Original) -> JsonVocab:
@@ -147,7 +148,7 @@ def special_tokens(exam: Exam, original: Original) -> Result:
             return Result("fail", summary, evidence | {"key": key}, f"Use --override-kv {key}=int:{ends[0]}.")
     if ends and vocab.eos >= 0 and vocab.eos not in ends:
         summary = f"{prefix}.eos_token_id is {vocab.eos}, {vocab.piece(vocab.eos)!r}; the original's is {ends[0]}."
-        harmless = vocab.eos in vocab.specials.values() and _ENDING.search(vocab.piece(vocab.eos))
+        harmless = vocab.eos in vocab.specials.values() and re.search(_ENDER, vocab.piece(vocab.eos), re.IGNORECASE)
         return Result(
             "warn" if harmless else "fail", summary, evidence, f"Use --override-kv {prefix}.eos_token_id=int:{ends[0]}."
         )

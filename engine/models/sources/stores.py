@@ -1,7 +1,7 @@
 """The models already on this machine, and a few worth downloading."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,10 +43,11 @@ SUGGESTED = [
 Entry = tuple[str, str, Path]  # name, spec, path
 
 
-def installed() -> list[LocalModel]:
+def installed(folders: Iterable[str] = ()) -> list[LocalModel]:
     """Every usable model, store by store. Broken and half-downloaded entries are left out."""
     found: dict[str, LocalModel] = {}
     for store, entries in (
+        ("your folders", _loose(*map(Path, folders))),
         ("Tokenglass", _converted()),
         ("Hugging Face", _hugging_face()),
         ("llama.cpp", _loose(_llama_cpp_folder())),
@@ -59,6 +60,18 @@ def installed() -> list[LocalModel]:
                     key = spec if store == "Ollama" else os.path.realpath(path)  # a fine-tune shares its base's blob
                     found.setdefault(key, LocalModel(name, spec, path, size, store))
     return list(found.values())
+
+
+def at(path: Path, store: str) -> LocalModel:
+    """Its size is 0 if it is no model."""
+    return LocalModel(quants.stem(path.name), str(path), path, _size(path), store)
+
+
+def beside(path: Path) -> list[LocalModel]:
+    with suppress(OSError):
+        found = (at(path.with_name(name), "beside it") for name in sorted(quants.models_among(os.listdir(path.parent))))
+        return [each for each in found if each.size]
+    return []
 
 
 def _size(path: Path) -> int:

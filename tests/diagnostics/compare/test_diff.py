@@ -28,7 +28,7 @@ def test_diff_finds_the_first_token_and_layer(tiny, plant):
 
 @pytest.mark.parametrize(
     ("side", "said"),
-    [("--url http://localhost:1", "doctor --url"), ("--temp 2 -t 2", "temperature"), ("draft=off", "draft")],
+    [("--url http://localhost:1", "diff URL URL"), ("--temp 2 -t 2", "temperature"), ("draft=off", "draft")],
 )
 @pytest.mark.parametrize("flag", ["--a", "--b"])
 def test_a_side_that_cannot_be_compared_is_refused(tiny, flag, side, said):

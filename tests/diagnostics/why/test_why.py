@@ -26,7 +26,7 @@ def small(path, **values):
 @pytest.fixture
 def sound_file(monkeypatch):
     """Skips the slow probes of the file, which the first test and the doctor's own tests run on the starter."""
-    monkeypatch.setattr(causes, "_FILE_CHECKS", ("template",))
+    monkeypatch.setattr(causes, "FILE_CHECKS", ("template",))
 
 
 def test_a_healthy_reply(engine):

@@ -53,7 +53,7 @@ def test_migrations_run_in_order_and_a_newer_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(conversation_store, "MIGRATIONS", [*conversation_store.MIGRATIONS, ("CREATE TABLE more (a)",)])
         assert Store().load().title == "old"
-    with pytest.raises(StoreError, match="is version 2; this Tokenglass reads up to 1"):
+    with pytest.raises(StoreError, match="is version 3; this Tokenglass reads up to 2"):
         Store().search()
 
 

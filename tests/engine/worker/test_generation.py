@@ -216,13 +216,13 @@ def test_drafting_changes_the_batches_and_not_the_tokens(starter_f16, threads):
     assert len(drafted.batches) < len(plain.batches) - 10
 
 
-def test_drafts_are_rewound_or_never_made(small):
+def test_a_rejected_draft_is_taken_back(small):
     """The negative penalty makes even a random model go on with z, where the context suggests other letters."""
     prompt = "".join(f"{'z' * 12}{letter}" for letter in "abc") + "z" * 12
     values = {"raw": True, "temperature": 0, "max_tokens": 40, "presence_penalty": -100, "repeat_last_n": 1}
     drafted, plain = small.chat(prompt, **values), small.chat(prompt, draft="off", **values)
     assert drafted.ids == plain.ids
-    assert (drafted.done.drafted > drafted.done.accepted) == (drafted.loaded.architecture != "mamba")
+    assert drafted.done.drafted > drafted.done.accepted > 0
 
 
 def test_five_hundred_mixed_turns_end_flat_and_right(small):

@@ -38,7 +38,7 @@ def having(results, *statuses):
 def test_a_healthy_server_passes(run, starter):
     results = run(faults.healthy, reference=str(starter))
     assert list(results) == list(CHECKS)
-    unable = [name for name in results if name.startswith(("tools", "reasoning")) and name != "tools.schema"]
+    unable = [name for name in results if name.startswith(("vision", "tools", "reasoning")) and name != "tools.schema"]
     assert having(results, "fail", "warn", "skip") == [*unable, "embedding.batch", "embedding.long_input"], results
     assert not having(results, "fail", "warn")
 

@@ -47,7 +47,7 @@ def test_cancel_between_checks_and_progress():
         assert not list(results)
         with pytest.raises(InputError):
             next(examine(endpoint, endpoint.settings, ["nothing"]))
-    assert (events[0].label, events[0].total) == ("state.repeat", len(CHECKS))
+    assert (events[0].label, events[0].total) == (f"state.repeat (1 of {len(CHECKS)})", 0)
 
 
 @pytest.mark.parametrize(("gap", "status"), [(0.1, "pass"), (3, "fail")])

@@ -36,7 +36,7 @@ def having(status, results):
 def test_the_starter_passes_everything(starter, threads):
     tokenizer = str(tokenizer_json(STARTER))
     results = doctor(starter, tokenizer=tokenizer, threads=threads, context=256, batch=64, ubatch=32)
-    unable = [name for name in results if name.startswith(("tools", "reasoning")) and name != "tools.schema"]
+    unable = [name for name in results if name.startswith(("vision", "tools", "reasoning")) and name != "tools.schema"]
     assert having("skip", results) == ["weights.checksum", "backend.offload", "backend.cache", *unable]
     assert len(having("pass", results)) == len(results) - 3 - len(unable)
     assert results["length.boundaries"].evidence["noise_floor"] > 1e-4  # measured: Q8_0 rounds differently in batches
@@ -219,7 +219,7 @@ def test_a_rewind_that_corrupts_the_cache(tiny, plant):
 
 def test_the_state_checks_meet_the_cache_as_a_chat_would(tiny):
     cached = {name: result.evidence["cached"] for name, result in doctor(tiny(), "state").items()}
-    assert [cached[f"state.{name}"] for name in ("reset", "rewind", "edit", "cancel")] == [0, 42, 20, 20]
+    assert [cached[f"state.{name}"] for name in ("reset", "rewind", "edit", "cancel")] == [0, 26, 20, 20]
 
 
 def test_a_layer_that_is_wrong_under_flash_attention(tiny, plant):
