@@ -121,19 +121,26 @@ def prose(model, pairs):
         report("Free prose, drafting on against off", interleaved(pairs, rate("lookup"), rate("off")))
 
 
-def between_calls(_, edges=[]):  # noqa: B006
-    """A job for the worker: the mean time from one llama_decode to the next since it last ran, in ms."""
-    if not edges:
+def between_calls(_):
+    """A job for the worker: the mean ms between llama_decode calls since it last ran, with and without `send`."""
+    from tokenglass.engine.worker.generation import _Generation
 
-        def timed(*arguments, decode=lib.llama.llama_decode):
+    def timed(function, edges):
+        def call(*arguments, **options):
             edges.append(time.perf_counter())
-            status = decode(*arguments)
+            result = function(*arguments, **options)
             edges.append(time.perf_counter())
-            return status
+            return result
 
-        lib.llama.llama_decode = timed
-    gaps, edges[:] = np.diff(edges)[4::2], [0]
-    return 1000 * gaps.mean() if len(gaps) else None
+        return call
+
+    if not hasattr(between_calls, "edges"):
+        between_calls.edges = calls, sends = [], []
+        lib.llama.llama_decode, _Generation.send = timed(lib.llama.llama_decode, calls), timed(_Generation.send, sends)
+    calls, sends = between_calls.edges
+    gaps, sending = np.diff(calls)[5::2], np.diff(sends)[8::2]
+    calls.clear(), sends.clear()
+    return (1000 * gaps.mean(), 1000 * (gaps.mean() - sending.mean())) if len(gaps) else None
 
 
 def overhead(_, pairs):
@@ -153,7 +160,8 @@ def overhead(_, pairs):
 
         with Engine(model=model, seed=1, **values) as engine:
             measured = interleaved(pairs, ours, lambda _: bare.sampling(300))
-        report(f"Outside `llama_decode`, {size:,} tokens", measured, "ms")
+        for at, name in enumerate(("Outside `llama_decode`", "The part that a GPU waits for")):
+            report(f"{name}, {size:,} tokens", [(times[at], chain) for times, chain in measured], "ms")
 
 
 def resume(model, pairs):
@@ -181,9 +189,13 @@ def drafter(model, pairs):
         report("`-md` against no draft", interleaved(pairs, rate(drafted, "md"), rate(plain, "plain")))
     same = sum(replies["md", n].ids == replies["plain", n].ids for n in range(pairs))
     print(f"| Greedy replies that are the same | {same} of {pairs} | | | |", flush=True)
-    with llama_server(model) as url, llama_server(model, "-md", small, "--spec-type", "draft-simple") as other:
-        with connect(Settings(url=url, **values)) as plain, connect(Settings(url=other, **values)) as drafted:
-            measured = interleaved(min(pairs, len(prompts)), rate(drafted, "md"), rate(plain, "plain"))
+    with (
+        llama_server(model) as url,
+        llama_server(model, "-md", small, "--spec-type", "draft-simple") as other,
+        connect(Settings(url=url, **values)) as plain,
+        connect(Settings(url=other, **values)) as drafted,
+    ):
+        measured = interleaved(min(pairs, len(prompts)), rate(drafted, "md"), rate(plain, "plain"))
     report("llama-server's `-md` against its no draft", measured)
 
 

@@ -110,12 +110,13 @@ class Proxy:
                 copy.sending(data)
                 yield data
 
+        whole = await anext(body(), b"") if request.content.is_eof() and request.content_length else None
         try:
             async with self._client.request(
                 request.method,
                 URL(self.root + request.raw_path, encoded=True),
                 headers=_passed(request.headers, "host", "expect"),
-                data=body() if request.body_exists else None,
+                data=whole or (body() if request.body_exists else None),  # in one write, if it came in one
                 allow_redirects=False,
             ) as answer:
                 copy.status, copy.encoding = answer.status, answer.headers.get("Content-Encoding", "")

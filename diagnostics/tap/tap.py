@@ -29,7 +29,8 @@ def _begin() -> None:
     with suppress(AttributeError):  # Windows
         os.setsid()
         os.nice(19)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for ending in (signal.SIGINT, signal.SIGTERM):  # the tap ends it, once all that waits is recorded
+        signal.signal(ending, signal.SIG_IGN)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     threading.Thread(target=follow, daemon=True).start()
     __import__("tokenglass.diagnostics.tap.tracing")

@@ -56,6 +56,7 @@ class _Generation:
         self.sampled, self.slow = 0, False
         self.budget, self.calls = Budget(-1), Calls()
         self.constraint: Constraint | None = None
+        self.unsent: tuple[Callable[[], list[Batch]], float] = list, 0  # the latest call's batches, and their time
         self.taken: list[tuple[Token, Choice]] = []
 
     def now(self) -> float:
@@ -138,14 +139,21 @@ class _Generation:
 
     def submit(self, tokens: list[int], outputs: int, phase: Phase) -> None:
         began = self.now()
-        self.send(self.sequence.submit(tokens, outputs, phase))
-        self.slow = self.now() - began > _NOTICEABLE_MS
+        self.unsent = self.sequence.submit(tokens, outputs, phase, self.send), (ended := self.now())
+        self.slow = ended - began > _NOTICEABLE_MS
+        if phase == "prefill" or self.slow:
+            self.send()
 
-    def send(self, batches: Callable[[], list[Batch]] = list, now: bool = False) -> None:
-        """Tokens go with the batch after them, so that the parent wakes while sampling leaves a core idle."""
-        taken, self.taken, stamp, vocab = self.taken, [], self.now(), self.vocab
+    def send(self, now: bool = False) -> None:
+        """The latest call, and the tokens drawn from it. This waits for the next call: a GPU is then at work, and on a
+        CPU the parent wakes while sampling leaves a core idle."""
+        (batches, stamp), taken, vocab = self.unsent, self.taken, self.vocab
+        self.unsent, self.taken = (list, 0), []
 
         def describe() -> Iterator[Token | Batch]:
+            for batch in batches():
+                batch.time = stamp
+                yield batch
             for token, choice in taken:
                 token.piece, token.non_finite = vocab.piece(choice.token), choice.non_finite
                 token.masked, token.allowed = choice.masked, choice.allowed
@@ -154,9 +162,6 @@ class _Generation:
                     text = vocab.bytes_of(other).decode(errors="backslashreplace")
                     token.top.append(Alternative(other, text, logprob, final, fate))
                 yield token
-            for batch in batches():
-                batch.time = stamp
-                yield batch
 
         self.host.emit(describe, now=now)
 

@@ -260,8 +260,13 @@ class Sequence:
                 fed(Fed(start + offset, rows, places, encoded, round((time.perf_counter() - began) * 1000, 3)))
                 encoded = None
 
-    def submit(self, tokens: list[int], outputs: int, phase: Phase) -> Callable[[], list[Batch]]:
-        """`decode` under the input check. What this returns describes each micro-batch, and can wait."""
+    def submit(
+        self, tokens: list[int], outputs: int, phase: Phase, meanwhile: Callable[[], object] = list
+    ) -> Callable[[], list[Batch]]:
+        """`decode` under the input check. What this returns describes each micro-batch, and can wait.
+
+        On a GPU, llama_decode returns before its work is done, so what is done `meanwhile` costs no time.
+        """
         start, calls = len(self.tokens), list[Callable[[], list[Batch]]]()
 
         def fed(part: Fed) -> None:
@@ -272,6 +277,7 @@ class Sequence:
 
         self._watch.begin(phase)
         self.decode(tokens, outputs, fed)
+        meanwhile()
         if calls:
             return lambda: [batch for call in calls for batch in call()]
         return self._watch.end(Batch(self.requests, phase, start, list(tokens), kv_used=self.used()))

@@ -207,3 +207,20 @@ def test_the_command_prints_a_line_each_and_leaves_nothing_running():
     assert url.startswith("http://127.0.0.1:") and line["findings"][0]["kind"] == "marker_leak"
     assert "curl -N" in cli("trace", "export", line["trace"]).stdout
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(children, 2)[1])
+
+
+def test_ending_the_whole_service_loses_no_trace():
+    """systemd and `docker stop` signal the recorder too."""
+    with serve(lambda *_: stream("a", "b")) as server:
+        command = [TOKENGLASS, "tap", "--url", server.url, "--headless"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+            url = process.stderr.readline().split()[2]
+            httpx.post(url + CHAT, json=asking("a"), trust_env=False)
+            process.stdout.readline()
+            for child in (children := psutil.Process(process.pid).children()):
+                child.suspend()
+            httpx.post(url + CHAT, json=asking("b"), trust_env=False)
+            for child in children:
+                child.terminate(), child.resume()
+            process.terminate()
+            assert process.wait(20) == 143 and len(traces.stored()) == 2
