@@ -48,7 +48,9 @@ def command(
         Path | None, typer.Option("-f", "--file", help="The text for --kl-base. Default: built-in prose.")
     ] = None,
     chunks: Annotated[int | None, typer.Option(min=1, help="The most windows of that text to score.")] = None,
-    margin: Annotated[str | None, typer.Option(help="The loss of speed that a baseline allows, as 10% or 0.1.")] = None,
+    margin: Annotated[
+        str | None, typer.Option(help="The loss of speed that a baseline allows, as 10%, 10 or 0.1.")
+    ] = None,
     require_expected: Annotated[
         bool, typer.Option("--require-expected", help="Exit with 1 if any expectation is missed.")
     ] = False,
@@ -93,10 +95,10 @@ def command(
     earlier, allowed = baselines.load(baseline) if baseline else [], _share(margin) if margin else None
     if (kl or kl_base) and not local:
         raise InputError("--kl and --kl-base need a local model; for an endpoint, use `doctor --url` with --reference")
-    if (kl and kl_base) or ((file or chunks) and not kl_base) or (margin and not baseline):
-        raise InputError(
-            "-f and --chunks go with --kl-base, which takes the place of --kl; --margin goes with --baseline"
-        )
+    if (kl and kl_base) or ((file or chunks) and not kl_base):
+        raise InputError("-f and --chunks go with --kl-base, which takes the place of --kl")
+    if margin and not baseline:
+        raise InputError("--margin goes with --baseline")
     if require_expected and not any(turn.expects for test in tests if test.scenario for turn in test.scenario.turn):
         raise InputError("--require-expected needs a --scenario that expects something")
     text, repetitions = read_text(file) if file else PROSE, repetitions or (1 if loading else 5)
@@ -139,11 +141,11 @@ def command(
             else []
         )
         failures = [f"{count} failed: {cause}" for cause, count in row.get("failures", {}).items()]
-        for line in (*margins, *formats.faults(row, require_expected), *formats.misses(row), *failures):
+        for line in (*margins, *baselines.faults(row, require_expected), *formats.misses(row), *failures):
             say(one_line(f"{formats.name(row)}: {line}"))
     if failed := [row for row in bench.rows if row.error]:
         raise bench.refusal or EngineError(f"{len(failed)} of {len(bench.rows)} rows failed: {failed[0].error}")
-    if count := sum(bool(formats.faults(row, require_expected)) for row in rows):
+    if count := sum(bool(baselines.faults(row, require_expected)) for row in rows):
         say(f"{count} of {len(bench.rows)} rows " + (f"regressed against {baseline}" if baseline else "failed"))
         raise typer.Exit(1)
 

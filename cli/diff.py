@@ -87,6 +87,7 @@ def _servers(
 ) -> None:
     """One side runs at a time, so that both need not fit in memory."""
     from tokenglass.diagnostics.compare import servers
+    from tokenglass.engine.remote.launch import public
 
     settings = flags.load()
     names = [settings.model, *names] if settings.model and len(names + launch) == 1 else names
@@ -106,7 +107,7 @@ def _servers(
             replies.append([*servers.answers(backend, texts, f"Running {letter.upper()}", status)])
         loaded = replies[-1][0].loaded
         sides[letter] = {
-            "source": name,
+            "source": public(name),
             "model": loaded and loaded.label,
             "build": loaded and (loaded.build or "").partition(",")[0],
         }
@@ -117,11 +118,13 @@ def _servers(
     kl = ", ".join(f"{name} {value}" for name, value in result["kl"].items())
     show(f"KL divergence, at least, over {result['tokens']} tokens after {len(texts)} prompts: {kl}.")
     show(f"Same top token: {result['top_token_agreement']:.1%}.")
+    for letter, count in result["ended_early"].items():
+        show(*[f"{letter.upper()} ended {count} of its replies where the other went on."] * bool(count))
     if len({*result["prompt_tokens"].values()} - {None}) > 1:
         show("They count the longest prompt as {a} and {b} tokens.".format(**result["prompt_tokens"]))
     where = "" if result["first_token"] is None else f", from about token {result['first_token']}"
     show(
-        f"They differ{where}: beyond {_limits(result)}."
+        f"They differ{where}" + (f": beyond {_limits(result)}." if result["beyond_limits"] else ".")
         if result["diverges"]
         else f"They agree: within {_limits(result)}."
     )

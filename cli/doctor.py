@@ -10,6 +10,7 @@ from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.cli.serving import Launch, launching
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
+from tokenglass.diagnostics.doctor.result import selected
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import connect
 
@@ -36,6 +37,10 @@ def command(
     if (reference and not served) or (tokenizer and served):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names, results = [name.strip() for each in only or () for name in each.split(",")], []
+    if launch:  # a wrong name must not wait for a build
+        from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
+
+        selected(list(CHECKS), names)
     with launching(launch, settings) as settings, connect(settings) as backend, Status() as status:
         given = {"tokenizer": tokenizer, "reference": reference, "original": original}
         for result in examine(backend, settings, names, quick, status, **given, ids=None):

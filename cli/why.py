@@ -8,7 +8,7 @@ import typer
 from tokenglass.cli.options import Json, Original, TraceName
 from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.cli.serving import Launch
-from tokenglass.configs import InputError, loader, one_line
+from tokenglass.configs import InputError, loader, one_line, visible
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.traces.report import markdown
 from tokenglass.diagnostics.why import explain
@@ -60,5 +60,8 @@ def command(
         print(markdown(recording), end="")
     else:
         show(why_report.render(explanation, chart_width()))
+        if recording.remote and explanation.verdict != "healthy":  # unwrapped, so that it can be pasted
+            line = explanation.reproduce
+            print("\n" + (visible(line) if len(line) < 1200 else "`why --report` has the curl line."))
     if explanation.verdict != "healthy":
         raise typer.Exit(1)

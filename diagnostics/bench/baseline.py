@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter, ValidationError
 
 from tokenglass.configs import MIB, InputError, read_text, size
 from tokenglass.diagnostics.bench.row import VERSION
@@ -15,6 +15,7 @@ _LEAST_MARGIN, _FEW_MARGIN, _MOST_MARGIN, _BUSY_MARGIN = 0.10, 0.15, 0.30, 0.40
 _MEMORY_SHARE, _MEMORY_BYTES = 0.10, 16 * MIB  # both must be passed
 _FIRST_TOKEN_MS = 5
 _EXPECTED = 0.15  # of the answers; where they are drawn, rounding can flip a few
+_FAILED = 0.1  # of the requests, where some failed before
 _BUSIER = 0.25  # cores
 
 
@@ -31,7 +32,8 @@ class Earlier(BaseModel):
     peak_memory_bytes: int | None = None
     expected: dict[Literal["met", "total"], int] | None = None
     missed: list[dict[str, Any]] | None = None
-    failed: int = 0
+    failed: NonNegativeInt = 0
+    completed: NonNegativeInt = 0
 
 
 def load(path: Path) -> list[Earlier]:
@@ -128,8 +130,10 @@ def _others(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, str]]:
     before, now = earlier.peak_memory_bytes, row.get("peak_memory_bytes")
     if before and now and now - before > max(_MEMORY_SHARE * before, _MEMORY_BYTES):
         yield "memory", f"memory rose from {size(before)} to {size(now)}"
-    if row.get("failed") and not earlier.failed:
-        yield "failures", f"{row['failed']} requests failed"
+    if failed := row.get("failed"):
+        allowed = earlier.failed and earlier.failed / (earlier.failed + earlier.completed) + _FAILED
+        if failed / (failed + row["completed"]) > allowed:
+            yield "failures", f"{failed} requests failed, and {earlier.failed} did before"
     if (old := earlier.expected) and (new := row.get("expected")) and old.get("total"):
         known = [miss.get("turn") for miss in earlier.missed] if earlier.missed is not None else None
         always = max(len(row["samples_ts"]), len(row["samples"]["prefill"]), 1)
@@ -142,3 +146,13 @@ def _others(row: dict[str, Any], earlier: Earlier) -> Iterator[tuple[str, str]]:
             )
     if row["garbage"] and not earlier.garbage:
         yield "garbage", "the replies are broken, and were not before"
+
+
+def faults(row: dict[str, Any], require_expected: bool) -> list[str]:
+    """What makes a row fail, with or without a baseline."""
+    found = list((row.get("baseline") or {}).get("causes", ()))
+    if require_expected and row["missed"]:
+        found.append("{met} of {total} expected answers came".format(**row["expected"]))
+    if row.get("failed") and not row.get("baseline"):
+        found.append(f"{row['failed']} of {row['failed'] + row['completed']} requests failed")
+    return found + ["one client's text reached another"] * bool(row.get("crosstalk"))

@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tokenglass.configs import MIB, SPECS, one_line, size
+from tokenglass.diagnostics.bench.baseline import faults
 from tokenglass.diagnostics.render import charts, markdown
 from tokenglass.diagnostics.render.charts import grid
 
@@ -32,7 +33,11 @@ def _notes(row: Data) -> str:
     if expected := row["expected"]:
         notes.append(f"expected {expected['met']}/{expected['total']}")
     if (earlier := row.get("baseline")) and earlier["change"] is not None:
-        notes.append(f"{earlier['change']:+.0%}" + " REGRESSION" * bool(earlier["regression"]))
+        notes.append(f"{earlier['change']:+.0%}")
+    if kind := (row.get("baseline") or {}).get("regression"):
+        notes.append(f"REGRESSION ({kind})")
+    if row["avg_ts"] is None and row["settings"]["url"] and not row["error"]:
+        notes.append("no speed: the server reports too little")
     notes += [f"{row['failed']} failed"] if row.get("failed") else []
     return ", ".join(notes + ([f"failed: {row['error']}"] if row["error"] else []))
 
@@ -169,7 +174,8 @@ def as_markdown(rows: list[Data]) -> str:
     ]
     builds = dict.fromkeys(filter(None, (row["environment"]["build"] for row in rows)))
     facts = {
-        "Hardware": f"{where['hardware']}; {where['platform']}",
+        "Hardware"
+        + " of the client" * any(row["settings"]["url"] for row in rows): f"{where['hardware']}; {where['platform']}",
         "Build": "; ".join([f"Tokenglass {where['tokenglass']}", *builds]),
     }
     threads = [f"{where['threads']} threads, context {rows[0]['kv_capacity']}"] * bool(where["threads"])
@@ -196,17 +202,6 @@ def misses(row: Data) -> list[str]:
         f"the reply to ticket {c['mark']} holds {c['other']}, another request's; trace {c['trace']}"
         for c in row.get("crosstalk", ())[:5]
     ]
-
-
-def faults(row: Data, require_expected: bool) -> list[str]:
-    """What makes a row fail."""
-    found = list((row.get("baseline") or {}).get("causes", ()))
-    found += (
-        ["{met} of {total} expected answers came".format(**row["expected"])]
-        if require_expected and row["missed"]
-        else []
-    )
-    return found + ["one client's text reached another"] * bool(row.get("crosstalk"))
 
 
 def as_junit(rows: list[Data], require_expected: bool) -> str:

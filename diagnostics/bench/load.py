@@ -174,7 +174,7 @@ def take(endpoint: Endpoint, test: Test, settings: Settings, listener: Listener)
         for event in (events := [*_events(flight, loaded, secret)]):
             reply.add(event)
         if reply.error:
-            found.failures[reply.error[:200]] += 1
+            found.failures[f"{flight.exchange.path}: " * bool(test.load.replayed) + reply.error[:200]] += 1
             continue
         found.add(reply, forced=not test.load.replayed)
         found.whole_ms.append(flight.ms)

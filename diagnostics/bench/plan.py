@@ -9,6 +9,7 @@ from tokenglass.configs import SPECS, InputError, Settings
 from tokenglass.configs.schema import MOST, named
 from tokenglass.diagnostics.bench.scenario import Scenario
 from tokenglass.engine.events import Exchange
+from tokenglass.engine.remote.launch import public
 
 MOST_CONFIGURATIONS, MOST_STREAMS = 1000, 512
 _NEVER_SPLIT = (
@@ -146,5 +147,5 @@ def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None])
             )
         )
         for each in new:
-            each.place = label if len(places) > 1 else None
+            each.place = public(label) if len(places) > 1 else None
     return found

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, cast
 
 import psutil
 
+from tokenglass.configs.schema import named
 from tokenglass.diagnostics.bench import measure
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.compare.divergence import figure
 from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener, Settings, connect, ignore
 from tokenglass.engine.events import Event, Notice, Progress
+from tokenglass.engine.remote import ollama
 
 if TYPE_CHECKING:
     from tokenglass.engine.remote.endpoint import Endpoint
@@ -119,6 +121,14 @@ class Bench:
             self.close()
             self._backend, self._serving = connect(self._settings(row)), row.configuration
         loaded = self._backend.load(self._notices, self._settings(row))
+        if loaded.remote:
+            sent = ollama.LOADING if (loaded.build or "").startswith("Ollama") else ()
+            if own := [
+                n for n in row.configuration.swept if n in named("Runtime", "Offload", "watch") and n not in sent
+            ]:
+                raise InputError(
+                    f"{own[0]} is the server's own to set, so a sweep would compare nothing: --launch each"
+                )
         for other in self.rows:
             if new and loaded.load_ms and other.configuration is row.configuration:
                 other.loads.append(loaded.load_ms)

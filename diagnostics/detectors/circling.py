@@ -52,7 +52,7 @@ def _is_prose(text: str) -> bool:
         len(re.findall(r"[|_{}<>\[\]\\\t\"/%=]|  |[a-z]\.[a-z]", text)) >= _COPIES
         or len({*re.findall(r"\d+", text)}) >= _COPIES
     )
-    worded = len({*re.findall(r"(?<![^\W\d])[^\W\d]++(?=[ ,.])|[\u3040-\u9fff]", text)}) >= _COPIES
+    worded = len({*re.findall(r"(?<![^\W\d])[^\W\d]++(?=[ ,.])|[\u3040-\u9fff]", text.lower())}) >= _COPIES
     return (
         worded and not framed and text.count("\n") < len(text) / 60 and len(re.findall("[,.!?，。]", text)) >= _COPIES
     )

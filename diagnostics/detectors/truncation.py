@@ -1,6 +1,7 @@
 """Whether a server read less than it was sent. Without its tokenizer, only a bound on the tokens can be known."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from tokenglass.diagnostics.detectors.findings import Finding
@@ -16,7 +17,11 @@ _ADVICE = "Raise its context (for Ollama: -c, num_ctx or OLLAMA_CONTEXT_LENGTH),
 
 def least_tokens(messages: Sequence[Message]) -> int:
     """Reasoning, calls and tools are left out, since a template may rightly drop them."""
-    return sum(len(_PIECE.findall(split(message.parts).answer)) for message in messages)
+    text = "\n".join(split(message.parts).answer for message in messages)
+    inner = {
+        ord(char): None for char in {*text} if unicodedata.category(char) in ("Mn", "Mc", "Cf")
+    }  # as in Hindi words
+    return len(_PIECE.findall(text.translate(inner)))
 
 
 def truncated(

@@ -9,7 +9,7 @@ from typing import Any
 class Captured:
     path: str
     headers: list[tuple[str, str]]  # never recorded; they and the query tell which secrets to mask
-    query: list[str]
+    query: list[tuple[str, str]]
     room: int = 0  # the most bytes to copy in each direction; negative once the copy is given up
     request: bytearray = field(default_factory=bytearray)
     reads: list[tuple[bytes, float]] = field(default_factory=list)

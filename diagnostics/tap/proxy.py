@@ -89,7 +89,7 @@ class Proxy:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if not self._is_ours(request) or not request.raw_path.startswith("/"):
             return _refusal(403, "this Host is not the tap's own; --allow-host adds a name")
-        copy = Captured(request.path, list(request.headers.items()), list(request.query.values()))
+        copy = Captured(request.path, list(request.headers.items()), list(request.query.items()))
         understood = request.method == "POST" and api_at(request.path) is not None
         copy.room, self.open = BODY_LIMIT if understood else -1, self.open + understood
         try:

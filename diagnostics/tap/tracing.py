@@ -34,8 +34,11 @@ _turns = Turns()
 def _secrets(copy: Captured) -> list[str]:
     """The longest first. A shorter key is a placeholder, and masking that would damage replies."""
     values = [value for name, value in copy.headers if _SECRET.search(name)]
+    query = [
+        value for name, value in copy.query if _SECRET.search(f"-{name}".replace("_", "-")) or name in ("sig", "code")
+    ]
     found = (part.strip('"') for value in values for part in (value.split(" ")[-1], *re.findall("=([^;]+)", value)))
-    usable = {each for each in (*found, *copy.query) if len(each) >= SHORTEST and each.isascii() and each.isprintable()}
+    usable = {each for each in (*found, *query) if len(each) >= SHORTEST and each.isascii() and each.isprintable()}
     return sorted(usable, key=len, reverse=True)
 
 
@@ -73,7 +76,8 @@ def _body(copy: Captured, keys: list[str]) -> dict[str, Any]:
         body = None
     if not isinstance(body, dict):
         raise InputError("its body is not a JSON object")
-    return {key: MASK if isinstance(value, str) and _SECRET.search(key) else value for key, value in body.items()}
+    texts = "messages", "input", "contents", "parameters", "input_schema", "properties"  # what the model reads
+    return dict(bodies.rewritten(body, lambda key, text: MASK if _SECRET.search(key) else text, but=texts))
 
 
 def _reply(copy: Captured, lines: list[wire.Read], api: Api, streamed: bool, secret: Secret) -> Iterator[Event]:
@@ -133,6 +137,8 @@ def trace(copy: Captured, settings: Settings) -> Summary | None:
             [(t, text[:_SHOWN]) for t, text in exchange.chunks[:40]] if api is EMBEDDINGS else exchange.chunks
         )
 
+    if MASK in said or any(key.encode() in copy.request for key in keys):
+        events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
     request, done = bodies.read(exchange, settings), events[-1]
     compared = Compared()
     if isinstance(done, Done) and api is not EMBEDDINGS:

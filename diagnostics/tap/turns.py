@@ -56,7 +56,12 @@ class Turns:
                 was, now = (text[max(0, at - _AROUND) : at + _AROUND] for text in (theirs, ours))
                 where = f"{place} differs from the request before at character {at}"
                 return Compared(where, f": {was!r} became {now!r}") if missed else Compared()
-        if old.tokens and new.tokens and new.tokens <= old.tokens and new.least > old.least + 8 and not old.reasons:
+        grew = (
+            new.least > old.least + 8
+            and not old.reasons
+            and not (request.verbatim and request.verbatim.body.get("suffix"))
+        )
+        if old.tokens and new.tokens and new.tokens <= old.tokens and grew:
             growth = (
                 f"The conversation grew, but the tokens that the server read went from {old.tokens:,} to {new.tokens:,}"
             )

@@ -169,7 +169,8 @@ def markdown(recording: Recording, *, with_text: bool = True) -> str:
         sent = recording.prompt.text or "\n".join(f"{m.role}: {m.content}" for m in recording.request.messages)
         parts += ["## Prompt", md.code(sent), "## Reply", md.code(recording.text), "## Decode buffers"]
         tokens = islice(enumerate(recording.tokens), first, first + _REPORT_ROWS)
-        parts.append(f"Up to {_REPORT_ROWS} of {len(recording.tokens)} tokens, from token {first}.")
+        count, unit = len(recording.tokens), "chunk" if recording.remote else "token"
+        parts.append(f"{min(_REPORT_ROWS, count)} of {count} {unit}s, from {unit} {first}.")
         parts.append(md.table(TOKEN_HEADS, (token_row(index, token) for index, token in tokens)))
     if batches:
         keep = [at for at, head in enumerate(BATCH_HEADS) if with_text or head not in ("norm", "fingerprint")]

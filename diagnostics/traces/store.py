@@ -96,16 +96,17 @@ class TraceWriter:
                 images.keep(self._file.path, self._recording)
 
 
-def keep_verdict(recording: Recording, verdict: dict[str, Any]) -> None:
+def keep_verdict(recording: Recording, verdict: dict[str, Any]) -> bool:
     """As a last line of its trace, if that can be written. The latest counts."""
-    recording.verdict = verdict
+    recording.verdict, kept = verdict, False
     with suppress(OSError):
         if recording.trace and recording.trace.is_file():
             with recording.trace.open("r+b") as file:
                 file.seek(-1, os.SEEK_END)
-                if file.read(1) == b"\n":  # after half a line, it would make a cut trace a damaged one
+                if kept := file.read(1) == b"\n":  # after half a line, it would make a cut trace a damaged one
                     file.write(_encode({"type": "verdict", **verdict}).encode() + b"\n")
             images.keep(recording.trace, recording)
+    return kept
 
 
 def stored() -> list[Path]:

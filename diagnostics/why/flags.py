@@ -27,7 +27,7 @@ def _trials(server: Launched) -> Iterator[tuple[str, str, list[str]]]:
             yield "ubatch", f"-ub {size}", [server.changed({_UBATCH: size})]
 
 
-def _comes_up(server: Launched, command: str) -> bool:
+def _comes_up(server: Launched, command: str | None) -> bool:
     try:
         server.start(command)
     except NeverCameUp:
@@ -49,5 +49,5 @@ def cures(server: Launched, fails: Callable[[str], bool], note: Callable[[str], 
             note(
                 f"Restarted with {flag}: {'right' if name in found else 'still wrong' if up else 'it does not start'}."
             )
-    server.start()
+    _comes_up(server, None)
     return found

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tokenglass.configs import one_line, visible
+from tokenglass.configs import one_line
 from tokenglass.diagnostics.doctor.report import offer
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.why.explanation import Explanation
@@ -24,14 +24,6 @@ def render(explanation: Explanation, width: int) -> RenderableType:
     for number, step in enumerate(explanation.steps, 1):
         steps.add_row(Text(f"{number:>2}.", "dim"), Text(one_line(step)))
     parts.append(steps)
-    if explanation.reproduce.rpartition("\n")[2].startswith("curl") and explanation.verdict != "healthy":
-        long = len(explanation.reproduce) > 1200
-        parts += [
-            Text(),
-            Text(
-                "`why --report` has the curl line." if long else visible(explanation.reproduce), "dim", overflow="fold"
-            ),
-        ]
     if kl := explanation.kl_by_token:
         title, ends = "KL divergence from the reference, by token", ("token 0", str(len(kl) - 1))
         parts += [Text(), charts.columns(title, kl, explanation.kl_limit or 0, width, ends)]

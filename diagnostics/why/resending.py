@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
@@ -23,6 +24,17 @@ def symptoms(recording: Recording) -> list[str]:
     """The kinds of its findings, or else that it failed."""
     failed = recording.error and recording.failure and not recording.error.startswith("the trace ends")
     return list(dict.fromkeys(str(finding.kind) for finding in recording.faults)) or [ERROR] * bool(failed)
+
+
+def _shown_by(recording: Recording) -> int:
+    """Tokens that are enough for its loop to be seen, with some to spare."""
+    start, more = recording.token_at(next(f.start for f in recording.faults if f.kind == "repetition")), 128
+    while start + more < len(recording.tokens):
+        found = scan_text("".join(token.text for token in recording.tokens[: start + more]))
+        if any(finding.kind == "repetition" for finding in found):
+            break
+        more *= 2
+    return start + more * 3 // 2
 
 
 class Resending:
@@ -45,22 +57,27 @@ class Resending:
     def _bounded(self, body: Record) -> Record:
         """With a seed, and with room for the fault but not for a loop to the end of the context."""
         recording, given = self.recording, bodies.options(self.api, body)
-        if self.api is EMBEDDINGS:
-            return body
+        key = "max_completion_tokens" if "max_completion_tokens" in given else self.api.limit
+        if self.api is EMBEDDINGS or (
+            self.wanted == [ERROR] and (key in given or "answered 4" in str(recording.error))
+        ):
+            return body  # what was refused may be the limit itself
         length = recording.completion_tokens or len(recording.tokens)
         room = max(256, 2 * length) if {*self.wanted} & {*STRUCTURAL} else max(64, length)
         if "repetition" in self.wanted and recording.tokens[1:]:
-            room = min(
-                room, recording.token_at(next(f.start for f in recording.faults if f.kind == "repetition")) + 192
-            )
+            room = min(room, _shown_by(recording))
         room = 1 if self.wanted == ["truncated_prompt"] else room
-        key = "max_completion_tokens" if "max_completion_tokens" in given else self.api.limit
         body = self.setting(body, key, min(room, own) if isinstance(own := given.get(key), int) and own > 0 else room)
         takes_seed = self.api.ollama or self.api in (CHAT, COMPLETIONS)
         return self.setting(body, "seed", 1) if takes_seed and given.get("seed") in (None, -1) else body
 
     def setting(self, body: Record, key: str, value: Any) -> Record:
         return replaced(body, ("options", key) if self.api.ollama else (key,), value)
+
+    def counted(self, body: Record) -> Record:
+        """Asking for the counts of tokens."""
+        silent = self.api in (CHAT, COMPLETIONS) and body.get("stream")
+        return body | {"stream_options": {"include_usage": True}} if silent else body
 
     def uncached(self, body: Record) -> Record:
         """A cached prompt is not prefilled, which would hide a fault of the prefill."""

@@ -7,26 +7,25 @@ from typing import cast
 
 from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL, Finding
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import flags, shrinking
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation, Verdict
 from tokenglass.diagnostics.why.resending import ERROR, Resending, symptoms
-from tokenglass.diagnostics.why.structure import PARSER, Structure, unshown
+from tokenglass.diagnostics.why.structure import PARSER, Structure
 from tokenglass.diagnostics.why.twin import Twin
 from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote import bodies, dialects
 from tokenglass.engine.remote.apis import EMBEDDINGS, Record
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import Launched, public
 
-__all__ = ["explain", "unshown"]
 _DECODING = {"marker_leak", "mojibake", "replacement_char", "missing_spaces"}  # no working model writes these by itself
 _NEUTRAL: Record = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _NEUTRAL |= {"dry_multiplier": 0, "xtc_probability": 0, "typical_p": 1, "mirostat": 0, "ignore_eos": False}
 _NEUTRAL |= {"logit_bias": None, "stop": None, "stop_sequences": None}
-_REPORT = "`tokenglass why --report` writes the bug report."
+_REPORT = "It is worth a bug report, which `tokenglass why --report` writes."
 
 
 class _Inquiry:
@@ -84,12 +83,12 @@ class _Inquiry:
     def refusal(self) -> bool:
         if self.server.wanted != [ERROR]:
             return False
-        error = self.server.recording.error
+        error = str(self.server.recording.error).rstrip(".")
         if not self.repeats:
             return self.blame(
                 "server", f"The server failed once, and takes the same request now: {error}.", "See its log."
             )
-        self.computes = "answered 4" not in str(error)
+        self.computes = "answered 4" not in error
         if self.computes:
             return self.blame("server", f"The server fails on this request each time: {error}.", _REPORT)
         return self.blame(
@@ -99,7 +98,13 @@ class _Inquiry:
         )
 
     def truncation(self) -> bool:
-        cut = next((each for each in self.server.recording.faults if each.kind == "truncated_prompt"), None)
+        """A client may have asked for no counts, and the tap cannot ask Ollama what it left out."""
+        server, cut = self.server, _cut(self.server.recording)
+        unsure = server.recording.prompt_tokens is None or server.endpoint.dialect is dialects.OLLAMA
+        if not cut and unsure and server.api is not EMBEDDINGS:
+            short = server.counted(server.setting(self.body, server.api.limit, 1))
+            if cut := _cut(server.send(short, "to count its prompt")):
+                self.body, self.repeats = short, True
         if cut and self.repeats:
             self.server.wanted, self.body = [cut.kind], self.server.setting(self.body, self.server.api.limit, 1)
         now = "" if self.repeats else " It does not cut the same request now."
@@ -119,11 +124,19 @@ class _Inquiry:
         return False
 
     def prompt(self) -> bool:
+        """A client sends the server's faulty replies back, so a message is blamed only if the fault goes with it."""
         kinds = {*self.server.wanted} - {*STRUCTURAL}
-        for message in self.server.recording.request.with_system() if kinds else ():
-            if shared := [finding for finding in scan_text(message.content[-100_000:]) if finding.kind in kinds]:
+
+        def faults(text: str) -> list[str]:
+            return [finding.message for finding in scan_text(text[-100_000:]) if finding.kind in kinds]
+
+        for message in self.server.recording.request.with_system() if kinds and self.repeats else ():
+            if shared := faults(message.content):
+                mended = bodies.rewritten(self.body, lambda _, text: "Go on." if faults(text) else text)
+                if not self.server.is_clean(self.again(mended, "without the messages that have the same fault")):
+                    return False
                 summary = (
-                    f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
+                    f"The model follows its prompt: a message of the {message.role} has the same fault. {shared[0]}"
                 )
                 return self.blame("prompt", summary, "Edit that message, or start a new conversation.")
         return False
@@ -308,9 +321,8 @@ class _Inquiry:
         except EngineError as error:
             self.note(f"Shrinking ended early: {error}.")
         self.body = work.body
-        self.note(
-            f"Shrunk the request from {before:,} to {shrinking.size(work.body):,} characters in {work.tries} tries."
-        )
+        if (after := shrinking.size(work.body)) < before:
+            self.note(f"Shrunk the request from {before:,} to {after:,} characters in {work.tries} tries.")
 
 
 def explain(
@@ -332,7 +344,7 @@ def explain(
             causes = [it.refusal, it.truncation, it.structure.is_at_fault, it.streaming, it.model_file, it.computation]
             if not any(cause() for cause in (*causes, it.prompt, it.sampling, it.template, it.decoding)):
                 _conclude(it)
-        elif not (it.model_file() or it.computation()):
+        elif not (it.truncation() or it.model_file() or it.computation()):
             checked = ", and the server agrees with its model file" * (found.reference == SAME_FILE.name)
             found.conclude(
                 "healthy", f"No detector fires{checked}.", "This does not say that the reply is true or useful."
@@ -345,9 +357,16 @@ def explain(
         keyed = server.settings.api_key_env if os.environ.get(server.settings.api_key_env) else None
         found.reproduce = bodies.curl(server.loaded.source.removesuffix("/v1"), server.exchange(it.body), keyed)
         if launched:
-            found.reproduce = f"{launched.line} &\n{found.reproduce}"
+            wait = f"curl -so /dev/null --retry 300 --retry-delay 1 --retry-connrefused {launched.url}/health"
+            found.reproduce = f"{public(launched.line)} &\n{wait}\n{found.reproduce}"
+        if twin := vars(it).get("twin"):
+            found.environment |= {"model file": twin.name, "model sha256": twin.checksum()}
         found.environment["server"] = server.loaded.build or "not known"
     return found
+
+
+def _cut(reply: Recording) -> Finding | None:
+    return next((each for each in reply.faults if each.kind == "truncated_prompt"), None)
 
 
 def _conclude(it: _Inquiry) -> None:

@@ -24,6 +24,9 @@ class Twin:
     def load(self) -> None:
         self._engine.call("tokenglass.engine.worker.jobs:load_model", self._plain, listener=self._listener)
 
+    def checksum(self) -> object:
+        return self._engine.call("tokenglass.engine.worker.jobs:checksum", self._plain, listener=self._listener)
+
     def _settings(self, reply: Recording) -> Settings:
         """As the request has them, in a context that holds it."""
         asked = reply.request.settings

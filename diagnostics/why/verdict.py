@@ -39,8 +39,11 @@ def explain(
         found = served.explain(engine, recording, listener, model, launched)
     else:
         found = _explain_local(Case(engine, recording, listener, model, original))
-    found.environment |= environment()
-    keep_verdict(recording, vars(found))
+    found.environment |= {
+        f"{name} (the client's)" if recording.remote else name: fact for name, fact in environment().items()
+    }
+    if not keep_verdict(recording, vars(found)) and recording.trace:
+        found.steps.append("The verdict could not be kept: the trace is cut short, gone or read-only.")
     return found
 
 

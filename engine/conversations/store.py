@@ -136,7 +136,10 @@ class Store:
         """Delete messages, and any conversation that this leaves empty."""
         with self._open() as db:
             db.executemany("DELETE FROM messages WHERE id = ?", [(entry.id,) for entry in entries])
-            db.execute("DELETE FROM conversations WHERE id NOT IN (SELECT conversation FROM messages)")
+            empty = "FROM conversations WHERE id NOT IN (SELECT conversation FROM messages)"
+            for (key,) in db.execute(f"SELECT id {empty}").fetchall():
+                Shelf(key).clear()
+            db.execute(f"DELETE {empty}")
             db.execute(_SWEEP)
 
     def search(self, words: str = "") -> list[Summary]:

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -109,4 +109,14 @@ def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:
     """`variable` holds the key. The JSON is ASCII, so nothing in it can drive a terminal."""
     key = f' -H "Authorization: Bearer ${variable}"' if variable and variable.isidentifier() else ""
     body = shlex.quote(json.dumps(exchange.body, separators=(",", ":")))
-    return f"curl -N {shlex.quote(root + exchange.path)} -H 'Content-Type: application/json'{key} -d {body}"
+    line = f"curl -N {shlex.quote(root + exchange.path)} -H 'Content-Type: application/json'{key}"
+    return f"{line} -d {body}" if len(body) < 100_000 else f"printf %s {body} | {line} -d @-"  # Linux takes 128 KiB
+
+
+def rewritten(value: Any, change: Callable[[str, str], str], key: str = "", but: Container[str] = ()) -> Any:
+    """With each text as `change` gives it, from its key and itself. What is under the keys in `but` is left."""
+    if isinstance(value, dict):
+        return {name: each if name in but else rewritten(each, change, name, but) for name, each in value.items()}
+    if isinstance(value, list):
+        return [rewritten(each, change, key, but) for each in value]
+    return change(key, value) if isinstance(value, str) else value

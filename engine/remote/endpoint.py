@@ -204,7 +204,17 @@ def _look_back(transport: Transport, served: Served, sent: Exchange, done: Done)
             served.loaded = replace(served.loaded, context=context)
             yield served.loaded
         turns = listed(sent.body.get("messages"))
-        if sent.path == "/api/chat" and turns[1:] and len(str(turns)) > (served.loaded.context or 0):
+        if not turns[1:] or len(str(turns)) <= (served.loaded.context or 0):
+            return
+        if api_at(sent.path) is CHAT:  # this API cannot turn the cutting off
+            asked = [
+                str(each["content"]).strip()[:200]
+                for each in turns
+                if each.get("role") == "user" and isinstance(each.get("content"), str)
+            ]
+            if asked and asked[-1] in (read := _ollama_prompt(transport, sent) or "") and asked[0] not in read:
+                done.unread = "Ollama left out the oldest messages: the first is not in the prompt that it made"
+        elif sent.path == "/api/chat":
             read, whole = (_ollama_prompt(transport, sent, truncate=cut) or "" for cut in (True, False))
             if 0 < len(read) < len(whole):
                 done.unread = f"Ollama left out the oldest messages: it read {len(read):,} of {len(whole):,} characters"

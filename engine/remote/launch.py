@@ -71,7 +71,7 @@ class Launched:
                         how = (
                             f"gave no answer in {self._timeout:g} s (--timeout)"
                             if status is None
-                            else f"ended with status {status}"
+                            else f"ended with status {status}" + " (it must stay in the foreground)" * (status == 0)
                         )
                         raise NeverCameUp(
                             f"the server never came up: it {how}" + f": {one_line('; '.join(last), 400)}" * bool(last)
@@ -116,3 +116,12 @@ class Launched:
 
 def _pattern(flags: tuple[str, ...]) -> str:
     return rf"\s(?:{'|'.join(flags)})(?:[ =]+(-?\d+|\w[\w,.:]*))?(?![\w-])"
+
+
+def public(command: str) -> str:
+    """A command without the keys in it, for a trace or a table."""
+    return re.sub(
+        r"""(?i)((?:\s-[\w-]*(?:key|token|hft)\s+|(?:key|token|secret|password)=))('[^']*'|"[^"]*"|\S+)""",
+        r"\1KEY",
+        command,
+    )

@@ -44,7 +44,7 @@ def events(
             texts += (token.text for token in tokens)
             yield from secret.release(waiting)
             yield from (event for event in taken if isinstance(event, Call))
-        if ollama and assembler.finish is None and _looped(texts):
+        if ollama and assembler.finish is None and _looped(texts, streamed):
             assembler.finish = "loop"
             yield Notice(f"Ollama ended the reply itself, after {_OLLAMA_LOOP} equal tokens.")
         elif not ended or (ollama and assembler.finish is None):
@@ -56,9 +56,9 @@ def events(
     yield from waiting
 
 
-def _looped(texts: list[str]) -> bool:
+def _looped(texts: list[str], streamed: bool) -> bool:
     """It compares tokens without their spaces. An unstreamed reply is one text."""
-    if len(texts) == 1:
+    if not streamed and len(texts) == 1 and len(texts[0]) >= _OLLAMA_LOOP:
         tail = "".join(texts[0].split())
         return not texts[0][-_OLLAMA_LOOP:].strip() or any(
             tail.endswith(tail[-n:] * _OLLAMA_LOOP) for n in range(1, 40)

@@ -292,7 +292,14 @@ def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
 def test_every_flag_that_a_message_names_exists():
     accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
     accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
-    accepted |= {"--jinja", "--reasoning-format", "--local-dir", "--force-reinstall"}  # llama-server's, hf's, pip's
+    accepted |= {
+        "--jinja",
+        "--reasoning-format",
+        "--local-dir",
+        "--force-reinstall",
+        "--no-cache-dir",
+    }  # of other programs
+    accepted |= {"--retry", "--retry-delay", "--retry-connrefused"}
     foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]

@@ -204,11 +204,12 @@ async def test_an_endpoint_shows_chunks_and_no_invented_figures(chat):
         assert "Chunk 1" in user.screen
 
 
-async def test_resuming_says_which_settings_the_last_reply_had(chat):
-    async with chat(temperature=0.2, stop=["END"]) as user:
+async def test_resuming_brings_the_sampling_back_and_says_what_else_differs(chat):
+    async with chat(temperature=0.2, top_k=7, stop=["END"]) as user:
         await user.say("Hi", "Hello")
-    async with chat(conversation=Store().load(), stop=["END"]) as user:
-        await user.sees("other settings: temperature 0.2.")
+    async with chat(conversation=Store().load(), top_k=9) as user:
+        await user.sees("other settings: top_k 7.")
+        assert (user.session.settings.temperature, user.session.settings.stop) == (0.2, ("END",))
 
 
 async def test_the_next_prompt_is_what_enter_sends_after_a_message_that_got_no_reply(chat):

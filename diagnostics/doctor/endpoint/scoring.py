@@ -9,9 +9,10 @@ import numpy as np
 from tokenglass.engine import EngineError, Request
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab, Vocab
-from tokenglass.engine.worker.sequence import Floats
+from tokenglass.engine.worker.sequence import Floats, Sequence
 
 _LABEL = "Scoring under the reference"
+_BACK, _TRIES = 4, 12  # how many tokens a dead end may go back, and how often
 
 
 @dataclass
@@ -29,10 +30,14 @@ class _Place:
         piece = self.vocab.bytes_of(token)
         return piece if self.before or self.rest[:1].isspace() else piece.lstrip()
 
+    def fitting(self, tokens: Iterable[int]) -> list[int]:
+        return [token for token in map(int, tokens) if self._fits(token)]
+
     def longest(self, tokens: Iterable[int]) -> int | None:
         """The token that spells most of what comes next."""
-        fitting = [token for token in map(int, tokens) if self._fits(token)]
-        return max(fitting, key=lambda t: (min(len(self.piece(t)), len(self.rest)), -self.behind[t]), default=None)
+        return max(
+            self.fitting(tokens), key=lambda t: (min(len(self.piece(t)), len(self.rest)), -self.behind[t]), default=None
+        )
 
     def _fits(self, token: int) -> bool:
         piece = self.piece(token)
@@ -61,22 +66,34 @@ def follow(lab: Lab, request: Request, text: str, ended: bool, limit: float) -> 
         ids = Prompter(vocab, sequence.model.header.metadata).fit(request.messages, request.settings, sequence.size).ids
         lab.progress(_LABEL)
         sequence.prefill(ids)
-        data, done, gaps = text.encode(), 0, list[float]()
-        found = last = None
-        while (done < len(data) or ended) and len(sequence.tokens) < sequence.size:
-            logits = sequence.logits()
-            if not np.isfinite(logits.max()):
-                raise EngineError("its logits are not finite")
-            place = _Place(vocab, len(gaps), data[:done], data[done:], logits.max() - logits)
-            if (token := place.longest(np.flatnonzero(place.behind <= limit))) is None:
-                found = _culprit(place, last)
-                break
-            gaps.append(float(place.behind[token]))
-            if not place.rest:
-                break
-            done, last = done + len(place.piece(token)), place
-            sequence.decode([token])
+        gaps, found = _spell(sequence, text.encode(), ended, limit)
     return {"prompt_tokens": len(ids), "gaps": gaps, "implausible": found}
+
+
+def _spell(sequence: Sequence, data: bytes, ended: bool, limit: float) -> tuple[list[float], dict[str, Any] | None]:
+    """The likeliest token that fits comes first. At a dead end, as "Note" is for "Noted", others are tried."""
+    start, done, furthest, tries = len(sequence.tokens), 0, -1, 0
+    gaps, found, last = list[float](), None, None
+    others: list[tuple[_Place, int]] = []
+    while (done < len(data) or ended) and len(sequence.tokens) < sequence.size:
+        logits = sequence.logits()
+        if not np.isfinite(logits.max()):
+            raise EngineError("its logits are not finite")
+        place = _Place(sequence.vocab, len(gaps), data[:done], data[done:], logits.max() - logits)
+        fitting = sorted(place.fitting(np.flatnonzero(place.behind <= limit)), key=lambda each: -place.behind[each])
+        others = [each for each in others if each[0].index >= place.index - _BACK] + [(place, t) for t in fitting]
+        if not fitting and done > furthest:
+            furthest, found, tries = done, (list(gaps), _culprit(place, last)), 0
+        if not fitting and found and ((tries := tries + 1) > _TRIES or not others):
+            return found
+        last, token = others.pop()
+        gaps[last.index :] = [float(last.behind[token])]
+        if not last.rest:
+            break
+        done = len(last.before) + len(last.piece(token))
+        sequence.seek(start + last.index)
+        sequence.decode([token])
+    return gaps, None
 
 
 def _culprit(place: _Place, last: _Place | None) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def test_failures_garbage_and_another_clients_text_are_found():
         result = load(server, "--request-rate", 200, "--concurrency", 1, "--num-prompts", 8)
     (row,) = result.json
     assert (result.returncode, row["completed"], row["failed"]) == (1, 7, 1) and "no slot" in result.stderr
+    assert "1 of 8 requests failed" in result.stderr
     assert row["findings"] == {"crosstalk": 1, "marker_leak": 1} and "reached another" in result.stderr
     assert [(each["mark"], each["other"]) for each in row["crosstalk"]] == [(marks[5], marks[2])]
 

@@ -126,3 +126,14 @@ def test_the_official_clients_through_the_tap(url, stream):
         assert (tap.next().path, tap.finished.empty()) == ("/v1/embeddings", True)
         native.Client(tap.url).generate("me/tiny", LONG, options={"num_predict": 1})
         assert "truncated_prompt" in tap.next().outcome
+
+
+@pytest.mark.parametrize("texts", [["x" * 700], ["a" * 150, "b" * 150, "c" * 150, "d" * 150, "e" * 150]])
+def test_why_finds_a_cut_that_the_tap_could_not_see(url, texts):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    with tapped(url) as tap:
+        client = openai.OpenAI(base_url=f"{tap.url}/v1", api_key="x")
+        list(client.chat.completions.create(model="me/tiny", messages=messages, max_tokens=1, stream=True))
+        assert "truncated_prompt" not in tap.next().outcome
+    verdict = cli("why", "--json").json
+    assert (verdict["verdict"], verdict["setting"]) == ("server", "context")

@@ -224,3 +224,17 @@ def test_ending_the_whole_service_loses_no_trace():
                 child.terminate(), child.resume()
             process.terminate()
             assert process.wait(20) == 143 and len(traces.stored()) == 2
+
+
+def test_a_key_deep_in_a_body_is_not_recorded(rig):
+    tool = {"type": "mcp", "authorization": "first-secret", "headers": {"X-Api-Key": "second-secret"}}
+    rig(stream("a"), asking("a", "b", tools=[tool]))
+    summary = rig.next()
+    assert "-secret" not in Path(summary.trace).read_text()
+
+
+def test_moving_an_editors_cursor_is_no_cut(rig):
+    for at in (100, 150):
+        body = {"model": "fim", "stream": True, "prompt": "word " * at, "suffix": "word " * (200 - at)}
+        rig(counted(400), body, "/v1/completions")
+        assert rig.next().findings == []

@@ -14,13 +14,16 @@ from support import TOKENGLASS, cli, damage
 from support.proxy import Upstream, healthy, looping_past, proxy
 from support.server import Response, llama_server, scripted, stream
 from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.compare.servers import compare
 from tokenglass.diagnostics.doctor.endpoint.prompts import filler
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import explain
-from tokenglass.engine import EngineError, Message, Request
+from tokenglass.engine import EngineError, Message, Reply, Request
+from tokenglass.engine.events import Alternative, Done, Exchange, Token
+from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import Launched, public
 
 LOOP, FINE = stream(*[" again"] * 90), stream("A", " fine", " reply.")
 CHAT = [Message(role, " ".join(filler(30, n))) for n, role in enumerate(("user", "assistant") * 3)] + [
@@ -63,7 +66,7 @@ def test_each_cause_is_told_from_the_others(answer, values, verdict, setting):
 
 
 def test_a_fault_that_the_prompt_has_too():
-    with scripted(LOOP) as server:
+    with scripted(lambda body: LOOP if "again" in str(body) else FINE) as server:
         assert why(server.url, [Message("user", "Go on:" + " again" * 90)]).verdict == "prompt"
 
 
@@ -139,3 +142,64 @@ def test_diff_compares_two_real_servers(tiny, starter):
     common = "diff", "--json", "--tokens", 40, "--launch", command, "--launch"
     assert not cli(*common, f"{command} -ub 8").json["diverges"]
     assert cli(*common, f"{command} --rope-freq-base 3").json["diverges"]
+
+
+def test_a_long_loop_is_given_room_to_show_again():
+    paragraph = [f" {word}" for word in filler(110, 3)]
+    with scripted(lambda body: stream(*(paragraph * 5)[: body.get("max_tokens")])) as server:
+        assert why(server.url).verdict == "model"
+
+
+def test_a_refused_limit_is_sent_as_it_was():
+    with scripted(
+        lambda body: Response({"error": "too many"}, 400) if body.get("max_tokens", 0) > 999 else FINE
+    ) as server:
+        assert why(server.url, max_tokens=32000).verdict == "prompt"
+
+
+@pytest.mark.parametrize(("always", "verdict"), [(True, "server"), (False, "prompt")])
+def test_a_message_is_blamed_only_if_the_fault_goes_with_it(always, verdict):
+    leak = "TheĠlatestĠnewsĊĊInĠtheĠworld"
+    with scripted(lambda body: stream(leak) if always or leak in str(body) else FINE) as server:
+        assert why(server.url, [CHAT[0], Message("assistant", leak), CHAT[-1]]).verdict == verdict
+
+
+def test_a_long_request_still_runs_as_a_curl_line():
+    exchange = Exchange("/v1/chat/completions", {"messages": [{"content": "it's %s \\n" * 20000}]}, False)
+    with scripted({}) as server:
+        subprocess.run(["bash"], input=bodies.curl(server.url, exchange), text=True, capture_output=True, check=True)
+    assert server.requests[-1][1] == exchange.body
+
+
+def test_a_launch_command_is_shown_without_its_keys():
+    line = "HF_TOKEN=hf_a serve --api-key 'b c' --hf-token=d --max-tokens 5 -hft e --port {port}"
+    assert public(line) == "HF_TOKEN=KEY serve --api-key KEY --hf-token=KEY --max-tokens 5 -hft KEY --port {port}"
+
+
+def test_a_server_that_falls_silent_differs():
+    def replies(silent):
+        token = Token(1, "a", "61", "a", 1, top=[Alternative(1, "a", -0.1)])
+        return [
+            Reply(tokens=[] if n >= silent else [token], done=Done("stop" if n >= silent else "length", 1))
+            for n in range(8)
+        ]
+
+    assert [compare(replies(8), replies(n))["diverges"] for n in (8, 7, 4)] == [False, False, True]
+
+
+def test_a_reply_is_scored_in_any_plausible_spelling(engine):
+    """The model writes N, oted. "Note" is plausible too, and then "d" is not."""
+    chat = "<|im_start|>assistant\nNoted, thank you.\n\nNoted, thank you.<|im_end|>\n<|im_start|>user\nWhat was note 0?"
+    asked = [Message("user", f"{chat}<|im_end|>\n<|im_start|>assistant\n")]
+    job, request = (
+        "tokenglass.diagnostics.doctor.endpoint.scoring:follow",
+        Request(asked, engine.settings.changed(raw=True, special=True)),
+    )
+    assert engine.call(job, request, "Noted, thank you.", False, 5)["implausible"] is None
+    assert engine.call(job, request, "Noted, thank zebra.", False, 5)["implausible"]["offset"] == 12
+
+
+def test_a_sweep_that_a_server_would_not_see_is_refused():
+    with scripted(FINE) as server:
+        result = cli("bench", "--url", server.url, "-p", 0, "-n", 4, "-ctk", "f16,q4_0")
+    assert (result.returncode, result.stdout, "would compare nothing" in result.stderr) == (2, "", True)

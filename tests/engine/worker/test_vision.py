@@ -149,7 +149,7 @@ def test_a_saved_image_is_stored_once_and_a_later_run_does_not_encode_it(tiny_ey
     assert opening["encode_ms"] and later["encode_ms"] is None
     assert [file.name for file in (home / "traces" / "images").iterdir()] == [digest]
     assert json.loads(Store().load().as_json())[0]["content"][0]["image_url"]["url"].startswith("data:image/png")
-    assert "Images" in cli("trace", "export").stdout
+    assert digest[:8] in cli("trace", "show", opening["trace"]).stdout
     (home / "traces" / "images" / digest).unlink()
     assert "no longer kept" in cli("trace", "replay").stderr
     with sqlite3.connect(home / "conversations.db") as db:
