@@ -25,12 +25,13 @@ setup: .venv/installed
 # The tests start hundreds of processes, which must not each compile the source.
 test: setup
 	$(BIN)/python -m compileall -q cli tui diagnostics engine configs
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
 
 # The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.
 ZOO := build/zoo
 TORCH ?= torch
 zoo: $(ZOO)/venv/installed
+	$(ZOO)/venv/bin/pytest -n 2 --dist loadfile -m slow >&2
 	$(ZOO)/venv/bin/pytest tests/zoo >&2
 	@TOKENGLASS_HOME=$(ZOO)/home $(ZOO)/venv/bin/python scripts/zoo.py $(ARGS)
 

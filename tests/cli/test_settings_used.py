@@ -59,7 +59,7 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
     assert {*UNUSUAL, "model", "url", "template", "lora", "model_draft"} == {*SPECS}
 
 
-@pytest.mark.parametrize("switches", [False, True], ids=["", "raw, untraced"])
+@pytest.mark.parametrize("switches", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["", "raw, untraced"])
 @pytest.mark.parametrize(
     ("command", "remote"), [(name, url) for name, (_, takes) in CASES.items() for url in {False, takes}]
 )

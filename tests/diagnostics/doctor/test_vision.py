@@ -44,6 +44,7 @@ def test_faults_in_the_runtime(fault, wanted, tiny_eyes, plant):
     assert failing(**tiny_eyes("gemma3")) >= wanted
 
 
+@pytest.mark.slow
 def test_the_real_model_names_colours_until_its_projector_has_them_swapped(smolvlm, tmp_path):
     assert statuses("vision.colours", **smolvlm) == {"colours": "pass"}
     seeing.swap_channels(swapped := damage.copy(smolvlm["mmproj"], tmp_path))

@@ -228,6 +228,7 @@ def test_a_layer_that_is_not_finite_is_named(tiny, plant):
 @pytest.mark.parametrize(
     ("values", "finish"), [({}, "loop"), ({"ignore_eos": True}, "length"), ({"stop_loops": False}, "length")]
 )
+@pytest.mark.slow
 def test_a_runaway_loop_is_stopped_unless_that_is_turned_off(engine, values, finish):
     reply = ask(
         engine,

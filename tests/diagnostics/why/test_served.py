@@ -91,6 +91,7 @@ def test_the_request_is_shrunk_and_the_report_reproduces_it():
     assert cli("trace", "list", "--json").json[0]["verdict"] == "server"
 
 
+@pytest.mark.slow
 def test_a_real_server_is_compared_with_its_own_file(starter):
     with llama_server(starter, "-c", 512, threads=1) as url:
         upstream, asked = Upstream(url), [Message("user", "Name a colour, any colour that you like.")]

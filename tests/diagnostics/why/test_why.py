@@ -42,6 +42,7 @@ def test_the_expected_loss_of_a_small_cache_is_not_a_fault(engine, sound_file):
     assert explain(engine, reply).verdict == "healthy"
 
 
+@pytest.mark.slow
 def test_the_long_prompt_failure_on_the_starter(starter, plant, threads):
     plant("layer=12 batch_over=40")
     with Engine(model=str(starter), threads=threads, flash_attn="off", draft="off", context=256) as engine:

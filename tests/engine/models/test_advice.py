@@ -85,6 +85,7 @@ def pull(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
     weights, lora = Path(tiny()).read_bytes(), generated.adapter(tmp_path / "a.gguf")
     pull("base", model=weights)
@@ -116,6 +117,7 @@ def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["gptoss", "gemma3", "qwen35", "mistral3x"])
+@pytest.mark.slow
 def test_a_file_that_only_ollama_loads_is_not_called_damaged(architecture, tiny, pull):
     pull("theirs", model=Path(tiny(architecture, experts=True)).read_bytes())
     ran, examined = cli("run", "-m", "theirs", "hi"), cli("doctor", "-m", "theirs", "--only", "file")

@@ -38,6 +38,7 @@ def scripted(engine, messages, text, **values):
     return recording
 
 
+@pytest.mark.slow
 def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(templates, worker, tmp_path):
     for name, source in templates.items():
         model, messages = model_for(source, tmp_path / f"{name}.gguf"), []
@@ -68,6 +69,7 @@ def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(t
     assert len(templates) == 78
 
 
+@pytest.mark.slow
 def test_no_public_template_fails_the_checks_that_need_no_training(templates, worker, tmp_path):
     checks = "renders", "system", "generation_prompt", "bos", "markers"
     for name, source in templates.items():

@@ -225,6 +225,7 @@ def test_a_rejected_draft_is_taken_back(small):
     assert drafted.done.drafted > drafted.done.accepted > 0
 
 
+@pytest.mark.slow
 def test_five_hundred_mixed_turns_end_flat_and_right(small):
     choose, messages, memory, endings = random.Random(0), [], [], Counter()
     for turn in range(500 if "llama" in small.load().name else 40):

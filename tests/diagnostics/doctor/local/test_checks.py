@@ -191,6 +191,7 @@ def test_a_long_prefill_is_checked_on_a_model_that_cannot_rewind(tiny, plant):
     assert (result.status, result.evidence["first_bad_length"]) == ("fail", 701)
 
 
+@pytest.mark.slow
 def test_a_fault_past_a_position_in_every_batch_shape_is_found_by_copying(starter, plant, threads):
     plant("layer=12 from=60")
     result = doctor(starter, "length.long", threads=threads, context=256)["length.long"]
@@ -255,6 +256,7 @@ def test_a_long_check_id_is_printed_whole():
     assert printed.get().split()[:3] == ["pass", "detokenizer.dropped_characters", "All"]
 
 
+@pytest.mark.slow
 def test_an_overconfident_model_is_judged_against_itself(starter, tmp_path, threads):
     """Logits eight times as large rank the tokens as before: a healthy model whose perplexity is in the thousands."""
     path = damage.copy(starter, tmp_path)
