@@ -21,7 +21,7 @@ def parameters(lab: Lab, settings: Settings) -> int:
 
 
 def peak_memory(lab: Lab) -> int:
-    """The most that the worker has had resident, in bytes."""
+    """The most that the worker has had resident, in bytes; on Linux, without the originals of repacked weights."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":  # its getrusage would count the parent's peak from before exec

@@ -12,7 +12,7 @@ from tokenglass.configs import Settings
 from tokenglass.engine.errors import InputError, OutOfMemory
 from tokenglass.engine.events import Log
 from tokenglass.engine.native import devices as hardware
-from tokenglass.engine.native import overrides
+from tokenglass.engine.native import overrides, pages
 from tokenglass.engine.native.devices import Device
 from tokenglass.engine.native.lib import POINTER, captured, llama, reason
 from tokenglass.engine.native.vocab import Vocab
@@ -101,6 +101,8 @@ class Weights:
         placed = {int(match[1]): match[2] for line in log if (match := _PLACED.search(line.text))}
         self.placement = [placed[layer] for layer in sorted(placed)]
         self.buffers = buffers(log, devices)
+        if not (simulate or settings.mlock) and any("REPACK model buffer" in line.text for line in log):
+            pages.release(path)
 
     def adapt(self, path: Path, scale: float) -> None:
         """Load a LoRA for every later context. It is freed with the model."""

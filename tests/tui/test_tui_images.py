@@ -18,7 +18,7 @@ async def test_an_image_is_attached_shown_with_its_cost_saved_and_edited(chat, t
         await user.say(user.chat.composer.text + "What is it?", [prompt, tile, "A cat."])
         assert user.engine.requests[0].messages[0].parts == (image, Text("What is it?"))
         assert all(text in user.screen for text in ("▀▀▀▀", "seen at 64×64", "5 tiles · 20 tokens", "(image 75 ms)"))
-        assert all(text in " ".join(user.screen.split()) for text in ("images 20 48%", "encoding 60 ms"))
+        assert all(text in " ".join(user.screen.split()) for text in ("images 20 (48%)", "encoding 60 ms"))
         path.unlink()
         assert Store().load().path[0].images[0].data == image.data
         await user.say("/edit")

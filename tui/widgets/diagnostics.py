@@ -76,9 +76,12 @@ class Diagnostics(Canvas):
         batches = reply.batches if reply else []
         if reply and reply.loaded and reply.loaded.watch_ends:  # the later steps were not read
             batches = [batch for batch in batches if batch.readings] or batches
-        shown = batches[:1] + batches[max(1, len(batches) - room) :]  # the prefill stays in view
-        rows = [row for batch in shown for row in self._batch(batch, widths)]
-        yield from rows if len(rows) <= room else rows[:1] + rows[len(rows) - room + 1 :]
+        # The start of the prefill stays in view, and so do its last tiles.
+        pinned = batches[:1] + [batch for batch in batches[1:200] if batch.image][::-1][: room // 3][::-1]
+        latest = (batch for batch in batches[-room:] if all(batch is not each for each in pinned))
+        first, rest = ([row for batch in each for row in self._batch(batch, widths)] for each in (pinned, latest))
+        yield from (first := first[: max(1, room // 2)])
+        yield from rest[max(0, len(rest) - room + len(first)) :]
 
     def _batch(self, batch: Batch, widths: Sequence[int]) -> Iterator[Line]:
         ink, last = self.ink, batch.start + len(batch.tokens) - 1

@@ -99,7 +99,7 @@ class Panels(Canvas):
         yield self._row("reused", figure(reused), line(("━ ", ink.user)))
         if used is not None and reply.image_tokens:
             yield self._row(
-                "  images", f"{reply.image_tokens:,}" + (f" {min(1, reply.image_tokens / used):.0%}" if used else "")
+                "  images", f"{reply.image_tokens:,}" + (f" ({min(1, reply.image_tokens / used):.0%})" if used else "")
             )
         free = capacity - used if capacity and used is not None else None
         yield self._row("remaining", figure(free), line(("─ ", ink.faint)))

@@ -1,5 +1,8 @@
 """llama.cpp's flags for adapting a model and placing it, on the real library."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -174,3 +177,14 @@ def test_diff_shows_what_a_sampler_does_to_the_distribution(tiny):
     assert not found["diverges"] and found["sampler"]["probability_moved"] == pytest.approx(1, abs=0.02)
     shown = cli("diff", "-m", tiny(), "-t", 1, "--tokens", 20, "--b", "--top-n-sigma 0.01").stdout
     assert "260 tokens for A and 1 for B" in shown
+
+
+def test_the_originals_of_repacked_weights_do_not_stay_resident(tiny, tmp_path):
+    code = "import sys; from tokenglass.engine.native.quantise import quantise; quantise(*sys.argv[1:], 2)"  # Q4_0
+    subprocess.run([sys.executable, "-c", code, tiny(vocabulary=200_000), path := tmp_path / "q4.gguf"], check=True)
+    with Engine(model=str(path), threads=1, watch="off") as engine:
+        logs = []
+        engine.load(logs.append)
+        if not any("REPACK model" in getattr(event, "text", "") for event in logs):
+            pytest.skip("this CPU repacks nothing")
+        assert sum(each.rss for each in psutil.Process(engine.pid).memory_maps() if each.path == str(path)) < 1 << 20
