@@ -11,11 +11,12 @@ for try in $(seq 20); do
     before="$folder/$((try - 1)).json"
     tokenglass bench "$@" -o json --baseline "$before" > "$folder/$try.json"
     alarms=$((alarms + ($? == 1)))
+    ((try % 5)) && continue # these are slow, since a slow row is measured again for 30 s
     python -c "$double" < "$before" > "$folder/fast"
     tokenglass bench "$@" --baseline "$folder/fast" > /dev/null
     caught=$((caught + ($? == 1)))
 done
-echo "Of 20 tries, $alarms failed against their own baseline, and $caught against one twice as fast."
+echo "Of 20 tries, $alarms failed against their own baseline; of 4, $caught failed against one twice as fast."
 python - "$folder"/{1..20}.json <<'PYTHON'
 import json, sys
 changes = [row["baseline"]["change"] for path in sys.argv[1:] for row in json.load(open(path))]

@@ -3,7 +3,7 @@
     python scripts/speed.py [--pairs N] [-m MODEL] [PART ...]
 
 The parts are the functions in PARTS. Run it on an idle machine. `tui` needs tmux, and `peers` needs llama-bench and
-llama-server on PATH. `drafter` runs only when it is named.
+llama-server on PATH. The two drafters run only when they are named.
 """
 
 import argparse
@@ -173,30 +173,30 @@ def resume(model, pairs):
     report(f"First token on reopening {first().prompt_tokens:,} tokens, against a prefill", measured, "ms")
 
 
+def drafting(plain, drafted, pairs):
+    """The pairs of speeds, and how many pairs of greedy replies are the same."""
+    prompts = ["Write a Python function that merges two sorted lists.", *PROSE_PROMPTS]
+    ask = lambda backend: lambda n: backend.chat(prompts[n % len(prompts)], temperature=0, max_tokens=64)
+    replies = interleaved(pairs, ask(drafted), ask(plain))
+    return [(a.tokens_per_second, b.tokens_per_second) for a, b in replies], sum(a.text == b.text for a, b in replies)
+
+
 def drafter(model, pairs):
     """With the starter as the draft model, so -m should be a larger SmolLM2."""
-    small, prompts = SMALL, [*PROSE_PROMPTS, "Write a Python function that merges two sorted lists."]
-    values, replies = {"temperature": 0, "max_tokens": 64, "draft": "off"}, {}
+    with Engine(model=model, draft="off") as plain, Engine(model=model, model_draft=SMALL, draft="off") as drafted:
+        speeds, same = drafting(plain, drafted, pairs)
+    report(f"`-md` against no draft; {same} replies are the same", speeds)
 
-    def rate(backend, key):
-        def ask(n):
-            replies[key, n] = reply = backend.chat(prompts[n % len(prompts)])
-            return reply.tokens_per_second
 
-        return ask
-
-    with Engine(model=model, **values) as plain, Engine(model=model, model_draft=small, **values) as drafted:
-        report("`-md` against no draft", interleaved(pairs, rate(drafted, "md"), rate(plain, "plain")))
-    same = sum(replies["md", n].ids == replies["plain", n].ids for n in range(pairs))
-    print(f"| Greedy replies that are the same | {same} of {pairs} | | | |", flush=True)
+def their_drafter(model, pairs):
     with (
         llama_server(model) as url,
-        llama_server(model, "-md", small, "--spec-type", "draft-simple") as other,
-        connect(Settings(url=url, **values)) as plain,
-        connect(Settings(url=other, **values)) as drafted,
+        llama_server(model, "-md", SMALL, "--spec-type", "draft-simple") as other,
+        connect(Settings(url=url)) as plain,
+        connect(Settings(url=other)) as drafted,
     ):
-        measured = interleaved(min(pairs, len(prompts)), rate(drafted, "md"), rate(plain, "plain"))
-    report("llama-server's `-md` against its no draft", measured)
+        speeds, same = drafting(plain, drafted, pairs)
+    report(f"llama-server's `-md` against its no draft; {same} replies are the same", speeds)
 
 
 def turns(model, _):
@@ -338,7 +338,7 @@ def peers(model, pairs):
 
 PARTS = {
     part.__name__: part
-    for part in (decode, tui, prefill, overhead, resume, draft, prose, turns, startup, peers, drafter)
+    for part in (decode, tui, prefill, overhead, resume, draft, prose, turns, startup, peers, drafter, their_drafter)
 }
 
 if __name__ == "__main__":
@@ -350,5 +350,5 @@ if __name__ == "__main__":
     gguf, SMALL = str(resolve(arguments.model)), str(resolve(STARTER))
     print(HEAD)
     with tempfile.TemporaryDirectory() as os.environ["TOKENGLASS_HOME"]:
-        for part in arguments.parts or [*PARTS][:-1]:
+        for part in arguments.parts or [*PARTS][:-2]:
             PARTS[part](gguf, arguments.pairs)
