@@ -1,7 +1,7 @@
 """Reading tensors out of the running graph, and rows out of the model file to compare them with."""
 
 import ctypes
-import mmap
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -116,8 +116,8 @@ class Table:
         self.count = int(np.prod(shape[1:]))
         self._stride = nbytes // max(1, self.count)
         self._path, self._offset = path, offset
-        with path.open("rb") as file:
-            self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._file = path.open("rb", 0)  # a second mapping would count the table twice in the worker's memory
+        weakref.finalize(self, self._file.close)
         number = type_id(kind)
         traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
         self._type = number
@@ -125,8 +125,11 @@ class Table:
         self.readable = bool(self._stride) and (kind == "F32" or bool(self._to_float))
 
     def rows(self, indices: Sequence[int]) -> Floats:
-        starts = [self._offset + index * self._stride for index in indices]
-        return self._floats(b"".join([self._file[start : start + self._stride] for start in starts]))
+        data = []
+        for index in indices:
+            self._file.seek(self._offset + index * self._stride)
+            data.append(self._file.read(self._stride))
+        return self._floats(b"".join(data))
 
     def blocks(self, size: int) -> Iterator[Floats]:
         """The whole tensor, about `size` weights at a time."""

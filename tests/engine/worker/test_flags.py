@@ -52,7 +52,7 @@ def test_each_yarn_setting_acts(small, values):
 
 def test_how_the_file_is_read_changes_nothing(small):
     usual = first(small)
-    assert first(small, mmap=False, watch="off") == usual and str(small.settings.model) not in maps(small)
+    assert first(small, mmap=False) == usual and str(small.settings.model) not in maps(small)
     assert first(small, mlock=True) == usual and str(small.settings.model) in maps(small)
 
 
