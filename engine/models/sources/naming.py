@@ -17,5 +17,7 @@ def known_name(spec: str, header: Header) -> str:
         if not re.fullmatch(r"(sha256-)?[0-9a-f]{32,}|(ggml-)?model([-_.]\w+)?", plain):
             return plain
         return header.path.parent.name if re.fullmatch("[0-9a-f]{32,}", header.name) else header.name
+    if cached := re.search(r"models--[^/\\]+?--([^/\\]+)[/\\]snapshots[/\\][0-9a-f]{40}", spec):  # Hugging Face's cache
+        return cached[1]
     name, _, tag = Path(spec).name.partition(":")
     return name if quants.QUANT.search(tag.upper()) and "/" in spec else Path(spec).name
