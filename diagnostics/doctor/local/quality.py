@@ -151,7 +151,9 @@ def _judge(exam: Exam, gap: int, suspect: str) -> Result:
 
 
 def copy_short(exam: Exam) -> Result:
-    return _judge(exam, 0, f"attention weights, such as Q and K left unpermuted, or {quoted(exam, 'attention.head')}")
+    return _judge(
+        exam, 0, f"attention weights, such as Q and K left unpermuted, or {quoted(exam, 'attention.head', 'rope.')}"
+    )
 
 
 def copy_long(exam: Exam) -> Result:
