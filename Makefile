@@ -25,7 +25,7 @@ setup: .venv/installed
 # The tests start hundreds of processes, which must not each compile the source.
 test: setup
 	$(BIN)/python -m compileall -q cli tui diagnostics engine configs
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' --timeout 240 $(ARGS)
 
 # The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.
 ZOO := build/zoo

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Annotated
 
 import typer
@@ -32,7 +32,7 @@ def command(
         raise InputError("give the server's address, as in `tokenglass tap --url http://localhost:11434 --port 11435`")
     screen = not (headless or as_json) and sys.stdin.isatty() and sys.stdout.isatty()
     flags.uses("url", "trace_limit_mb", *["theme"] * screen, url=settings.url)
-    finished: SimpleQueue[Summary] = SimpleQueue()
+    finished: Queue[Summary] = Queue()
     with Tap(settings, port, host, allow_host, finished.put) as tap:
         if screen:
             from tokenglass.tui.tap import watch
@@ -46,7 +46,7 @@ def command(
     raise typer.Exit(128 + signals[0])
 
 
-def _print(finished: SimpleQueue[Summary], as_json: bool, wait: float) -> None:
+def _print(finished: Queue[Summary], as_json: bool, wait: float) -> None:
     while True:
         try:
             each = finished.get(timeout=wait)

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Queue
 
 import httpx
 from PIL import Image, ImageDraw
@@ -113,7 +113,7 @@ async def shoot_image(session: Session, file: Path) -> None:
 
 
 async def shoot_tap(model: str) -> None:
-    finished: SimpleQueue = SimpleQueue()
+    finished: Queue = Queue()
     with (
         Launched(f"llama-server -m {shlex.quote(model)} -a smollm2 -c 512 --port {{port}}", 60) as server,
         Tap(settings := Settings(url=server.url), 0, listener=finished.put) as tap,

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,10 @@ from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
 ROOT = Path(__file__).parents[1]
 
+# Under nohup or `&` these are ignored, and so they would be by every command that a test sends them to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # where a test uses more threads, idle ones must not spin
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

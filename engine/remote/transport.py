@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 import httpx
@@ -38,7 +38,7 @@ def base_url(given: str) -> str:
     return str(url.copy_with(path=path if re.search(r"/v\d\w*(?:/|$)", path) else f"{path}/v1", fragment=None))
 
 
-def _take(inbox: SimpleQueue[Any], cancellation: Cancellation) -> Any:
+def _take(inbox: Queue[Any], cancellation: Cancellation) -> Any:
     """Waits in short steps: a signal that comes just before a wait, or to another thread, does not end it."""
     while True:
         cancellation.check()
@@ -77,7 +77,7 @@ class Transport:
             yield items
 
     def _receive(self, url: str, body: dict[str, Any] | None) -> Generator[Any, None, None]:
-        inbox: SimpleQueue[Any] = SimpleQueue()
+        inbox: Queue[Any] = Queue()
         (cancellation := self.cancellation).check()
         sockets: list[socket.socket] = []
         abandoned = threading.Event()

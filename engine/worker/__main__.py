@@ -52,7 +52,7 @@ class _Outbox:
             self.emit(line)
 
 
-def _listen(jobs: "queue.SimpleQueue[tuple[Any, ...]]", cancelled: set[int]) -> None:
+def _listen(jobs: "queue.Queue[tuple[Any, ...]]", cancelled: set[int]) -> None:
     try:
         while True:
             message = pickle.load(sys.stdin.buffer)
@@ -68,7 +68,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     outbox = _Outbox(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # whatever a library prints must not land among the events
-    jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    jobs: queue.Queue[tuple[Any, ...]] = queue.Queue()
     cancelled: set[int] = set()
     threading.Thread(target=_listen, args=(jobs, cancelled), daemon=True).start()
     watchdog.armed = True

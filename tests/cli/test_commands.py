@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import TOKENGLASS, cli, damage
+from support import TOKENGLASS, Process, cli, damage
 from tokenglass.cli import chat, launch
 from tokenglass.cli.commands import COMMANDS, build
 from tokenglass.configs import SPECS, loader
@@ -107,7 +107,7 @@ def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_
 
 def streaming(model, *arguments):
     command = [TOKENGLASS, "run", "-m", model, "-t", "1", "-c", "100000", "--ignore-eos", "hi", *arguments]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = Process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     assert process.stdout.read(1)
     return process, psutil.Process(process.pid).children()[0]
 

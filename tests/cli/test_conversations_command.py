@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support import TOKENGLASS, cli
+from support import TOKENGLASS, Process, cli
 from support.server import CUT, STALL, chunk, scripted, stream
 from tokenglass.engine.conversations.store import Store
 
@@ -32,7 +32,7 @@ def test_models_lists_suggestions():
 @pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129), ("head", 0)])
 def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, status):
     command = [TOKENGLASS, "run", "-m", tiny(), "-t", "1", "-c", "100000", "--ignore-eos", "--save", "hi"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with Process(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         printed = process.stdout.read(300)
         if how == "head":
             process.stdout.close()
@@ -48,7 +48,7 @@ def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, st
 def test_a_reply_that_never_began_is_neither_saved_nor_sent(ending):
     replies = iter([[chunk(role="assistant"), ending], stream("Fine")])
     with scripted(lambda _: next(replies)) as server:
-        with subprocess.Popen([TOKENGLASS, "run", "--url", server.url, "--save", "one"]) as process:
+        with Process([TOKENGLASS, "run", "--url", server.url, "--save", "one"]) as process:
             if ending is STALL:
                 while not Store().search():  # the prompt is saved once the server has taken it
                     assert server.stalled.wait(60)

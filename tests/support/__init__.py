@@ -8,6 +8,15 @@ from pathlib import Path
 TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
 
 
+class Process(subprocess.Popen):
+    """Killed when the test fails, where Popen would wait for it."""
+
+    def __exit__(self, failure, *rest):
+        if failure:
+            self.kill()
+        super().__exit__(failure, *rest)
+
+
 def cli(*arguments, stdin="", **options):
     """Run the installed command. The result has `.json` if --json was given and something was printed."""
     data = stdin if isinstance(stdin, bytes) else stdin.encode()

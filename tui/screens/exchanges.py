@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Queue
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -36,7 +36,7 @@ class Exchanges(Page[None]):
     KEYS = ("↑↓", "select"), ("Enter", "open"), ("w", "why"), ("f", "only faults"), ("q", "quit")
     heading = "Tap"
 
-    def __init__(self, session: Session, tap: Tap, finished: SimpleQueue[Summary]) -> None:
+    def __init__(self, session: Session, tap: Tap, finished: Queue[Summary]) -> None:
         super().__init__(session)
         self._tap, self._finished = tap, finished
         self._all: deque[Summary] = deque(maxlen=_KEPT)

@@ -22,7 +22,7 @@ _ERROR = re.compile(r"^(?:ERROR:(?:[\w.-]+:)?|[\w.]*(?:Error|Exception):)\s*(.+)
 def run(label: str, progress: Progress, *arguments: object, environment: dict[str, str] | None = None) -> None:
     command, pipe = [sys.executable, "-P", _CHILD, *map(str, arguments)], subprocess.PIPE
     variables = {**os.environ, **(environment or {}), "PYTHONIOENCODING": "utf-8"}
-    lines, last, done, total = queue.SimpleQueue[str | None](), deque[str](maxlen=40), 0, 0
+    lines, last, done, total = queue.Queue[str | None](), deque[str](maxlen=40), 0, 0
     with subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=variables, encoding="utf-8", errors="replace"
     ) as child:

@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from support import TOKENGLASS, cli
+from support import TOKENGLASS, Process, cli
 from support.server import CUT, DONE, STALL, Response, chunk, event, serve, stream
 from support.tapping import tapped
 from tokenglass.diagnostics import traces
@@ -197,12 +198,14 @@ def test_tool_calls_in_every_api_are_judged(rig):
 def test_the_command_prints_a_line_each_and_leaves_nothing_running():
     with serve(lambda *_: stream("TheĠlatestĠnewsĊĊInĠtheĠworld")) as server:
         command = [TOKENGLASS, "tap", "--url", server.url, "--port", "0", "--headless", "--json"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        with Process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             url = process.stderr.readline().split()[2]
             httpx.post(url + CHAT, json=asking("a", "b"), trust_env=False)
             line, children = json.loads(process.stdout.readline()), psutil.Process(process.pid).children()
             assert "cannot listen" in cli("tap", "--url", server.url, "--port", url.rpartition(":")[2]).stderr
-            process.send_signal(signal.SIGINT)
+            for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGCONT):  # Ctrl+C, heard late on a busy machine
+                process.send_signal(number)
+                time.sleep(0.2)
             assert (process.wait(20), process.stderr.read()) == (130, "")
     assert url.startswith("http://127.0.0.1:") and line["findings"][0]["kind"] == "marker_leak"
     assert "curl -N" in cli("trace", "export", line["trace"]).stdout
@@ -213,7 +216,7 @@ def test_ending_the_whole_service_loses_no_trace():
     """systemd and `docker stop` signal the recorder too."""
     with serve(lambda *_: stream("a", "b")) as server:
         command = [TOKENGLASS, "tap", "--url", server.url, "--headless"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        with Process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             url = process.stderr.readline().split()[2]
             httpx.post(url + CHAT, json=asking("a"), trust_env=False)
             process.stdout.readline()

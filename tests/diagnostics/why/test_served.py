@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import TOKENGLASS, cli, damage
+from support import TOKENGLASS, Process, cli, damage
 from support.proxy import Upstream, healthy, looping_past, proxy
 from support.server import Response, llama_server, scripted, stream
 from tokenglass.diagnostics import traces
@@ -120,9 +120,7 @@ def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
         assert why(server.url).verdict == "model"  # without its file or its flags, a loop shows no more
     found = cli("why", "--launch", f"{FLAGGED} -ngl 0 -fa off", "--json").json
     assert (found["verdict"], found["flag"], found["setting"]) == ("server", "-ub 32", "ubatch") and not servers()
-    with subprocess.Popen(
-        [TOKENGLASS, "bench", "--launch", FLAGGED, "-r", "9999"], stderr=subprocess.DEVNULL
-    ) as process:
+    with Process([TOKENGLASS, "bench", "--launch", FLAGGED, "-r", "9999"], stderr=subprocess.DEVNULL) as process:
         while not (running := [each for each in servers() if each.pid != process.pid and each.net_connections()]):
             assert process.poll() is None
         process.kill()

@@ -8,6 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from support import Process
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, EngineError, InputError, Message, Reply, Request
 from tokenglass.engine.events import Batch, Progress, Token
@@ -168,7 +169,7 @@ def test_a_native_abort_gives_its_reason_and_the_next_request_starts_again(tiny,
 
 def test_the_worker_ends_when_its_parent_is_killed(tiny):
     code = f"from tokenglass.engine import Engine; e = Engine(model={tiny()!r}); e.load(); print(e.pid); input()"
-    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+    with Process([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     _, alive = psutil.wait_procs([worker], timeout=5)
