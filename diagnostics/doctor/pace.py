@@ -1,7 +1,7 @@
 """How long an examination has left, from the time that its checks have taken so far."""
 
 # Rough relative costs of the checks that run a model, from SmolLM3-3B. The others count as nothing.
-_COSTS = {"quality.finite": 8, "quality.copy_short": 4, "quality.copy_long": 22, "length.boundaries": 79}
+_COSTS = {"quality.finite": 8, "quality.copy_short": 4, "quality.copy_long": 22, "length.boundaries": 40}
 _COSTS |= {"length.chunked": 3, "length.long": 48, "length.sweep": 60, "length.truncation": 20, "original.layers": 72}
 _BY_GROUP = {"state": 8, "backend": 6, "sampler": 4, "embedding": 3, "tools": 4, "reasoning": 6, "detokenizer": 1}
 

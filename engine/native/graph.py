@@ -120,7 +120,7 @@ class Table:
         weakref.finalize(self, self._file.close)
         number = type_id(kind)
         traits = None if number is None else _Traits.from_address(ggml("ggml_get_type_traits", POINTER, INT)(number))
-        self._type = number
+        self._type, self._scaled = number, kind.startswith(("Q", "IQ"))  # finite scales make finite weights
         self._to_float = traits.to_float if traits else None
         self.readable = bool(self._stride) and (kind == "F32" or bool(self._to_float))
 
@@ -131,13 +131,21 @@ class Table:
             data.append(self._file.read(self._stride))
         return self._floats(b"".join(data))
 
-    def blocks(self, size: int) -> Iterator[Floats]:
-        """The whole tensor, about `size` weights at a time."""
+    def _stored(self, size: int) -> Iterator[bytes]:
         step = max(1, size // self.width)
         with self._path.open("rb") as file:
             file.seek(self._offset)
             for row in range(0, self.count, step):
-                yield self._floats(file.read(min(step, self.count - row) * self._stride))
+                yield file.read(min(step, self.count - row) * self._stride)
+
+    def blocks(self, size: int) -> Iterator[Floats]:
+        """The whole tensor, about `size` weights at a time."""
+        return map(self._floats, self._stored(size))
+
+    def sound(self) -> bool:
+        """Whether ggml finds every block's scales finite, which is far quicker than dequantising. False if unknown."""
+        valid = ggml("ggml_validate_row_data", ctypes.c_bool, INT, POINTER, SIZE)
+        return self._scaled and all(valid(self._type, data, len(data)) for data in self._stored(1 << 20))
 
     def rounded(self, values: Floats) -> Floats:
         """What llama.cpp's quantiser makes of these rows in this tensor's type."""

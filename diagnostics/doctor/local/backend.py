@@ -1,5 +1,6 @@
 """The user's offload, flash attention and cache types, each against the plain CPU reference."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 
@@ -23,8 +24,10 @@ def against_reference(exam: Exam, settings: Settings) -> Divergence:
     return exam.once(settings, lambda: forcing.compare(scores, forcing.fresh(exam.lab, settings, plan)))
 
 
-def _limits(exam: Exam) -> Limits:
-    return forcing.limits(exam.lab, exam.reference)
+def _limits(exam: Exam, divergence: Divergence) -> Limits:
+    """No noise floor sets limits under the least, so --quick measures none for a result within those."""
+    least = Limits(Limits.cap(False), 10 * Limits.cap(False), math.nan)
+    return least if exam.quick and not least.exceeded(divergence) else forcing.limits(exam.lab, exam.reference)
 
 
 def _obtained(exam: Exam) -> tuple[Offload, bool]:
@@ -47,11 +50,12 @@ def loads(exam: Exam) -> Result:
 
 
 def offload(exam: Exam) -> Result:
-    placed, limits = _obtained(exam)[0], _limits(exam)
+    placed = _obtained(exam)[0]
     if not exam.lab.model(exam.settings).devices:
         return Result("skip", "No GPU or RPC device is in use.")
     devices = exam.reference.changed({name: getattr(exam.settings, name) for name in CPU_ONLY})
     divergence = against_reference(exam, devices.changed(gpu_layers=placed.layers))
+    limits = _limits(exam, divergence)
     evidence = {"devices": placed.spans(), **divergence.evidence(), **limits.evidence()}
     if not limits.exceeded(divergence):
         return Result("pass", f"{placed.layers} offloaded layers agree with the CPU ({divergence}).", evidence)
@@ -75,10 +79,9 @@ def _unquantised(exam: Exam) -> Settings:
 
 
 def flash_attention(exam: Exam) -> Result:
-    limits = _limits(exam)
     if not _obtained(exam)[1]:
         return Result("skip", "Flash attention is off.")
-    divergence = against_reference(exam, _unquantised(exam))
+    limits = _limits(exam, divergence := against_reference(exam, _unquantised(exam)))
     evidence = divergence.evidence() | limits.evidence()
     if not limits.exceeded(divergence):
         return Result("pass", f"Flash attention agrees with the reference ({divergence}).", evidence)
@@ -88,9 +91,10 @@ def flash_attention(exam: Exam) -> Result:
 
 
 def cache(exam: Exam) -> Result:
-    settings, limits = exam.settings, _limits(exam)
+    settings = exam.settings
     if settings.cache_type_k == settings.cache_type_v == "f16":
         return Result("skip", "The cache is f16, as in the reference.")
+    limits = forcing.limits(exam.lab, exam.reference)
     if limits.exceeded(against_reference(exam, _unquantised(exam))):
         return Result("skip", "These settings differ from the reference with an f16 cache too.")
     divergence = against_reference(exam, settings)

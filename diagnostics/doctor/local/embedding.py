@@ -21,7 +21,7 @@ _RUNTIME = "Try -fa off and -ngl 0: if either cures it, that part of the backend
 def _settings(exam: Exam) -> Settings:
     """One chunk fills one batch. A chat model is far slower than an encoder, so its probes are shorter."""
     model = exam.lab.model(exam.settings)
-    most = (32 if exam.quick else 48) if model.generates else (128 if exam.quick else 512)
+    most = (16 if exam.quick else 48) if model.generates else (128 if exam.quick else 512)
     size = min(most, sizing.usual_window(model))
     return exam.settings.changed(context=size, batch=size, ubatch=size)
 

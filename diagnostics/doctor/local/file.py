@@ -18,7 +18,7 @@ _PLAUSIBLE = {  # wide ranges: outside them no trained model works
     "attention.layer_norm_rms_epsilon": (0, 1e-2),
     "attention.layer_norm_epsilon": (0, 1e-2),
 }
-_BLOCK = 1 << 22  # weights dequantised at a time
+_BLOCK = 1 << 18  # weights dequantised at a time
 
 
 def structure(exam: Exam) -> Result:
@@ -67,13 +67,10 @@ def finite(exam: Exam) -> Result:
         if not (table := exam.lab.weights(tensor)).readable:
             unread.append(tensor.name)
             continue
-        bad, nonzero = 0, False
-        for values in table.blocks(_BLOCK):
-            bad += values.size - int(np.count_nonzero(np.isfinite(values)))
-            nonzero = nonzero or bool(values.any())
+        bad = 0 if table.sound() else sum(np.count_nonzero(~np.isfinite(values)) for values in table.blocks(_BLOCK))
         if bad:
-            damaged[tensor.name] = bad
-        elif not nonzero and table.count > 1:
+            damaged[tensor.name] = int(bad)
+        elif table.count > 1 and not any(values.any() for values in table.blocks(_BLOCK)):
             empty.append(tensor.name)
     evidence = {"tensors": len(tensors) - len(unread), "non_finite": damaged, "all_zero": empty, "not_read": unread}
     if damaged:

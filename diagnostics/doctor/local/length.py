@@ -4,6 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import closing
+from itertools import pairwise
 from typing import Any
 
 from tokenglass.configs import Settings
@@ -20,6 +21,7 @@ _TAIL = 8  # positions compared at the end of each prefill
 _CHUNK = 27  # shares no factor with any usual batch size
 _SLOW_PART = 640  # tokens of the baseline that are always decoded one at a time
 _ENOUGH, _SECONDS = 2304, 15  # unless -c asks for more, filling the context stops once both have passed
+_QUICK_BASELINE = 130  # past this, --quick leaves the boundaries to `long`, which needs no second pass
 _LONGEST = {False: 8192, True: 1024}  # by --quick
 
 
@@ -35,6 +37,13 @@ class _Lengths:
             self.offloaded, self.recurrent = bool(sequence.model.devices), sequence.model.recurrent
         self.baseline: Scores = Scores("token by token", {})
         self.single = 0  # how far the baseline is token by token
+
+    def spans(self, end: int) -> list[tuple[int, int]]:
+        """The calls that fill the context. With --quick, they also stop just past the micro-batch and the window."""
+        edges = {edge + 1 for edge in (self.ubatch, self.window) if self.exam.quick and edge >= _QUICK_BASELINE}
+        starts = sorted({0, *(edge for edge in edges if edge < end - _TAIL)})
+        stops = [at for start, stop in pairwise([*starts, end]) for at in range(start, stop, max(self.batch, 256))]
+        return list(pairwise([*stops, end]))
 
     def extend(self, length: int, single: int) -> None:
         if length > len(self.baseline.tops) or min(single, length) > self.single:
@@ -84,7 +93,8 @@ def boundaries(exam: Exam) -> Result:
     text = _lengths(exam)
     # One token past an edge runs a full batch and then one token, so it covers the edge itself.
     edges = {edge + by for edge in (text.ubatch, text.batch, text.window) for by in ((1,) if exam.quick else (-1, 1))}
-    lengths = sorted(n for n in {9, 40, 130, *edges} if 2 <= n <= text.longest)
+    longest = min(text.longest, _QUICK_BASELINE) if exam.quick else text.longest
+    lengths = sorted(n for n in {9, 40, 130, *edges} if 2 <= n <= longest)
     text.extend(lengths[-1], 48 if exam.quick else _SLOW_PART)
     found = []
     for index, length in enumerate(lengths):
@@ -137,14 +147,14 @@ def long(exam: Exam) -> Result:
 
 
 def _rewinding(text: _Lengths, end: int, shares: dict[int, float]) -> Generator[tuple[int, Divergence], None, None]:
-    exam, stride = text.exam, max(text.batch, 256)
+    exam = text.exam
     with exam.lab.sequence(exam.settings) as sequence:
         sequence.prefill(text.tokens[:8], 0)
         shares[8], deadline = _copies_here(sequence), time.monotonic() + _SECONDS
-        for start in range(0, end, stride):
+        for start, stop in text.spans(end):
             if exam.settings.context is None and time.monotonic() > deadline:
                 end = min(end, max(start, _ENOUGH))
-            if (stop := min(start + stride, end)) <= start:
+            if (stop := min(stop, end)) <= start:
                 break
             exam.lab.progress("Filling the context", start, end)
             batched = forcing.keep("one batch", forcing.run(sequence, [Step(start, text.tokens[start:stop], _TAIL)]))
@@ -155,9 +165,9 @@ def _rewinding(text: _Lengths, end: int, shares: dict[int, float]) -> Generator[
 
 def _without_rewinding(text: _Lengths, end: int) -> Generator[tuple[int, Divergence], None, None]:
     """Two whole passes, the second with the end of each batch token by token."""
-    exam, stride = text.exam, max(text.batch, 256)
+    exam = text.exam
     end = end if exam.settings.context else min(end, _ENOUGH)
-    edges = [(start, min(start + stride, end)) for start in range(0, end - _TAIL, stride)]
+    edges = [(start, stop) for start, stop in text.spans(end) if stop - start > _TAIL]
     batches = [Step(start, text.tokens[start:stop], _TAIL) for start, stop in edges]
     batched = forcing.keep("one batch", forcing.fresh(exam.lab, exam.settings, batches))
     with exam.lab.sequence(exam.settings) as sequence:

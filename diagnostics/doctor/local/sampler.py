@@ -17,11 +17,13 @@ Chances = dict[int, float]
 
 
 def seed(exam: Exam) -> Result:
+    length = 4 if exam.quick else 10
+
     def draw(number: int) -> list[int]:
         with exam.lab.sequence(exam.settings) as sequence:
-            sequence.prefill(prompt := prose_tokens(sequence.vocab, 12))
+            sequence.prefill(prompt := prose_tokens(sequence.vocab, length))
             with sequence.sampler(exam.settings.changed(_NEUTRAL, temperature=3.0), number, prompt) as sampler:
-                while len(sequence.tokens) < len(prompt) + 8 and (choice := sampler.sample(sequence.logits())):
+                while len(sequence.tokens) < 2 * length and (choice := sampler.sample(sequence.logits())):
                     sequence.decode([choice.token])
             return sequence.tokens[len(prompt) :]
 

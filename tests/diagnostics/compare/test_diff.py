@@ -3,6 +3,7 @@ import pytest
 from support import cli
 
 
+@pytest.mark.slow
 def test_diff_of_two_quantisations(starter, starter_f16, threads):
     found = cli("diff", starter_f16, starter, "-t", threads, "--tokens", 48, "--json").json
     assert 1e-4 < found["kl"]["mean"] < 0.02

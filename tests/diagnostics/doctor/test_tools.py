@@ -35,6 +35,7 @@ def why(text, **values):
     return [each.kind for each in recording.findings], found.verdict, found.culprit
 
 
+@pytest.mark.slow
 def test_a_healthy_server_passes():
     with agent() as server:
         results = doctor(url=server.url)

@@ -1,3 +1,4 @@
+import ctypes
 import gzip
 import json
 import signal
@@ -195,6 +196,7 @@ def test_tool_calls_in_every_api_are_judged(rig):
     assert summary.usage.items() >= {"prompt_tokens": 95, "cached_tokens": 90}.items()
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="tgkill")
 def test_the_command_prints_a_line_each_and_leaves_nothing_running():
     with serve(lambda *_: stream("TheĠlatestĠnewsĊĊInĠtheĠworld")) as server:
         command = [TOKENGLASS, "tap", "--url", server.url, "--port", "0", "--headless", "--json"]
@@ -203,9 +205,10 @@ def test_the_command_prints_a_line_each_and_leaves_nothing_running():
             httpx.post(url + CHAT, json=asking("a", "b"), trust_env=False)
             line, children = json.loads(process.stdout.readline()), psutil.Process(process.pid).children()
             assert "cannot listen" in cli("tap", "--url", server.url, "--port", url.rpartition(":")[2]).stderr
-            for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGCONT):  # Ctrl+C, heard late on a busy machine
-                process.send_signal(number)
-                time.sleep(0.2)
+            process.send_signal(signal.SIGSTOP)  # a busy machine: the main thread hears Ctrl+C after its wait was due
+            time.sleep(0.2)
+            ctypes.CDLL(None).tgkill(process.pid, process.pid, signal.SIGINT)
+            process.send_signal(signal.SIGCONT)
             assert (process.wait(20), process.stderr.read()) == (130, "")
     assert url.startswith("http://127.0.0.1:") and line["findings"][0]["kind"] == "marker_leak"
     assert "curl -N" in cli("trace", "export", line["trace"]).stdout

@@ -134,6 +134,7 @@ def test_a_server_that_never_comes_up_exits_with_125():
     assert cli("doctor", "--launch", "llama-server").returncode == 2
 
 
+@pytest.mark.slow
 def test_diff_compares_two_real_servers(tiny, starter):
     if not shutil.which("llama-server"):
         pytest.skip("llama-server is not on PATH")

@@ -56,6 +56,7 @@ def test_a_turn_an_edit_and_a_retry_prefill_from_the_last_boundary(engines):
     assert engine.preview(Request(edited, engine.settings)).cached == ask(engine, edited).cached_tokens
 
 
+@pytest.mark.slow
 def test_every_reply_of_a_wandering_chat_replays_exactly(engines):
     engine, other = engines
     engine.reset()

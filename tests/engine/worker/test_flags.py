@@ -140,6 +140,7 @@ def test_why_blames_the_flag_that_a_fault_comes_with(tiny, plant, architecture, 
     assert (found.verdict, found.setting, found.flag) == ("runtime", *values, flag)
 
 
+@pytest.mark.slow
 def test_the_file_is_not_blamed_for_an_override_or_an_adapter(engine, tmp_path):
     settings = engine.settings.changed(override_kv="llama.attention.layer_norm_rms_epsilon=float:0.5")
     (result,) = examine(engine, settings, ["file.metadata"])

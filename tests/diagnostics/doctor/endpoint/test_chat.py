@@ -35,6 +35,7 @@ def having(results, *statuses):
     return [name for name, result in results.items() if result.status in statuses]
 
 
+@pytest.mark.slow
 def test_a_healthy_server_passes(run, starter):
     results = run(faults.healthy, reference=str(starter))
     assert list(results) == list(CHECKS)

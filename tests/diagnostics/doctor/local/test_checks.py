@@ -70,6 +70,7 @@ def test_other_architectures_pass_the_runtime_checks(tiny, architecture, values)
         assert {31, 33} <= set(results["length.boundaries"].evidence["lengths"])  # around the sliding window
 
 
+@pytest.mark.slow
 def test_a_q4_cache_is_a_warning_with_its_size(starter, threads):
     (result,) = doctor(starter, "backend.cache", threads=threads, cache_type_k="q4_0", cache_type_v="q4_0").values()
     assert result.status == "warn"
@@ -81,6 +82,7 @@ def test_a_cache_that_loses_everything_fails(tiny, plant):
     assert having("fail", doctor(tiny(), "backend", cache_type_k="q8_0")) == ["backend.cache"]
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_with_a_large_vocabulary(tiny):
     with Engine(model=tiny(vocabulary=256_000), threads=1, context=256) as engine:
         assert [each.status for each in examine(engine, engine.settings, ["length.chunked"])] == ["pass"]
@@ -230,9 +232,9 @@ def test_a_layer_that_is_wrong_under_flash_attention(tiny, plant):
 
 def test_a_native_crash_fails_its_check_and_the_rest_go_on(tiny, plant):
     plant("layer=1 batch_over=200 abort")
-    results = doctor(tiny(), "length.boundaries,state.edit")
-    assert (having("fail", results), having("pass", results)) == (["length.boundaries"], ["state.edit"])
-    assert "GGML_ASSERT(planted)" in results["length.boundaries"].summary
+    results = doctor(tiny(), "length.long,state.edit")
+    assert (having("fail", results), having("pass", results)) == (["length.long"], ["state.edit"])
+    assert "GGML_ASSERT(planted)" in results["length.long"].summary
 
 
 def test_offload_that_was_not_obtained_is_a_warning(tiny):
@@ -268,3 +270,13 @@ def test_an_overconfident_model_is_judged_against_itself(starter, tmp_path, thre
     rows = damage.tensor(path, "token_embd.weight")
     rows[:] = rows[::-1].copy()
     assert having("fail", doctor(path, "quality.prose", threads=threads)) == ["quality.prose"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+@pytest.mark.parametrize(
+    ("fault", "first"), [("batch_over=100", 101), ("batch_over=511", 512), ("batch_over=1 from=900", 901)]
+)
+def test_quick_finds_a_wrong_prefill_at_every_length(tiny, plant, architecture, fault, first):
+    plant(f"layer=1 {fault}")
+    results = doctor(tiny(architecture), "length", context=1024)
+    assert {results[name].evidence["first_bad_length"] for name in having("fail", results)} == {first}
