@@ -1,5 +1,6 @@
 """Loops with no period, and the lists that have as few words."""
 
+import itertools
 import random
 
 import pytest
@@ -22,6 +23,14 @@ def grouped(words, inside, between):
     return OPENING + between.join(group.capitalize() if "." in between else group for group in groups)
 
 
+def stammered(sentence, space=" "):
+    draw, words, said = random.Random(1), sentence.split(), []
+    while words:
+        phrase, words = words[: (length := draw.randint(1, 3))], words[length:]
+        said += phrase * draw.randint(1, 4)
+    return space.join(said)
+
+
 CASES = str.lower, str.title, str.upper
 LOOPS = {
     "a stuttering phrase": drawn("we need/we need to/need to/we/to"),
@@ -34,6 +43,19 @@ LOOPS = {
     "whole lines": drawn("Wait, let me check./Let me check again./Hmm, let me see./Wait, I see.", ("\n",), count=40),
     "each word twice": "".join(f"{word} " * (2 + len(word) % 3) for word in (OPENING * 2).replace(",", "").split()),
     "unseen blanks": drawn("\u200b/\xa0/\n", ("", " "), count=300),
+    "a Finnish stammer": stammered(
+        "silta suljettiin keväällä korjausta varten ja lautta tuli sen tilalle kunnes työ saatiin syksyllä valmiiksi "
+        "minkä jälkeen autot pääsivät taas joen yli kuten ennenkin"
+    ),
+    "a Chinese stammer": stammered(
+        "大桥 春天 关闭 维修 渡船 代替 它 运送 行人 直到 秋天 工程 结束 汽车 才 能 再次 过河 " * 2, ""
+    ),
+    "a Hindi stammer": stammered(
+        "वसंत में पुल मरम्मत के लिए बंद था और नाव ने उसकी जगह ली जब तक काम पूरा नहीं हुआ फिर गाड़ियाँ नदी पार करने लगीं"
+    ),
+    "blanks with stray marks": drawn("/" * 20 + ".", (" ", "  \n", "\t"), count=400),
+    "within JSON": drawn("name/type/null/value", ('": "', '",\n  "', "_", " ", '" "', ":: "), CASES),
+    "no case": drawn("강물/나룻배/다리/정말", (" ", ", ", ". ", "! ", "... ")),
     "one that recovers": drawn("the/of/and") + OPENING * 2,
 }
 LISTS = {
@@ -44,6 +66,15 @@ LISTS = {
     "truth values": grouped("True/False", " ", ", "),
     "genotypes": drawn("Aa/aa/AA/aA", (", ",)),
     "codons": drawn("ATG/atg/CAG/cag"),
+    "a night sky": drawn("/" * 20 + "*", ("  ",) * 30 + ("\n",), count=400) + "*",
+    "strokes": "".join(f"The {name} roll: {drawn('r/l', count=16)[len(OPENING) :]}\n" for name in OPENING.split()),
+    "a tune": OPENING + "do do sol sol la la sol fa fa mi mi re re do sol sol fa fa mi mi re sol sol fa fa mi mi re "
+    "mi re do re mi mi mi re re re mi sol sol mi re do re mi mi mi mi re re mi re do",
+    "pairs of words": " ".join(f"{word} {word}" for word in (OPENING * 2).replace("the", "").split() if len(word) > 3),
+    "names in three cases": "".join(
+        f'class {a.title()}{b.title()}:\n    {a.upper()}_{b.upper()} = "{a}_{b}"\n    {a}: {a.title()}\n'
+        for a, b in itertools.permutations(("user", "role", "team", "plan"), 2)
+    ),
     "columns": grouped("yes /no  ", " ", "\n"),
     "a refrain": OPENING + "Let it go, let it go, oh let it go. " * 2 + "Let it go, let it go, let it go, let it go.",
 }

@@ -23,7 +23,7 @@ def drawn(*pieces):
 
 
 def test_a_few_words_that_a_sure_model_goes_round_in_are_a_loop():
-    words = drawn(" we", " wait", " and", " so", " hmm")
+    words = drawn(" well", " wait", " right", " okay", " hmm")
     assert [finding.kind for finding in recorded(words)] == ["repetition"]
     assert not recorded(words, chance=0.3) and not recorded(words, ending="stop")
 
