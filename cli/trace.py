@@ -1,5 +1,6 @@
 """`tokenglass trace`."""
 
+import re
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -48,7 +49,8 @@ def list_(
     if finding not in (None, "any", *get_args(Kind)):
         raise InputError(f"--finding is any or one of {', '.join(get_args(Kind))}, not {finding!r:.40}")
     stored = traces.stored()
-    found = (each for each in map(_entry, stored) if model.casefold() in (each["model"] or "").casefold())
+    words = re.split(r"[-:\s]+", Path(model.casefold()).name.removesuffix(".gguf"))  # so that any -m is found
+    found = (each for each in map(_entry, stored) if all(word in (each["model"] or "").casefold() for word in words))
     entries = list(
         islice((e for e in found if not finding or finding in e["findings"] + ["any"] * bool(e["findings"])), limit)
     )

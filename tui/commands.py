@@ -89,7 +89,7 @@ GROUPS = {
         Command("panels", "Show or hide the panels", view.panels, "f2"),
         Command("raw", "Switch between Markdown and the raw text", view.raw, letter="m"),
         Command("fold", "Unfold or fold reasoning, or a long message", view.fold, letter="space"),
-        Command("theme", "Switch between dark and light", view.theme),
+        Command("theme [NAME]", "Switch between dark and light", view.theme),
         Command("help", "List the keys and commands", _help, "f1", "question_mark"),
         Command("bye", "Quit", view.leave, "ctrl+q"),
     ),
@@ -153,7 +153,8 @@ def complete(text: str, session: Session) -> list[Completion]:
 def execute(chat: Chat, text: str) -> Awaitable[None] | None:
     word, *rest = text.split(maxsplit=1)
     if not (command := named(text)):
-        close = difflib.get_close_matches(word[1:], [*BY_NAME, *SPECS], 1)
+        flags = (flag.lstrip("-") for spec in SPECS.values() for flag in spec.flags)
+        close = difflib.get_close_matches(word[1:], [*BY_NAME, *SPECS, *flags], 1)
         advice = f"did you mean /{close[0]}?" if close else "F1 lists them, and // starts a message with a slash"
         raise InputError(f"there is no command {word}; {advice}")
     if command.needs_argument and not rest:

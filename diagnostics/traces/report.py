@@ -105,7 +105,8 @@ def facts(recording: Recording) -> dict[str, str]:
         settings, by_origin = recording.request.settings, dict[str, list[str]]()
         for name, value in settings.values("Sampling").items():
             if (value != SPECS[name].default or settings.origin(name) == ORIGIN) and name not in _PRIVATE:
-                by_origin.setdefault(settings.origin(name), []).append(f"{name} {value}")
+                shown = " ".join(value) if isinstance(value, tuple) else value
+                by_origin.setdefault(settings.origin(name), []).append(f"{name} {shown}")
         found["sampling"] = "; ".join(f"{', '.join(v)} ({origin})" for origin, v in by_origin.items()) or "the defaults"
         found["probabilities"] = prompt.probabilities
     if recording.verdict:

@@ -14,7 +14,9 @@ def command(recording: Recording) -> str:
     """A reply that depends on earlier requests or on images needs its trace."""
     request, prompt, loaded = recording.request, recording.prompt, recording.loaded
     assert prompt and loaded
-    model = shlex.quote(PurePath(loaded.source).name)
+    given = request.settings.model or loaded.source  # a path is private, and means nothing on another machine
+    private = given.lower().endswith(".gguf") or given.startswith(("~", ".")) or PurePath(given).is_absolute()
+    model = shlex.quote(PurePath(given).name if private else given)
     if prompt.history or prompt.prefix or request.images or not request.messages:
         return f"tokenglass trace replay {shlex.quote(PurePath(recording.trace or 'TRACE').name)} -m {model}"
     settings, words = request.settings.changed(seed=prompt.seed), list[str]()

@@ -224,15 +224,16 @@ class Store:
             return next((row[0] for row in db.execute("SELECT value FROM state WHERE key = 'model'")), None)
 
     def recent_models(self, most: int = 8) -> list[str]:
-        query = (
-            "SELECT model FROM conversations WHERE model IS NOT NULL GROUP BY model ORDER BY max(updated) DESC LIMIT ?"
-        )
+        query = """SELECT model FROM (
+            SELECT model, updated FROM conversations WHERE model IS NOT NULL
+            UNION ALL SELECT substr(key, 6), value + 0 FROM state WHERE key GLOB 'used *'
+        ) GROUP BY model ORDER BY max(updated) DESC LIMIT ?"""
         with self._open() as db:
             return [row[0] for row in db.execute(query, (most,))]
 
     def remember_model(self, model: str) -> None:
         with self._open() as db:
-            db.execute("REPLACE INTO state VALUES ('model', ?)", (model,))
+            db.execute("REPLACE INTO state VALUES ('model', ?), (?, ?)", (model, f"used {model}", time.time()))
 
 
 def _best(db: sqlite3.Connection, key: str, wanted: list[str]) -> tuple[str | None, str | None]:

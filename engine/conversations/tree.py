@@ -18,6 +18,7 @@ from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
 from tokenglass.engine.text.parser import ToolResult, split
 
+_SIZES = ("image_min_tokens", "image_max_tokens")  # with others, every image would be encoded again
 _OWN = "the conversation"
 
 
@@ -83,9 +84,9 @@ class Conversation:
         return settings.taking({"tools": next(kept, None) or DEFAULT}, _OWN)
 
     def resumed(self, settings: Settings) -> Settings:
-        """With its tools, and the sampling that was chosen for its latest reply. What is given now wins."""
+        """With its tools, and the sampling and image sizes of its latest reply. What is given now wins."""
         last = next((entry.details for entry in self.path[::-1] if entry.details.get("settings")), None)
-        for name in named("Sampling") if last else ():
+        for name in named("Sampling", *_SIZES) if last else ():
             if (
                 last
                 and name in last["settings"]
@@ -93,7 +94,8 @@ class Conversation:
             ):
                 with suppress(InputError):
                     value = SPECS[name].check(last["settings"][name])
-                    chosen = name in last["chosen"] if "chosen" in last else value != SPECS[name].default
+                    listed = "chosen" in last and name not in _SIZES
+                    chosen = name in last["chosen"] if listed else value != SPECS[name].default
                     settings = settings.taking({name: value if chosen else DEFAULT}, _OWN)
         return self.with_tools(settings)
 

@@ -122,7 +122,10 @@ def from_openai(item: Any, folder: Path | None = None) -> Message:
         raise InputError("each of its tool_calls needs a function with a name and arguments") from None
     if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
         content = [] if content is None and calls else [{"text": content or ""}]
-    encoded = [{"type": "image", "source": {"data": data}} for data in item.pop("images", None) or ()]  # Ollama's
+    encoded = [  # Ollama's
+        {"type": "image", "source": {"url" if "://" in str(data)[:12] else "data": data}}
+        for data in item.pop("images", None) or ()
+    ]
     parts = [_given(part, folder) for part in (*encoded, *content)]
     if any(isinstance(part, Image) for part in parts):
         return Message(role, [part for part in parts if part != Text("")])

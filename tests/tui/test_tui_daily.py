@@ -9,11 +9,11 @@ from tokenglass.engine.events import Loaded
 
 async def test_a_settings_name_or_flag_is_a_command(chat):
     async with chat() as user:
-        for line in ("/temp 0.5", "/top-k 7", "/min_p 0.2", "/-n 9", "/--ignore-eos"):
+        for line in ("/temp 0.5", "/top-k 7", "/min_p 0.2", "/-n 9", "/--ignore-eos", "/theme light", "/theme light"):
             await user.say(line)
         found = user.session.settings
         assert (found.temperature, found.top_k, found.min_p, found.max_tokens, found.ignore_eos) == (0.5, 7, 0.2, 9, 1)
-        assert not user.engine.requests
+        assert not user.engine.requests and found.theme == "light"
 
 
 async def test_doctor_takes_the_command_lines_flags(chat, monkeypatch, tmp_path):

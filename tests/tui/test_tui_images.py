@@ -39,3 +39,14 @@ async def test_a_pasted_path_becomes_an_image_and_a_refusal_keeps_the_message(ch
         await user.say(f"/image {broken}")
         await user.sees("is not an image")
         assert composer.text == f"/image {broken}"
+
+
+async def test_a_label_that_was_cut_is_not_sent_as_text(chat, tmp_path):
+    async with chat() as user:
+        user.engine.call = lambda *_, **__: None
+        await user.say(f"/image {seeing.noise(tmp_path / 'a.png')}")
+        await user.sees("⟦image 1")
+        await user.press("backspace", "backspace", "?", "enter")
+        assert "is no longer" in user.screen and user.chat.composer.text.endswith("?") and not user.engine.requests
+        await user.say("What is ⟦x⟧?", "A meaning.")
+        assert user.contents == ["What is ⟦x⟧?", "A meaning."]

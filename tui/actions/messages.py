@@ -22,6 +22,7 @@ def submit(chat: Chat, text: str, plain: bool = False) -> Awaitable[None]:
     While tool calls are open, the text is the result of the first, unless it is `plain`.
     """
     session, editing = chat.session, chat.composer.editing
+    chat.composer.require_whole_labels()
     calls = [] if plain else awaited(session, chat.composer)
     question = answering(calls, chat.composer.asking(text))
     session.require_idle()

@@ -21,9 +21,9 @@ def fold(chat: Chat, _: str) -> None:
     chat.transcript.unfolded ^= {selected.id} if selected else {e.id for e in chat.session.conversation.path[-2:]}
 
 
-async def theme(chat: Chat, _: str) -> None:
+async def theme(chat: Chat, name: str) -> None:
     settings = chat.session.settings
-    await chat.session.configure(settings.changed(theme="light" if settings.theme == "dark" else "dark"))
+    await chat.session.configure(settings.changed(theme=name or ("light" if settings.theme == "dark" else "dark")))
 
 
 def leave(chat: Chat, _: str) -> None:

@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.widgets import TextArea
 from textual.widgets.text_area import Document
 
-from tokenglass.configs import one_line, visible
+from tokenglass.configs import InputError, one_line, visible
 from tokenglass.engine import Image, Message, Text
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.engine.text.calls import ToolCall
@@ -72,6 +72,13 @@ class Composer(TextArea):
         label = next(known, f"⟦image {len(self._images) + 1}: {re.sub('[⟦⟧]', '', image.label)}⟧")
         self._images[label] = image
         return label
+
+    def require_whole_labels(self) -> None:
+        """What is left of a label would go as plain text, without what it stood for."""
+        labels = [*self._images, *self._folded]
+        rest = re.sub("|".join(map(re.escape, labels)), "", self.text)
+        if cut := next((each for each in labels if each.partition(":")[0] + ":" in rest or each[-8:] in rest), None):
+            raise InputError(f"the label {cut} is no longer whole; Ctrl+Z mends it, or delete the rest of it")
 
     def asking(self, text: str) -> Message:
         """The user's message, with an image for each of their labels. The space beside a label goes with it."""

@@ -12,10 +12,17 @@ from tokenglass.engine.conversations.tree import Conversation, Entry
 
 
 def test_resuming_brings_the_sampling_back_and_a_flag_wins(tiny):
-    cli("run", "-m", tiny(), "-t", 1, "-n", 2, "--temp", 0.3, "--top-k", 7, "--save", "Hi")
+    cli("run", "-m", tiny(), "-t", 1, "-n", 2, "--temp", 0.3, "--top-k", 7, "--image-max-tokens", 64, "--save", "Hi")
     cli("run", "--continue", "--top-k", 9, "And?")
     settings = Store().load().path[-1].details["settings"]
     assert [settings[name] for name in ("temperature", "top_k", "max_tokens", "threads")] == [0.3, 9, 2, None]
+    assert settings["image_max_tokens"] == 64
+
+
+def test_every_model_that_was_opened_is_recent():
+    for model in ("a", "b", "c", "a"):
+        Store().remember_model(model)
+    assert (Store().recent_models(), Store().last_model()) == (["a", "c", "b"], "a")
 
 
 @pytest.mark.parametrize("fence", ["```python", "~~~~", "1. So:\n\n   ```sh"])

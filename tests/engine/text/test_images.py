@@ -113,6 +113,8 @@ def test_a_messages_file_takes_files_and_data_in_every_spelling_and_no_web_addre
     parts += [{"type": "image", "path": str(path)}, {"type": "image", "source": {"type": "base64", "data": encoded}}]
     for message in (*(read(content=[part, text]) for part in parts), read(content="Hi", images=[encoded])):
         assert (message.parts[0].digest, message.parts[1:], message.content) == (image.digest, (Text("Hi"),), "Hi")
+    with pytest.raises(InputError, match="never fetched"):
+        read(content="Hi", images=["https://localhost/a.png"])
     for url, cause in {"https://localhost/a.png": "never fetched", "data:image/png;base64,AAAA": "data: URL"}.items():
         with pytest.raises(InputError, match=f"message 1: .*{cause}"):
             read(content=[{"type": "image_url", "image_url": {"url": url}}])
