@@ -11,6 +11,7 @@ def test_diff_of_two_quantisations(starter, starter_f16, threads):
     assert found["perplexity"]["b"] == pytest.approx(found["perplexity"]["a"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_diff_finds_the_first_token_and_layer(tiny, plant):
     same = cli("diff", "-m", tiny(), "-t", 1, "--b", "-ub 8 flash_attn=off", "--json").json
     assert (same["diverges"], same["first_token"], same["first_layer"], same["top_token_agreement"]) == (

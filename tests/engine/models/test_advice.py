@@ -28,6 +28,7 @@ def sources(reply, *names):
     return [tuple(reply["settings"][name].values()) for name in names]
 
 
+@pytest.mark.slow
 def test_the_files_advice_is_used_under_all_that_the_user_sets(tiny, home):
     model, gguf = tiny(metadata=ADVISING), "the GGUF's general.sampling"
     advised = run(model, "--seed", 1)

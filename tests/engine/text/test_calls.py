@@ -67,6 +67,7 @@ def call(values, name="save_note", id="abcdefgh1"):
     return ToolCall(name, json.dumps(values, ensure_ascii=False), id)
 
 
+@pytest.mark.slow
 def test_a_rendered_call_parses_back_at_any_split(templates):
     counts = {"derived": 0, "parallel": 0, "by table": 0}
     for name, source in templates.items():

@@ -32,6 +32,7 @@ def recorded(engine, text, prefix="", **values):
 
 
 @pytest.mark.parametrize("seed", range(len(SCHEMAS)))
+@pytest.mark.slow
 def test_the_starter_fits_a_schema(seed, engine):
     reply = engine.chat("Describe a bird, as JSON.", json_schema=json.dumps(SCHEMAS[seed]), seed=seed, max_tokens=48)
     assert reply.finish_reason in ("stop", "length")

@@ -44,6 +44,7 @@ def test_the_starter_passes_everything(starter, threads):
     assert "| length.long | pass |" in report.markdown(list(results.values()), Settings())
 
 
+@pytest.mark.slow
 def test_f16_without_flash_attention_passes_with_a_lower_floor(starter_f16):
     results = doctor(
         starter_f16, "length.chunked,state.edit,backend", context=256, ubatch=7, flash_attn="off", threads=2

@@ -119,6 +119,7 @@ def test_a_source_that_the_file_names_is_offered(tiny):
     assert "--original" not in cli("doctor", "-m", tiny(), "--only", "file.structure").stderr
 
 
+@pytest.mark.slow
 def test_why_names_the_key_and_what_it_rests_on(planted):
     cli("run", "-m", planted("a third of the RoPE base"), "-t", 1, "-c", 256, "-n", 4, "Hi")
     found = cli("why", "--original", STARTER, "--json").json
