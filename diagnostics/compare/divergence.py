@@ -87,16 +87,21 @@ class Limits:
         return 0.05 if loose else 0.01
 
     @classmethod
+    def least(cls, loose: bool = False) -> "Limits":
+        """No noise floor gives lower limits, so these need none measured."""
+        return cls(cls.cap(loose), 10 * cls.cap(loose), math.nan)
+
+    @classmethod
     def above(cls, noise: Divergence, *, loose: bool = False, touchy: "Divergence | None" = None) -> "Limits":
         """Well above the measured floor, which is capped so that a fault cannot pass itself off as noise.
 
         `loose` is for a quantised cache or a mixture of experts, where rounding flips whole decisions.
         `touchy` is what mere rounding does to this model on one and the same path. It lifts the cap.
         """
-        cap = cls.cap(loose)
+        cap, least = cls.cap(loose), cls.least(loose)
         lift = (3 * touchy.mean, 3 * touchy.worst) if touchy and math.isfinite(touchy.worst) else (0, 0)
         mean, worst = min(noise.mean, max(cap, lift[0])), min(noise.worst, max(5 * cap, lift[1]))
-        return cls(max(cap, 8 * mean), max(10 * cap, 10 * worst), noise.mean)
+        return cls(max(least.mean, 8 * mean), max(least.token, 10 * worst), noise.mean)
 
     def exceeded(self, divergence: Divergence) -> bool:
         """One moderate outlier is allowed: near-ties inside a healthy model cause those."""

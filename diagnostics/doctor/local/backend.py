@@ -1,6 +1,5 @@
 """The user's offload, flash attention and cache types, each against the plain CPU reference."""
 
-import math
 from bisect import bisect_left
 from dataclasses import replace
 
@@ -25,8 +24,8 @@ def against_reference(exam: Exam, settings: Settings) -> Divergence:
 
 
 def _limits(exam: Exam, divergence: Divergence) -> Limits:
-    """No noise floor sets limits under the least, so --quick measures none for a result within those."""
-    least = Limits(Limits.cap(False), 10 * Limits.cap(False), math.nan)
+    """--quick measures no noise floor for a result that is within the least limits."""
+    least = Limits.least()
     return least if exam.quick and not least.exceeded(divergence) else forcing.limits(exam.lab, exam.reference)
 
 

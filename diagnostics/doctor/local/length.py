@@ -94,7 +94,7 @@ def boundaries(exam: Exam) -> Result:
     # One token past an edge runs a full batch and then one token, so it covers the edge itself.
     edges = {edge + by for edge in (text.ubatch, text.batch, text.window) for by in ((1,) if exam.quick else (-1, 1))}
     longest = min(text.longest, _QUICK_BASELINE) if exam.quick else text.longest
-    lengths = sorted(n for n in {9, 40, 130, *edges} if 2 <= n <= longest)
+    lengths = sorted(n for n in {9, 40, _QUICK_BASELINE, *edges} if 2 <= n <= longest)
     text.extend(lengths[-1], 48 if exam.quick else _SLOW_PART)
     found = []
     for index, length in enumerate(lengths):
