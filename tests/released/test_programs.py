@@ -30,8 +30,8 @@ INNER = {
 }
 
 
-def listed(name):
-    return {key: set(rest) for key, *rest in map(str.split, (HERE / "ffa3101" / name).read_text().splitlines())}
+def listed(name, release="ffa3101"):
+    return {key: set(rest) for key, *rest in map(str.split, (HERE / release / name).read_text().splitlines())}
 
 
 def test_every_function_and_class_imports_from_where_it_was():
@@ -41,9 +41,10 @@ def test_every_function_and_class_imports_from_where_it_was():
         assert importlib.import_module(f"tokenglass.{module}") is found["imported"]
 
 
-def test_every_flag_is_still_accepted():
+@pytest.mark.parametrize("release", ["ffa3101", "f9de267"])
+def test_every_flag_is_still_accepted(release):
     root = typer.main.get_command(build(*COMMANDS))
-    for path, flags in listed("flags.txt").items():
+    for path, flags in listed("flags.txt", release).items():
         command = root
         for name in path.split("/")[1:]:
             command = command.commands[name]

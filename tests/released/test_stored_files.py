@@ -1,4 +1,4 @@
-"""What the release wrote opens whole. `ffa3101/` holds its files, and in printed.json what it printed for them."""
+"""What a release wrote opens whole. Each folder holds one's files, and in printed.json what it printed for them."""
 
 import json
 import shutil
@@ -14,10 +14,16 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench import baseline
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Settings
 from tokenglass.engine.conversation_store import Store
 
 FILES = Path(__file__).parent / "ffa3101"
-PRINTED = json.loads((FILES / "printed.json").read_text())
+LATER = Path(__file__).parent / "f9de267"
+PRINTED = [
+    pytest.param(folder, line, printed, id=f"{folder.name} {line}")
+    for folder in (FILES, LATER)
+    for line, printed in json.loads((folder / "printed.json").read_text()).items()
+]
 
 
 def lines(path):
@@ -38,9 +44,31 @@ def database(home):
     return shutil.copy(FILES / "conversations.db", home)
 
 
-@pytest.mark.parametrize("line", PRINTED)
-def test_a_command_prints_what_it_printed(line, database):
-    assert within(PRINTED[line], cli(*line.split(), cwd=FILES).json) == PRINTED[line]
+@pytest.mark.parametrize(("folder", "line", "printed"), PRINTED)
+def test_a_command_prints_what_it_printed(folder, line, printed, home):
+    shutil.copy(folder / "conversations.db", home)
+    assert within(printed, cli(*line.split(), cwd=folder).json) == printed
+
+
+def test_an_image_reasoning_a_call_and_its_result_open(home):
+    shutil.copy(LATER / "conversations.db", home)
+    conversation = Store().load()
+    question, call, result, answer = conversation.path
+    assert question.images[0].pixels().getpixel((0, 0)) == (255, 0, 0)
+    assert call.parts[0].text == "The sign says Köln."
+    assert (call.calls[0].id, call.calls[0].values) == ("c1", {"city": "Köln"})
+    assert (result.parts[0].id, result.content, answer.content) == ("c1", "Rain, 9 °C", "It rains in Köln.")
+    resumed = conversation.resumed(Settings())
+    assert (resumed.temperature, "get_weather" in resumed.tools) == (0.2, True)
+
+
+def test_a_tapped_trace_keeps_its_request_its_image_and_its_verdict():
+    stored = {line["type"]: line for line in lines(LATER / "tapped.jsonl")}
+    recording = traces.load(LATER / "tapped.jsonl")
+    assert recording.prompt.exchange.body == stored["prompt"]["exchange"]["body"]
+    assert recording.request.images[0].pixels().size == (24, 16)
+    assert {"type": "verdict", **recording.verdict} == stored["verdict"]
+    assert stored["verdict"]["summary"] in cli("trace", "export", LATER / "tapped.jsonl").stdout
 
 
 def test_every_branch_detail_and_token_opens(database):
