@@ -20,7 +20,7 @@ from tokenglass.engine.conversations.turn import results
 from tokenglass.engine.events import Done, Event, Log, Notice, Token
 
 _ENDINGS = {
-    "context": "the reply ended because the context is full; raise -c",
+    "context": "the reply ended because the context is full",
     "loop": "the reply was stopped because it was looping; --no-stop-loops lets it run",
 }
 
@@ -102,7 +102,8 @@ def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: st
     if conversation:
         say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:
-        say(f"note: {_ENDINGS[recording.finish_reason]}")
+        fixed = recording.finish_reason == "context" and (recording.remote or recording.request.settings.context)
+        say(f"note: {_ENDINGS[recording.finish_reason]}{'; raise -c' if fixed else ''}")
     for finding in recording.findings:
         say(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause} {finding.advice}")
     if verbose:

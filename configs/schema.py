@@ -62,7 +62,7 @@ class Settings(_Sourced):
         "Where a setting is not given, follow the model: its GGUF, generation_config.json or Ollama manifest.")
 
     context: int | None = _setting(None, "Runtime", "-c --ctx-size",
-        "Context in tokens; 0 is the model's trained length. Unset: 4096, or the trained length if less.",
+        "Context in tokens; 0 is the trained length. Unset: it grows from 4096 to that, as needed and as memory allows.",
         ge=0, le=MOST)
     threads: int | None = _setting(None, "Runtime", "-t --threads", "CPU threads. Unset: one per usable core.",
         ge=1, le=512)

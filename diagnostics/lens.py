@@ -10,6 +10,7 @@ from tokenglass.diagnostics.compare.reference import ORIGINAL, Basis
 from tokenglass.engine import Request
 from tokenglass.engine.events import Notice
 from tokenglass.engine.text.prompt import Prompter
+from tokenglass.engine.worker.growth import Growth
 from tokenglass.engine.worker.lab import Lab
 
 _SECOND = Basis("configuration B", "a fault that both configurations share")
@@ -64,7 +65,10 @@ def through(lab: Lab, request: Request, top: int, original: str | None, other: S
             Prompter(sequence.vocab, sequence.model.header.metadata, sequence.see),
             sequence.model.header.name,
         )
-        rendered = prompter.fit(request.with_system(), settings, sequence.size)
+        growth = Growth(sequence, lab.advised(settings))
+        rendered = prompter.fit(request.with_system(), settings, growth.limit, more_room=growth.remedy)
+    settings = lab.sized_for(settings, len(rendered.ids))
+    other = other and lab.sized_for(other, len(rendered.ids))
     dropped = [f"The {rendered.dropped} oldest messages no longer fit in the context."] * bool(rendered.dropped)
     told = prompter.idle_settings(settings)  # by loading
     for text in (*(each for each in prompter.idle_settings(settings, request.messages) if each not in told), *dropped):

@@ -1,11 +1,12 @@
 """The typed events of a reply. The TUI, `run`, traces, detectors and `bench` all read this one stream.
 
-A reply is Loaded, Prompt, then Batch, Token and Call events, then Done. Progress, Notice and Log come at any point.
+A reply is Loaded, Prompt, then Batch, Token and Call events, then Done. Progress, Notice, Log and Grown come at any
+point.
 Times are milliseconds since the request, stamped where the work happens. None means "not measured".
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -99,6 +100,7 @@ class Loaded:
     sees: bool | None = None  # whether a server says that it takes images
     trained_context: int | None = None  # as a server tells it
     title: str = ""  # the name that the user knows it by, where `name` is what the file says
+    context_limit: int | None = None  # how far a local `context` can grow; equal to it under -c
 
     @property
     def label(self) -> str:
@@ -106,8 +108,28 @@ class Loaded:
         name, quantisation = self.title or self.name, self.quantisation or ""
         return name if quantisation.lower() in name.lower() else f"{name} {quantisation}"
 
+    @property
+    def can_grow(self) -> bool:
+        return (self.context_limit or 0) > (self.context or 0)
 
-SAVE, RESTORE = -1, -2  # as the `outputs` of a step with no tokens: a checkpoint at `start` is made, or returned to
+    def after(self, grown: "Grown") -> "Loaded":
+        return replace(self, context=grown.context, kv_bytes=grown.kv_bytes, memory=grown.memory)
+
+
+@dataclass
+class Grown:
+    """The context became larger. These figures replace those of Loaded."""
+
+    position: int  # the tokens that the cache held, and took with it
+    context: int
+    kv_bytes: int
+    memory: list[Memory]
+
+
+# As the `outputs` of a step with no tokens:
+SAVE = -1  # a checkpoint at `start` is made
+RESTORE = -2  # the cache goes back to that checkpoint
+MOVE = -3  # the cache moves into a new context, which lays a sliding window's cells out anew
 
 
 class Step(NamedTuple):
@@ -291,5 +313,5 @@ class Failed:
     kind: Literal["crashed", "internal", "other"] = "crashed"  # by the error's type
 
 
-Event = Progress | Notice | Log | Loaded | Prompt | Batch | Token | Call | Done | Failed
+Event = Progress | Notice | Log | Loaded | Grown | Prompt | Batch | Token | Call | Done | Failed
 Later = Callable[[], Iterable[Event]]  # makes its events when they are sent

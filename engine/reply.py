@@ -5,7 +5,20 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
-from tokenglass.engine.events import ENDED, Batch, Call, Done, Event, Failed, Loaded, Notice, Projected, Prompt, Token
+from tokenglass.engine.events import (
+    ENDED,
+    Batch,
+    Call,
+    Done,
+    Event,
+    Failed,
+    Grown,
+    Loaded,
+    Notice,
+    Projected,
+    Prompt,
+    Token,
+)
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import calls_in
@@ -25,6 +38,7 @@ class Reply:
     notices: list[str] = field(default_factory=list)
     done: Done | None = None
     error: str | None = None
+    moves: list[int] = field(default_factory=list, init=False)  # the positions at which the context grew
     parts: tuple[Part, ...] = field(default=(), init=False)  # `text`, after any marker that the template opened
     _sent: dict[int, ToolCall] = field(default_factory=dict, init=False)  # calls that a server gave apart, by index
 
@@ -41,6 +55,9 @@ class Reply:
                 self.batches.append(event)
             case Loaded():
                 self.loaded = event
+            case Grown() if self.loaded:
+                self.loaded = self.loaded.after(event)
+                self.moves.append(event.position)
             case Prompt():
                 self.prompt = event
                 self.parts = parse(self.opener + event.prefix, framing=self.framing)
@@ -183,7 +200,12 @@ class Reply:
             "ttft_ms": self.ttft_ms,
             "tokens_per_second": self.tokens_per_second,
             "prefill_tokens_per_second": self.prefill_per_second,
-            "kv": {"used": self.kv_used, "capacity": loaded.context, "bytes": loaded.kv_bytes},
+            "kv": {
+                "used": self.kv_used,
+                "capacity": loaded.context,
+                "limit": loaded.context_limit,
+                "bytes": loaded.kv_bytes,
+            },
             "offload": offload,
             "draft": {"drafted": self.done.drafted, "accepted": self.done.accepted} if self.done else None,
             "dropped_messages": self.prompt.dropped if self.prompt else 0,

@@ -61,6 +61,7 @@ class Request:
     boundaries: list[int] | None = None  # local: where to make checkpoints, as a trace has them
     conversation: str | None = None  # local: the saved conversation, for which the engine may keep work on disk
     verbatim: Exchange | None = None  # endpoint: send this as it is; the other fields only say what it asks for
+    moves: list[int] = field(default_factory=list)  # local: the positions at which a trace's context grew
 
     @property
     def images(self) -> list[Image]:

@@ -48,7 +48,9 @@ async def room(session: Session, composer: Composer) -> Content | None:
         try:
             preview = engine.preview(request)
         except ContextFull:
-            return Content.styled(f"{tokens}too long for the context of {loaded.context:,}", "$error")
+            return Content.styled(
+                f"{tokens}too long for the context of {loaded.context_limit or loaded.context:,}", "$error"
+            )
         left = f"{tokens}{preview.capacity - preview.tokens:,} left"
         return Content(f"{left} · without the oldest {preview.dropped}" if preview.dropped else left)
 

@@ -11,7 +11,7 @@ from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Mes
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
 from tokenglass.engine.conversations.turn import Turn
-from tokenglass.engine.events import Event, Loaded, Notice, Token
+from tokenglass.engine.events import Event, Grown, Loaded, Notice, Token
 from tokenglass.tui.archive import Archive
 from tokenglass.tui.runner import Runner
 
@@ -153,8 +153,8 @@ class Session:
         self.save()
 
         def listen(event: Event) -> None:
-            if isinstance(event, Loaded):
-                self.runner.loaded = event
+            if isinstance(event, Loaded | Grown):
+                self.runner.loaded = recording.loaded
             elif isinstance(event, Token) and len(recording.tokens) == 1:  # the first token waits for no timer
                 loop.call_soon_threadsafe(self.sync)
                 loop.call_soon_threadsafe(self.changed)

@@ -65,6 +65,10 @@ def _sampled(store: BinaryIO, rows: Rows, sequence: Sequence, sides: list[Settin
 
 def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[str, Any]:
     """KL is over the whole vocabulary: A's distributions wait in a temporary file, so memory stays flat."""
+    with lab.vocabulary(a) as vocab:
+        needed = min(most, len(vocab.encode(text, add_special=True)))
+    a = lab.sized_for(a, needed)
+    b = lab.sized_for(b, needed)
     limits = forcing.limits(lab, a.changed(REFERENCE))
     with tempfile.TemporaryFile() as store:
         with lab.sequence(a, tap=True) as sequence:

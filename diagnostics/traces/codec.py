@@ -11,7 +11,9 @@ from tokenglass.engine.text.codec import restored_parts, stored_parts
 
 _KEYS = {
     "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
-        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters title""",
+        flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters title
+        context_limit""",
+    "Grown": "position context kv_bytes memory",
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries

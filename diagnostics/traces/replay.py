@@ -55,6 +55,7 @@ def replay(
     assert prompt and recording.loaded
     request = Request([], settings.changed(max_tokens=len(before)), prefix_ids=prompt.prefix_ids, prompt_ids=prompt.ids)
     request.boundaries = prompt.boundaries
+    request.moves = recording.moves
     state = (prompt.history, prompt.cached) if settings.reuse_context else ([], 0)
     for event in engine.generate(request, *state):
         reply.add(event)

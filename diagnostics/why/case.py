@@ -7,7 +7,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request, tiles
-from tokenglass.engine.events import Done, Event, Progress, Step, prefill_steps
+from tokenglass.engine.events import MOVE, Done, Event, Progress, Step, prefill_steps
 
 
 class Case:
@@ -63,12 +63,18 @@ class Case:
         if not drafts:
             calls = [Step(at, self.tokens[at : at + 1], 1) for at in range(self.first + 1, last + 1)]
         prefill = prefill_steps(self.prompt_ids, cached, self.prompt.boundaries, len(self.prompt_ids))
-        return [*prefill, *(call for call in calls if call.start <= last)]
+        steps = []
+        for step in (*prefill, *(call for call in calls if call.start <= last)):
+            if step.start in self.recording.moves:
+                steps.append(Step(step.start, [], MOVE))
+            steps.append(step)
+        return steps
 
     def regenerate(self, run: Run) -> None:
         """A crash takes the last events with it, so it is met again by sampling on with the same seed."""
         settings = run.settings.changed(max_tokens=len(self.recording.tokens) + 64)
         request = Request([], settings, prompt_ids=self.prompt_ids, boundaries=self.prompt.boundaries)
+        request.moves = self.recording.moves
         for event in self.engine.generate(request, run.history, self.prompt.cached if run.history else 0):
             self.listen(event)
             if isinstance(event, Done) and event.finish_reason == "cancelled":

@@ -53,29 +53,54 @@ def parameters(model: Weights, settings: Settings) -> Any:
 
 class Context:
     def __init__(self, model: Weights, settings: Settings, *, tap: bool = False) -> None:
-        params = parameters(model, settings)
+        self.model = model
+        self._params = params = parameters(model, settings)
         params.n_outputs_max = min(MOST_OUTPUTS, params.n_batch)
         self.tap = Tap() if tap else None
         if self.tap:
             params.cb_eval = self.tap.callback
-        with captured(quiet=model.simulated) as self.log:
-            self.pointer = model.create(params)
-        if not self.pointer:
-            raise failure("create a context with these settings", self.log)
+        self._copies_inputs = False
+        self._allocate(params.n_ctx)
 
-        self.model = model
-        self.size: int = llama.llama_n_ctx(self.pointer)
         self.batch: int = llama.llama_n_batch(self.pointer)
         self.ubatch: int = llama.llama_n_ubatch(self.pointer)
+        params.n_batch = self.batch  # llama.cpp caps both at the context, and they must not grow with it
+        params.n_ubatch = self.ubatch
         self.threads: int = params.n_threads
         self.most_outputs = min(MOST_OUTPUTS, self.batch)
         refused = any(re.search(r"flash.att.*(disabled|forcing off)", line.text, re.IGNORECASE) for line in self.log)
         self.flash_attn = settings.flash_attn != "off" and not refused
-        self._cache = llama.llama_get_memory(self.pointer)
         self._batch = llama.llama_batch_init(self.batch, 0, 1)
         self._ids, self._positions, self._wanted = self._batch.token, self._batch.pos, self._batch.logits
         for index in range(self.batch):
             self._batch.n_seq_id[index], self._batch.seq_id[index][0] = 1, 0
+
+    def _allocate(self, size: int) -> None:
+        self._params.n_ctx = size
+        with captured(quiet=self.model.simulated) as self.log:
+            self.pointer = self.model.create(self._params)
+        if not self.pointer:
+            raise failure("create a context with these settings", self.log)
+        self.size: int = llama.llama_n_ctx(self.pointer)
+        self._cache = llama.llama_get_memory(self.pointer)
+        if self._copies_inputs:
+            self.copy_inputs()
+
+    def resize(self, size: int) -> None:
+        """Move the cache into a new context of `size` tokens, or of the old size if that cannot be allocated.
+
+        The old context is freed first, so a device never holds both. Meanwhile the cache waits in host memory.
+        """
+        used = self.used()
+        state = self.state(whole=True)
+        old_size = self.size
+        llama.llama_free(self.pointer)
+        try:
+            self._allocate(size)
+        except (OutOfMemory, InputError):
+            self._allocate(old_size)
+        if used and not (self._load(state, whole=True) and self.used() == used):
+            raise Crashed(f"llama.cpp did not take back its cache of {used} positions in a new context")
 
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
@@ -104,9 +129,12 @@ class Context:
 
     def restore(self, state: bytearray | memoryview, length: int, whole: bool = False) -> bool:
         """Go back to the `length` tokens that the cache held at `state`."""
+        return self._load(state, whole) and self.remove_from(length) and self.used() == length
+
+    def _load(self, state: bytearray | memoryview, whole: bool) -> bool:
         buffer = (ctypes.c_uint8 * len(state)).from_buffer(state)
-        read = llama.llama_state_seq_set_data_ext(self.pointer, buffer, len(state), 0, 0 if whole else _UNREWINDABLE)
-        return bool(read) and self.remove_from(length) and self.used() == length
+        flags = 0 if whole else _UNREWINDABLE
+        return bool(llama.llama_state_seq_set_data_ext(self.pointer, buffer, len(state), 0, flags))
 
     def pause_tap(self, paused: bool) -> None:
         """Paused, the graph never calls Python. Each new graph gets the tap anew, so call this each time."""
@@ -180,6 +208,7 @@ class Context:
 
     def copy_inputs(self) -> None:
         """Have llama.cpp copy out the first layer's input. It aborts on an architecture that does not offer this."""
+        self._copies_inputs = True
         llama.llama_set_embeddings_layer_inp(self.pointer, 0, True)
 
     def copied_inputs(self, count: int) -> Floats:

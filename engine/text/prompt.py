@@ -204,8 +204,18 @@ class Prompter:
             ids += self._plain(plain.replace(mark, "")) + specials[index : index + 1]
         return ids
 
-    def fit(self, messages: list[Message], settings: Settings, context: int, taken: int = 0) -> Rendered:
-        """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room."""
+    def fit(
+        self,
+        messages: list[Message],
+        settings: Settings,
+        context: int,
+        taken: int = 0,
+        more_room: str = "raise the context (-c)",
+    ) -> Rendered:
+        """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room.
+
+        `more_room` is the advice for a last turn that does not fit by itself.
+        """
         head = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
         wanted = settings.max_tokens if settings.max_tokens > 0 else _REPLY_ROOM
         room = context - taken - min(wanted, _REPLY_ROOM, context // 4)
@@ -240,7 +250,7 @@ class Prompter:
             )
             raise ContextFull(
                 f"the prompt needs {needed} tokens{share} and the context holds {context}, which leaves none for a "
-                f"reply: {remedy} or raise the context (-c)"
+                f"reply: {remedy} or {more_room}"
             )
         return rendered
 

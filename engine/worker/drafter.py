@@ -29,21 +29,22 @@ class Drafter:
 
     def __init__(self, target: Sequence, model: Model, settings: Settings) -> None:
         own = Settings(context=target.size, threads=settings.threads, flash_attn=settings.flash_attn, checkpoints=0)
-        self._target, self._sequence = target, Sequence(model, own, target.cancelled)
-        self._step, self.close = model.header.size / target.model.header.size, self._sequence.close
+        self._target, self.sequence = target, Sequence(model, own, target.cancelled)
+        self._step, self.close = model.header.size / target.model.header.size, self.sequence.close
         self.begin()
 
     def begin(self) -> None:
         self._credit, self._rest, self._next_rest = 0.0, 0, 8
 
     def follow(self, tokens: list[int], outputs: int = 0) -> None:
-        sequence = self._sequence
+        sequence = self.sequence
         tokens = [min(token, sequence.vocab.size - 1) for token in text_only(tokens)]
         sequence.seek(min(shared(tokens, sequence.tokens), len(tokens) - outputs))
         sequence.prefill(tokens[len(sequence.tokens) :], outputs)
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
-        self._rest, sequence, draft, chance = self._rest - 1, self._sequence, list[int](), 1.0
+        self._rest, sequence, draft, chance = self._rest - 1, self.sequence, list[int](), 1.0
+        most = min(most, sequence.size - len(tokens))  # its context grows only with the large model's
         if self._rest >= 0 or most < 1 or self._step + _VERIFYING >= 1:
             return draft
         self.follow(tokens, 1)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenglass.engine import structured
-from tokenglass.engine.errors import Interrupted
+from tokenglass.engine.errors import ContextFull, Crashed, Interrupted, OutOfMemory
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
@@ -42,6 +42,9 @@ def generate(host: Host, request: Request) -> None:
     shelf = host.gallery.shelf = Shelf(request.conversation or "", settings.resume_limit_mb) if kept else None
     try:
         _Generation(host, chat, request, shelf if settings.reuse_context else None).run()
+    except (Crashed, OutOfMemory):
+        host.close_context()  # it may have been lost while it grew
+        raise
     finally:
         host.gallery.shelf = None
 
@@ -71,7 +74,7 @@ class _Generation:
             if drafter := self.chat.drafter:
                 drafter.begin()
                 drafter.follow(plan.ids)
-            with sequence.sampler(self.settings, seed, plan.ids) as sampler:
+            with sequence.sampler(self.settings, seed, plan.ids, self.chat.growth.limit) as sampler:
                 done.finish_reason = self.decode(sampler, lookup)
         except Interrupted:
             pass
@@ -92,7 +95,7 @@ class _Generation:
             self.sequence.vision()
             self.began = time.perf_counter()  # loading is no part of the time to first token
         self.chat.resuming.restore(
-            self.request.conversation, self.shelf, lambda: self.chat.prepare(self.request)[2].ids
+            self.request.conversation, self.shelf, lambda: self.chat.prepare(self.request)[2].ids, self.chat.make_room
         )
         rendered, prefix, plan = self.chat.prepare(self.request)
         seed = secrets.randbelow(2**31) if self.settings.seed in (None, -1) else self.settings.seed or 0
@@ -116,6 +119,8 @@ class _Generation:
             openers = self.chat.prompter.openers(self.settings, rendered.text)
             self.constraint = constraint.Constraint(self.vocab, self.settings, prompt, openers)
         plan = self.sequence.apply(plan)
+        if not self.make_room(len(plan.ids) + 1):  # after the rewind, since a sliding window cannot rewind once moved
+            raise ContextFull(f"the prompt needs {len(plan.ids)} tokens: shorten it or {self.chat.growth.remedy}")
         prompt.request, prompt.cached, prompt.miss = self.sequence.requests, plan.keep, plan.miss
         prompt.history, prompt.boundaries = self.sequence.history, list(plan.boundaries)
         prompt.loaded = self.sequence.loaded
@@ -126,6 +131,12 @@ class _Generation:
             codes = ", ".join(f"U+{ord(char):04X}" for char in lost[:8])
             self.host.emit(Notice(f"This model's vocabulary cannot spell {codes}, so the model does not see it whole."))
         return plan, seed
+
+    def make_room(self, tokens: int) -> bool:
+        """A replay begins at its full size, and moves its cache where the recorded context grew."""
+        if len(self.sequence.tokens) in self.request.moves:
+            self.sequence.resize(self.sequence.size)
+        return self.chat.make_room(tokens)
 
     def prefill(self, plan: Plan) -> None:
         total, started = len(plan.ids) - plan.keep, self.now()
@@ -191,13 +202,15 @@ class _Generation:
                 sequence.seek(len(sequence.tokens) - len(draft) + accepted)
             if choice is None or finish:
                 return finish or "stop"
-            if (room := sequence.size - len(sequence.tokens) - 1) < 0:
+            if (room := self.chat.growth.limit - len(sequence.tokens) - 1) < 0:
                 return "context"
             lookup.tokens.append(choice.token)
             source, draft = lookup, lookup.propose()[:room] if lookup.most else []
             if not draft and self.chat.drafter:
                 source = self.chat.drafter
                 draft = source.propose(lookup.tokens, min(room, sequence.most_outputs - 1, _LONGEST_DRAFT))
+            if not self.make_room(len(sequence.tokens) + 1 + len(draft)):
+                return "context"
             self.submit([choice.token, *draft], len(draft) + 1, "draft" if draft else "decode")
 
     def take(self, choice: Choice | None, drafted: bool, forced: bool) -> FinishReason | None:

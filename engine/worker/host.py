@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenglass.configs import Settings
 from tokenglass.configs.schema import SEEING, named
 from tokenglass.engine.errors import ContextFull
-from tokenglass.engine.events import Loaded, Notice
+from tokenglass.engine.events import Grown, Loaded, Notice
 from tokenglass.engine.models.sources.naming import known_name
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
@@ -15,6 +15,7 @@ from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker import offload, watch
 from tokenglass.engine.worker.differences import differences
 from tokenglass.engine.worker.drafter import Drafter
+from tokenglass.engine.worker.growth import Growth
 from tokenglass.engine.worker.lab import SIZING, Lab
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.resuming import Resuming
@@ -27,9 +28,10 @@ class Chat:
         draft = lab.draft_model(settings)  # a wrong one is refused before anything is opened
         self.sequence = Sequence(model, settings, lab.cancelled, level, vision=lab.seeing(settings))
         self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.see)
+        self.drafter = Drafter(self.sequence, draft, settings) if draft else None
+        self.growth = Growth(self.sequence, settings, self.drafter.sequence if self.drafter else None)
         self._loaded, self._told = _describe(self.sequence, settings, level), set[str]()
         self._loaded.title = known_name(settings.model or "", model.header)
-        self.drafter = Drafter(self.sequence, draft, settings) if draft else None
         shaping = [getattr(settings, name) for name in (*SIZING, *SEEING, "checkpoints")], self._loaded.offload
         self.resuming = Resuming(
             self.sequence, lambda: (lab.identity(settings), self._loaded.build, shaping, lab.projector_stamp(settings))
@@ -41,11 +43,25 @@ class Chat:
         if self.drafter:
             self.drafter.close()
 
+    def make_room(self, tokens: int) -> bool:
+        """Let the context hold this many tokens, and say so if it grows for that. False if it cannot."""
+        sequence = self.sequence
+        size, limit = sequence.size, self.growth.limit
+        fits = self.growth.make_room(tokens)
+        if sequence.size != size:
+            grown = Grown(len(sequence.tokens), sequence.size, _cache_bytes(sequence), sequence.memory)
+            self._loaded = self._loaded.after(grown)
+            self._lab.emit(grown, now=True)
+        if self.growth.limit != limit:
+            self._lab.emit(Notice(f"There is no longer memory for the context to grow past {sequence.size} tokens."))
+        return fits
+
     def announce(self, request: Request, notices: bool = True) -> Loaded:
         """Say what is loaded and, once each, where that is not what the request asks for."""
         settings, idle = request.settings, self.prompter.idle_settings(request.settings, request.messages)
         advice = self._lab.advice(settings)
         loaded = replace(self._loaded, special_tokens=self.prompter.markers(settings), advice=advice.values)
+        loaded.context_limit = self.growth.limit
         self._lab.emit(loaded)
         for text in (*differences(self.sequence, settings, loaded), *idle, *advice.unfollowed(settings)):
             if notices and text not in self._told:
@@ -58,15 +74,16 @@ class Chat:
         sequence, vocab, settings = self.sequence, self.sequence.vocab, request.settings
         reuse = settings.reuse_context or request.history is not None
         prefix = request.prefix_ids or (vocab.encode(request.prefix) if request.prefix else [])
+        limit = self.growth.limit
         if (ids := request.prompt_ids) is not None:
-            if not 0 < len(ids) < sequence.size:
-                raise ContextFull(f"the prompt has {len(ids)} tokens and the context holds {sequence.size}")
+            if not 0 < len(ids) < limit:
+                raise ContextFull(f"the prompt has {len(ids)} tokens and the context holds {limit}")
             own = ids[: -len(prefix)] if prefix and ids[-len(prefix) :] == prefix else ids
             rendered = Rendered(b"".join(map(vocab.bytes_of, text_only(own))).decode(errors="replace"), ids)
         else:
-            rendered = self.prompter.fit(request.with_system(), settings, sequence.size, len(prefix))
+            rendered = self.prompter.fit(request.with_system(), settings, limit, len(prefix), self.growth.remedy)
             ids = self.prompter.aligned(rendered.ids, sequence.tokens) if reuse and not settings.raw else rendered.ids
-            ids = (ids if len(ids) + len(prefix) < sequence.size else rendered.ids) + prefix
+            ids = (ids if len(ids) + len(prefix) < limit else rendered.ids) + prefix
         sequence.admit(ids)
         if (stops := request.boundaries) is None and sequence.checkpoints.most:
             chat = request.prompt_ids is None and not settings.raw
@@ -93,6 +110,10 @@ class Host(Lab):
         return self.kept(key, settings, lambda model: Chat(self, model, settings, began))
 
 
+def _cache_bytes(sequence: Sequence) -> int:
+    return sum(device.cache for device in sequence.memory)
+
+
 def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
     header, memory = sequence.model.header, sequence.memory
     return Loaded(
@@ -110,7 +131,7 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         flash_attn=sequence.flash_attn,
         watch="embeddings" if level == "start" else level,
         watch_ends=level == "start",
-        kv_bytes=sum(device.cache for device in memory),
+        kv_bytes=_cache_bytes(sequence),
         offload=offload.obtained(sequence.model, settings),
         memory=memory,
         adapters=[adapter.fingerprint for adapter, _ in sequence.model.adapters],

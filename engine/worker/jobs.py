@@ -70,7 +70,7 @@ def preview(host: Host, request: Request) -> Preview:
             runs.append((*kind, bytearray()))
         runs[-1][2].extend(vocab.bytes_of(token) if token >= 0 else f"[image: {end - position} rows]".encode())
     spans = [Span(data.decode(errors="backslashreplace"), *kind) for *kind, data in runs]
-    return Preview(spans, len(plan.ids), plan.keep, rendered.dropped, chat.sequence.size)
+    return Preview(spans, len(plan.ids), plan.keep, rendered.dropped, chat.growth.limit)
 
 
 def count(host: Host, settings: Settings, text: str) -> int:

@@ -9,7 +9,7 @@ class Journal:
     """In a `ring`, which is how a sliding window is stored, even a call that was undone has moved the later cells."""
 
     def __init__(self, ring: bool) -> None:
-        self._ring, self._steps = ring, list[Step]()
+        self.ring, self._steps = ring, list[Step]()
         self._starts: list[int] = []  # where the latest requests begin
 
     @property
@@ -40,4 +40,4 @@ class Journal:
     def _undoes(self, step: Step, earlier: Step) -> bool:
         if earlier.start == step.start and (earlier.outputs == SAVE or (earlier.outputs == RESTORE and step.tokens)):
             return False
-        return earlier.start >= step.start and (not self._ring or step.outputs == RESTORE or not step.start)
+        return earlier.start >= step.start and (not self.ring or step.outputs == RESTORE or not step.start)

@@ -16,6 +16,7 @@ from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
 from tokenglass.engine.models.sources import ollama, projectors
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native.context import DEFAULT_CONTEXT
 from tokenglass.engine.native.graph import Table
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.worker import offload
@@ -77,6 +78,13 @@ class Lab:
     def advised(self, settings: Settings) -> Settings:
         """With the model's own defaults. Whatever opens a model or a context applies them."""
         return settings.advised(self.advice(settings).values) if settings.model_defaults else settings
+
+    def sized_for(self, settings: Settings, tokens: int) -> Settings:
+        """With a context that holds this many tokens, up to the trained length, unless -c is given."""
+        trained = self.header(settings).get("context_length", 0)
+        if self.advised(settings).context is None and min(tokens, trained) > DEFAULT_CONTEXT:
+            return settings.changed(context=min(tokens, trained))
+        return settings
 
     def identity(self, settings: Settings) -> object:
         """It changes when the model does or its file is replaced, so it belongs in the key of whatever is kept."""

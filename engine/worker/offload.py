@@ -15,6 +15,7 @@ from tokenglass.engine.native import overrides
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.devices import Device
 from tokenglass.engine.system.builds import gpus_present
+from tokenglass.engine.system.machine import free_memory
 from tokenglass.engine.worker.model import Model
 
 _PLACING = ("cpu_moe", "n_cpu_moe", "override_tensor", "kv_offload")
@@ -76,13 +77,13 @@ def _cache_shares(log: list[Log]) -> list[tuple[str, int]]:
     return shares
 
 
-def _usable(free: int) -> int:
+def usable(free: int) -> int:
     return free - min(free // 10, 1 << 30)  # drivers need some for themselves
 
 
 def fitting_layers(header: Header, devices: list[Device], settings: Settings) -> int:
     """The most layers whose weights, cache and compute buffers fit in the devices' free memory."""
-    room = {device.name: _usable(device.free) for device in devices}
+    room = {device.name: usable(device.free) for device in devices}
 
     def too_many(layers: int) -> bool:
         return any(m.total > room[m.device] for m in estimate(header, devices, layers, settings).memory[1:])
@@ -105,11 +106,11 @@ def _as_count(asked: int | str, total: int) -> int:
 
 def host_shortage(header: Header, devices: list[Device], layers: int, settings: Settings) -> str | None:
     """Why the context cannot fit in this machine's memory. The system would kill the process, not refuse it."""
-    host, room = estimate(header, devices, layers, settings).memory[0], psutil.virtual_memory().available
+    host, room = estimate(header, devices, layers, settings).memory[0], free_memory()
     if host.cache <= room + psutil.swap_memory().free:
         return None
     context = settings.context or header.get("context_length")
-    fits = int(context * max(0, _usable(room) - host.weights) / (host.cache + host.compute)) // 256 * 256
+    fits = int(context * max(0, usable(room) - host.weights) / (host.cache + host.compute)) // 256 * 256
     advice = f"-c {fits} would fit" if fits else "try a smaller model"
     return f"a context of {context} needs {size(host.cache)} of cache and {size(room)} is free: {advice}"
 

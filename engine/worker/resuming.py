@@ -6,7 +6,7 @@ from tokenglass.engine.system.shelf import Shelf
 from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.sequence import Sequence
 
-_FORMAT = 1  # of Sequence.dump
+_FORMAT = 2  # of Sequence.dump
 FEWEST = 256  # tokens; fewer are prefilled about as fast as they are read back
 _STALE = 0.03  # the share of the tokens that may be missing from disk, since each write is the whole cache
 
@@ -22,13 +22,26 @@ class Resuming:
     def forget(self) -> None:
         self._conversation = None
 
-    def restore(self, conversation: str | None, shelf: Shelf | None, prompt: Callable[[], list[int]]) -> None:
+    def restore(
+        self,
+        conversation: str | None,
+        shelf: Shelf | None,
+        prompt: Callable[[], list[int]],
+        make_room: Callable[[int], bool],
+    ) -> None:
         """On turning to a conversation: load its cache, if that has more of the `prompt` than the present one."""
         sequence, turned, self._conversation = self._sequence, conversation != self._conversation, conversation
         self._kept = [] if turned else self._kept
         if turned and shelf and shelf.any and (data := shelf.get((_FORMAT, self._key()))):
             ids = prompt()
-            sequence.load(data, lambda tokens: shared(ids, tokens) > shared(ids, sequence.tokens))
+
+            def wanted(tokens: list[int]) -> bool:
+                if shared(ids, tokens) <= shared(ids, sequence.tokens):
+                    return False
+                sequence.reset()  # so that growing has nothing to move
+                return make_room(max(len(tokens), len(ids) + 1))
+
+            sequence.load(data, wanted)
             self._kept = sequence.tokens[: sequence.loaded]
 
     def keep(self, shelf: Shelf | None) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine import tiles
 from tokenglass.engine.errors import ContextFull, Interrupted
-from tokenglass.engine.events import RESTORE, SAVE, Batch, Phase, Step, prefill_steps
+from tokenglass.engine.events import MOVE, RESTORE, SAVE, Batch, Phase, Step, prefill_steps
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import Sampler, likeliest
@@ -63,10 +63,27 @@ class Sequence:
         self.loaded = 0  # tokens at the start that came from disk
         self.requests = 0
         self.history: list[Step] = []  # the calls that rebuild the state which the latest request met
-        slides = 0 < model.window < self.size and not settings.swa_full
-        self.checkpoints = Checkpoints(settings.checkpoints * (model.recurrent or slides))
+        self._settings = settings
+        self.checkpoints = Checkpoints(self._most_checkpoints())
         self._boundaries: tuple[int, ...] = ()
-        self._watch, self._journal = Watch(context, model, watch), Journal(ring=slides)
+        self._watch, self._journal = Watch(context, model, watch), Journal(ring=self._slides())
+
+    def _slides(self) -> bool:
+        """Whether the context is long enough for the model's window to move on."""
+        return 0 < self.model.window < self.size and not self._settings.swa_full
+
+    def _most_checkpoints(self) -> int:
+        return self._settings.checkpoints if self.model.recurrent or self._slides() else 0
+
+    def resize(self, size: int) -> None:
+        """Move into a context of `size` tokens, with no prefill. If that cannot be allocated, the size stays."""
+        self._context.resize(size)
+        self.size = self._context.size
+        self.memory = self._context.memory()
+        self.checkpoints.most = self._most_checkpoints()
+        self._journal.ring = self._slides()
+        if self.tokens:
+            self._journal.add(Step(len(self.tokens), [], MOVE))
 
     def _position(self, length: int) -> int:
         return length - sum(saved for end, saved in self._saved.items() if end <= length) if self._saved else length
@@ -210,6 +227,8 @@ class Sequence:
         self.seek(step.start)
         if step.outputs == SAVE:
             self._save()
+        elif step.outputs == MOVE:
+            self.resize(self.size)
 
     def decode(self, tokens: list[int], outputs: int = 1, fed: Callable[[Fed], object] = lambda _: None) -> None:
         """Append at most `batch` tokens in one call, or a tile, keeping logits for the last `outputs` of them."""
@@ -293,5 +312,6 @@ class Sequence:
             self.begin(step)
             self.prefill(step.tokens, min(step.outputs, self.most_outputs))
 
-    def sampler(self, settings: Settings, seed: int, history: list[int]) -> closing[Sampler]:
-        return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), self.size))
+    def sampler(self, settings: Settings, seed: int, history: list[int], longest: int = 0) -> closing[Sampler]:
+        """`longest` is how far the context may grow, for the penalties whose window is all of it."""
+        return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), max(self.size, longest)))

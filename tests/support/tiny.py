@@ -92,6 +92,7 @@ def write(
     specials=(),
     experts=False,
     metadata=(),
+    long_rope_from=None,
 ):
     """`vocabulary` is a size, or a GGUF to take it from. `specials` are more control tokens, from id 260 on."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -131,6 +132,12 @@ def write(
         shapes["per_layer_token_embd.weight"] = (size, 8 * LAYERS)
         shapes |= {"per_layer_model_proj.weight": (8 * LAYERS, WIDTH), "per_layer_proj_norm.weight": (8,)}
         shapes["rope_freqs.weight"] = (WIDTH // HEADS // 2,)
+
+    if long_rope_from:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(long_rope_from)
+        for name, factor in {"short": 1, "long": 4}.items():
+            writer.add_tensor(f"rope_factors_{name}.weight", np.full(WIDTH // HEADS // 2, factor, np.float32))
 
     random = np.random.default_rng(0)
     for name, shape in shapes.items():

@@ -57,7 +57,8 @@ class StatusBar(Canvas):
         row: Line = ()
         if loaded and loaded.context and (used := self.session.cache_use[0]) is not None:
             row = line(("KV ", ink.muted)) + bar(6, ink, (used / loaded.context, ink.accent))
-            row += line(f" {used:,}", (f"/{loaded.context:,}  ", ink.muted))
+            growth = f"→{loaded.context_limit:,}" if loaded.can_grow else ""
+            row += line(f" {used:,}", (f"/{loaded.context:,}{growth}  ", ink.muted))
         if reply and reply.tokens and loaded and reply.loaded and reply.loaded.label == loaded.label:
             row += line(("first ", ink.muted), duration(reply.ttft_ms), "  ")
             row += line(figure(reply.tokens_per_second, "{:.1f}"), (" tok/s ", ink.muted))

@@ -103,6 +103,8 @@ class Panels(Canvas):
             )
         free = capacity - used if capacity and used is not None else None
         yield self._row("remaining", figure(free), line(("─ ", ink.faint)))
+        if loaded.can_grow:
+            yield self._row("can grow to", figure(loaded.context_limit))
         yield self._row("allocated", size(loaded.kv_bytes) if loaded.kv_bytes else ABSENT)
 
     def _speed(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:

@@ -2,7 +2,7 @@
 
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -18,6 +18,7 @@ from tokenglass.engine.events import Token
 from tokenglass.engine.native import devices
 from tokenglass.engine.system import builds
 from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.host import Host
 
 pytestmark = pytest.mark.skipif("RPC" not in devices.backends(), reason="this build of llama.cpp has no RPC backend")
 
@@ -178,3 +179,18 @@ def test_a_gpu_that_the_build_cannot_use_gets_the_command(tmp_path, monkeypatch)
     assert line.endswith("llama-cpp-python==0.3.38")
     assert builds.advice(["CPU", "RPC", "ROCm"], ["cpu", "gpu"]) == []
     assert "no RPC backend" in builds.advice(["CPU", "ROCm"], ["cpu", "gpu"])[0]
+
+
+def test_a_context_grows_on_its_devices_and_no_further_than_they_hold(tiny, endpoints, monkeypatch):
+    settings = Settings(model=tiny(context=1 << 20), threads=1, rpc=endpoints[0], gpu_layers=3, max_tokens=2)
+    with Engine(settings) as engine:
+        before, after = engine.load(), engine.chat("x" * 4200).loaded
+    assert (after.context, after.offload.layers) == (8192, 3)
+    assert after.memory[1].cache == 2 * before.memory[1].cache > 0
+
+    refreshed, room = devices.refreshed, 32 << 20
+    monkeypatch.setattr(devices, "refreshed", lambda found: [replace(each, free=room) for each in refreshed(found)])
+    with closing(Host(lambda *_, **__: None)) as host:
+        chat = host.chat(settings)
+        assert chat.make_room(chat.growth.limit) and not chat.make_room(chat.growth.limit + 1)
+        assert room / 2 < chat.sequence.memory[1].total - before.memory[1].total < room
