@@ -8,6 +8,8 @@ from typing import Any
 
 import typer
 
+from tokenglass.cli.repeats import Command
+
 # Each is a module here with a `command` function or an `app`. Only the one in use is imported.
 COMMANDS = {
     "chat": "Chat in the terminal. This is the default command.",
@@ -71,7 +73,9 @@ def build(*names: str) -> typer.Typer:
         elif hasattr(module, "app"):
             for info in module.app.registered_commands:
                 info.callback = _guarded(info.callback)
+                info.cls = Command
             app.add_typer(module.app, name=name, help=summary)
         else:
-            app.command(name, help=f"{summary}\n\n{module.command.__doc__ or ''}")(_guarded(module.command, name))
+            description = f"{summary}\n\n{module.command.__doc__ or ''}"
+            app.command(name, cls=Command, help=description)(_guarded(module.command, name))
     return app

@@ -68,7 +68,9 @@ def rename(name: Id, title: str) -> None:
 
 @app.command()
 def delete(names: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
-    """Delete conversations, with all their branches. Their traces stay."""
+    """Delete conversations, with all their branches and their traces."""
+    from tokenglass.diagnostics.traces.deleting import delete_conversation  # the other commands start faster without
+
     store = Store()
     for key in [store.find(name) for name in names]:
-        store.delete(key)
+        delete_conversation(store, key)

@@ -87,7 +87,7 @@ def _servers(
 ) -> None:
     """One side runs at a time, so that both need not fit in memory."""
     from tokenglass.diagnostics.compare import servers
-    from tokenglass.engine.remote.launch import public
+    from tokenglass.engine.remote.command_secrets import public
 
     settings = flags.load()
     names = [settings.model, *names] if settings.model and len(names + launch) == 1 else names

@@ -1,5 +1,6 @@
 """`tokenglass embed`."""
 
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import typer
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import InputError, Settings, loader, one_line
+from tokenglass.configs.files import write_bytes
 from tokenglass.configs.schema import ADAPTING, DEFAULT, SEEING
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
@@ -62,8 +64,8 @@ def command(
         say(f"tokenglass: {one_line(str(document.error))}")
     matrix = _matrix(report.documents)
     if output and matrix.size:
-        with output.open("wb") as file:
-            np.save(file, matrix)
+        np.save(encoded := io.BytesIO(), matrix)  # into a real file, numpy can miss a failed write
+        write_bytes(output, encoded.getbuffer())
     cosines = np.clip(matrix @ matrix.T, -1, 1) if compare and matrix.size else None
     if as_json:
         print_json({**_json(names, report, chunks, cosines), "trace": trace and str(trace)})

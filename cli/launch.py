@@ -16,7 +16,8 @@ def plain_flags(arguments: list[str]) -> dict[str, str] | None:
     flags, values = arguments[::2], arguments[1::2]
     if len(flags) != len(values) or not names.keys() >= {*flags} or {"--timeout", "--api-key-env"} & {*flags}:
         return None
-    return {names[flag]: value for flag, value in zip(flags, values, strict=True)}
+    given = {names[flag]: value for flag, value in zip(flags, values, strict=True)}
+    return given if len(given) == len(flags) else None  # Typer's side knows what a repeated flag means
 
 
 def start(settings: Settings, resume: str | None = None, starter: bool = False) -> None:

@@ -21,7 +21,7 @@ _SECOND = "A second configuration to stand beside this one, as flags: '-ctk q4_0
 def command(
     flags: Flags,
     prompt: prompting.Prompt = None,
-    file: prompting.File = None,
+    files: prompting.Files = None,
     messages: prompting.Messages = None,
     images: prompting.Images = None,
     original: Original = None,
@@ -37,7 +37,7 @@ def command(
         raise InputError(f"both sides are fed the same tokens, so {', '.join(others)} can make no difference")
     flags.uses(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
     history, settings = prompting.read(
-        settings, prompt, file, messages, lambda text: say(f"note: {text}"), images=images
+        settings, prompt, files, messages, lambda text: say(f"note: {text}"), images=images
     )
     if original and Request(history, settings).images:
         raise InputError("--original runs the text model alone, so it takes no image")

@@ -17,6 +17,9 @@ from tokenglass.configs.schema import Spec, named
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TraceName = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
+NoText = Annotated[
+    bool, typer.Option("--no-text", "--redact", help="Give a report with figures and names only: no text, no paths.")
+]
 Original = Annotated[
     str | None, typer.Option(metavar="REPO|FOLDER", help="The checkpoint that the GGUF was converted from.")
 ]
@@ -25,6 +28,8 @@ ENDPOINT = ("url", "api_key_env", "timeout")
 REQUESTS = ("draft", "reuse_context", "checkpoints", "model_draft", "resume_limit_mb")
 LOCAL = ("model", "model_defaults", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
+_PRESET = "A preset: precise, balanced, creative or your own. Repeatable."
+_CONFIG = "A TOML settings file, or ax-llm's JSON. Repeatable."
 
 
 @dataclass
@@ -32,21 +37,21 @@ class Flags:
     """The settings as typed, for a command that reads them its own way."""
 
     values: dict[str, Any]
-    preset: str | None
-    config: Path | None
+    presets: list[str]
+    configs: list[Path]
 
     @functools.cached_property
-    def _layers(self) -> dict[str, dict[str, Any]]:
-        """What the preset and --config set. They are read once, as a pipe can be."""
-        return loader.layers(self.preset, self.config)
+    def _layers(self) -> list[loader.Layer]:
+        """What the presets and --config set. They are read once, as a pipe can be."""
+        return loader.layers(self.presets, self.configs)
 
     @property
     def from_files(self) -> dict[str, Any]:
-        return {name: value for values in self._layers.values() for name, value in values.items()}
+        return {name: value for _, values in self._layers for name, value in values.items()}
 
     def load(self) -> Settings:
         settings = loader.load()
-        for origin, values in (*self._layers.items(), ("flag", self.values)):
+        for origin, values in (*self._layers, ("flag", self.values)):
             settings = settings.taking(values, origin)
         return settings
 
@@ -85,14 +90,14 @@ def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[Command
     def decorate(command: Command) -> Command:
         specs = [SPECS[name] for name in named(*wanted) if name not in skip]
         added = {spec.name: _option(spec) for spec in specs}
-        added["preset"] = str | None, typer.Option(None, help="A preset: precise, balanced, creative or your own.")
-        added["config"] = Path | None, typer.Option(None, help="A TOML settings file, or ax-llm's JSON.")
+        added["preset"] = list[str] | None, typer.Option(None, help=_PRESET)
+        added["config"] = list[Path] | None, typer.Option(None, help=_CONFIG)
         own = inspect.signature(command).parameters
 
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
             given = {spec.name: value for spec in specs if (value := arguments.pop(spec.name)) not in (None, [])}
-            flags = Flags(given, arguments.pop("preset"), arguments.pop("config"))
+            flags = Flags(given, arguments.pop("preset") or [], arguments.pop("config") or [])
             if "flags" in own:
                 return command(**arguments, flags=flags)
             flags.uses(*wanted, url=(settings := flags.load()).url)

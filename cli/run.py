@@ -29,7 +29,7 @@ _ENDINGS = {
 def command(
     flags: Flags,
     prompt: prompting.Prompt = None,
-    file: prompting.File = None,
+    files: prompting.Files = None,
     messages: prompting.Messages = None,
     images: prompting.Images = None,
     save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
@@ -43,10 +43,10 @@ def command(
     saved, settings = save or last or resume is not None, flags.load()
     flags.uses(*EVERYTHING, but=() if saved else ["resume_limit_mb"], url=settings.url)
     notices, failures = list[str](), list[Exception]()
-    history, settings = prompting.read(settings, prompt, file, messages, notices.append, bool(result), images)
+    history, settings = prompting.read(settings, prompt, files, messages, notices.append, bool(result), images)
 
     name = resume or "last" if last or resume is not None else None
-    if result and (prompt or file or images or (messages and name)):
+    if result and (prompt or files or images or (messages and name)):
         raise InputError("--result answers the calls that end --continue, --resume or --messages, with no prompt")
     if result:
         history += results(Store().load(name) if name else Conversation.of(history), result)
@@ -104,6 +104,8 @@ def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: st
     if recording.finish_reason in _ENDINGS:
         fixed = recording.finish_reason == "context" and (recording.remote or recording.request.settings.context)
         say(f"note: {_ENDINGS[recording.finish_reason]}{'; raise -c' if fixed else ''}")
+    for sentence in recording.unchecked:
+        say(f"note: {sentence}")
     for finding in recording.findings:
         say(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause} {finding.advice}")
     if verbose:

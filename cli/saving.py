@@ -21,7 +21,9 @@ class Saving:
         system = conversation.system if settings.system is None else settings.system  # "" is off, None is unset
         settings = conversation.resumed(settings.changed(model=model, system=DEFAULT if system is None else system))
         last = conversation.path[-1].details if conversation.path else {}
-        if left := [name for name in last.get("adapted", ()) if name not in settings.origins]:
+        earlier = last.get("settings", {})
+        had = [*last.get("adapted", ()), *(name for name in ("template", "mmproj") if earlier.get(name))]
+        if left := [name for name in had if name not in settings.origins]:
             say(f"note: The last reply had {', '.join(left)}, which this one has not: give that again to keep it.")
         self._turn = Turn(conversation, conversation.head, settings, messages, None)
         self.recording, self._works = Recording(request=self._turn.request), True

@@ -10,6 +10,7 @@ from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics import tokens
 from tokenglass.diagnostics.detectors import recover_markers, responses, scan_text
+from tokenglass.diagnostics.detectors.structure import Schemas
 from tokenglass.engine import Engine
 
 
@@ -43,7 +44,13 @@ def command(
         say(f"note: {flag} has no effect here: only token ids need a vocabulary, and only one")
     elif groups and not source:
         say("note: this looks like token ids; give -m or --tokenizer to decode them")
-    findings += responses.scan_response(response, asked) if response and not groups else scan_text(text, (), asked)
+    schemas = Schemas()
+    if response and not groups:
+        findings += responses.scan_response(response, asked, schemas)
+    else:
+        findings += scan_text(text, (), asked, schemas)
+    for sentence in (*(asked.unread if asked else ()), *schemas.unchecked):
+        say(f"note: {sentence}")
     findings = sorted(findings, key=lambda finding: finding.start)
     if any(finding.kind == "marker_leak" for finding in findings):
         more["recovered"] = recover_markers(text)

@@ -24,6 +24,9 @@ def command(
         str, typer.Option(help="The address to listen on. Any other than loopback has no guard.")
     ] = "127.0.0.1",
     allow_host: Annotated[list[str] | None, typer.Option(help="Another name that clients may use for the tap.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A web page that may use the tap, as https://HOST[:PORT].")
+    ] = None,
     headless: Annotated[bool, typer.Option("--headless", help="Print a line for each exchange.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -33,7 +36,7 @@ def command(
     screen = not (headless or as_json) and sys.stdin.isatty() and sys.stdout.isatty()
     flags.uses("url", "trace_limit_mb", *["theme"] * screen, url=settings.url)
     finished: Queue[Summary] = Queue()
-    with Tap(settings, port, host, allow_host, finished.put) as tap:
+    with Tap(settings, port, host, allow_host, finished.put, allow_origin) as tap:
         if screen:
             from tokenglass.tui.tap import watch
 

@@ -1,21 +1,23 @@
 """`tokenglass trace`."""
 
 import re
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
 
-from tokenglass.cli.options import LOCAL, Flags, Json, TraceName, with_settings
+from tokenglass.cli.options import LOCAL, Flags, Json, NoText, TraceName, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line, size, visible, write_text
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.detectors.findings import Kind
 from tokenglass.diagnostics.render.charts import grid
-from tokenglass.diagnostics.traces import codec
+from tokenglass.diagnostics.traces import bug_report, codec, deleting
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.diagnostics.traces import report as trace_report
+from tokenglass.diagnostics.traces.folder import outline
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.engine import Engine
 
@@ -38,6 +40,23 @@ def _entry(path: Path) -> dict[str, Any]:
     return entry | {"findings": [finding.kind for finding in recording.findings]}
 
 
+def _has(kinds: Collection[str], wanted: str | None) -> bool:
+    return not wanted or wanted in kinds or (wanted == "any" and bool(kinds))
+
+
+def _matching(stored: list[Path], words: list[str], finding: str | None) -> Iterator[dict[str, Any]]:
+    """Only a trace whose outline matches is read whole. One that was cut short has no findings on record."""
+    for path in stored:
+        brief = outline(path)
+        if not all(word in brief.model.casefold() for word in words):
+            continue
+        if brief.ended and not _has(brief.findings, finding):
+            continue
+        entry = _entry(path)
+        if _has(entry["findings"], finding):
+            yield entry
+
+
 @app.command("list")
 def list_(
     limit: Annotated[int, typer.Option("-n", min=1, help="How many.")] = 20,
@@ -50,10 +69,7 @@ def list_(
         raise InputError(f"--finding is any or one of {', '.join(get_args(Kind))}, not {finding!r:.40}")
     stored = traces.stored()
     words = re.split(r"[-:\s]+", Path(model.casefold()).name.removesuffix(".gguf"))  # so that any -m is found
-    found = (each for each in map(_entry, stored) if all(word in (each["model"] or "").casefold() for word in words))
-    entries = list(
-        islice((e for e in found if not finding or finding in e["findings"] + ["any"] * bool(e["findings"])), limit)
-    )
+    entries = list(islice(_matching(stored, words, finding), limit))
     if as_json:
         return print_json(entries)
     rows = [
@@ -104,14 +120,41 @@ def show_(
 def export(
     trace: TraceName = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write here instead of stdout.")] = None,
-    no_text: Annotated[bool, typer.Option("--no-text", "--redact", help="Leave the conversation out.")] = False,
+    no_text: NoText = False,
 ) -> None:
-    """Write a Markdown bug report."""
-    report = trace_report.markdown(traces.load(traces.find(trace)), with_text=not no_text)
+    """Write a Markdown bug report, with the whole conversation."""
+    recording = traces.load(traces.find(trace))
+    report = bug_report.without_text(recording) if no_text else bug_report.whole(recording)
     if output:
         write_text(output, report)
     else:
         print(report, end="")
+
+
+@app.command()
+def delete(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="TRACE...", help="Each one's path, a part of its name, or `last`.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every trace.")] = False,
+) -> None:
+    """Delete traces, and the images that only they need."""
+    if bool(names) == everything:
+        raise InputError("name the traces to delete, or give --all")
+    wanted = traces.stored() if everything else [_exactly_one(name) for name in names or ()]
+    count = deleting.delete(set(wanted))
+    say(f"Deleted {count} trace{'' if count == 1 else 's'}.")
+
+
+def _exactly_one(name: str) -> Path:
+    """Other commands take the newest that matches, which is too loose for deleting."""
+    if name == "last":
+        return traces.find(name, ("reply", "embedding"))
+    matches = [path for path in traces.stored() if name in path.name or Path(name).resolve() == path.resolve()]
+    if not name or len(matches) != 1:
+        problem = f"matches {len(matches)} traces" if matches else "is not a stored trace"
+        raise InputError(f"{name!r} {problem}; see `tokenglass trace list`")
+    return matches[0]
 
 
 @app.command("replay")

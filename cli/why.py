@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import Json, Original, TraceName
-from tokenglass.cli.output import Status, chart_width, print_json, show
+from tokenglass.cli.options import Json, NoText, Original, TraceName
+from tokenglass.cli.output import Status, chart_width, print_json, say, show
 from tokenglass.cli.serving import Launch
 from tokenglass.configs import InputError, loader, one_line, visible
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.traces.report import markdown
+from tokenglass.diagnostics.traces import bug_report, redacted
 from tokenglass.diagnostics.why import explain
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Engine, connect
@@ -30,7 +30,10 @@ def command(
         float | None, typer.Option(help="Seconds that the server may be silent, or take to start.")
     ] = None,
     launch: Launch = None,
-    report: Annotated[bool, typer.Option("--report", help="Print a Markdown bug report, ready to paste.")] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="Print a Markdown bug report, with the smallest request that fails.")
+    ] = False,
+    no_text: NoText = False,
     as_json: Json = False,
 ) -> None:
     """Exits with 1 unless the verdict is healthy. The verdict is kept in the trace."""
@@ -49,19 +52,23 @@ def command(
         raise InputError(
             f"that reply came from an endpoint; to send its request there again, add --url {one_line(recorded)}"
         )
+    if trace is None:  # the newest trace is not the newest reply's, if that one could not be written
+        say(f"Explaining the newest trace, {path.stem}.")
     with ExitStack() as stack, Status() as status:
         settings = loader.load({"url": recorded} | given) if recording.remote else None
         server = stack.enter_context(Launched(launch, settings.timeout, status)) if launch and settings else None
         backend = connect(settings.changed(url=server.url) if server else settings) if settings else Engine()
         explanation = explain(stack.enter_context(backend), recording, status, model, original, server)
     if as_json:
-        print_json({**vars(explanation), "trace": str(path)})
+        print_json(redacted.verdict(vars(explanation)) if no_text else {**vars(explanation), "trace": str(path)})
+    elif no_text:
+        print(bug_report.without_text(recording), end="")
     elif report:
-        print(markdown(recording), end="")
+        print(bug_report.smallest(recording), end="")
     else:
         show(why_report.render(explanation, chart_width()))
         if recording.remote and explanation.verdict != "healthy":  # unwrapped, so that it can be pasted
             line = explanation.reproduce
-            print("\n" + (visible(line) if len(line) < 1200 else "`why --report` has the curl line."))
+            print("\n" + (visible(line) if len(line) < 1200 else "`tokenglass trace export` has the curl line."))
     if explanation.verdict != "healthy":
         raise typer.Exit(1)

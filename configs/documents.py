@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +35,24 @@ def _json(given: str) -> Any:
 
 
 def _checked(schema: Any, whose: str) -> dict[str, Any]:
-    import jsonschema
-
     if not isinstance(schema, dict):
         raise ValueError(f"needs a JSON object as {whose}")
+    _check_schema(json.dumps(schema), whose)
+    return schema
+
+
+@lru_cache(maxsize=512)  # an agent sends the same tools with every request
+def _check_schema(text: str, whose: str) -> None:
+    import jsonschema
+
     try:
+        schema = json.loads(text)
         kind: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         kind.check_schema(schema, format_checker=None)  # a pattern need not be one that Python reads
     except jsonschema.SchemaError as error:
         raise ValueError(f"has a fault in {whose}, at {error.json_path}: {error.message:.160}") from None
     except (RecursionError, TypeError, AttributeError):
         raise ValueError(f"cannot read {whose}: it is nested too deeply, or its $schema is no text") from None
-    return schema
 
 
 def schema(given: str) -> str:

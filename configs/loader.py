@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from tokenglass.configs import paths
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import MIB, read_text, write_text
 from tokenglass.configs.schema import SPECS, Settings, find
+
+Layer = tuple[str, dict[str, Any]]  # where some values come from, and the values
 
 _BUNDLED = Path(__file__).parent / "presets"
 _AX_NAMES = {"repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"}
@@ -24,16 +26,17 @@ _AX_SWITCHES = {  # each switch's setting, and the value that turns that stage o
 
 def load(flags: Mapping[str, Any] | None = None, *, preset: str | None = None, config: Path | None = None) -> Settings:
     user = paths.settings_file()
+    own = [("settings.toml", read(user))] if user.exists() else []
     settings = Settings()
-    for origin, values in layers(preset, config, user if user.exists() else None).items():
+    for origin, values in own + layers([preset] if preset else [], [config] if config else []):
         settings = settings.taking(values, origin)
     return settings.taking(flags or {}, "flag")
 
 
-def layers(preset: str | None, config: Path | None, user: Path | None = None) -> dict[str, dict[str, Any]]:
-    """What each of these files sets, weakest first, under the name of its origin."""
-    files = {"settings.toml": user, f"preset {preset}": preset and preset_file(preset), "--config": config}
-    return {origin: read(file) for origin, file in files.items() if file}
+def layers(presets: Sequence[str], configs: Sequence[Path]) -> list[Layer]:
+    """What each of these files sets, weakest first."""
+    from_presets = [(f"preset {name}", read(preset_file(name))) for name in presets if name]
+    return from_presets + [("--config", read(config)) for config in configs]
 
 
 def parse_table(path: Path) -> dict[str, Any]:
@@ -92,10 +95,12 @@ def save_default(settings: Settings) -> Path:
 
 
 def save_preset(name: str, settings: Settings) -> Path:
-    """Write the sampling and prompt settings as a preset."""
+    """Write all the sampling and prompt settings, and the others that were chosen. A preset names no model."""
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise InputError(f"a preset's name is letters, digits, - and _, not {name!r}")
-    return _save(paths.presets_dir() / f"{name}.toml", settings.values("Sampling", "Prompt"))
+    others = settings.values("Runtime", "Offload", "Recording", "Interface")
+    chosen = {key: value for key, value in others.items() if settings.origin(key) != "default"}
+    return _save(paths.presets_dir() / f"{name}.toml", settings.values("Sampling", "Prompt") | chosen)
 
 
 def _save(path: Path, values: dict[str, Any]) -> Path:

@@ -62,7 +62,7 @@ class Settings(_Sourced):
         "Where a setting is not given, follow the model: its GGUF, generation_config.json or Ollama manifest.")
 
     context: int | None = _setting(None, "Runtime", "-c --ctx-size",
-        "Context in tokens; 0 is the trained length. Unset: it grows from 4096 to that, as needed and as memory allows.",
+        "Context in tokens; 0 is the trained length. Unset: it grows from 4096 to that, while memory allows.",
         ge=0, le=MOST)
     threads: int | None = _setting(None, "Runtime", "-t --threads", "CPU threads. Unset: one per usable core.",
         ge=1, le=512)
@@ -179,7 +179,7 @@ class Settings(_Sourced):
     raw: bool = _setting(False, "Prompt", "--raw", "Continue the text as it is, with no chat template.")
     special: bool = _setting(False, "Prompt", "--special", "With --raw, read special-token text as those tokens.")
     template: str | None = _setting(None, "Prompt", "--chat-template-file --template",
-        "Jinja file to use instead of the model's chat template.")
+        "A Jinja file or a tokenizer_config.json, whose chat template replaces the model's.")
     thinking: Literal["auto", "on", "off"] = _setting("auto", "Prompt", "--thinking",
         "Turn reasoning on or off, by whichever variable the template reads; auto leaves it to the template.")
     reasoning_effort: str | None = _setting(None, "Prompt", "--reasoning-effort",
@@ -202,7 +202,7 @@ class Settings(_Sourced):
         "What to read from the graph. auto is embeddings; where that is not nearly free, only up to the first step.")
     trace: bool = _setting(True, "Recording", "--trace", "Record each reply to a trace file.")
     trace_limit_mb: float = _setting(200.0, "Recording", "--trace-limit-mb",
-        "Total size of the traces, in MB; the oldest are deleted beyond it.", gt=0, le=1e6)
+        "Total size of the traces, in MB. Beyond it, the oldest clean ones are deleted first.", gt=0, le=1e6)
 
     model_folders: tuple[str, ...] = _setting((), "Interface", "--model-folder",
         "A folder whose GGUF files the model picker and `models` list. Repeatable.")
@@ -339,6 +339,8 @@ _SPELLINGS = {
 # These change what the model computes, on purpose. So a reference shares them, and they are tried apart.
 ADAPTING = ("lora", "override_kv", *(name for name in SPECS if name.startswith(("rope_", "yarn_"))))
 SEEING = ("mmproj", "image_min_tokens", "image_max_tokens", "mmproj_offload")
+# These are right only for the model that they were chosen for.
+MODEL_BOUND = ("raw", "special", "template", "mmproj", "model_draft", *ADAPTING)
 
 
 def adapted(settings: Settings) -> list[str]:

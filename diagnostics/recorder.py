@@ -3,9 +3,10 @@
 from contextlib import closing
 
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.store import TraceWriter
+from tokenglass.diagnostics.traces.writing import TraceWriter
 from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, ignore, structured
 from tokenglass.engine.events import ENDED, Done, Event, Failed, Notice
+from tokenglass.engine.remote.errors import Refused
 
 
 def record(backend: Backend, recording: Recording, listener: Listener = ignore) -> Recording:
@@ -35,6 +36,7 @@ def record(backend: Backend, recording: Recording, listener: Listener = ignore) 
                     backend.cancel()
         except EngineError as error:
             internal, crashed = isinstance(error, InternalError), isinstance(error, Crashed)
-            take(Failed(str(error), "internal" if internal else "crashed" if crashed else "other"))
+            status = error.status if isinstance(error, Refused) else None
+            take(Failed(str(error), "internal" if internal else "crashed" if crashed else "other", status))
             raise
     return recording

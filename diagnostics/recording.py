@@ -10,7 +10,7 @@ from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.diagnostics.detectors.rut import rut
 from tokenglass.diagnostics.detectors.scanner import scan_stream
-from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
 from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
@@ -32,6 +32,8 @@ class Recording(Reply):
     request: Request
     trace: Path | None = None
     failure: str | None = None  # the kind of `error`
+    status: int | None = None  # the HTTP status that came with `error`
+    unchecked: list[str] = field(default_factory=list)  # the notices that say what no detector could judge
     earlier_images: list[Image] = field(default_factory=list)  # from a trace: those that only its history holds
     verdict: dict[str, Any] | None = None  # of the latest `why`, with the keys of its JSON
     _scanner: Scanner | None = None
@@ -47,6 +49,7 @@ class Recording(Reply):
             case Prompt():
                 self._scanner = Scanner(self.loaded.special_tokens if self.loaded else ())
                 self._feed(event.prefix)
+                self._leave_unchecked(self.request.unread)
             case Token():
                 if event.non_finite:
                     self._flag("non_finite", f"{event.non_finite} logits were NaN or infinite", len(event.text))
@@ -55,6 +58,7 @@ class Recording(Reply):
                 self._check(event)
             case Done() | Failed():
                 self.failure = event.kind if isinstance(event, Failed) else None
+                self.status = event.status if isinstance(event, Failed) else None
                 if isinstance(event, Done):
                     self._feed(event.text)
                     if event.non_finite:
@@ -63,8 +67,7 @@ class Recording(Reply):
                             "A vector is not finite" if self.remote else "No logit was finite, so the reply ended here",
                         )
                     elif not self.request.settings.raw or self.request.settings.json_schema:
-                        ended = event.finish_reason in ENDED
-                        self._structural = judge(self.parts, self.request, ended, len(self.opener), event.reported)
+                        self._judge_structure(event)
                     if self.loaded and self.remote and event.finish_reason != "cancelled":
                         counts = event.prompt_tokens, self.loaded.context, event.unread
                         self._structural += truncated(self.request.with_system(), *counts)
@@ -72,6 +75,15 @@ class Recording(Reply):
                     self._scanner.finish()
                 if self.done and "repetition" not in (finding.kind for finding in self.findings):
                     self._structural += rut(self.tokens, self.done, self._length, self.request)
+
+    def _judge_structure(self, done: Done) -> None:
+        schemas, ended = Schemas(), done.finish_reason in ENDED
+        self._structural = judge(self.parts, self.request, ended, len(self.opener), done.reported, schemas)
+        self._leave_unchecked(schemas.unchecked)
+
+    def _leave_unchecked(self, sentences: list[str]) -> None:
+        self.unchecked += sentences
+        self.notices += sentences
 
     def _feed(self, text: str) -> None:
         self._length += len(text)

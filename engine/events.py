@@ -101,6 +101,7 @@ class Loaded:
     trained_context: int | None = None  # as a server tells it
     title: str = ""  # the name that the user knows it by, where `name` is what the file says
     context_limit: int | None = None  # how far a local `context` can grow; equal to it under -c
+    has_template: bool | None = field(default=None, compare=False)  # whether the file has a chat template
 
     @property
     def label(self) -> str:
@@ -175,6 +176,7 @@ class Exchange:
         default_factory=list
     )  # from the tap: each line of the answer, with its time
     tapped: bool = False  # another client sent it, so the settings that it leaves out are the server's
+    missing_images: int = 0  # of a trace's `body`, because their files are not beside it
 
 
 @dataclass
@@ -311,6 +313,7 @@ class Failed:
 
     message: str
     kind: Literal["crashed", "internal", "other"] = "crashed"  # by the error's type
+    status: int | None = None  # of a server's answer
 
 
 Event = Progress | Notice | Log | Loaded | Grown | Prompt | Batch | Token | Call | Done | Failed

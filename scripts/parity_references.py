@@ -13,6 +13,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 STARTER, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 PROMPTS = ("Which planet is closest to the sun?", "Write a for loop in Python.", "Was heißt 東京?")
 TEXTS = ("The kettle boiled over.", "Crème brûlée costs 12,50 € in 東京", "for i in range(3): print(i)")
+TEXTS += (
+    "오늘은 날씨가 좋아서 공원에서 산책을 했습니다.",
+    "आज मौसम अच्छा है और हम बाज़ार जा रहे हैं।",
+    "இன்று வானிலை நன்றாக உள்ளது",
+)
 TIE = 0.05  # nats: past a closer choice than this, rounding to F16 may rightly take the other token
 
 

@@ -128,6 +128,7 @@ class Session:
     async def open(self, conversation: Conversation) -> None:
         """Turn to another conversation, with its system prompt and an empty cache."""
         self.require_idle()
+        loaded_with = _loading(self.advised())
         self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
         if conversation.entries:
             system = DEFAULT if conversation.system is None else conversation.system or None
@@ -135,6 +136,8 @@ class Session:
         self.settings = conversation.resumed(self.settings)
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
+        if self.runner.loaded and _loading(self.advised()) != loaded_with:
+            await self.load()
 
     def save(self, *changed: Entry) -> None:
         self.conversation.use(self.settings)

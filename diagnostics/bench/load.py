@@ -66,6 +66,8 @@ def tapped(names: list[str]) -> list[Exchange]:
     found = [p.exchange for p in prompts if p and p.exchange and (p.exchange.tapped or names != ["all"])]
     if not (found := [each for each in found if bodies.api_of(each) is not EMBEDDINGS]):
         raise InputError("--replay needs traces of requests to a server: record a session with `tokenglass tap`")
+    if any(each.missing_images for each in found):
+        raise InputError("--replay needs the images of its traces, in `images/` beside them")
     return found
 
 

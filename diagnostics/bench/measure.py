@@ -10,7 +10,7 @@ from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.store import TraceWriter
+from tokenglass.diagnostics.traces.writing import TraceWriter
 from tokenglass.engine import Backend, InputError, Listener, Message, Request, Settings, ignore
 from tokenglass.engine.events import Event, Notice
 

@@ -9,7 +9,7 @@ from tokenglass.configs import SPECS, InputError, Settings
 from tokenglass.configs.schema import MOST, named
 from tokenglass.diagnostics.bench.scenario import Scenario
 from tokenglass.engine.events import Exchange
-from tokenglass.engine.remote.launch import public
+from tokenglass.engine.remote.command_secrets import public
 
 MOST_CONFIGURATIONS, MOST_STREAMS = 1000, 512
 _NEVER_SPLIT = (
@@ -69,11 +69,16 @@ class Configuration:
         return settings.changed(trace=False, context=context or settings.context)
 
 
+def sweeps(name: str) -> bool:
+    """Whether a comma list in this setting is a sweep."""
+    return name in SPECS and name not in _NEVER_SPLIT
+
+
 def configurations(base: Settings, flags: dict[str, Any]) -> list[Configuration]:
     """Every combination of the comma lists."""
     choices: dict[str, list[Any]] = {}
     for name, value in flags.items():
-        values = value.split(",") if isinstance(value, str) and name not in _NEVER_SPLIT else [value]
+        values = value.split(",") if isinstance(value, str) and sweeps(name) else [value]
         values = [each.replace("/", ",") for each in values] if name in _SLASHED else values
         choices[name] = list(dict.fromkeys(SPECS[name].check(each) for each in values))
     if (count := prod(map(len, choices.values()))) > MOST_CONFIGURATIONS:

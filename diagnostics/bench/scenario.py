@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tokenglass.configs import InputError, Settings, loader
 from tokenglass.configs.schema import find
-from tokenglass.diagnostics.detectors.structure import misfit
+from tokenglass.diagnostics.detectors.structure import Schemas
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Reply
 from tokenglass.engine.text.parser import split
@@ -48,8 +48,11 @@ class Turn(BaseModel, extra="forbid"):
             return f"expected {self.expect!r}"
         if self.expect_regex and not self.expect_regex.search(answer):
             return f"expected a match of {self.expect_regex.pattern!r}"
-        if self.expect_schema is not None and (wrong := misfit(answer, self.expect_schema)):
+        schemas = Schemas()
+        if self.expect_schema is not None and (wrong := schemas.misfit(answer, self.expect_schema)):
             return f"the answer {wrong}"
+        if schemas.unchecked:
+            return schemas.unchecked[0].rstrip(".")
         if wanted and not any(
             c.name == wanted.name and wanted.arguments.items() <= (c.values or {}).items() for c in reply.calls
         ):

@@ -10,11 +10,12 @@ from typing import Any
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.scanner import scan_stream
-from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
 from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Message, Request
 from tokenglass.engine.remote.shapes import Delta
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.lenient import readable
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.parser import Reasoning, Text, spell
 from tokenglass.engine.text.requests import asked_for, read_json
@@ -56,7 +57,7 @@ def is_envelope(text: str) -> bool:
     return bool({"choices", "done", "done_reason", "stop_type", "timings"} & json.loads(text).keys())
 
 
-def scan_response(text: str, request: Request | None) -> list[Finding]:
+def scan_response(text: str, request: Request | None, schemas: Schemas | None = None) -> list[Finding]:
     """Its content is what a client shows, so reasoning counts as a leak even at the start."""
     response, reply = json.loads(text), saved_reply(text) or ""
     message = given if isinstance(given := _message(response), dict) else {}
@@ -70,7 +71,9 @@ def scan_response(text: str, request: Request | None) -> list[Finding]:
     thought = delta.reasoning_content or delta.reasoning or message.get("thinking")
     before = [Reasoning(thought)] if thought and isinstance(thought, str) else []
     asked = None if delta.refusal else request
-    found = judge([*before, Text(reply), *calls], asked, not cut if finish else None, len(spell(before)), finish)
+    found = judge(
+        [*before, Text(reply), *calls], asked, not cut if finish else None, len(spell(before)), finish, schemas
+    )
     if cut and not reply.strip() and not calls:
         cause, advice = "The token limit was reached before the answer began.", "Raise it, or bound the reasoning."
         found.append(Finding("empty_reply", 0, 0, "The reply has no content.", cause, advice))
@@ -86,8 +89,9 @@ def read_request(path: Path) -> Request:
         raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
     if isinstance(body.get("tools"), list):  # a server's built-in tools have no name
         body["tools"] = [each for each in body["tools"] if member(each, "function") or member(each, "name")]
+    values, unread = readable(asked_for(body))
     try:
-        settings = Settings(**asked_for(body))
+        settings = Settings(**values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     items = body["messages"] if isinstance(body.get("messages"), list) else [{"content": body.get("prompt")}]
@@ -95,4 +99,4 @@ def read_request(path: Path) -> Request:
     for content in (member(item, "content") for item in items if member(item, "role") != "assistant"):
         texts += [member(part, "text") for part in content] if isinstance(content, list) else [content]
     said = (text.encode(errors="replace").decode()[-100_000:] for text in texts if isinstance(text, str))
-    return Request([Message("user", text) for text in said], settings)
+    return Request([Message("user", text) for text in said], settings, unread=unread)

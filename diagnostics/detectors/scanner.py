@@ -13,7 +13,7 @@ from tokenglass.diagnostics.detectors.noise import Noise
 from tokenglass.diagnostics.detectors.repetition import Repetition
 from tokenglass.diagnostics.detectors.replacement_char import ReplacementChar
 from tokenglass.diagnostics.detectors.special_token_leak import SpecialTokenLeak
-from tokenglass.diagnostics.detectors.structure import judge, merged
+from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
 from tokenglass.diagnostics.detectors.stutter import Stutter
 from tokenglass.diagnostics.detectors.window import AHEAD, BEHIND, STEP, Detector, Window
 from tokenglass.engine import Request
@@ -109,9 +109,13 @@ class Scanner:
         return finding
 
 
-def scan_text(text: str, special_tokens: Iterable[str] = (), request: Request | None = None) -> list[Finding]:
+def scan_text(
+    text: str, special_tokens: Iterable[str] = (), request: Request | None = None, schemas: Schemas | None = None
+) -> list[Finding]:
     """The findings in a whole reply, ordered by start. `request` is what it answers."""
-    return merged(scan_stream(text, special_tokens), judge(parse(text), request, True if request else None))
+    return merged(
+        scan_stream(text, special_tokens), judge(parse(text), request, True if request else None, schemas=schemas)
+    )
 
 
 def scan_stream(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:

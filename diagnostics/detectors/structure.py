@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.detectors.findings import Finding
@@ -13,6 +14,9 @@ from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
+
+if TYPE_CHECKING:
+    from tokenglass.diagnostics.detectors.validation import Validation
 
 _BAD_CALL = (
     "The model wrote it so, or the parser damaged it.",
@@ -24,13 +28,30 @@ _UNENFORCED = (
 )
 
 
-def misfit(text: str, schema: dict[str, Any]) -> str | None:
-    from tokenglass.diagnostics.detectors import validation  # jsonschema is slow to import
+class Schemas:
+    """The validation of one reply. `unchecked` has a sentence for each thing that it could not check."""
 
-    return validation.misfit(text, schema)
+    def __init__(self) -> None:
+        self.unchecked: list[str] = []
+
+    @cached_property
+    def _validation(self) -> "Validation":
+        from tokenglass.diagnostics.detectors.validation import Validation  # jsonschema is slow to import
+
+        return Validation()
+
+    def misfit(self, text: str, schema: dict[str, Any], what: str = "The answer") -> str | None:
+        """What is wrong with this JSON, as the rest of a sentence."""
+        wrong = self._validation.misfit(text, schema)
+        for reason in self._validation.skipped:
+            sentence = f"{what} was not fully checked against its schema: {reason}."
+            if sentence not in self.unchecked:
+                self.unchecked.append(sentence)
+        self._validation.skipped.clear()
+        return wrong
 
 
-def _fault(call: ToolCall, settings: Settings) -> str | None:
+def _fault(call: ToolCall, settings: Settings, schemas: Schemas) -> str | None:
     functions, name = structured.functions(settings), one_line(call.name, 60)
     if not call.name:
         return "A call names no tool"
@@ -38,14 +59,18 @@ def _fault(call: ToolCall, settings: Settings) -> str | None:
         return f"There is no tool {name!r}; there are {one_line(', '.join(functions), 120)}"
     if settings.tool_choice not in ("auto", "required", call.name):
         return f"{name} was called, and the tool choice was {one_line(settings.tool_choice, 60)}"
-    if call.values is None and not misfit(call.arguments, {"type": "string"}):
+    if call.values is None and not schemas.misfit(call.arguments, {"type": "string"}):
         return f"The arguments of {name} are encoded twice: they are a string, not an object"
     schema = functions[call.name]["parameters"] if functions else {"type": "object"}
-    wrong = misfit(call.arguments or "{}", schema) or (None if call.closed else "is never closed")
+    wrong = schemas.misfit(call.arguments or "{}", schema, f"The call of {name}")
+    if not wrong and not call.closed:
+        wrong = "is never closed"
     return wrong and f"The call of {name} {wrong}"
 
 
-def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None, promised: bool) -> Iterator[Finding]:
+def _findings(
+    parts: Sequence[Part], request: Request | None, ended: bool | None, promised: bool, schemas: Schemas
+) -> Iterator[Finding]:
     settings, messages = (request.settings, request.with_system()) if request else (Settings(), [])
     said, tools = "\n".join(m.content for m in messages if m.role != "assistant"), structured.functions(settings)
     starts, calls = [0, *accumulate(len(str(part)) for part in parts)], calls_in(parts)
@@ -58,7 +83,7 @@ def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None
         leaks.append(replace(leak, cause="The call is inside the reasoning, where no parser looks for one."))
     yield from leaks
     for part, start in zip(parts, starts, strict=False):
-        if isinstance(part, ToolCall) and (part.closed or ended) and (fault := _fault(part, settings)):
+        if isinstance(part, ToolCall) and (part.closed or ended) and (fault := _fault(part, settings, schemas)):
             yield Finding("bad_tool_call", start, start + len(part.text), f"{fault}.", *_BAD_CALL)
     if ended is False or leaks or any(isinstance(part, ToolCall) for part in parts):
         return
@@ -73,19 +98,24 @@ def _findings(parts: Sequence[Part], request: Request | None, ended: bool | None
     elif structured.must_call(settings):
         cause, advice = "The tool choice was not enforced.", "Run `tokenglass doctor --only tools.required`."
         yield Finding("bad_tool_call", 0, starts[-1], "A tool call was required, and there is none.", cause, advice)
-    elif settings.json_schema and (wrong := misfit(answer, json.loads(settings.json_schema))):
+    elif settings.json_schema and (wrong := schemas.misfit(answer, json.loads(settings.json_schema))):
         start = len(shown) - len(shown.lstrip())
         yield Finding("schema_violation", start, len(shown.rstrip()), f"The answer {wrong}.", *_UNENFORCED)
 
 
 def judge(
-    parts: Sequence[Part], request: Request | None, ended: bool | None, opened: int = 0, reported: object = None
+    parts: Sequence[Part],
+    request: Request | None,
+    ended: bool | None,
+    opened: int = 0,
+    reported: object = None,
+    schemas: Schemas | None = None,
 ) -> list[Finding]:
     """`ended` says whether the reply is whole, if that is known, and `reported` is a server's finish_reason.
 
-    The first `opened` characters of the parts are the prompt's.
+    The first `opened` characters of the parts are the prompt's. Pass `schemas` to learn what was left unchecked.
     """
-    found = _findings(parts, request, ended, reported == "tool_calls")
+    found = _findings(parts, request, ended, reported == "tool_calls", schemas or Schemas())
     return [replace(each, start=max(0, each.start - opened), end=max(0, each.end - opened)) for each in found]
 
 

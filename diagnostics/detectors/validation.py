@@ -1,67 +1,181 @@
-"""JSON against a schema. Some of jsonschema's keywords are replaced, where it errs or can take for ever."""
+"""JSON against a schema, in bounded time. Keywords are replaced where jsonschema errs or can take for ever."""
 
 import json
 import math
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
+import attrs
 import jsonschema
 import referencing.exceptions
+from jsonschema import ValidationError
+from jsonschema.exceptions import relevance
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from tokenglass.configs import one_line
 from tokenglass.engine.text.literals import loaded
 
-Errors = Iterator[jsonschema.ValidationError]
+Errors = Iterator[ValidationError]
+Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]  # validator, its value, the JSON, the schema
+
+SECONDS_LIMIT = 2.0  # of this thread's CPU time, so that a busy machine changes no result
+_INVERTING = ("not", "oneOf", "if", "maxContains")  # under these, a keyword that is skipped can make a false fault
 
 
-def _multiple(validator: Any, step: float, value: Any, _: Any) -> Errors:
-    """In decimals, since 19.99 is no multiple of 0.01 as a float."""
-    if validator.is_type(value, "number") and (
-        value in (math.inf, -math.inf) or Fraction(str(value)) % Fraction(str(step))
-    ):
-        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+class _OutOfTime(Exception):
+    pass
 
 
-def _pattern(validator: Any, pattern: str, value: Any, _: Any) -> Errors:
-    """pydantic's engine never backtracks. A pattern that needs to is not checked."""
-    with suppress(SchemaError):
-        if isinstance(value, str) and not SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(
-            value
-        ):
-            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+class Validation:
+    """Checks the JSON in one reply. All its checks share one time limit, and `skipped` says what they could not do."""
+
+    def __init__(self) -> None:
+        self.skipped: list[str] = []
+        self._deadline = time.thread_time() + SECONDS_LIMIT
+
+    def misfit(self, text: str, schema: dict[str, Any]) -> str | None:
+        """What is wrong with this JSON, as the rest of a sentence."""
+        try:
+            value = loaded(text)
+        except ValueError as error:
+            return f"is not JSON: {error}"
+        check = _Check(schema, self._deadline)
+        fault = check.run(value)
+        self.skipped += check.skipped
+        if fault is None:
+            return None
+        return f"does not fit the schema at {one_line(fault.json_path, 60)}: {one_line(fault.message, 160)}"
 
 
-def _unique(validator: Any, wanted: bool, value: Any, _: Any) -> Errors:
-    if wanted and isinstance(value, list) and len({json.dumps(each, sort_keys=True) for each in value}) < len(value):
-        yield jsonschema.ValidationError("an item comes twice")
+class _Check:
+    """One value against one schema."""
 
+    def __init__(self, schema: dict[str, Any], deadline: float) -> None:
+        self.skipped: dict[str, None] = {}
+        self._schema = schema
+        self._deadline = deadline
+        self._inverted = False
+        self._references: dict[tuple[int, int], ValidationError | None] = {}
+        self._draft: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
 
-@cache
-def _validator(draft: Any) -> Any:
-    def kind(validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
+    def run(self, value: Any) -> ValidationError | None:
+        try:
+            fault = _plainest(self._validator().iter_errors(value))
+        except _OutOfTime:
+            self.skipped[f"validation was stopped after {SECONDS_LIMIT:g} s"] = None
+        except RecursionError:
+            self.skipped["it is nested too deeply, or a $ref leads to itself"] = None
+        except (referencing.exceptions.Unresolvable, AttributeError, TypeError):
+            self.skipped["a $ref leads to no schema in the request"] = None
+        else:
+            return None if self.skipped and self._inverted else fault
+        return None
+
+    def _validator(self) -> Any:
+        own: dict[str, Keyword] = {
+            "$ref": self._reference,
+            "type": self._type,
+            "multipleOf": _multiple_of,
+            "uniqueItems": _unique_items,
+            "pattern": self._pattern,
+            "patternProperties": self._pattern_properties,
+            "additionalProperties": self._additional_properties,
+            "unevaluatedProperties": self._unevaluated_properties,
+        }
+        keywords = {name: self._timed(own.get(name, stock)) for name, stock in self._draft.VALIDATORS.items()}
+        kind = jsonschema.validators.extend(self._draft, keywords)  # type: ignore[no-untyped-call]
+        kind.evolve = attrs.evolve  # its own goes back to the stock keywords at each $schema
+        return kind(self._schema, registry=referencing.Registry())  # an empty registry fetches nothing
+
+    def _timed(self, keyword: Keyword) -> Keyword:
+        def timed(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterable[ValidationError] | None:
+            if time.thread_time() > self._deadline:
+                raise _OutOfTime
+            self._inverted |= any(inverting in schema for inverting in _INVERTING)
+            return keyword(validator, wanted, value, schema)
+
+        return timed
+
+    def _reference(self, validator: Any, target: str, value: Any, schema: Any) -> Errors:
+        """Once for each value. Every branch of a recursive union would check all that is below it again."""
+        key = id(schema), id(value)
+        if key not in self._references:
+            self._references[key] = _plainest(self._draft.VALIDATORS["$ref"](validator, target, value, schema))
+        if fault := self._references[key]:
+            yield ValidationError(fault.message, path=fault.absolute_path)  # a copy, since jsonschema adds to its path
+
+    def _type(self, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
         if not (value is None and schema.get("nullable")):  # OpenAPI's
-            yield from draft.VALIDATORS["type"](validator, wanted, value, schema)
+            yield from self._draft.VALIDATORS["type"](validator, wanted, value, schema)
 
-    own = {"multipleOf": _multiple, "pattern": _pattern, "uniqueItems": _unique, "type": kind}
-    return jsonschema.validators.extend(draft, own)  # type: ignore[no-untyped-call]
+    def _matches(self, pattern: str, text: str) -> bool | None:
+        if matcher := _matcher(pattern):
+            return matcher.isinstance_python(text)
+        self.skipped[f"the pattern {one_line(pattern, 40)} is invalid or needs backtracking"] = None
+        return None
+
+    def _pattern(self, validator: Any, pattern: str, value: Any, _: Any) -> Errors:
+        if isinstance(value, str) and self._matches(pattern, value) is False:
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+    def _pattern_properties(self, validator: Any, schemas: dict[str, Any], value: Any, _: Any) -> Errors:
+        for name in value if isinstance(value, dict) else ():
+            for pattern, schema in schemas.items():
+                if self._matches(pattern, name):
+                    yield from validator.descend(value[name], schema, path=name, schema_path=pattern)
+
+    def _additional_properties(self, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
+        known = dict(schema.get("properties", {}))
+        for name in value if isinstance(value, dict) else ():
+            if any(self._matches(pattern, name) is not False for pattern in schema.get("patternProperties", ())):
+                known[name] = True
+        yield from self._draft.VALIDATORS["additionalProperties"](validator, wanted, value, {"properties": known})
+
+    def _unevaluated_properties(self, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
+        if '"patternProperties"' in json.dumps(self._schema):  # jsonschema would match them with Python's re
+            self.skipped["unevaluatedProperties is not checked beside patternProperties"] = None
+        else:
+            yield from self._draft.VALIDATORS["unevaluatedProperties"](validator, wanted, value, schema)
 
 
-def misfit(text: str, schema: dict[str, Any]) -> str | None:
-    """What is wrong with this JSON, as the rest of a sentence."""
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> SchemaValidator | None:
+    """pydantic's engine never backtracks, and refuses a pattern that needs to."""
     try:
-        value = loaded(text)
-    except ValueError as error:
-        return f"is not JSON: {error}"
-    validator = _validator(jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator))
-    # Where a $ref leads nowhere or to no schema, nothing can be said. An empty registry fetches none.
-    with suppress(referencing.exceptions.Unresolvable, AttributeError, TypeError, re.error, RecursionError):
-        if worst := jsonschema.exceptions.best_match(
-            validator(schema, registry=referencing.Registry()).iter_errors(value)
-        ):
-            return f"does not fit the schema at {one_line(worst.json_path, 60)}: {one_line(worst.message, 160)}"
-    return None
+        return SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except SchemaError:
+        return None
+
+
+def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Errors:
+    """In decimals, since 19.99 is no multiple of 0.01 as a float."""
+    if not validator.is_type(value, "number"):
+        return
+    if value in (math.inf, -math.inf) or Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _unique_items(validator: Any, wanted: bool, value: Any, _: Any) -> Errors:
+    if wanted and isinstance(value, list) and len({json.dumps(each, sort_keys=True) for each in value}) < len(value):
+        yield ValidationError("an item comes twice")
+
+
+def _plainest(errors: Iterable[ValidationError]) -> ValidationError | None:
+    """The error to show. Of a union's branches, it is from the one that the value follows furthest, if there is one."""
+    error = max(errors, key=relevance, default=None)
+    if error is None or not error.context:
+        return error
+    branches: dict[object, list[ValidationError]] = {}
+    for inner in error.context:
+        branches.setdefault(next(iter(inner.relative_schema_path), None), []).append(inner)
+    furthest = max(map(_reach, branches.values()))
+    nearest = [branch for branch in branches.values() if _reach(branch) == furthest]
+    return _plainest(nearest[0]) if len(nearest) == 1 else error
+
+
+def _reach(errors: list[ValidationError]) -> tuple[int, bool]:
+    """How deep the value gets before its first error, and whether it has the right type there."""
+    return min((len(error.relative_path), error.validator != "type") for error in errors)

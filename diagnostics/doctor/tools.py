@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenglass.diagnostics.detectors.leaks import MARKED_CALL
-from tokenglass.diagnostics.detectors.structure import misfit
+from tokenglass.diagnostics.detectors.structure import Schemas
 from tokenglass.diagnostics.doctor.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
@@ -193,7 +193,10 @@ def required(asker: Asker) -> Result:
 def misplaced(heard: Heard) -> bool:
     """Whether the answer that a schema asked for came as the reasoning."""
     schema, thought = heard.request.settings.json_schema, split(heard.reply.parts).reasoning
-    return bool(schema and not heard.answer and not misfit(thought, json.loads(schema)))
+    if not schema or heard.answer:
+        return False
+    schemas = Schemas()
+    return not schemas.misfit(thought, json.loads(schema)) and not schemas.unchecked
 
 
 @_refusable

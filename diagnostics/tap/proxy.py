@@ -38,7 +38,10 @@ def _refusal(status: int, message: str) -> web.Response:
 class Proxy:
     """`root` is the one upstream. `finished` is given each understood exchange, and must neither block nor raise."""
 
-    def __init__(self, root: str, host: str, names: list[str], finished: Callable[[Captured], None]) -> None:
+    def __init__(
+        self, root: str, host: str, names: list[str], origins: list[str], finished: Callable[[Captured], None]
+    ) -> None:
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
         self.root, self._host, self._finished = root, host, finished
         self._names = {each.lower() for each in (*_LOOPBACK, host, *names)}
         self.port = self.open = 0  # `open` counts the understood exchanges under way
@@ -86,9 +89,29 @@ class Proxy:
             return name == socket.gethostname().lower() or bool(ipaddress.ip_address(name))
         return False
 
+    def _is_foreign_page(self, request: web.Request) -> bool:
+        """Whether a page of another site sent this. A browser posts text/plain for any page, without asking first.
+
+        Editors and other apps have schemes of their own, such as vscode-webview:, which no web page can claim.
+        """
+        origin = request.headers.get("Origin", "").lower()
+        if not origin or origin in self._origins:
+            return False
+        try:
+            url = URL(origin)
+            name = url.host or ""
+        except ValueError:
+            return True
+        if url.scheme not in ("http", "https"):
+            return not url.scheme  # any page can send "null", from a sandboxed frame
+        served_by_the_tap = url.raw_authority == request.headers["Host"].lower()
+        return not (name in self._names or name.endswith(".localhost") or served_by_the_tap)
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if not self._is_ours(request) or not request.raw_path.startswith("/"):
             return _refusal(403, "this Host is not the tap's own; --allow-host adds a name")
+        if self._is_foreign_page(request):
+            return _refusal(403, "this Origin is a foreign web page's; --allow-origin adds one")
         copy = Captured(request.path, list(request.headers.items()), list(request.query.items()))
         understood = request.method == "POST" and api_at(request.path) is not None
         copy.room, self.open = BODY_LIMIT if understood else -1, self.open + understood

@@ -52,9 +52,11 @@ class Tap:
         host: str = "127.0.0.1",
         names: list[str] | None = None,
         listener: Callable[[Summary], object] = lambda _: None,
+        origins: list[str] | None = None,
     ) -> None:
         self.listener, self._settings, self._port, self._host = listener, settings, port, host
-        self.proxy = Proxy(base_url(settings.url or "").removesuffix("/v1"), host, names or [], self._finished)
+        root = base_url(settings.url or "").removesuffix("/v1")
+        self.proxy = Proxy(root, host, names or [], origins or [], self._finished)
         self._loop, self._queued, self._done = asyncio.new_event_loop(), 0, 0  # bytes; each has one writer
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True, name="tap")
 

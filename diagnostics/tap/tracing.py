@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -14,39 +14,40 @@ from tokenglass.configs import MIB, EngineError, InputError, Settings, one_line
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.captured import Captured, Summary
 from tokenglass.diagnostics.tap.turns import Compared, Turns
-from tokenglass.diagnostics.traces.store import TraceWriter
+from tokenglass.diagnostics.traces.writing import TraceWriter
 from tokenglass.engine import Interrupted
 from tokenglass.engine.events import Done, Event, Exchange, Failed, Loaded, Notice, Prompt, Token
 from tokenglass.engine.remote import bodies, reading, wire
 from tokenglass.engine.remote.apis import EMBEDDINGS, Api, listed
 from tokenglass.engine.remote.chunks import Assembler
 from tokenglass.engine.remote.errors import refusal, words
-from tokenglass.engine.remote.secret import MASK, SHORTEST, Secret
+from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
 from tokenglass.engine.remote.transport import base_url
 
 _SECRET = re.compile(
     "authoriz|cookie|secret|password|(api|access|auth|subscription)[-_]?(key|token)|-(key|token)$", re.IGNORECASE
 )
+_SHORTEST = 8  # a cookie with a shorter value is a preference
 _SHOWN = 2000  # characters of an answer of vectors
 _turns = Turns()
 
 
 def _secrets(copy: Captured) -> list[str]:
-    """The longest first. A shorter key is a placeholder, and masking that would damage replies."""
+    """The keys and cookies that came with the request, the longest first."""
     values = [value for name, value in copy.headers if _SECRET.search(name)]
     query = [
         value for name, value in copy.query if _SECRET.search(f"-{name}".replace("_", "-")) or name in ("sig", "code")
     ]
     found = (part.strip('"') for value in values for part in (value.split(" ")[-1], *re.findall("=([^;]+)", value)))
-    usable = {each for each in (*found, *query) if len(each) >= SHORTEST and each.isascii() and each.isprintable()}
+    usable = {each for each in (*found, *query) if len(each) >= _SHORTEST and each.isascii() and each.isprintable()}
     return sorted(usable, key=len, reverse=True)
 
 
-def _masked(data: bytes, keys: list[str]) -> bytes:
+def _masked(data: bytes, keys: list[str], mask: Callable[[str, str], str] = masked) -> bytes:
+    text = data.decode("latin-1")  # every byte comes back as it was
     for key in keys:
-        for form in (quoted := json.dumps(key)[1:-1], quoted.replace("/", "\\/"), key):
-            data = data.replace(form.encode(), MASK.encode())
-    return data
+        text = mask(text, key)
+    return text.encode("latin-1")
 
 
 def _decoded(reads: list[wire.Read], encoding: str, limit: int) -> list[wire.Read]:
@@ -96,7 +97,7 @@ def _reply(copy: Captured, lines: list[wire.Read], api: Api, streamed: bool, sec
     except Interrupted:
         yield Notice("The client hung up.")
     except EngineError as error:
-        yield Failed(str(error), "other")
+        yield Failed(str(error), "other", copy.status or None)
         return
     if api is EMBEDDINGS and not copy.hung_up:
         vectors = [
@@ -117,12 +118,15 @@ def trace(copy: Captured, settings: Settings) -> Summary | None:
     if api.ollama and not exchange.body.get(api.turns):
         return None
     exchange.streamed = bool(api.ollama if exchange.body.get("stream") is None else exchange.body["stream"])
+    mask = masked_error if copy.status >= 300 else masked
     lines = [
-        (_masked(line, keys), time)
+        (_masked(line, keys, mask), time)
         for line, time in wire.split_lines(_decoded(copy.reads, copy.encoding, copy.room), copy.room)
     ]
     if (copy.hung_up or copy.error) and lines and not wire.loaded(lines[-1][0].removeprefix(b"data:")):
         lines.pop()  # half a line
+    key_in_request = _masked(bytes(copy.request), keys) != copy.request
+    keys = [key for key in keys if not is_placeholder(key)]
     said = ""
     for _ in range(2):  # the second time masks a secret that came in pieces
         events = list(_reply(copy, lines, api, exchange.streamed, Secret("", next((k for k in keys if k in said), ""))))
@@ -137,7 +141,7 @@ def trace(copy: Captured, settings: Settings) -> Summary | None:
             [(t, text[:_SHOWN]) for t, text in exchange.chunks[:40]] if api is EMBEDDINGS else exchange.chunks
         )
 
-    if MASK in said or any(key.encode() in copy.request for key in keys):
+    if MASK in said or key_in_request:
         events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
     request, done = bodies.read(exchange, settings), events[-1]
     compared = Compared()

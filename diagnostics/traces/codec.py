@@ -30,12 +30,12 @@ _KEYS = {
         allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
         cached_tokens completion_tokens tokens_per_second reported image_tokens unread""",
-    "Failed": "message kind",
+    "Failed": "message kind status",
     "Notice": "text",
     "Log": "level text",
     "Finding": "kind start end message cause advice",
     "Options": "pooling combine overlap",
-    "Layout": "model window special pooling causal batch pack sequences fingerprint",
+    "Layout": "model window special pooling causal batch pack sequences fingerprint tokenizer",
     "Chunk": "start end tokens weight batch norm",
     "Pass": "chunks tokens ms",
 }
@@ -67,11 +67,19 @@ def event(record: dict[str, Any]) -> Event | None:
     return cast(Event, _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record}))
 
 
-def header(request: Request) -> dict[str, Any]:
-    messages = [
-        {"role": m.role, "content": m.content, **stored_parts(m.role, m.content, m.parts)} for m in request.messages
-    ]
-    start = {"prefix": request.prefix, "prefix_ids": request.prefix_ids, "prompt_ids": request.prompt_ids}
+def _message(message: Message) -> dict[str, Any]:
+    role, content = message.role, message.content
+    return {"role": role, "content": content, **stored_parts(role, content, message.parts)}
+
+
+def header(request: Request, with_messages: bool = True) -> dict[str, Any]:
+    messages = [_message(message) for message in request.messages] if with_messages else None
+    start: dict[str, Any] = {
+        "prefix": request.prefix,
+        "prefix_ids": request.prefix_ids,
+        "prompt_ids": request.prompt_ids,
+    }
+    start |= {"conversation": request.conversation, "unread": request.unread}
     return {"messages": messages, "settings": request.settings.values(), "origins": request.settings.origins, **start}
 
 
@@ -81,9 +89,11 @@ def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"
     if "origins" in record:
         settings.origins.update({name: str(record["origins"].get(name, "default")) for name in SPECS})
     messages = [
-        Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"]) for m in record["messages"]
+        Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"])
+        for m in record["messages"] or ()
     ]
-    return Request(messages, settings, record["prefix"], record["prefix_ids"])
+    unread = [str(sentence) for sentence in record.get("unread", ())]
+    return Request(messages, settings, record["prefix"], record["prefix_ids"], unread=unread)
 
 
 def verdict(record: dict[str, Any]) -> dict[str, Any]:

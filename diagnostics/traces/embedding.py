@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings, one_line
-from tokenglass.diagnostics.traces import codec, store
+from tokenglass.diagnostics.traces import codec, store, writing
 from tokenglass.engine import Listener
 from tokenglass.engine.embedding import Layout, Report
 from tokenglass.engine.events import Notice
@@ -20,11 +20,12 @@ def write(settings: Settings, names: Sequence[str], report: Report, listener: Li
     header = {"kind": "embedding", "settings": values, "options": report.options, "layout": report.layout}
     file = None
     try:
-        with closing(file := store.TraceFile(settings, header)):
+        with closing(file := writing.TraceFile(settings, header)):
+            file.append([])  # the header alone, so that a trace which reaches the limit is kept that far
             file.append(_records(names, report))
     except OSError as error:
-        listener(Notice(store.trouble(file, error)))
-    return file.path if file else None
+        listener(Notice(writing.trouble(file, error)))
+    return file.path if file and file.begun else None
 
 
 def _records(names: Sequence[str], report: Report) -> Iterator[dict[str, Any]]:
@@ -56,9 +57,11 @@ def describe(path: Path) -> str:
 
 def _opening(path: Path, header: dict[str, Any]) -> list[str]:
     store.check_header(path, header)
-    layout, options = Layout(**{key: header["layout"][key] for key in codec.KEYS["Layout"]}), header["options"]
+    layout, options = Layout(**{key: header["layout"].get(key) for key in codec.KEYS["Layout"]}), header["options"]
     combined = "equally" if options["combine"] == "mean" else "by weight"
     lines = [headline(layout), f"Chunks overlap by up to {options['overlap']} tokens and are averaged {combined}."]
+    if layout.tokenizer:
+        lines.append(f"The texts were tokenized by {layout.tokenizer}.")
     if layout.batch:
         lines.append(
             f"Attention is {'causal' if layout.causal else 'non-causal'}. Each chunk gains {layout.special} special "

@@ -9,7 +9,7 @@ from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.shrinking import replaced
-from tokenglass.engine import EngineError, InternalError, Interrupted, Listener
+from tokenglass.engine import EngineError, InputError, InternalError, Interrupted, Listener
 from tokenglass.engine.events import ENDED, Exchange, Progress
 from tokenglass.engine.remote import bodies, dialects
 from tokenglass.engine.remote.apis import CHAT, COMPLETIONS, EMBEDDINGS, Record
@@ -49,6 +49,8 @@ class Resending:
         self.settings = recording.request.settings.changed(place, model=name or None, seed=seed, trace=False)
         self.loaded = endpoint.load(settings=self.settings)
         given = recording.prompt and recording.prompt.exchange
+        if given and given.missing_images:
+            raise InputError("that request cannot be sent again: its images are not in `images/` beside the trace")
         self._sent = given or endpoint.prepare(replace(recording.request, settings=self.settings, scored=False))
         self.api = bodies.api_of(self._sent)
         self.body = self._bounded(self._sent.body)

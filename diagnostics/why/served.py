@@ -18,13 +18,15 @@ from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote import bodies, dialects
 from tokenglass.engine.remote.apis import EMBEDDINGS, Record
+from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.launch import Launched, public
+from tokenglass.engine.remote.launch import Launched
 
 _DECODING = {"marker_leak", "mojibake", "replacement_char", "missing_spaces"}  # no working model writes these by itself
 _NEUTRAL: Record = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _NEUTRAL |= {"dry_multiplier": 0, "xtc_probability": 0, "typical_p": 1, "mirostat": 0, "ignore_eos": False}
 _NEUTRAL |= {"logit_bias": None, "stop": None, "stop_sequences": None}
+_REPLY_KEPT = 2000  # characters of the reply to the smallest request
 _REPORT = "It is worth a bug report, which `tokenglass why --report` writes."
 
 
@@ -323,6 +325,11 @@ class _Inquiry:
         self.body = work.body
         if (after := shrinking.size(work.body)) < before:
             self.note(f"Shrunk the request from {before:,} to {after:,} characters in {work.tries} tries.")
+        reply = self.server.send(self.body, "at its smallest")
+        self.found.evidence["smallest_reply"] = {"text": reply.text[:_REPLY_KEPT], "error": reply.error}
+        if needed := [key for key in self.body if key not in bodies.without_identity(self.body)]:
+            self.note(f"The request keeps its {' and '.join(needed)}, with x for each text. That form was not tried.")
+            self.body = bodies.with_blank_identity(self.body)
 
 
 def explain(
@@ -354,6 +361,8 @@ def explain(
         if it.repeats:
             it.shrink()
             found.evidence["smallest_request"] = it.body
+        else:
+            it.body = bodies.without_identity(it.body)
         keyed = server.settings.api_key_env if os.environ.get(server.settings.api_key_env) else None
         found.reproduce = bodies.curl(server.loaded.source.removesuffix("/v1"), server.exchange(it.body), keyed)
         if launched:

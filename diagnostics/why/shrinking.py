@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenglass.engine.remote.apis import Api, Record
-from tokenglass.engine.remote.bodies import options
+from tokenglass.engine.remote.bodies import options, without_identity
 
 MOST_TRIES = 40
 _SHORTEST = 24  # characters; below that a text has lost its sense, and a model may fail for that alone
@@ -57,6 +57,7 @@ class Shrinking:
         return failed
 
     def run(self) -> Record:
+        self._takes(without_identity(self.body))
         self._takes(
             self.body | {"stream": False}
             if "stream_options" not in self.body

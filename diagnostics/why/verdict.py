@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.store import keep_verdict
+from tokenglass.diagnostics.traces.writing import keep_verdict
 from tokenglass.diagnostics.why import causes
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation
@@ -39,6 +39,9 @@ def explain(
         found = served.explain(engine, recording, listener, model, launched)
     else:
         found = _explain_local(Case(engine, recording, listener, model, original))
+    found.steps += recording.unchecked
+    if recording.unchecked and found.verdict == "healthy":
+        found.summary += " Not all of it could be checked: see the last steps."
     found.environment |= {
         f"{name} (the client's)" if recording.remote else name: fact for name, fact in environment().items()
     }

@@ -64,6 +64,7 @@ class Entry:
             "settings": settings.values(),
             "adapted": [name for name in adapted(settings) if not settings.origin(name).startswith("Ollama")],
             "chosen": [name for name in named("Sampling") if name in settings.origins and name not in advised],
+            "advised": advised,
             "fingerprint": reply.loaded.fingerprint if reply.loaded else None,
             "opener": reply.opener,
             "findings": [{key: getattr(finding, key) for key in _FINDING} for finding in findings],

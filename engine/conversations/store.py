@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import PurePath
 
 from tokenglass.configs import InputError, paths
 from tokenglass.engine.conversations.tree import Conversation, Entry
@@ -206,6 +207,12 @@ class Store:
             raise InputError("the title is empty")
         with self._open() as db:
             db.execute("UPDATE conversations SET title = ? WHERE id = ?", (_storable(title.strip()), key))
+
+    def trace_names(self, key: str) -> set[str]:
+        """The file names of the traces of a conversation's replies, on every branch."""
+        query = "SELECT json_extract(details, '$.trace') FROM messages WHERE conversation = ? AND json_valid(details)"
+        with self._open() as db:
+            return {PurePath(path).name for (path,) in db.execute(query, (key,)) if isinstance(path, str)}
 
     def delete(self, key: str) -> None:
         with self._open() as db:

@@ -4,22 +4,19 @@ import json
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from tokenglass.configs import SPECS, InputError, Settings, one_line, write_text
-from tokenglass.configs.schema import DEFAULT, named
+from tokenglass.configs import Settings, one_line, write_text
+from tokenglass.configs.schema import DEFAULT
+from tokenglass.engine.conversations.carrying import ORIGIN, carried_over
 from tokenglass.engine.conversations.entry import Entry as Entry
 from tokenglass.engine.conversations.exporting import markdown
 from tokenglass.engine.request import Message
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
 from tokenglass.engine.text.parser import ToolResult, split
-
-_SIZES = ("image_min_tokens", "image_max_tokens")  # with others, every image would be encoded again
-_OWN = "the conversation"
 
 
 @dataclass(eq=False)
@@ -79,25 +76,15 @@ class Conversation:
     def with_tools(self, settings: Settings) -> Settings:
         """With the tools that the latest reply was offered, unless the settings say which."""
         kept = (entry.details["settings"].get("tools") for entry in self.path[::-1] if entry.details.get("settings"))
-        if settings.origin("tools") not in ("default", _OWN):
+        if settings.origin("tools") not in ("default", ORIGIN):
             return settings
-        return settings.taking({"tools": next(kept, None) or DEFAULT}, _OWN)
+        return settings.taking({"tools": next(kept, None) or DEFAULT}, ORIGIN)
 
     def resumed(self, settings: Settings) -> Settings:
-        """With its tools, and the sampling and image sizes of its latest reply. What is given now wins."""
-        last = next((entry.details for entry in self.path[::-1] if entry.details.get("settings")), None)
-        for name in named("Sampling", *_SIZES) if last else ():
-            if (
-                last
-                and name in last["settings"]
-                and settings.origin(name) in ("default", "settings.toml", "/set", _OWN)
-            ):
-                with suppress(InputError):
-                    value = SPECS[name].check(last["settings"][name])
-                    listed = "chosen" in last and name not in _SIZES
-                    chosen = name in last["chosen"] if listed else value != SPECS[name].default
-                    settings = settings.taking({name: value if chosen else DEFAULT}, _OWN)
-        return self.with_tools(settings)
+        """With its tools, and the settings that its latest reply had chosen. What is given now wins."""
+        last = next((entry.details for entry in self.path[::-1] if entry.details.get("settings")), {})
+        same_model = lasting_model(settings) in (None, self.model)
+        return self.with_tools(carried_over(settings, last, self.model if same_model else None))
 
     def pending(self, parent: str | None, asked: Iterable[Message]) -> list[Entry]:
         """The entries for messages that are to follow `parent`. They are not added."""

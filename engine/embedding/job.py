@@ -1,12 +1,14 @@
 """Embedding with a local model. This runs in the worker."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tokenglass.configs import Settings
 from tokenglass.engine.embedding.assembly import Assembly, packed
 from tokenglass.engine.embedding.results import Options, Pooling, Report, Vectors
 from tokenglass.engine.embedding.sizing import derive, special_tokens
+from tokenglass.engine.embedding.tokenizing import Tokenizer
 from tokenglass.engine.events import Notice
 from tokenglass.engine.native.embedder import EmbeddingContext
 from tokenglass.engine.worker import offload
@@ -19,7 +21,8 @@ class _Embedding(EmbeddingContext):
         self.model, (layout, notes) = model, derive(model, settings, pooling)
         assert layout.batch and layout.sequences and layout.pooling
         super().__init__(model, settings, layout.batch, layout.sequences, layout.pooling, lab.cancelled)
-        self.layout = layout
+        self.tokenizer = Tokenizer(model, settings)
+        self.layout = replace(layout, tokenizer=self.tokenizer.name)
         for note in filter(None, [offload.obtained(model, settings).note, *notes]):
             lab.emit(Notice(note))
 
@@ -39,8 +42,10 @@ def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], 
     def run(sequences: list[list[int]]) -> tuple[Vectors, int]:
         return context.embed(sequences), sum(map(len, sequences))
 
+    if doubt := context.tokenizer.doubt(texts):
+        lab.emit(Notice(doubt))
     assembly = Assembly(texts, layout, options, keep, lab.progress)
-    pieces = assembly.pieces(context.model.vocab.encode, layout.window - layout.special)
+    pieces = assembly.pieces(context.tokenizer.encode, layout.window - layout.special)
     for batch in packed(pieces, layout.pack, layout.sequences, layout.special):
         assembly.add(batch, partial(run, [[*before, *piece.ids, *after] for _, piece in batch]))
     return assembly.finish()

@@ -41,6 +41,7 @@ class Layout:
     pack: int | None = None  # chunks share a batch up to this many tokens
     sequences: int | None = None  # most chunks in a batch
     fingerprint: str | None = None
+    tokenizer: str | None = None  # "tokenizer.json" or "llama.cpp"
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.apis import COMPLETIONS, EMBEDDINGS, Api, Record, api_at, listed
 from tokenglass.engine.request import PROMPT_LIMIT, ROLES, Message, Request
 from tokenglass.engine.text.codec import from_openai
+from tokenglass.engine.text.lenient import readable
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.requests import asked_for
 
@@ -19,6 +20,7 @@ ORIGIN = "the request"
 SAMPLERS = {name: name for name in named("Sampling") if name not in ("stop_loops", "logit_bias")}
 SAMPLERS |= dict.fromkeys(("max_completion_tokens", "max_output_tokens", "num_predict", "n_predict"), "max_tokens")
 SAMPLERS |= {"typical_p": "typical", "repetition_penalty": "repeat_penalty", "stop_sequences": "stop"}
+_IDENTITY = ("user", "user_id", "metadata", "client_metadata", "safety_identifier", "prompt_cache_key", "session_id")
 _IMAGES = ("image_url", "input_image", "image")
 
 
@@ -82,7 +84,7 @@ def read(exchange: Exchange, settings: Settings) -> Request:
 
     body["tools"] = [tool for tool in listed(body.get("tools")) if tool.get("function") or tool.get("name")]
     shape = member(body, "text", "format") or member(body, "output_config", "format") or body.get("output_format")
-    values = asked_for({"response_format": shape} | body)
+    values, unread = readable(asked_for({"response_format": shape} | body))
     values |= {
         SAMPLERS[key]: value for key, value in options(api, body).items() if key in SAMPLERS and value is not None
     }
@@ -102,7 +104,17 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     for name, value in values.items():
         with suppress(InputError):
             found = found if value is None else found.taking({name: SPECS[name].check(value)}, ORIGIN)
-    return Request([*map(_message, items)], found, verbatim=exchange)
+    return Request([*map(_message, items)], found, verbatim=exchange, unread=unread)
+
+
+def without_identity(body: Record) -> Record:
+    """Without the fields that say who asked."""
+    return {key: value for key, value in body.items() if key not in _IDENTITY}
+
+
+def with_blank_identity(body: Record) -> Record:
+    """With those fields, but none of their texts."""
+    return body | {key: rewritten(body[key], lambda *_: "x") for key in _IDENTITY if key in body}
 
 
 def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:

@@ -17,6 +17,7 @@ from tokenglass.configs import InputError, one_line
 from tokenglass.engine.backend import Listener, ignore
 from tokenglass.engine.errors import NeverCameUp
 from tokenglass.engine.events import Progress
+from tokenglass.engine.remote.command_secrets import public_log
 
 _GRACE = 3  # seconds between asking it to end and ending it
 # The subshell waits for the end of our pipe, so the server's group goes however Tokenglass does.
@@ -67,7 +68,8 @@ class Launched:
                     self._listener(Progress("Waiting for the server"))
                     if (status := process.poll()) is not None or time.monotonic() > deadline:
                         log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
-                        last = [each for each in log.read().decode(errors="replace").splitlines() if each.strip()][-3:]
+                        said = public_log(log.read().decode(errors="replace"), self.running)
+                        last = [each for each in said.splitlines() if each.strip()][-3:]
                         how = (
                             f"gave no answer in {self._timeout:g} s (--timeout)"
                             if status is None
@@ -116,12 +118,3 @@ class Launched:
 
 def _pattern(flags: tuple[str, ...]) -> str:
     return rf"\s(?:{'|'.join(flags)})(?:[ =]+(-?\d+|\w[\w,.:]*))?(?![\w-])"
-
-
-def public(command: str) -> str:
-    """A command without the keys in it, for a trace or a table."""
-    return re.sub(
-        r"""(?i)((?:\s-[\w-]*(?:key|token|hft)\s+|(?:key|token|secret|password)=))('[^']*'|"[^"]*"|\S+)""",
-        r"\1KEY",
-        command,
-    )

@@ -1,14 +1,45 @@
-"""The endpoint's key, and keeping it out of everything that comes back."""
+"""Keys, and keeping them out of everything that comes back or is recorded."""
 
 import json
 import os
+import re
 from typing import Any
 
 from tokenglass.configs import InputError
 from tokenglass.engine.events import Token
 
 MASK = "[key]"
-SHORTEST = 8  # a shorter key is a placeholder such as "ollama", and masking that would damage replies
+_SHORTEST = 8  # characters in a key that is worth guarding
+_WORD = re.compile(r"[A-Za-z][a-z]{,14}|[A-Z]{,15}|0?1234567890?|12345678")
+# What the placeholders in servers' and clients' manuals are made of, such as lm-studio and sk-no-key-required.
+_FILLERS = {"sk", "no", "not", "key", "api", "token", "needed", "required", "used", "your", "my", "here", "any"}
+_FILLERS |= {"dummy", "fake", "test", "empty", "none", "placeholder", "local", "lm", "studio", "llama", "cpp", "server"}
+_AS_CREDENTIAL = r"""(?i:bearer |(?:key|token|secret|password)(?: provided)?\\?["']? ?[:=] ?\\?["']?)"""
+_ABOUT_KEYS = re.compile(r"key|bearer|auth|credential|password|(?:invalid|bad|wrong) token", re.IGNORECASE)
+
+
+def is_placeholder(key: str) -> bool:
+    """Whether ordinary text may hold this key by chance, as with the `anything` that a server without keys is sent."""
+    return len(key) < _SHORTEST or bool(_WORD.fullmatch(key)) or set(re.split("[-_. ]", key.lower())) <= _FILLERS
+
+
+def masked(text: str, key: str) -> str:
+    """Without the key, also as JSON or Python would quote it. A placeholder goes only where it stands as a key."""
+    if not key:
+        return text
+    if is_placeholder(key):
+        return re.sub(rf"({_AS_CREDENTIAL}){re.escape(key)}(?![\w-])", rf"\1{MASK}", text) if key in text else text
+    quoted = json.dumps(key)[1:-1]
+    for form in (quoted.replace("/", "\\/"), quoted, repr(key)[1:-1], key):
+        text = text.replace(form, MASK)
+    return text
+
+
+def masked_error(message: str, key: str) -> str:
+    """`masked`, and an error about keys also loses a placeholder wherever that is a whole word."""
+    if key and is_placeholder(key) and _ABOUT_KEYS.search(message):
+        return re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", MASK, message)
+    return masked(message, key)
 
 
 class Secret:
@@ -16,18 +47,14 @@ class Secret:
         self.variable, self._key = variable, os.environ.get(variable, "").strip() if key is None else key
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"the key in ${variable} has characters that an HTTP header cannot carry")
-        self._guarded = self._key if len(self._key) >= SHORTEST else ""
+        self._guarded = "" if is_placeholder(self._key) else self._key
 
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._key}"} if self._key else {}
 
     def mask(self, message: str) -> str:
-        """For errors, where the key may also be quoted as JSON or Python would quote it."""
-        quoted = json.dumps(self._key)[1:-1]
-        for form in (quoted.replace("/", "\\/"), quoted, repr(self._key)[1:-1], self._key) if self._key else ():
-            message = message.replace(form, MASK)
-        return message
+        return masked_error(message, self._key)
 
     def mask_values(self, record: dict[str, Any]) -> dict[str, Any]:
         """A JSON object hook."""

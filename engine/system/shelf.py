@@ -3,13 +3,13 @@
 import hashlib
 import os
 import shutil
-import tempfile
 import zlib
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
 from tokenglass.configs import paths
+from tokenglass.configs.files import replace_file
 
 
 class Shelf:
@@ -45,9 +45,7 @@ class Shelf:
             if (size := sum(map(len, parts)) + 36) <= self._limit:
                 self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
                 self._prune(self._limit - size)
-                with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
-                    draft.writelines([_seal(key, *parts), *parts])
-                os.replace(draft.name, self._file(key))
+                replace_file(self._file(key), _seal(key, *parts), *parts, private=True)
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

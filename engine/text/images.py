@@ -23,6 +23,7 @@ BYTES_LIMIT, PIXEL_LIMIT = 64 * MIB, 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _PHOTO = 4_000_000  # pixels from which a JPEG is sent as one again, since its PNG would pass servers' limits
+_measured: dict[str, tuple[tuple[int, int], int]] = {}  # size and frames by digest: every turn sends every image again
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,13 @@ def from_bytes(data: bytes, name: str = "image") -> Image:
     name = one_line(name.encode(errors="replace").decode(), 80)
     if len(data) > BYTES_LIMIT:
         raise InputError(f"{name} is over the limit of {BYTES_LIMIT // MIB} MiB")
-    with _opened(data, name) as file:
-        frames = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # a phone's other frames are depth maps
     digest = hashlib.sha256(data).hexdigest()
-    return Image(digest, name, Image(digest, name, (0, 0), data).pixels().size, data, frames)
+    if digest not in _measured:
+        with _opened(data, name) as file:
+            frames = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # a phone's others are depth maps
+        _measured[digest] = Image(digest, name, (0, 0), data).pixels().size, frames
+    size, frames = _measured[digest]
+    return Image(digest, name, size, data, frames)
 
 
 def read_image(place: str | Path, folder: Path | None = Path()) -> Image:

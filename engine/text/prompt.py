@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenglass.configs import InputError, Settings, read_text
+from tokenglass.configs import InputError, Settings
 from tokenglass.engine import structured
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.markers import PLAIN, Framing
@@ -24,6 +24,7 @@ from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Part, is_apart, opener
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.template_file import read_template
 from tokenglass.engine.text.tooling import tooling
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Prompter:
 
     def source(self, settings: Settings) -> str:
         if settings.template:
-            return read_text(Path(settings.template).expanduser(), template.SIZE_LIMIT)
+            return read_template(Path(settings.template).expanduser(), bool(structured.offered(settings)))
         if not self._own or not isinstance(self._own, str):
             raise InputError("the model has no chat template: use --raw, or give one with --chat-template-file")
         return self._own

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenglass.engine import structured
-from tokenglass.engine.errors import ContextFull, Crashed, Interrupted, OutOfMemory
+from tokenglass.engine.errors import ContextFull, Crashed, EngineError, InputError, Interrupted, OutOfMemory
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
@@ -34,6 +34,7 @@ def generate(host: Host, request: Request) -> None:
         host.close_context()
     chat = host.chat(request.settings)
     chat.announce(request)
+    chat.turn_to(request.conversation)
     if request.history is not None:
         chat.sequence.replay(request.history)
         chat.sequence.seek(request.cached)
@@ -78,6 +79,10 @@ class _Generation:
                 done.finish_reason = self.decode(sampler, lookup)
         except Interrupted:
             pass
+        except InputError as error:
+            if self.sampled:  # the request was taken, and there is a reply to keep
+                raise EngineError(f"the reply ended after {self.sampled} tokens: {error}") from None
+            raise
         finally:
             self.send()
         done.text, done.cut_character = self.decoder.flush(), self.decoder.invalid and not self.decoder.stopped

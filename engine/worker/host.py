@@ -29,6 +29,7 @@ class Chat:
         self.sequence = Sequence(model, settings, lab.cancelled, level, vision=lab.seeing(settings))
         self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.see)
         self.drafter = Drafter(self.sequence, draft, settings) if draft else None
+        self._conversation: str | None = None
         self.growth = Growth(self.sequence, settings, self.drafter.sequence if self.drafter else None)
         self._loaded, self._told = _describe(self.sequence, settings, level), set[str]()
         self._loaded.title = known_name(settings.model or "", model.header)
@@ -42,6 +43,12 @@ class Chat:
         self.sequence.close()
         if self.drafter:
             self.drafter.close()
+
+    def turn_to(self, conversation: str | None) -> None:
+        """One conversation's text must not reach another's traces, which outlive its deletion and may be shared."""
+        if self._conversation not in (None, conversation):
+            self.sequence.forget()
+        self._conversation = conversation
 
     def make_room(self, tokens: int) -> bool:
         """Let the context hold this many tokens, and say so if it grows for that. False if it cannot."""
@@ -135,5 +142,6 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         offload=offload.obtained(sequence.model, settings),
         memory=memory,
         adapters=[adapter.fingerprint for adapter, _ in sequence.model.adapters],
+        has_template=bool(header.metadata.get("tokenizer.chat_template")),
         enders=[sequence.vocab.piece(token) for token in sequence.vocab.enders],
     )

@@ -23,6 +23,13 @@ class Journal:
     def add(self, step: Step) -> None:
         self._steps.append(step)
 
+    def blank(self, filler: int) -> None:
+        """Replace the tokens of every call but a last single one. Their shapes stay, which stale input depends on."""
+        last = self._steps[-1] if self._steps else None
+        self._steps = [step._replace(tokens=[filler] * len(step.tokens)) for step in self._steps]
+        if last and len(last.tokens) == 1:
+            self._steps[-1] = last
+
     def begin_request(self) -> list[Step]:
         """The calls so far. Of older requests, only those that still bear on the cache are kept."""
         if len(self._starts) > _REQUESTS_KEPT:

@@ -214,6 +214,11 @@ class Sequence:
         self._context.clear()
         self._cut(0)
 
+    def forget(self) -> None:
+        """`reset`, and take the text out of the journal too, which the next traces will carry."""
+        self.reset()
+        self._journal.blank(filler=(self.vocab.encode("a") or [0])[-1])
+
     def seek(self, length: int) -> None:
         """Hold exactly the first `length` tokens, by prefilling them again if need be."""
         if length < len(self.tokens):

@@ -37,7 +37,8 @@ def test_run_reads_a_pipe_and_its_json_has_the_contracts_keys(starter, threads):
         "length",
         [],
     )
-    assert found["kv"] == {"used": len(found["prompt_ids"]) + 6, "capacity": 4096, "bytes": 4096 * 30 * 192 * 2 * 2}
+    used = len(found["prompt_ids"]) + 6
+    assert found["kv"] == {"used": used, "capacity": 4096, "limit": 8192, "bytes": 4096 * 30 * 192 * 2 * 2}
     assert (found["offload"]["total"], found["ttft_ms"] > 0, found["tokens_per_second"] > 0) == (31, True, True)
 
     assert json.loads(cli("trace", "list", "--json").stdout)[1]["path"] == found["trace"]
@@ -255,7 +256,8 @@ def test_every_command_builds_and_help_imports_nothing_heavy():
     ("line", "plain"),
     [
         ("", True),
-        ("-m a/b -t 2 --temp 0.5 -ngl -1 --theme light -fa off -m c/d", True),
+        ("-m a/b -t 2 --temp 0.5 -ngl -1 --theme light -fa off", True),
+        ("-m a/b -m c/d", False),
         ("--system --help -s 3", True),
         ("-m a/b --raw", False),
         ("--raw --no-trace", False),
@@ -299,7 +301,7 @@ def test_every_flag_that_a_message_names_exists():
         "--force-reinstall",
         "--no-cache-dir",
     }  # of other programs
-    accepted |= {"--retry", "--retry-delay", "--retry-connrefused"}
+    accepted |= {"--retry", "--retry-delay", "--retry-connrefused", "--api-key"}
     foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support import cli
+from support import cli, full_disk
 from tokenglass.cli import embed
 from tokenglass.cli.options import Flags
 from tokenglass.engine.embedding import Embedder
@@ -41,8 +41,17 @@ def test_the_summary_keeps_names_as_text(model, tmp_path, home):
 
 def test_the_chat_model_in_the_settings_file_is_not_the_embedder(home):
     (home / "settings.toml").write_text('model = "chat.gguf"\ncontext = 8192\nthreads = 3\n')
-    settings = Embedder(embed._settings(Flags({}, None, None))).settings
+    settings = Embedder(embed._settings(Flags({}, [], []))).settings
     assert (settings.model, settings.context, settings.threads) == (EMBEDDER, None, 3)
     (config := home / "mine.toml").write_text('model = "mine.gguf"\ncontext = 64\n')
-    settings = embed._settings(Flags({"context": "32"}, None, config))
+    settings = embed._settings(Flags({"context": "32"}, [], [config]))
     assert (settings.model, settings.context) == ("mine.gguf", 32)
+
+
+@pytest.mark.parametrize("texts", [1, 40])  # numpy misses the failure of a write that fits in its buffer
+def test_a_full_disk_keeps_the_earlier_vectors_and_fails(model, tmp_path, texts):
+    (out := tmp_path / "vectors.npy").write_bytes(b"earlier")
+    given = [word for number in range(texts) for word in ("--text", f"text {number}")]
+    result = cli(*model, *given, "--no-trace", "-o", out, preexec_fn=full_disk(1000))
+    assert (result.returncode, "cannot write" in result.stderr) == (2, True)
+    assert (out.read_bytes(), list(tmp_path.iterdir())) == (b"earlier", [out])

@@ -85,8 +85,9 @@ def test_an_unreadable_file_names_itself_and_the_cause(tmp_path, data, message):
 
 def test_saved_settings_load_again():
     settings = Settings(temperature=0.3, stop=("a", "\n"), system='say "hi"', gpu_layers="all")
+    settings = settings.changed(model="a/b", threads=3, context=8192, cache_type_k="q8_0")
     loader.save_preset("mine", settings)
-    assert loader.load(preset="mine") == settings.changed(gpu_layers="auto")
+    assert loader.load(preset="mine") == settings.changed(model=None)
     loader.save_default(settings)
     assert loader.load() == settings
     with pytest.raises(InputError, match="name"):
@@ -118,3 +119,9 @@ def test_any_value_is_refused_or_is_stable(name, value):
 def test_shown_text_has_no_control_characters(text):
     assert not {c for c in visible(text) if ord(c) < 32 or 127 <= ord(c) < 160} - {"\n", "\t"}
     assert not {c for c in one_line(text) if ord(c) < 32 or 127 <= ord(c) < 160}
+
+
+def test_a_replaced_file_stays_as_private_as_it_was(tmp_path):
+    (path := tmp_path / "notes.md").touch(mode=0o600)
+    write_text(path, "new")
+    assert (read_text(path), path.stat().st_mode & 0o777) == ("new", 0o600)

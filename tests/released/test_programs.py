@@ -17,8 +17,9 @@ from tokenglass.engine.models.stores import STARTER
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
-# Parts of the worker and of the server's parser that the redesign replaced. No page of the manual named them.
+# Inner parts that have been replaced. No page of the manual named them.
 INNER = {
+    "diagnostics.trace_report": {"markdown"},
     "engine.generation": {"prepare"},
     "engine.host": {"Emit"},
     "engine.native.context": {"Cancelled"},

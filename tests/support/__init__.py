@@ -25,3 +25,10 @@ def cli(*arguments, stdin="", **options):
     assert "Traceback" not in result.stderr, result.stderr
     result.json = json.loads(result.stdout) if "--json" in arguments and result.stdout else None
     return result
+
+
+def full_disk(size):
+    """For `preexec_fn`: no file of that process can grow past this many bytes."""
+    import resource
+
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

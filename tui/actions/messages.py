@@ -9,6 +9,7 @@ from textual.app import SuspendNotSupported
 from tokenglass.configs import InputError, read_text
 from tokenglass.engine.conversations import resuming
 from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.text.attachments import named_block
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.lines import counted
 from tokenglass.tui.paths import files as files
@@ -121,10 +122,8 @@ def attach(chat: Chat, name: str) -> None:
     path = typed_path(name)
     if os.path.exists(path) and not path.is_file():  # reading a pipe or a terminal would hang the screen
         raise InputError(f"{path} is not a file")
-    text, fence = read_text(path, PROMPT_LIMIT).rstrip("\n"), "```"
-    while fence in text:
-        fence *= 2
-    chat.write(chat.composer.fold(f"{path.name}:\n{fence}{path.suffix[1:]}\n{text}\n{fence}\n", path.name) + "\n")
+    block = named_block(path.name, read_text(path, PROMPT_LIMIT))
+    chat.write(chat.composer.fold(block, path.name) + "\n")
 
 
 def editor(chat: Chat, _: str) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from tokenglass.configs import SPECS, InputError, loader, one_line, size
-from tokenglass.configs.schema import find
+from tokenglass.configs.schema import DEFAULT, MODEL_BOUND, find
 from tokenglass.engine import structured
 from tokenglass.tui.actions.messages import typed_path
 from tokenglass.tui.screens.chat import Chat
@@ -118,10 +118,29 @@ async def model(chat: Chat, name: str) -> None:
         recent = await session.archive.attempt(lambda store: store.recent_models()) or []
         choice = await chat.app.push_screen_wait(Models(session, recent))
         name = choice.spec if choice else ""
-    if name and await session.configure(session.settings.changed(model=name, url=url)):
+    if name and await _switch(session, name, url):
         _warn_if_tiny(session)
     elif name and not session.runner.loaded:
         session.say("Ctrl+L chooses another model.")
+
+
+async def _switch(session: Session, name: str, url: str | None) -> bool:
+    """Load another model, without the settings that were chosen for the present one. A base model stays raw."""
+    from tokenglass.engine.models.sources.naming import same_but_for_quant
+
+    before = session.settings
+    bound = [key for key in MODEL_BOUND if getattr(before, key) != SPECS[key].default]
+    if not before.model or same_but_for_quant(before.model, name):
+        bound = []
+    if not await session.configure(before.changed(dict.fromkeys(bound, DEFAULT), model=name, url=url)):
+        return False
+    if "raw" in bound and session.runner.loaded and session.runner.loaded.has_template is False:
+        kept: dict[str, bool] = {key: True for key in ("raw", "special") if key in bound}
+        await session.configure(session.settings.taking(kept, before.origin("raw")))
+        bound = [key for key in bound if key not in kept]
+    if bound:
+        session.say(f"Unset, because they were for the other model: {', '.join(bound)}.")
+    return True
 
 
 async def reload(chat: Chat, _: str) -> None:
@@ -151,7 +170,7 @@ async def begin(chat: Chat, starter: bool) -> None:
 
 
 def _mention_earlier_settings(session: Session) -> None:
-    """A resumed conversation brings its sampling back, but not its runtime, and flags given now win."""
+    """A resumed conversation does not bring back what depends on the machine, and flags given now win."""
     path, now = session.conversation.path, session.advised().values("Runtime", "Sampling")
     earlier = path[-1].details.get("settings", {}) if path else {}
     same = {name: list(value) if isinstance(value, tuple) else value for name, value in now.items()}

@@ -4,6 +4,7 @@ import time
 
 from textual.binding import Binding
 
+from tokenglass.diagnostics.traces.deleting import delete_conversation
 from tokenglass.engine.conversations.store import Summary
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.tui.lines import Line, counted, line, spread
@@ -43,8 +44,8 @@ class Conversations(Picker[Summary]):
                 self.session.conversation.title = title
 
     async def _delete(self, item: Summary) -> None:
-        warning = f"Type y to delete “{item.title}” and its {counted(item.messages, 'message')} for good."
+        warning = f"Type y to delete “{item.title}”, its {counted(item.messages, 'message')} and their traces for good."
         if (await self.ask("Delete?", help=warning) or "").lower() in ("y", "yes"):
-            await self.session.archive.call(lambda store: store.delete(item.id))
+            await self.session.archive.call(lambda store: delete_conversation(store, item.id))
             if item.id == self.session.conversation.id:
                 await self.session.open(Conversation())

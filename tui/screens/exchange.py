@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from textual.binding import Binding
 
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.report import markdown
+from tokenglass.diagnostics.traces import bug_report
 from tokenglass.engine.conversations.tree import Entry
 from tokenglass.tui.lines import Line, line, wrap
 from tokenglass.tui.message_lines import Look, MessageLines
@@ -68,5 +68,5 @@ class ExchangeView(Page[None]):
         self.app.push_screen(Why(self.session, self._recording))
 
     def action_copy(self) -> None:
-        self.app.copy_to_clipboard(markdown(self._recording))
+        self.app.copy_to_clipboard(bug_report.whole(self._recording))
         self.notify("Copied the report.")

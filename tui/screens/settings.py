@@ -62,7 +62,9 @@ class SettingsForm(Picker[Spec]):
 
     def action_save_preset(self) -> None:
         async def save() -> None:
-            if name := await self.ask("Preset name", help="A preset keeps the sampling and prompt settings."):
-                self.notify(one_line(f"Saved to {loader.save_preset(name, self.settings)}"), markup=False)
+            if name := await self.ask("Preset name", help="A preset keeps every setting in force, but not the model."):
+                sampling = self.session.advised(self.settings).values("Sampling")  # with the model's own advice
+                path = loader.save_preset(name, self.settings.changed(sampling))
+                self.notify(one_line(f"Saved to {path}"), markup=False)
 
         self.attempt(save())

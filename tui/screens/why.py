@@ -4,7 +4,7 @@ from textual.binding import Binding
 
 from tokenglass.diagnostics import why
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.report import markdown
+from tokenglass.diagnostics.traces import bug_report
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Backend, Listener
 from tokenglass.engine.conversations.tree import Entry
@@ -31,7 +31,7 @@ class Why(Inquiry):
     def work(self, backend: Backend, listener: Listener) -> None:
         recording = self.session.recording_of(self._entry) if isinstance(self._entry, Entry) else self._entry
         self._explanation = why.explain(backend, recording, listener, None, self._original)
-        self._report = markdown(recording)
+        self._report = bug_report.smallest(recording)
         self.call_later(self._keep, self._explanation)
 
     def _keep(self, found: why.Explanation) -> None:

@@ -21,6 +21,8 @@ class TitleBar(Canvas):
         session, ink, loaded = self.session, self.ink, self.session.runner.loaded
         left = line((" ◇ Tokenglass  ", ink.title), session.conversation.title)
         right = line(("not saved  ", ink.bad)) if session.archive.problem else ()
+        if session.settings.raw:
+            right += line(("raw", ink.warn))
         if loaded:
             detail = "endpoint" if loaded.remote else loaded.quantisation or ""
             name = re.sub(rf"[-_.:]{re.escape(detail)}$", "", loaded.title or loaded.name, flags=re.IGNORECASE)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import InputError, paths, write_text
+from tokenglass.configs.files import replace_file
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.checkpoint import PROJECTOR, Source
 from tokenglass.engine.models.progress import Progress
@@ -53,6 +54,8 @@ def _ensure(source: Source, quant: str, progress: Progress) -> Path:
             if "generation" not in (made := record(target)):
                 with suppress(OSError):
                     _write_record(source, target, made)
+            if not kept_tokenizer(target).exists():
+                _keep_tokenizer(source, target)
             return target
         from filelock import FileLock
 
@@ -109,6 +112,18 @@ def _publish(source: Source, quant: str, target: Path, progress: Progress) -> No
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     _write_record(source, target, made | {"size": target.stat().st_size})
+    _keep_tokenizer(source, target)
+
+
+def kept_tokenizer(target: Path) -> Path:
+    """Where a converted encoder's tokenizer.json is kept, so that it outlives the download."""
+    return target.with_suffix(".tokenizer.json")
+
+
+def _keep_tokenizer(source: Source, target: Path) -> None:
+    with suppress(OSError):  # while the source is there, it serves as well
+        if checkpoint.is_encoder(source.folder):
+            replace_file(kept_tokenizer(target), (source.folder / "tokenizer.json").read_bytes())
 
 
 def _write_record(source: Source, target: Path, made: dict[str, Any]) -> None:

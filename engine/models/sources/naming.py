@@ -21,3 +21,12 @@ def known_name(spec: str, header: Header) -> str:
         return cached[1]
     name, _, tag = Path(spec).name.partition(":")
     return name if quants.QUANT.search(tag.upper()) and "/" in spec else Path(spec).name
+
+
+def same_but_for_quant(first: str, second: str) -> bool:
+    """Whether two values of -m name quantisations of one model."""
+
+    def without_quant(spec: str) -> str:
+        return quants.QUANT.sub("", spec.upper()).rstrip(":-")
+
+    return without_quant(first) == without_quant(second)

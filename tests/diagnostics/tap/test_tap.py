@@ -13,10 +13,12 @@ import psutil
 import pytest
 
 from support import TOKENGLASS, Process, cli
-from support.server import CUT, DONE, STALL, Response, chunk, event, serve, stream
+from support.server import CUT, DONE, STALL, Response, chunk, event, scripted, serve, stream
 from support.tapping import tapped
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.tap import proxy
+from tokenglass.diagnostics.tap.tap import Tap
+from tokenglass.engine import Settings
 
 CHAT, KEY = "/v1/chat/completions", "sk-0123456789abcdef"
 TOOL = {"name": "weather", "input_schema": {"type": "object", "required": ["city"]}}
@@ -244,3 +246,84 @@ def test_moving_an_editors_cursor_is_no_cut(rig):
         body = {"model": "fim", "stream": True, "prompt": "word " * at, "suffix": "word " * (200 - at)}
         rig(counted(400), body, "/v1/completions")
         assert rig.next().findings == []
+
+
+@pytest.mark.parametrize("key", ["anything", "not-needed", "Password", "12345678", "sk-no-key-required", "messages"])
+def test_a_placeholder_key_leaves_the_text_alone(rig, key):
+    text, sent = f"Do not change {key} else.", {"headers": {"Authorization": f"Bearer {key}"}}
+    rig(stream(text), asking("s", text), **sent)
+    recording = traces.load(Path((summary := rig.next()).trace))
+    assert (recording.request.messages[-1].content, recording.text) == (text, text)
+    assert not any("A key or cookie" in notice for notice in summary.notices)
+    rig(Response({"error": f"The key {key} is wrong"}, 401), asking("s", f"I set API_KEY={key}"), **sent)
+    recording = traces.load(Path(rig.next().trace))
+    assert "The key [key] is" in recording.error and recording.request.messages[-1].content == "I set API_KEY=[key]"
+
+
+@pytest.mark.parametrize("key", ["hunter2hunter2", "correct-horse-battery", "qWeRtYuIoPaS", "abcdefghijklmnopqrst"])
+def test_a_weak_key_is_still_a_key(rig, key):
+    rig(stream("a"), asking("s", f"It is {key}."), headers={"Authorization": f"Bearer {key}"})
+    assert key not in Path(rig.next().trace).read_text()
+
+
+@pytest.mark.parametrize(
+    "origin", ["https://evil.example", "http://localhost.evil.example", "null", "http://203.0.113.9", "http://["]
+)
+def test_a_foreign_web_page_is_refused_and_reaches_nothing(rig, origin):
+    before = len(rig.server.requests)
+    answer = rig(stream("a"), headers={"Origin": origin, "Content-Type": "text/plain"})
+    assert (answer.status_code, len(rig.server.requests)) == (403, before)
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        *["vscode-webview://1a2b", "vscode-file://vscode-app", "app://obsidian.md", "tauri://localhost", "file://"],
+        *["http://tauri.localhost", "http://localhost:3000", "http://127.0.0.1:8080", "http://[::1]:5173"],
+    ],
+)
+def test_editors_and_pages_on_this_machine_pass(rig, origin):
+    assert rig(stream("a"), headers={"Origin": origin}).is_success and rig.next().trace
+
+
+def test_a_web_page_can_be_allowed():
+    with serve(lambda *_: {}) as server, Tap(Settings(url=server.url), 0, origins=["https://Chat.example/"]) as tap:
+        origins = "https://chat.example", "http://chat.example"
+        answers = [httpx.get(tap.url, headers={"Origin": origin}, trust_env=False) for origin in origins]
+    assert [answer.status_code for answer in answers] == [200, 403]
+
+
+def function(name, **properties):
+    return {"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        [function("odd", a={"type": "str"})],
+        [function("odd", a={"type": "array", "items": [{"type": "string"}]})],
+        [function("odd", a={"type": "string", "required": True})],
+        [function("odd", a={"type": "string"}), function("odd", a={"type": "number"})],
+    ],
+)
+def test_one_odd_tool_is_named_and_the_others_are_judged(rig, odd):
+    def calling(name, arguments):
+        call = {"index": 0, "id": "c", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        tools = [*odd, function("count", n={"type": "integer"}), function("count", n={"type": "integer"})]
+        rig([chunk(tool_calls=[call]), chunk(finish="tool_calls"), DONE], asking("s", "Go", tools=tools))
+        return rig.next()
+
+    assert [calling(*call).outcome for call in (("count", {"n": "x"}), ("invented", {}))] == ["bad_tool_call"] * 2
+    assert calling("count", {"n": 1}).outcome == "tool_calls"
+    summary = calling("odd", {"a": 1})
+    (sentence,) = traces.load(Path(summary.trace)).unchecked
+    assert summary.outcome == "tool_calls" and sentence in summary.notices
+    assert sentence.startswith("The arguments of odd are not checked")
+
+
+def test_a_schema_that_cannot_be_read_is_named_also_by_why():
+    shape = {"type": "json_schema", "json_schema": {"schema": {"type": "dict"}}}
+    with scripted(stream("[]")) as server, tapped(server.url) as tap:
+        httpx.post(tap.url + CHAT, json=asking("s", "Go", response_format=shape), trust_env=False)
+        found = cli("why", tap.next().trace, "--json").json
+    assert "Not all of it could be checked" in found["summary"] and "not checked against its" in found["steps"][-1]

@@ -12,8 +12,7 @@ from tokenglass.configs import paths
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces import codec
-from tokenglass.diagnostics.traces import report as trace_report
+from tokenglass.diagnostics.traces import bug_report, codec
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.engine import Engine, InputError, Message, Request, Settings
 from tokenglass.engine.events import Done, Loaded, Prompt, Token
@@ -90,7 +89,8 @@ def test_a_new_field_on_an_event_is_neither_written_nor_read(whole, tmp_path):
     assert "added" not in codec.line(token) and codec.event(codec.line(token) | {"added": 1}) == token
     written = {line["type"]: line for line in map(json.loads, whole.splitlines())}
     assert set(written["trace"]) == {
-        *["type", "version", "created", "messages", "settings", "origins", "prefix", "prefix_ids", "prompt_ids"]
+        *["type", "version", "created", "messages", "settings", "origins", "prefix", "prefix_ids", "prompt_ids"],
+        *["conversation", "unread"],
     }
 
 
@@ -116,8 +116,8 @@ def test_a_trace_saved_by_an_editor_reads_the_same(whole, tmp_path):
 
 
 def test_a_newer_or_foreign_file_is_named(whole, tmp_path):
-    (path := tmp_path / "t.jsonl").write_bytes(whole.replace(b'"version":1', b'"version":2'))
-    with pytest.raises(InputError, match="version 2"):
+    (path := tmp_path / "t.jsonl").write_bytes(whole.replace(b'"version":1', b'"version":3'))
+    with pytest.raises(InputError, match="version 3"):
         traces.load(path)
     path.write_text("hello\n")
     with pytest.raises(InputError, match="not a Tokenglass trace"):
@@ -132,12 +132,12 @@ def test_any_damage_is_an_input_error_or_a_trace_that_can_be_shown(whole, tmp_pa
     line[data.draw(st.sampled_from(sorted(line)))] = data.draw(st.none() | st.integers() | st.text() | st.just([[]]))
     (path := tmp_path / "t.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     with suppress(InputError):
-        assert trace_report.markdown(traces.load(path)).startswith("# Tokenglass report")
+        assert bug_report.whole(traces.load(path)).startswith("# Tokenglass report")
 
 
 def test_a_report_can_leave_the_conversation_out(engine):
     reply = ask(engine, "Say zanzibar ``` <b>", system="quokka", stop=["wombat"], temperature=0, max_tokens=8)
-    full, private = (trace_report.markdown(reply, with_text=flag) for flag in (True, False))
+    full, private = bug_report.whole(reply), bug_report.without_text(reply)
     assert "````text\n<|im_start|>system\nquokka" in full
     secrets = [
         "zanzibar",

@@ -22,8 +22,9 @@ from tokenglass.diagnostics.why import explain
 from tokenglass.engine import EngineError, Message, Reply, Request
 from tokenglass.engine.events import Alternative, Done, Exchange, Token
 from tokenglass.engine.remote import bodies
+from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.launch import Launched, public
+from tokenglass.engine.remote.launch import Launched
 
 LOOP, FINE = stream(*[" again"] * 90), stream("A", " fine", " reply.")
 CHAT = [Message(role, " ".join(filler(30, n))) for n, role in enumerate(("user", "assistant") * 3)] + [

@@ -124,3 +124,10 @@ def test_credentials_that_would_leak_are_refused(url, key, monkeypatch):
     with scripted(stream("a")) as server, pytest.raises(InputError) as error:
         Endpoint(url=url.format(KEY, server.url.removeprefix("http://"))).load()
     assert KEY not in str(error.value) and not server.requests
+
+
+def test_a_placeholder_key_changes_no_reply_and_no_error_about_something_else(monkeypatch):
+    monkeypatch.setenv("TOKENGLASS_API_KEY", "anything")
+    with scripted([chunk("Not anything else."), event({"error": "cannot load anything"})]) as server:
+        found = cli("run", "--url", server.url, "--json", "Hi").json
+    assert found["text"] == "Not anything else." and found["error"].endswith("cannot load anything")

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import jsonschema
 import pytest
 
+from support import cli
 from support import tiny as generated
 from support.calling import TOOLS, assert_a_forced_call
 from support.schemas import SCHEMAS
@@ -123,3 +125,11 @@ def test_a_tools_references_and_string_limits_hold(kind, templates, worker, tmp_
     model = model_for(next(source for name, source in templates.items() if kind in name), tmp_path / "m.gguf")
     reply = recorded(worker, "Hi", model=model, tools=tools, tool_choice="f", max_tokens=400, thinking="off")
     assert (reply.finish_reason, reply.findings, [*reply.calls[0].values]) == ("tool_calls", [], [*fields])
+
+
+def test_a_constraint_that_fails_in_mid_reply_keeps_the_reply(tiny):
+    dead_end = 'start: "hello " rest\nrest: rest "x"\n'
+    result = cli("run", "-m", tiny(), "-t", 1, "--grammar", dead_end, "--save", "--json", "Hi")
+    assert (result.returncode, result.json["text"]) == (3, "hello ")
+    assert "cannot be enforced" in result.json["error"] == load(Path(result.json["trace"])).error
+    assert json.loads(cli("conversations", "export", "--json").stdout)[-1]["content"] == "hello "

@@ -158,14 +158,17 @@ def test_a_settings_file_takes_a_table_of_template_variables():
     assert Settings(chat_template_kwargs={"a": 1}).chat_template_kwargs == '{"a": 1}'
 
 
-def test_a_retrained_or_forgotten_adapter_is_named(tiny, tmp_path):
+def test_a_retrained_or_deleted_adapter_is_named(tiny, tmp_path):
     lora = generated.adapter(tmp_path / "a.gguf")
     cli("run", "-m", tiny(), "-t", 1, "-n", 3, "--lora", lora, "--save", "hi")
     generated.adapter(lora, strength=1)
     why = cli("why")
     assert (why.returncode, "has changed" in why.stderr) == (2, True)
     assert cli("trace", "replay", "--json").json["changed"] == ["the adapters"]
-    assert "The last reply had lora" in cli("run", "--continue", "-t", 1, "-n", 1, "more").stderr
+    again = "run", "--continue", "-t", 1, "-n", 1, "more"
+    assert cli(*again, "--json").json["settings"]["lora"] == {"value": [str(lora)], "origin": "the conversation"}
+    lora.unlink()
+    assert "The last reply had lora" in cli(*again).stderr
 
 
 def test_a_stretched_context_is_judged_by_its_scale(small):

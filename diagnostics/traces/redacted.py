@@ -1,0 +1,62 @@
+"""What may be told of a reply without its text: numbers, and names from Tokenglass's own tables.
+
+Nothing is masked here. A value is given only if its kind cannot hold the conversation, a path or a host, so a new field
+stays out until it is added.
+"""
+
+import re
+from typing import Any
+
+from tokenglass.configs import SPECS, Settings
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine.remote.bodies import ORIGIN
+
+LEFT_OUT = "(left out)"
+_PLAIN = re.compile(r"[\w .,:;'=|()@+-]{1,400}", re.ASCII)  # a name or a version, and no path
+_ORIGINS = ("default", "given", "flag", "settings.toml", "--config", "--messages", "/set", "the conversation", ORIGIN)
+_VERDICT_NAMES = ("verdict", "culprit", "setting", "flag", "reference", "blind_to")
+_VERDICT_FIGURES = ("first_token", "first_position", "first_layer", "kl_limit", "kl_by_token", "error_by_layer")
+_FAILURES = {"crashed": "the engine crashed", "internal": "Tokenglass itself failed"}
+
+
+def plain(value: object) -> str | None:
+    """A name or a version that came from a model file or a server, if it looks like one."""
+    if value in (None, ""):
+        return None
+    return str(value) if _PLAIN.fullmatch(str(value)) else LEFT_OUT
+
+
+def model_name(name: str) -> str | None:
+    """Its last part. Servers name a model by its path, on any system, or by its owner."""
+    return plain(re.split(r"[/\\]", name.rstrip("/\\"))[-1])
+
+
+def error(recording: Recording) -> str:
+    """An error's own words can quote the request."""
+    if recording.status and recording.status >= 300:
+        return f"the server answered {recording.status}; its words are left out"
+    return f"{_FAILURES.get(recording.failure or '', 'it failed')}; the message is left out"
+
+
+def setting(settings: Settings, name: str) -> object:
+    """Its value if that is a number, a switch or one of its choices."""
+    spec, value = SPECS[name], getattr(settings, name)
+    closed = spec.type is bool or spec.bounds or spec.choices
+    if closed or value == spec.default:
+        return value
+    return model_name(value) if name == "model" else LEFT_OUT
+
+
+def origin(settings: Settings, name: str) -> str:
+    """A preset's name is the user's own."""
+    place = settings.origin(name)
+    if place in _ORIGINS:
+        return place
+    return "a preset" if place.startswith("preset ") else "the model"
+
+
+def verdict(found: dict[str, Any]) -> dict[str, Any]:
+    """The keys of `why --json` that are not sentences about the reply, evidence or commands."""
+    names = {key: plain(found.get(key)) for key in _VERDICT_NAMES}
+    figures = {key: found.get(key) for key in _VERDICT_FIGURES}
+    return names | figures | {"environment": {key: plain(value) for key, value in found["environment"].items()}}
