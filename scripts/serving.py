@@ -46,7 +46,8 @@ async def answer(request):
             "finish_reason": "length" if at == count - 1 else None,
         }
         await reply.write(b"data: %s\n\n" % json.dumps({"choices": [choice]}).encode())
-    usage = {"prompt_tokens": len(prompt) // 4 + 9, "completion_tokens": count}
+    characters = sum(len(str(message.get("content"))) for message in body["messages"])
+    usage = {"prompt_tokens": characters // 4 + 9, "completion_tokens": count}
     await reply.write(b"data: %s\n\ndata: [DONE]\n\n" % json.dumps({"choices": [], "usage": usage}).encode())
     return reply
 
@@ -161,7 +162,8 @@ if __name__ == "__main__":
     parser.add_argument("--mock", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.mock:
-        (app := web.Application()).add_routes([web.post("/v1/chat/completions", answer), web.get("/v1/models", models)])
+        app = web.Application(client_max_size=1 << 25)
+        app.add_routes([web.post("/v1/chat/completions", answer), web.get("/v1/models", models)])
         sys.exit(web.run_app(app, host="127.0.0.1", port=arguments.mock))
     gguf = str(resolve(arguments.model))
     print(HEAD)
