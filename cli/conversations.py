@@ -73,4 +73,5 @@ def delete(names: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None
 
     store = Store()
     for key in [store.find(name) for name in names]:
-        delete_conversation(store, key)
+        count = delete_conversation(store, key)
+        say(f"Deleted {key} and {count} trace{'' if count == 1 else 's'}.")

@@ -69,6 +69,8 @@ def read(
     settings = settings.taking({name: asked[name] for name in asked if name not in overruled}, "--messages")
     if settings.system and history and history[0].role == "system":
         note(f"The system setting replaces the system message in {messages}.")
+    if files and prompt and os.path.isfile(prompt):  # as from -f *.txt
+        note(f"The prompt is only the name {prompt}. To send several files, give -f before each.")
     parts = _file_texts(files or [])
     shown = [read_image(place) for place in images or ()]
     complete = answering or (history and history[-1].role != "assistant" and not shown)

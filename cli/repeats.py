@@ -50,27 +50,29 @@ class Command(TyperCommand):
         given = self._every_value(ctx, list(args))
         rest = super().parse_args(ctx, args)
         for option, values in given.items():
-            if len(values) > 1:
+            if len(set(values)) > 1:
                 self._resolve(ctx, option, values)
         return rest
 
     def _every_value(self, ctx: Any, args: list[str]) -> dict[TyperOption, list[str]]:
-        """The different values of each flag that takes one, from a parse in which all are repeatable."""
+        """The values of each flag that takes one, from a parse in which all are repeatable."""
         single = [p for p in self.params if isinstance(p, TyperOption) and not p.is_flag and not p.multiple]
         repeatable = copy.copy(self)
         repeatable.params = [copy.copy(param) for param in self.params]
         for original, param in zip(self.params, repeatable.params, strict=True):
             param.multiple = param.multiple or original in single
         parsed, _, _ = repeatable.make_parser(ctx).parse_args(args)
-        return {option: list(dict.fromkeys(parsed.get(str(option.name), ()))) for option in single}
+        return {option: list(parsed.get(str(option.name), ())) for option in single}
 
     def _resolve(self, ctx: Any, option: TyperOption, values: list[str]) -> None:
-        name, flag = str(option.name), option.opts[0]
+        name, flag = str(option.name), " or ".join(option.opts[:2])
         merge = _MERGED.get(name)
         if self.name == "bench":
             merge = _bench_merge(name) or merge
         if merge:
             ctx.params[name] = merge(values)
+        elif (self.name, name) == ("diff", "model"):
+            raise InputError("give two models to diff as arguments, as in `tokenglass diff A.gguf B.gguf`")
         elif name in _ONLY_ONCE:
             raise InputError(f"{flag} takes one value, and was given {len(values)}")
         else:

@@ -140,7 +140,7 @@ def delete(
 ) -> None:
     """Delete traces, and the images that only they need."""
     if bool(names) == everything:
-        raise InputError("name the traces to delete, or give --all")
+        raise InputError("either name the traces to delete, or give --all")
     wanted = traces.stored() if everything else [_exactly_one(name) for name in names or ()]
     count = deleting.delete(set(wanted))
     say(f"Deleted {count} trace{'' if count == 1 else 's'}.")

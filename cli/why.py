@@ -31,7 +31,7 @@ def command(
     ] = None,
     launch: Launch = None,
     report: Annotated[
-        bool, typer.Option("--report", help="Print a Markdown bug report, with the smallest request that fails.")
+        bool, typer.Option("--report", help="Print a Markdown bug report. A server's has only the smallest request.")
     ] = False,
     no_text: NoText = False,
     as_json: Json = False,
@@ -69,6 +69,7 @@ def command(
         show(why_report.render(explanation, chart_width()))
         if recording.remote and explanation.verdict != "healthy":  # unwrapped, so that it can be pasted
             line = explanation.reproduce
-            print("\n" + (visible(line) if len(line) < 1200 else "`tokenglass trace export` has the curl line."))
+            holder = "why --report" if "smallest_request" in explanation.evidence else "trace export"
+            print("\n" + (visible(line) if len(line) < 1200 else f"`tokenglass {holder}` has the curl line."))
     if explanation.verdict != "healthy":
         raise typer.Exit(1)

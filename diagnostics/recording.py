@@ -32,6 +32,7 @@ class Recording(Reply):
     request: Request
     trace: Path | None = None
     failure: str | None = None  # the kind of `error`
+    cut_short: bool = False  # its trace ends before the reply did
     status: int | None = None  # the HTTP status that came with `error`
     unchecked: list[str] = field(default_factory=list)  # the notices that say what no detector could judge
     earlier_images: list[Image] = field(default_factory=list)  # from a trace: those that only its history holds

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tokenglass.configs.schema import DEFAULT, named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
+from tokenglass.engine.conversations.carrying import left_behind
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
 from tokenglass.engine.conversations.turn import Turn
@@ -34,6 +35,7 @@ class Session:
     ) -> None:
         self.changed: Callable[[], None] = lambda: None
         self.conversation = conversation or Conversation()
+        self._before_resuming = settings
         self.settings = self.conversation.resumed(settings)
         self.runner = Runner(connect, lambda: self.changed())
         self.archive = Archive(self._report_saving)
@@ -133,7 +135,8 @@ class Session:
         if conversation.entries:
             system = DEFAULT if conversation.system is None else conversation.system or None
             self.settings = self.settings.taking({"system": system}, "/set")
-        self.settings = conversation.resumed(self.settings)
+        self._before_resuming = left_behind(self.settings, self._before_resuming)
+        self.settings = conversation.resumed(self._before_resuming)
         self.changed()
         await self.runner.ask(lambda engine: engine.reset())
         if self.runner.loaded and _loading(self.advised()) != loaded_with:

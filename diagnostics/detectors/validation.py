@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
@@ -22,7 +23,8 @@ Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]  # validator, its value, the JSON, the schema
 
 SECONDS_LIMIT = 2.0  # of this thread's CPU time, so that a busy machine changes no result
-_INVERTING = ("not", "oneOf", "if", "maxContains")  # under these, a keyword that is skipped can make a false fault
+_STACK_SHARE = 0.75
+_INVERTING = ("not", "oneOf", "if", "contains")  # under these, passing a keyword unchecked can make a false fault
 
 
 class _OutOfTime(Exception):
@@ -44,7 +46,7 @@ class Validation:
             return f"is not JSON: {error}"
         check = _Check(schema, self._deadline)
         fault = check.run(value)
-        self.skipped += check.skipped
+        self.skipped += dict.fromkeys(check.skipped)
         if fault is None:
             return None
         return f"does not fit the schema at {one_line(fault.json_path, 60)}: {one_line(fault.message, 160)}"
@@ -54,24 +56,23 @@ class _Check:
     """One value against one schema."""
 
     def __init__(self, schema: dict[str, Any], deadline: float) -> None:
-        self.skipped: dict[str, None] = {}
+        self.skipped: list[str] = []  # a reason for each time
         self._schema = schema
         self._deadline = deadline
-        self._inverted = False
-        self._references: dict[tuple[int, int], ValidationError | None] = {}
+        self._references: dict[tuple[int, int], tuple[ValidationError | None, list[str]]] = {}
         self._draft: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
 
     def run(self, value: Any) -> ValidationError | None:
         try:
-            fault = _plainest(self._validator().iter_errors(value))
+            return _plainest(self._validator().iter_errors(value))
         except _OutOfTime:
-            self.skipped[f"validation was stopped after {SECONDS_LIMIT:g} s"] = None
+            self.skipped.append(f"validation was stopped after {SECONDS_LIMIT:g} s")
         except RecursionError:
-            self.skipped["it is nested too deeply, or a $ref leads to itself"] = None
-        except (referencing.exceptions.Unresolvable, AttributeError, TypeError):
-            self.skipped["a $ref leads to no schema in the request"] = None
-        else:
-            return None if self.skipped and self._inverted else fault
+            self.skipped.append("it is nested too deeply, or a $ref leads to itself")
+        except referencing.exceptions.Unresolvable:
+            self.skipped.append("a $ref leads to no schema in the request")
+        except Exception:  # a $ref can lead to parts that were never checked as a schema, and those raise anything
+            self.skipped.append("a part of the schema is not valid")
         return None
 
     def _validator(self) -> Any:
@@ -85,7 +86,9 @@ class _Check:
             "additionalProperties": self._additional_properties,
             "unevaluatedProperties": self._unevaluated_properties,
         }
-        keywords = {name: self._timed(own.get(name, stock)) for name, stock in self._draft.VALIDATORS.items()}
+        stock = self._draft.VALIDATORS
+        own |= {name: self._unless_skipping(stock[name]) for name in _INVERTING if name in stock}
+        keywords = {name: self._timed(own.get(name, keyword)) for name, keyword in stock.items()}
         kind = jsonschema.validators.extend(self._draft, keywords)  # type: ignore[no-untyped-call]
         kind.evolve = attrs.evolve  # its own goes back to the stock keywords at each $schema
         return kind(self._schema, registry=referencing.Registry())  # an empty registry fetches nothing
@@ -94,17 +97,30 @@ class _Check:
         def timed(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterable[ValidationError] | None:
             if time.thread_time() > self._deadline:
                 raise _OutOfTime
-            self._inverted |= any(inverting in schema for inverting in _INVERTING)
+            if _stack_is_deep():
+                raise RecursionError
             return keyword(validator, wanted, value, schema)
 
         return timed
+
+    def _unless_skipping(self, keyword: Keyword) -> Keyword:
+        def cautious(validator: Any, wanted: Any, value: Any, schema: Any) -> Iterable[ValidationError]:
+            before = len(self.skipped)
+            errors = list(keyword(validator, wanted, value, schema) or ())
+            return errors if len(self.skipped) == before else []
+
+        return cautious
 
     def _reference(self, validator: Any, target: str, value: Any, schema: Any) -> Errors:
         """Once for each value. Every branch of a recursive union would check all that is below it again."""
         key = id(schema), id(value)
         if key not in self._references:
-            self._references[key] = _plainest(self._draft.VALIDATORS["$ref"](validator, target, value, schema))
-        if fault := self._references[key]:
+            before = len(self.skipped)
+            fault = _plainest(self._draft.VALIDATORS["$ref"](validator, target, value, schema))
+            self._references[key] = fault, self.skipped[before : before + 1]
+        fault, skipped = self._references[key]
+        self.skipped += skipped
+        if fault:
             yield ValidationError(fault.message, path=fault.absolute_path)  # a copy, since jsonschema adds to its path
 
     def _type(self, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
@@ -114,7 +130,7 @@ class _Check:
     def _matches(self, pattern: str, text: str) -> bool | None:
         if matcher := _matcher(pattern):
             return matcher.isinstance_python(text)
-        self.skipped[f"the pattern {one_line(pattern, 40)} is invalid or needs backtracking"] = None
+        self.skipped.append(f"the pattern {one_line(pattern, 40)} is invalid or needs backtracking")
         return None
 
     def _pattern(self, validator: Any, pattern: str, value: Any, _: Any) -> Errors:
@@ -136,9 +152,18 @@ class _Check:
 
     def _unevaluated_properties(self, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
         if '"patternProperties"' in json.dumps(self._schema):  # jsonschema would match them with Python's re
-            self.skipped["unevaluatedProperties is not checked beside patternProperties"] = None
+            self.skipped.append("unevaluatedProperties is not checked beside patternProperties")
         else:
             yield from self._draft.VALIDATORS["unevaluatedProperties"](validator, wanted, value, schema)
+
+
+def _stack_is_deep() -> bool:
+    """Python's own limit must not be reached: jsonschema's tables are in Rust, and panic at a RecursionError."""
+    try:
+        sys._getframe(int(sys.getrecursionlimit() * _STACK_SHARE))
+    except ValueError:
+        return False
+    return True
 
 
 @lru_cache(maxsize=256)

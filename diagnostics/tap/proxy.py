@@ -105,7 +105,7 @@ class Proxy:
         if url.scheme not in ("http", "https"):
             return not url.scheme  # any page can send "null", from a sandboxed frame
         served_by_the_tap = url.raw_authority == request.headers["Host"].lower()
-        return not (name in self._names or name.endswith(".localhost") or served_by_the_tap)
+        return not (name in self._names or name == "0.0.0.0" or name.endswith(".localhost") or served_by_the_tap)
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         if not self._is_ours(request) or not request.raw_path.startswith("/"):

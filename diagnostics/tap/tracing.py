@@ -27,19 +27,25 @@ from tokenglass.engine.remote.transport import base_url
 _SECRET = re.compile(
     "authoriz|cookie|secret|password|(api|access|auth|subscription)[-_]?(key|token)|-(key|token)$", re.IGNORECASE
 )
-_SHORTEST = 8  # a cookie with a shorter value is a preference
+_SHORTEST = 8  # characters in a key or cookie that is worth masking
+_PREFERENCE = re.compile(r"[a-z/_ .-]{,19}")  # the value of a cookie such as theme=dark-mode
 _SHOWN = 2000  # characters of an answer of vectors
 _turns = Turns()
 
 
 def _secrets(copy: Captured) -> list[str]:
     """The keys and cookies that came with the request, the longest first."""
-    values = [value for name, value in copy.headers if _SECRET.search(name)]
+    values = [value for name, value in copy.headers if _SECRET.search(name) and name.lower() != "cookie"]
+    jars = [value for name, value in copy.headers if name.lower() == "cookie"]
+    crumbs = (value for jar in jars for value in re.findall("=([^;]+)", jar))
+    cookies = [value.strip('"') for value in crumbs if not _PREFERENCE.fullmatch(value)]
     query = [
         value for name, value in copy.query if _SECRET.search(f"-{name}".replace("_", "-")) or name in ("sig", "code")
     ]
     found = (part.strip('"') for value in values for part in (value.split(" ")[-1], *re.findall("=([^;]+)", value)))
-    usable = {each for each in (*found, *query) if len(each) >= _SHORTEST and each.isascii() and each.isprintable()}
+    usable = {
+        each for each in (*found, *cookies, *query) if len(each) >= _SHORTEST and each.isascii() and each.isprintable()
+    }
     return sorted(usable, key=len, reverse=True)
 
 
@@ -163,9 +169,11 @@ def trace(copy: Captured, settings: Settings) -> Summary | None:
     miss = compared.miss and f"{compared.miss}{compared.excerpt}"
     recording = Recording(request=request)
     with closing(TraceWriter(recording)) as writer:
-        for event in (loaded, prompt, *([Notice(f"The cache cannot be reused: {miss}.")] if miss else []), *events):
+        for event in (loaded, prompt, *events):
             recording.add(event)
             recording.notices += filter(None, [writer.write(event)])
+    if miss:  # it quotes the request before, so it is shown and not stored
+        recording.notices.insert(0, f"The cache cannot be reused: {miss}.")
     figures, asked = recording.figures(), request.messages[-1].content[:400] if request.messages else ""
     found = Summary(
         copy.began, copy.path, copy.status or None, loaded.name, str(recording.trace) if recording.trace else None

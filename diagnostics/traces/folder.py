@@ -11,7 +11,7 @@ from tokenglass.engine import tiles
 
 _FINDING = re.compile(rb'\n\{"type":"finding","kind":"(\w+)"')
 _IMAGE = re.compile(rb'"digest":"([0-9a-f]{64})"')
-_IMAGE_IN_HISTORY = re.compile(rb",\[(-\d+)")  # a call whose tokens are a tile's
+_IMAGE_IN_HISTORY = re.compile(rb",\[(-\d{1,16})[,\]]")  # a call whose tokens are a tile's
 
 
 def stored() -> list[Path]:

@@ -20,6 +20,10 @@ def recorded_settings(engine: Backend, recording: Recording, model: str | None, 
         raise InputError(f"that request never reached the model: {recording.error}")
     settings = recording.request.settings.changed(model=model or loaded.source, seed=prompt.seed)
     settings = settings.changed({name: getattr(loaded, name) for name in ("context", "threads", "batch", "ubatch")})
+    # A cache that was loaded from disk brings the calls that made it, and those may have needed a larger context.
+    furthest = max((step.start + len(step.tokens) for step in prompt.history), default=0)
+    if loaded.context and furthest > loaded.context:
+        settings = settings.changed(context=furthest)
     if loaded.offload and settings.gpu_layers == "auto":
         settings = settings.changed(gpu_layers=loaded.offload.layers)
     if same_file and engine.call("tokenglass.engine.worker.jobs:header", settings).fingerprint != loaded.fingerprint:

@@ -73,6 +73,7 @@ def load(path: Path) -> Recording:
     recording.earlier_images = images.earlier(path, recording)
     if not recording.done and recording.error is None:
         recording.add(Failed(CUT_SHORT, "other"))
+        recording.cut_short = True
     return recording
 
 

@@ -22,7 +22,7 @@ ERROR = "error"
 
 def symptoms(recording: Recording) -> list[str]:
     """The kinds of its findings, or else that it failed."""
-    failed = recording.error and recording.failure and not recording.error.startswith("the trace ends")
+    failed = recording.error and recording.failure and not recording.cut_short
     return list(dict.fromkeys(str(finding.kind) for finding in recording.faults)) or [ERROR] * bool(failed)
 
 

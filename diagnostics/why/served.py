@@ -327,8 +327,8 @@ class _Inquiry:
             self.note(f"Shrunk the request from {before:,} to {after:,} characters in {work.tries} tries.")
         reply = self.server.send(self.body, "at its smallest")
         self.found.evidence["smallest_reply"] = {"text": reply.text[:_REPLY_KEPT], "error": reply.error}
-        if needed := [key for key in self.body if key not in bodies.without_identity(self.body)]:
-            self.note(f"The request keeps its {' and '.join(needed)}, with x for each text. That form was not tried.")
+        if self.body != bodies.without_identity(self.body):
+            self.note("The request keeps fields that say who asked, with x for each text. That form was not tried.")
             self.body = bodies.with_blank_identity(self.body)
 
 

@@ -1,8 +1,10 @@
-"""The smallest request that still fails: fewer tools, turns and fields, and shorter texts."""
+"""The smallest request that still fails: fewer tools, turns, parts and fields, and shorter texts."""
 
 import copy
 import json
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from tokenglass.engine.remote.apis import Api, Record
@@ -64,22 +66,37 @@ class Shrinking:
             else replaced(self.body | {"stream": False}, ("stream_options",), None)
         )
         if "tools" in self.body and not self._takes({k: v for k, v in self.body.items() if not k.startswith("tool")}):
-            self._thin("tools", 0)
-        self._thin(self._api.turns, 1)
+            self._thin(("tools",), 0)
+        self._thin((self._api.turns,), 1)
+        self._drop_parts()
         self._drop_fields()
         for place, text in sorted(_texts(self.body), key=lambda each: -len(each[1])):
             self._shorten(place, text)
         return self.body
 
-    def _thin(self, key: str, last: int) -> None:
-        """Takes out runs of a list, of halving length. The `last` items stay."""
-        step = len(self.body[key]) - last if isinstance(self.body.get(key), list) else 0
+    def _list_at(self, place: tuple[Any, ...]) -> list[Any]:
+        value = reduce(getitem, place, self.body) if place[0] in self.body else None
+        return value if isinstance(value, list) else []
+
+    def _thin(self, place: tuple[Any, ...], last: int) -> None:
+        """Takes out runs of a list, of halving length. The `last` items stay, and at least one."""
+        step = len(self._list_at(place)) - last
         while step > 0:
             at = 0
-            while at < len(items := self.body[key]) - last:
+            while at < len(items := self._list_at(place)) - last:
                 rest = items[:at] + items[min(at + step, len(items) - last) :]
-                at += 0 if rest and self._takes(self.body | {key: rest}) else step
+                at += 0 if rest and self._takes(replaced(self.body, place, rest)) else step
             step = (step + 1) // 2 if step > 1 else 0
+
+    def _drop_parts(self) -> None:
+        """The images, files and further texts in the turns that are left."""
+        places: list[tuple[Any, ...]] = [("images",)] if self.body.get("images") else []
+        for index, turn in enumerate(self._list_at((self._api.turns,))):
+            keys = [key for key in ("images", "content") if isinstance(turn, dict) and turn.get(key)]
+            places += [(self._api.turns, index, key) for key in keys]
+        for place in places:
+            if place[-1] != "images" or not self._takes(replaced(self.body, place, None)):
+                self._thin(place, 0)
 
     def _drop_fields(self) -> None:
         kept = (*_KEPT, "tools", self._api.turns, self._api.limit)

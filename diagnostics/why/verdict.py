@@ -39,6 +39,8 @@ def explain(
         found = served.explain(engine, recording, listener, model, launched)
     else:
         found = _explain_local(Case(engine, recording, listener, model, original))
+    if recording.cut_short and found.verdict == "healthy":
+        raise InputError("that trace gives no verdict: it shows no fault, but it ends before the reply did")
     found.steps += recording.unchecked
     if recording.unchecked and found.verdict == "healthy":
         found.summary += " Not all of it could be checked: see the last steps."

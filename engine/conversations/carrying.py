@@ -20,7 +20,6 @@ def carried_over(settings: Settings, reply: dict[str, Any], local_model: str | N
     """`reply` is the details of the latest one. `local_model` is the conversation's, unless another is chosen now."""
     earlier = reply.get("settings", {})
     values = _sampling(reply)
-    values |= {name: DEFAULT for name in _FOR_THE_SAME_MODEL if settings.origin(name) == ORIGIN}  # another one's
     if _same_model(settings, earlier, local_model):
         for name in _FOR_THE_SAME_MODEL:
             if name not in reply.get("advised", ()) and _is_usable(name, earlier):
@@ -29,6 +28,15 @@ def carried_over(settings: Settings, reply: dict[str, Any], local_model: str | N
         if settings.origin(name) in _OVERRULED:
             with suppress(InputError):
                 settings = settings.taking({name: value}, ORIGIN)
+    return settings
+
+
+def left_behind(settings: Settings, before: Settings) -> Settings:
+    """Without what a conversation brought for its model: those settings are as `before` it was opened."""
+    for name in _FOR_THE_SAME_MODEL:
+        if settings.origin(name) == ORIGIN:
+            value = getattr(before, name) if name in before.origins else DEFAULT
+            settings = settings.taking({name: value}, before.origin(name))
     return settings
 
 

@@ -61,7 +61,7 @@ class Entry:
         self.details = {
             **self.details,
             **reply.figures(),
-            "settings": settings.values(),
+            "settings": settings.values() | _lasting_files(settings),
             "adapted": [name for name in adapted(settings) if not settings.origin(name).startswith("Ollama")],
             "chosen": [name for name in named("Sampling") if name in settings.origins and name not in advised],
             "advised": advised,
@@ -70,3 +70,9 @@ class Entry:
             "findings": [{key: getattr(finding, key) for key in _FINDING} for finding in findings],
             "trace": str(trace) if trace else None,
         }
+
+
+def _lasting_files(settings: Settings) -> dict[str, str]:
+    """With absolute paths, so that the conversation can be resumed from any folder."""
+    files = {"template": settings.template, "mmproj": settings.mmproj}
+    return {name: str(Path(file).expanduser().absolute()) for name, file in files.items() if file}

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -95,10 +95,12 @@ class Context:
         state = self.state(whole=True)
         old_size = self.size
         llama.llama_free(self.pointer)
-        try:
-            self._allocate(size)
-        except (OutOfMemory, InputError):
-            self._allocate(old_size)
+        for attempt in (size, old_size):
+            with suppress(OutOfMemory, InputError):
+                self._allocate(attempt)
+                break
+        else:
+            raise OutOfMemory(f"there is no longer memory for a context of {old_size} tokens")
         if used and not (self._load(state, whole=True) and self.used() == used):
             raise Crashed(f"llama.cpp did not take back its cache of {used} positions in a new context")
 

@@ -82,7 +82,8 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     items += [{"role": "user", "content": text, **{k: body[k] for k in ("images",) if k in body}} for text in texts]
     items += [item for turn in listed(turns) for item in _items(turn)]
 
-    body["tools"] = [tool for tool in listed(body.get("tools")) if tool.get("function") or tool.get("name")]
+    offered = body.get("tools") or body.get("functions")  # OpenAI's older name
+    body["tools"] = [tool for tool in listed(offered) if tool.get("function") or tool.get("name")]
     shape = member(body, "text", "format") or member(body, "output_config", "format") or body.get("output_format")
     values, unread = readable(asked_for({"response_format": shape} | body))
     values |= {
@@ -107,14 +108,27 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     return Request([*map(_message, items)], found, verbatim=exchange, unread=unread)
 
 
+def _renamed(body: Record, name: str | None) -> Record:
+    """With another name for each speaker that has one, or with none. A result's name is its tool's, and stays."""
+
+    def renamed(message: Any) -> Any:
+        if member(message, "role") not in ("user", "assistant", "system", "developer") or "name" not in message:
+            return message
+        rest = {key: value for key, value in message.items() if key != "name"}
+        return rest | {"name": name} if name else rest
+
+    messages = body.get("messages")
+    return body | {"messages": [*map(renamed, messages)]} if isinstance(messages, list) else body
+
+
 def without_identity(body: Record) -> Record:
     """Without the fields that say who asked."""
-    return {key: value for key, value in body.items() if key not in _IDENTITY}
+    return {key: value for key, value in _renamed(body, None).items() if key not in _IDENTITY}
 
 
 def with_blank_identity(body: Record) -> Record:
     """With those fields, but none of their texts."""
-    return body | {key: rewritten(body[key], lambda *_: "x") for key in _IDENTITY if key in body}
+    return _renamed(body, "x") | {key: rewritten(body[key], lambda *_: "x") for key in _IDENTITY if key in body}
 
 
 def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:

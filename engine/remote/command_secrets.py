@@ -3,20 +3,25 @@
 import re
 
 MASK = "KEY"
-# The last word of the name of a flag, a variable or a JSON key. So --api-key counts, and --max-tokens does not.
-_ENDINGS = "key|keys|token|secret|secrets|password|passwd|pass|passphrase|pwd|auth|credentials?|cookie|hft"
-_NAME = rf"[\w.-]*?(?:{_ENDINGS})"
+# How the name of a flag, a variable or a JSON key ends. So api-key counts, and max-tokens and api-key-file do not.
+_SECRET_WORD = "key|keys|token|secret|secrets|password|passwd|pass|passphrase|pwd|auth|credentials?|cookie|hft"
+_SUFFIX = r"(?:[_-](?!file|path|dir|env|id|len|limit)[a-z0-9]{1,16})?"
+_NAME = rf"[\w.-]{{0,60}}?(?:{_SECRET_WORD}){_SUFFIX}"
 _WORD = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\;&|<>()])+"""  # of the shell's, with its quotes
 _GAP = r"(?:[ \t]|\\\n)+"
+_NEXT_FLAG = r"""['"]?-|\d?>"""
 _IN_QUOTES = r"""[^'"\\\n]+"""
+_HEADER = rf"(?:authorization|{_NAME}): *(?:bearer +|basic +)?"
 _PLACES = [
     # A flag takes every word up to the next flag, as vLLM's --api-key does.
-    rf"(?<![\w-])-{_NAME}{_GAP}(?P<secret>(?!--){_WORD}(?:{_GAP}(?!-|\d?>){_WORD})*)",
-    rf"(?<![\w-])(?:-u|--user){_GAP}['\"]?[^\s:'\"]+:(?P<secret>(?!\d+\b)[^\s'\"]+)",  # curl's, not docker's ids
-    rf"(?:authorization|cookie|[\w-]*(?:key|token|secret)): *(?:bearer +|basic +)?(?P<secret>{_IN_QUOTES})",  # a header
-    r"\bbearer\\? +(?P<secret>[\w.~+/=-]+)",
-    r"://(?P<secret>[^\s/'\"]+)@",
-    rf"[?&](?:{_NAME}|sig|signature|[\w-]*-signature|code)=(?P<secret>[^\s&'\"]+)",
+    rf"""(?<![\w-])-{_NAME}['"]?{_GAP}(?P<secret>(?!--){_WORD}(?:{_GAP}(?!{_NEXT_FLAG}){_WORD})*)""",
+    rf"""(?<![\w-])(?:-u|--user){_GAP}['"]?[^\s:'"]+:(?P<secret>(?!\d+\b)[^\s'"]+)""",  # curl's, not docker's ids
+    rf"""['"]{_HEADER}(?P<secret>{_IN_QUOTES})""",
+    rf"(?<=[\s=]){_HEADER}(?P<secret>{_WORD})",
+    r"\b(?:bearer|basic)\\? +(?P<secret>[\w.~+/=][\w.~+/=-]*)",
+    r"""://(?P<secret>[^\s/'":]{1,200}(?::[^\s'"]{0,400})?|:[^\s'"]{0,400})@""",
+    r"""(?<=[\s='"])[\w.-]{1,60}:(?P<secret>[^\s/'"]{1,200})@(?!sha256)""",  # the same, without a scheme
+    rf"""[?&](?:{_NAME}|sig|[\w-]{{0,20}}signature|code)=(?P<secret>[^\s&'"]+)""",
     rf"(?<![\w?&.-]){_NAME}=(?!bool:)(?P<secret>{_WORD})",  # a variable, but not add_bos_token=bool:false
     rf"""\\?["']{_NAME}\\?["'] *: *\\?["'](?P<secret>{_IN_QUOTES})""",  # JSON
     r"(?<![\w/-])(?P<secret>(?:hf_|sk-|ghp_)[\w-]{16,})",  # keys that tell what they are, under any name

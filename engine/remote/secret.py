@@ -14,6 +14,7 @@ _WORD = re.compile(r"[A-Za-z][a-z]{,14}|[A-Z]{,15}|0?1234567890?|12345678")
 # What the placeholders in servers' and clients' manuals are made of, such as lm-studio and sk-no-key-required.
 _FILLERS = {"sk", "no", "not", "key", "api", "token", "needed", "required", "used", "your", "my", "here", "any"}
 _FILLERS |= {"dummy", "fake", "test", "empty", "none", "placeholder", "local", "lm", "studio", "llama", "cpp", "server"}
+_FILLERS |= {"model", "open", "webui", "ollama", "openai"}
 _AS_CREDENTIAL = r"""(?i:bearer |(?:key|token|secret|password)(?: provided)?\\?["']? ?[:=] ?\\?["']?)"""
 _ABOUT_KEYS = re.compile(r"key|bearer|auth|credential|password|(?:invalid|bad|wrong) token", re.IGNORECASE)
 

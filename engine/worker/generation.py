@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tokenglass.engine import structured
-from tokenglass.engine.errors import ContextFull, Crashed, EngineError, InputError, Interrupted, OutOfMemory
+from tokenglass.engine.errors import Crashed, EngineError, InputError, Interrupted, OutOfMemory
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
@@ -125,7 +125,8 @@ class _Generation:
             self.constraint = constraint.Constraint(self.vocab, self.settings, prompt, openers)
         plan = self.sequence.apply(plan)
         if not self.make_room(len(plan.ids) + 1):  # after the rewind, since a sliding window cannot rewind once moved
-            raise ContextFull(f"the prompt needs {len(plan.ids)} tokens: shorten it or {self.chat.growth.remedy}")
+            self.decoder = StreamDecoder()
+            return self.begin()  # the limit has fallen to the present size, so the prompt is fitted to that
         prompt.request, prompt.cached, prompt.miss = self.sequence.requests, plan.keep, plan.miss
         prompt.history, prompt.boundaries = self.sequence.history, list(plan.boundaries)
         prompt.loaded = self.sequence.loaded

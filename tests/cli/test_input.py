@@ -47,6 +47,7 @@ def test_several_files_come_with_their_names(server, tmp_path):
     (tmp_path / "b.md").write_text("```two```")
     cli("run", "--url", server.url, "-f", "a.py", "-f", tmp_path / "b.md", "Compare.", cwd=tmp_path)
     assert server.asked() == "a.py:\n```py\none\n```\n\nb.md:\n``````md\n```two```\n``````\n\nCompare."
+    assert "give -f before each" in cli("run", "--url", server.url, "-f", "a.py", "b.md", cwd=tmp_path).stderr
 
 
 def test_repeated_flags_add_up_where_they_can(server, tmp_path):
@@ -69,7 +70,7 @@ def test_a_repeated_flag_of_bench_is_a_sweep(tiny):
 def test_a_later_choice_counts_and_input_is_never_dropped(server):
     run = "run", "--url", server.url, "Hi"
     result = cli(*run, "--temp", 0.1, "--temperature", 0.2, "--seed", 1, "--seed", 1)
-    assert result.stderr == "note: --temp was given more than once; the last, 0.2, counts.\n"
+    assert result.stderr == "note: --temp or --temperature was given more than once; the last, 0.2, counts.\n"
     assert server.body()["temperature"] == 0.2
     for twice in (("-sys", "a", "-sys", "b"), ("--messages", "a.json", "--messages", "b.json")):
         result = cli(*run, *twice)
@@ -88,6 +89,14 @@ def test_a_template_is_taken_out_of_a_tokenizer_config(tiny, tmp_path, config):
         assert "has no default chat_template" in cli(*run).stderr
         (tmp_path / "chat_template.jinja").write_text(OWN)
     assert cli(*run).returncode == 0 and traces.load(traces.find(None)).prompt.text == "[Hi]"
+
+
+def test_a_conversation_finds_its_template_from_another_folder(tiny, tmp_path):
+    (tmp_path / "own.jinja").write_text(OWN)
+    common = "run", "-t", 1, "-n", 1
+    cli(*common, "-m", tiny(), "--chat-template-file", "own.jinja", "--save", "Hi", cwd=tmp_path)
+    assert cli(*common, "--continue", "More").returncode == 0
+    assert traces.load(traces.find(None)).prompt.text.endswith("[More]")
 
 
 def test_a_conversation_comes_back_with_its_context_and_what_the_model_needs(tiny, tmp_path):

@@ -37,14 +37,15 @@ async def test_another_model_does_not_inherit_what_was_chosen_for_this_one(chat,
         assert ("raw" in user.screen.splitlines()[0], "Unset, because" in user.screen) == (raw, not rope_scale)
 
 
-async def test_a_conversation_is_loaded_with_its_context_and_a_new_one_without(chat):
+async def test_a_conversation_is_loaded_with_its_context_and_a_new_one_with_the_users(chat):
     async with chat(context=8192) as user:
         await user.say("Hi", "Hello")
     async with chat() as user:
+        user.session.settings = user.session.settings.taking({"context": 512}, "settings.toml")
         await user.session.open(Store().load())
         assert user.engine.loads[-1].context == 8192
         await user.press("ctrl+n")
-        assert user.engine.loads[-1].context is None
+        assert (user.engine.loads[-1].context, user.session.settings.origin("context")) == (512, "settings.toml")
 
 
 async def test_the_panel_shows_how_far_the_context_can_grow(chat):

@@ -71,6 +71,7 @@ def test_no_pattern_backtracks(rest):
     [
         ({"$ref": "#/$defs/gone"}, "leads to no schema"),
         ({"$ref": "#"}, "leads to itself"),
+        ({"$ref": "#/components/x", "components": {"x": {"type": "str"}}}, "is not valid"),
         ({"pattern": "^(?!a)"}, "needs backtracking"),
         ({"not": {"pattern": "^(?!a)"}}, "needs backtracking"),  # where skipping the pattern would make a fault
     ],
@@ -78,6 +79,12 @@ def test_no_pattern_backtracks(rest):
 def test_what_cannot_be_checked_is_named_and_is_no_fault(schema, reason):
     wrong, (sentence,) = checked('"a"', schema)
     assert wrong is None and reason in sentence
+
+
+def test_a_skipped_pattern_hides_no_other_fault():
+    properties = {"a": {"pattern": "^(?!a)"}, "b": {"oneOf": [{"type": "integer"}]}}
+    wrong, unchecked = checked('{"a": "x", "b": 1}', {"properties": properties, "required": ["z"]})
+    assert "'z' is a required property" in wrong and len(unchecked) == 1
 
 
 def test_run_says_what_was_not_checked():

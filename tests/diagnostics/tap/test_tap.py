@@ -150,7 +150,9 @@ def test_a_cache_miss_shows_where_the_request_changed_and_a_hit_shows_nothing(ri
 
     turn("You help. It is 12:01.", usage=(100, 0))
     assert turn("You help. It is 12:01.", "Fine.", "And?", usage=(120, 100)).cache_miss is None
-    miss = turn("You help. It is 12:02.", "Fine.", "And?", usage=(120, 5)).cache_miss
+    summary = turn("You help. It is 12:02.", "Fine.", "And?", usage=(120, 5))
+    miss = summary.cache_miss
+    assert "12:01" in summary.notices[0] and "12:01" not in Path(summary.trace).read_text()  # another trace's text
     assert miss.startswith("message 1 (system) differs from the request before at character 20") and "12:02" in miss
 
 
@@ -250,7 +252,7 @@ def test_moving_an_editors_cursor_is_no_cut(rig):
 
 @pytest.mark.parametrize("key", ["anything", "not-needed", "Password", "12345678", "sk-no-key-required", "messages"])
 def test_a_placeholder_key_leaves_the_text_alone(rig, key):
-    text, sent = f"Do not change {key} else.", {"headers": {"Authorization": f"Bearer {key}"}}
+    text, sent = f"Do not change {key} else.", {"headers": {"Authorization": f"Bearer {key}", "Cookie": "a=not change"}}
     rig(stream(text), asking("s", text), **sent)
     recording = traces.load(Path((summary := rig.next()).trace))
     assert (recording.request.messages[-1].content, recording.text) == (text, text)

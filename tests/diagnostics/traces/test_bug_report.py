@@ -17,10 +17,12 @@ from tokenglass.engine.remote.launch import Launched
 
 LEAK = "TheĠlatestĠnewsĊĊInĠtheĠworld"
 EARLIER = [{"role": role, "content": "My quokka is ill. " * 300} for role in ("system", "user", "assistant")]
+PARTS = [{"type": "text", "text": "Any news?"}, {"type": "text", "text": "quokka"}]
+PARTS += [{"type": "file", "file": {"filename": "quokka.pdf"}}]
 BODY = {
     "model": "m",
     "stream": True,
-    "messages": [*EARLIER, {"role": "user", "content": "Any news?"}],
+    "messages": [*EARLIER, {"role": "user", "name": "alice", "content": PARTS}],
     "tools": [{"type": "function", "function": {"name": "feed_quokka"}}],
     "user": "alice@example.com",
     "metadata": {"user_id": "alice"},
@@ -28,11 +30,13 @@ BODY = {
 
 
 def leaking(body):
+    if "news" not in str(body):
+        return stream("Fine.")
     return stream(LEAK) if body.get("stream") else {"choices": [{"message": {"content": LEAK}}]}
 
 
 def quoting(body):
-    return Response({"error": f"cannot parse {json.dumps(body)}"}, 500)
+    return Response({"error": f"cannot parse {json.dumps(body)}"}, 500) if "news" in str(body) else stream("Fine.")
 
 
 def send(server, body=BODY):
@@ -101,6 +105,11 @@ def test_a_request_that_does_not_fail_again_is_left_out_and_who_asked_always_is(
         ('-e AWS_SECRET_ACCESS_KEY=S3 -e DB_PASS="S3 S3"', "-e AWS_SECRET_ACCESS_KEY=KEY -e DB_PASS=KEY"),
         ("""--config '{"api_key": "S3"}'""", """--config '{"api_key": "KEY"}'"""),
         ("--login hf_0123456789abcdefS3", "--login KEY"),
+        ('"--api-key" "S3" "-c" 1', '"--api-key" KEY "-c" 1'),
+        ("-e API_KEY_2=S3 --secret_key_base S3", "-e API_KEY_2=KEY --secret_key_base KEY"),
+        ("-mu https://me:S3/S3@host", "-mu https://KEY@host"),
+        ("--header X-Api-Key:S3 -c 1", "--header X-Api-Key:KEY -c 1"),
+        ("--db me:S3@host:5432", "--db me:KEY@host:5432"),
         ("-u me:S3", "-u me:KEY"),
         ("--api-key S3 && more", "--api-key KEY && more"),
     ],

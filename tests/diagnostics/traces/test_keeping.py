@@ -17,6 +17,7 @@ from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.captured import Captured
 from tokenglass.diagnostics.tap.tracing import trace
+from tokenglass.diagnostics.traces.folder import outline
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.diagnostics.traces.writing import keep_verdict
 from tokenglass.engine import Engine, Message, Request, Settings
@@ -119,6 +120,12 @@ def test_a_filtered_list_reads_only_the_traces_that_it_shows(monkeypatch, capsys
     assert loaded == [faulty, cut]
 
 
+def test_text_that_looks_like_a_traces_own_syntax_is_only_text():
+    lookalike = f'\n{{"type":"finding","kind":"repetition"}},[-{"9" * 5000}]'
+    found = outline(tapped({"messages": [{"role": "user", "content": lookalike}]}))
+    assert (found.findings, found.images, found.ended) == (set(), set(), True)
+
+
 def test_trace_delete_takes_exactly_what_is_named(home):
     first, second, third = tapped(showing(0, 1)), tapped(showing(1)), tapped(showing())
     for refused in ([], [first.name[:4]], ["nothing"], [RELEASED / "f9de267/tapped.jsonl"]):
@@ -161,6 +168,9 @@ def test_a_full_disk_leaves_no_empty_trace_and_why_takes_none(home):
             found = cli("run", "--url", server.url, "--json", "Again", preexec_fn=full_disk(room)).json
             assert (found["text"], found["trace"]) == ("Fine.", None) and "was not written" in found["notices"][0]
         assert traces.stored() == [Path(whole)]
+        cut = shutil.copy(whole, home / "cut.jsonl")
+        cut.write_bytes(cut.read_bytes().partition(b'{"type":"token"')[0])
+        assert "gives no verdict" in cli("why", cut).stderr
         (home / "traces" / "29990101-000000-000000-abcd.jsonl").touch()  # as a kill leaves one
         why = cli("why", "--json", preexec_fn=full_disk(Path(whole).stat().st_size + 50))
     assert why.json["trace"] == whole and Path(whole).stem in why.stderr

@@ -129,6 +129,20 @@ def test_a_long_conversation_resumes_from_disk_without_a_prefill(tiny):
     assert second["usage"]["cached_tokens"] > 5000 and second["dropped_messages"] == 0
 
 
+def test_a_resumed_reply_replays_though_its_cache_was_made_in_a_larger_context(tiny):
+    def turn(engine, conversation, *messages):
+        return record(engine, Recording(request=Request(list(messages), engine.settings, conversation=conversation)))
+
+    short = Message("user", text(400))
+    with Engine(model=tiny(context=TRAINED), **OPTIONS) as engine:
+        turn(engine, "long", Message("user", text(4500)))
+        turn(engine, "short", short)
+        engine.close()
+        resumed = turn(engine, "short", short, Message("assistant", "OK"), Message("user", "And?"))
+        assert resumed.prompt.loaded > 400 and resumed.loaded.context == 4096
+        assert replay(engine, traces.load(resumed.trace)).identical
+
+
 def test_the_lens_and_diff_take_as_long_a_text(tiny):
     common = "-m", tiny(context=TRAINED), "-t", 1, "--json"
     assert len(cli("lens", *common, text(4200)).json["prompt_ids"]) == 4200 + MARKUP
@@ -167,14 +181,15 @@ def test_the_limit_is_what_memory_holds_and_a_sliding_window_costs_less(tiny, mo
     assert 4096 < limits["llama"] < limits["gemma4"] < 1 << 20
 
 
-def test_when_memory_is_gone_the_prompt_is_refused_and_then_old_turns_leave(tiny, monkeypatch):
+def test_when_memory_is_gone_old_turns_leave_or_the_prompt_is_refused(tiny, monkeypatch):
     with closing(InProcess(tiny(context=TRAINED))) as engine:
         engine.chat(text(3000))
         monkeypatch.setattr(growth, "free_memory", lambda: 0)
-        with pytest.raises(ContextFull, match="free some memory"):
-            engine.chat(text(3000), "OK", text(2000))
         reply = engine.chat(text(3000), "OK", text(2000))
-    assert (reply.loaded.context_limit, reply.prompt.dropped) == (4096, 2)
+        assert (reply.prompt.dropped, "no longer memory" in reply.notices[0]) == (2, True)
+        with pytest.raises(ContextFull, match="free some memory"):
+            engine.chat(text(5000))
+        assert engine.reply.loaded.context_limit == 4096
 
 
 def test_a_failed_allocation_ends_the_reply_and_keeps_the_cache(tiny, monkeypatch):
