@@ -71,8 +71,13 @@ def test_it_grows_in_a_reply_and_for_a_prompt_with_the_logits_of_a_large_context
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma4"])
 def test_a_reply_that_grew_replays_exactly_and_its_runtime_is_not_blamed(tiny, architecture):
-    with Engine(model=tiny(architecture, context=TRAINED), **OPTIONS) as engine:
-        for reply in two_turns(engine, 4090 - MARKUP, 30, max_tokens=20):
+    """The window is wide enough to wrap around its ring, so that a move changes the order of its cells."""
+    values = {"override_kv": "gemma4.attention.sliding_window=int:1400"} if architecture == "gemma4" else {}
+    with Engine(model=tiny(architecture, context=TRAINED), **OPTIONS, **values) as engine:
+        messages = [Message("user", text(4090 - MARKUP))]
+        first = ask(engine, messages, max_tokens=20)
+        going_on = Request([], engine.settings, prompt_ids=first.prompt.ids + first.ids)
+        for reply in (first, record(engine, Recording(request=going_on))):
             stored, again = traces.load(reply.trace), Reply()
             assert stored.loaded.context == 8192
             assert replay(engine, stored, listener=again.add).identical
