@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from tokenglass.diagnostics.compare.reference import SAME_BUILD
 
-Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy", "server"]
+Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy", "server", "inconclusive"]
 Culprit = Literal["template", "parser", "sampler", "model"]
 
 

@@ -11,7 +11,7 @@ from tokenglass.diagnostics.why.explanation import Explanation
 
 
 def render(explanation: Explanation, width: int) -> RenderableType:
-    colour = "green" if explanation.verdict == "healthy" else "red"
+    colour = {"healthy": "green", "inconclusive": "yellow"}.get(explanation.verdict, "red")
     within = f", in the {explanation.culprit}" * (
         explanation.culprit not in (None, "model") and explanation.verdict != "sampling"
     )

@@ -40,7 +40,8 @@ def explain(
     else:
         found = _explain_local(Case(engine, recording, listener, model, original))
     if recording.cut_short and found.verdict == "healthy":
-        raise InputError("that trace gives no verdict: it shows no fault, but it ends before the reply did")
+        summary = "The trace shows no fault, but it ends before the reply did."
+        found.conclude("inconclusive", summary, "Ask again, with room on the disk and under --trace-limit-mb.")
     found.steps += recording.unchecked
     if recording.unchecked and found.verdict == "healthy":
         found.summary += " Not all of it could be checked: see the last steps."

@@ -17,7 +17,8 @@ class Upstream:
 
     def __init__(self, url):
         self.url, self._answers = url, {}
-        self._client = httpx.Client(base_url=url, timeout=300, trust_env=False)
+        unkept = httpx.Limits(max_keepalive_connections=0)  # llama-server may close a kept one just as it is reused
+        self._client = httpx.Client(base_url=url, timeout=300, trust_env=False, limits=unkept)
 
     def __call__(self, path, body):
         key = path, json.dumps(body, sort_keys=True)

@@ -39,7 +39,7 @@ def sign(tmp_path):
 
 def test_the_prompt_and_the_greedy_reply_are_those_of_transformers(sign):
     folder = original.fetch(REPO, silent)
-    processor = AutoProcessor.from_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(REPO)  # `folder` lacks processor_config.json, with the rows of a tile
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=text, images=[Image.open(sign)], return_tensors="pt")

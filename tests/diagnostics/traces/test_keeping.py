@@ -170,7 +170,7 @@ def test_a_full_disk_leaves_no_empty_trace_and_why_takes_none(home):
         assert traces.stored() == [Path(whole)]
         cut = shutil.copy(whole, home / "cut.jsonl")
         cut.write_bytes(cut.read_bytes().partition(b'{"type":"token"')[0])
-        assert "gives no verdict" in cli("why", cut).stderr
+        assert cli("why", cut, "--json").json["verdict"] == "inconclusive"
         (home / "traces" / "29990101-000000-000000-abcd.jsonl").touch()  # as a kill leaves one
         why = cli("why", "--json", preexec_fn=full_disk(Path(whole).stat().st_size + 50))
     assert why.json["trace"] == whole and Path(whole).stem in why.stderr

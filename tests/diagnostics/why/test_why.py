@@ -102,10 +102,10 @@ def test_a_crash_is_traced_to_the_setting_that_avoids_it(tiny, plant):
     assert (found.verdict, found.setting) == ("runtime", "flash_attn")
 
 
-def test_a_trace_that_was_cut_short_is_not_a_crash(engine, sound_file):
+def test_a_trace_that_was_cut_short_is_neither_a_crash_nor_healthy(engine, sound_file):
     trace = ask(engine, "Hi there", temperature=0, max_tokens=6).trace
     trace.write_bytes(trace.read_bytes().rpartition(b'{"type":"token"')[0])
-    assert explain(engine, traces.load(trace)).verdict == "healthy"
+    assert explain(engine, traces.load(trace)).verdict == "inconclusive"
 
 
 def test_a_kill_from_outside_is_not_the_runtimes_fault(engine, sound_file):
