@@ -64,7 +64,8 @@ def command(
         say(f"tokenglass: {one_line(str(document.error))}")
     matrix = _matrix(report.documents)
     if output and matrix.size:
-        np.save(encoded := io.BytesIO(), matrix)  # into a real file, numpy can miss a failed write
+        encoded = io.BytesIO()
+        np.save(encoded, matrix)  # into a real file, numpy can miss a failed write
         write_bytes(output, encoded.getbuffer())
     cosines = np.clip(matrix @ matrix.T, -1, 1) if compare and matrix.size else None
     if as_json:

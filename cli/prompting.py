@@ -21,7 +21,7 @@ Prompt = Annotated[str | None, typer.Argument(help="The message. Whatever is pip
 Files = Annotated[list[Path] | None, typer.Option("-f", "--file", help="A file to put before the prompt. Repeatable.")]
 Messages = Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")]
 Images = Annotated[list[str] | None, typer.Option("--image", metavar="FILE", help="An image to show. Repeatable.")]
-_PATIENCE = 1.0  # seconds that a pipe may stay open before the user is told of the wait
+_QUIET_WAIT = 1.0  # seconds that a pipe may stay open before the user is told of the wait
 
 
 def _is_piped() -> bool:
@@ -34,7 +34,7 @@ def _read_stdin() -> str:
     if sys.stdin.isatty():
         say("Type the prompt, then press Ctrl+D.")
         return read_text(None, PROMPT_LIMIT)
-    reminder = threading.Timer(_PATIENCE, say, ["Waiting for the end of stdin. If it has no input, add < /dev/null."])
+    reminder = threading.Timer(_QUIET_WAIT, say, ["Waiting for the end of stdin. If it has no input, add < /dev/null."])
     reminder.start()
     try:
         return read_text(None, PROMPT_LIMIT)

@@ -65,7 +65,8 @@ class Command(TyperCommand):
         return {option: list(parsed.get(str(option.name), ())) for option in single}
 
     def _resolve(self, ctx: Any, option: TyperOption, values: list[str]) -> None:
-        name, flag = str(option.name), " or ".join(option.opts[:2])
+        name = str(option.name)
+        flag = " or ".join(option.opts[:2])
         merge = _MERGED.get(name)
         if self.name == "bench":
             merge = _bench_merge(name) or merge

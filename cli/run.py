@@ -102,8 +102,11 @@ def _finish(recording: Recording, as_json: bool, verbose: bool, conversation: st
     if conversation:
         say(f"saved in conversation {conversation}")
     if recording.finish_reason in _ENDINGS:
-        fixed = recording.finish_reason == "context" and (recording.remote or recording.request.settings.context)
-        say(f"note: {_ENDINGS[recording.finish_reason]}{'; raise -c' if fixed else ''}")
+        ending = _ENDINGS[recording.finish_reason]
+        has_fixed_size = recording.remote or recording.request.settings.context
+        if recording.finish_reason == "context" and has_fixed_size:
+            ending += "; raise -c"
+        say(f"note: {ending}")
     for sentence in recording.unchecked:
         say(f"note: {sentence}")
     for finding in recording.findings:

@@ -49,7 +49,7 @@ def command(
         findings += responses.scan_response(response, asked, schemas)
     else:
         findings += scan_text(text, (), asked, schemas)
-    for sentence in (*(asked.unread if asked else ()), *schemas.unchecked):
+    for sentence in (*(asked.unchecked if asked else ()), *schemas.unchecked):
         say(f"note: {sentence}")
     findings = sorted(findings, key=lambda finding: finding.start)
     if any(finding.kind == "marker_leak" for finding in findings):

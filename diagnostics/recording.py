@@ -50,7 +50,7 @@ class Recording(Reply):
             case Prompt():
                 self._scanner = Scanner(self.loaded.special_tokens if self.loaded else ())
                 self._feed(event.prefix)
-                self._leave_unchecked(self.request.unread)
+                self._leave_unchecked(self.request.unchecked)
             case Token():
                 if event.non_finite:
                     self._flag("non_finite", f"{event.non_finite} logits were NaN or infinite", len(event.text))
@@ -78,7 +78,8 @@ class Recording(Reply):
                     self._structural += rut(self.tokens, self.done, self._length, self.request)
 
     def _judge_structure(self, done: Done) -> None:
-        schemas, ended = Schemas(), done.finish_reason in ENDED
+        schemas = Schemas()
+        ended = done.finish_reason in ENDED
         self._structural = judge(self.parts, self.request, ended, len(self.opener), done.reported, schemas)
         self._leave_unchecked(schemas.unchecked)
 

@@ -62,7 +62,7 @@ class Request:
     conversation: str | None = None  # local: the saved conversation, for which the engine may keep work on disk
     verbatim: Exchange | None = None  # endpoint: send this as it is; the other fields only say what it asks for
     moves: list[int] = field(default_factory=list)  # local: the positions at which a trace's context grew
-    unread: list[str] = field(default_factory=list)  # a sentence for each part of `verbatim` that no check can use
+    unchecked: list[str] = field(default_factory=list)  # a sentence for each part of `verbatim` that no check can use
 
     @property
     def images(self) -> list[Image]:

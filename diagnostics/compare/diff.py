@@ -63,12 +63,18 @@ def _sampled(store: BinaryIO, rows: Rows, sequence: Sequence, sides: list[Settin
             yield position, logprobs
 
 
-def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[str, Any]:
-    """KL is over the whole vocabulary: A's distributions wait in a temporary file, so memory stays flat."""
+def _sized_for_text(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> tuple[Settings, Settings]:
+    """Both sides, with room for up to `most` tokens of the text. It is counted only if that many might not fit."""
+    if lab.sized_for(a, most) == a and lab.sized_for(b, most) == b:
+        return a, b
     with lab.vocabulary(a) as vocab:
         needed = min(most, len(vocab.encode(text, add_special=True)))
-    a = lab.sized_for(a, needed)
-    b = lab.sized_for(b, needed)
+    return lab.sized_for(a, needed), lab.sized_for(b, needed)
+
+
+def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[str, Any]:
+    """KL is over the whole vocabulary: A's distributions wait in a temporary file, so memory stays flat."""
+    a, b = _sized_for_text(lab, a, b, text, most)
     limits = forcing.limits(lab, a.changed(REFERENCE))
     with tempfile.TemporaryFile() as store:
         with lab.sequence(a, tap=True) as sequence:

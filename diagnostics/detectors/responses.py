@@ -89,7 +89,7 @@ def read_request(path: Path) -> Request:
         raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
     if isinstance(body.get("tools"), list):  # a server's built-in tools have no name
         body["tools"] = [each for each in body["tools"] if member(each, "function") or member(each, "name")]
-    values, unread = readable(asked_for(body))
+    values, unchecked = readable(asked_for(body))
     try:
         settings = Settings(**values)
     except InputError as error:
@@ -99,4 +99,4 @@ def read_request(path: Path) -> Request:
     for content in (member(item, "content") for item in items if member(item, "role") != "assistant"):
         texts += [member(part, "text") for part in content] if isinstance(content, list) else [content]
     said = (text.encode(errors="replace").decode()[-100_000:] for text in texts if isinstance(text, str))
-    return Request([Message("user", text) for text in said], settings, unread=unread)
+    return Request([Message("user", text) for text in said], settings, unchecked=unchecked)

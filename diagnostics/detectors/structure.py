@@ -3,9 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.detectors.findings import Finding
@@ -14,9 +13,6 @@ from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
-
-if TYPE_CHECKING:
-    from tokenglass.diagnostics.detectors.validation import Validation
 
 _BAD_CALL = (
     "The model wrote it so, or the parser damaged it.",
@@ -29,25 +25,22 @@ _UNENFORCED = (
 
 
 class Schemas:
-    """The validation of one reply. `unchecked` has a sentence for each thing that it could not check."""
+    """Validates the JSON in one reply, within one time limit. `unchecked` says what that left out, in sentences."""
 
     def __init__(self) -> None:
         self.unchecked: list[str] = []
-
-    @cached_property
-    def _validation(self) -> "Validation":
-        from tokenglass.diagnostics.detectors.validation import Validation  # jsonschema is slow to import
-
-        return Validation()
+        self._deadline: float | None = None
 
     def misfit(self, text: str, schema: dict[str, Any], what: str = "The answer") -> str | None:
         """What is wrong with this JSON, as the rest of a sentence."""
-        wrong = self._validation.misfit(text, schema)
-        for reason in self._validation.skipped:
+        from tokenglass.diagnostics.detectors import validation  # jsonschema is slow to import
+
+        self._deadline = self._deadline or validation.deadline()
+        wrong, reasons = validation.misfit(text, schema, self._deadline)
+        for reason in dict.fromkeys(reasons):
             sentence = f"{what} was not fully checked against its schema: {reason}."
             if sentence not in self.unchecked:
                 self.unchecked.append(sentence)
-        self._validation.skipped.clear()
         return wrong
 
 

@@ -31,25 +31,22 @@ class _OutOfTime(Exception):
     pass
 
 
-class Validation:
-    """Checks the JSON in one reply. All its checks share one time limit, and `skipped` says what they could not do."""
+def deadline() -> float:
+    """When a validation that begins now must end."""
+    return time.thread_time() + SECONDS_LIMIT
 
-    def __init__(self) -> None:
-        self.skipped: list[str] = []
-        self._deadline = time.thread_time() + SECONDS_LIMIT
 
-    def misfit(self, text: str, schema: dict[str, Any]) -> str | None:
-        """What is wrong with this JSON, as the rest of a sentence."""
-        try:
-            value = loaded(text)
-        except ValueError as error:
-            return f"is not JSON: {error}"
-        check = _Check(schema, self._deadline)
-        fault = check.run(value)
-        self.skipped += dict.fromkeys(check.skipped)
-        if fault is None:
-            return None
-        return f"does not fit the schema at {one_line(fault.json_path, 60)}: {one_line(fault.message, 160)}"
+def misfit(text: str, schema: dict[str, Any], deadline: float) -> tuple[str | None, list[str]]:
+    """What is wrong with this JSON, as the rest of a sentence; and the reasons why parts of it were not checked."""
+    try:
+        value = loaded(text)
+    except ValueError as error:
+        return f"is not JSON: {error}", []
+    check = _Check(schema, deadline)
+    fault = check.run(value)
+    if fault is None:
+        return None, check.skipped
+    return f"does not fit the schema at {one_line(fault.json_path, 60)}: {one_line(fault.message, 160)}", check.skipped
 
 
 class _Check:

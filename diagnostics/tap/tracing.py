@@ -21,13 +21,12 @@ from tokenglass.engine.remote import bodies, reading, wire
 from tokenglass.engine.remote.apis import EMBEDDINGS, Api, listed
 from tokenglass.engine.remote.chunks import Assembler
 from tokenglass.engine.remote.errors import refusal, words
-from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
+from tokenglass.engine.remote.secret import MASK, SHORTEST, Secret, is_placeholder, masked, masked_error
 from tokenglass.engine.remote.transport import base_url
 
 _SECRET = re.compile(
     "authoriz|cookie|secret|password|(api|access|auth|subscription)[-_]?(key|token)|-(key|token)$", re.IGNORECASE
 )
-_SHORTEST = 8  # characters in a key or cookie that is worth masking
 _PREFERENCE = re.compile(r"[a-z/_ .-]{,19}")  # the value of a cookie such as theme=dark-mode
 _SHOWN = 2000  # characters of an answer of vectors
 _turns = Turns()
@@ -44,7 +43,7 @@ def _secrets(copy: Captured) -> list[str]:
     ]
     found = (part.strip('"') for value in values for part in (value.split(" ")[-1], *re.findall("=([^;]+)", value)))
     usable = {
-        each for each in (*found, *cookies, *query) if len(each) >= _SHORTEST and each.isascii() and each.isprintable()
+        each for each in (*found, *cookies, *query) if len(each) >= SHORTEST and each.isascii() and each.isprintable()
     }
     return sorted(usable, key=len, reverse=True)
 

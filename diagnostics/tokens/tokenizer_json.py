@@ -5,16 +5,16 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from tokenglass.configs import MIB, InputError, read_text
+from tokenglass.configs import InputError, read_text
 
 
 class JsonVocab:
     def __init__(self, path: Path) -> None:
         from gguf.vocab import bytes_to_unicode
 
-        from tokenglass.engine.models.tokenizer_file import TokenizerFile
+        from tokenglass.engine.models.tokenizer_file import SIZE_LIMIT, TokenizerFile
 
-        source = read_text(path / "tokenizer.json" if path.is_dir() else path, 128 * MIB)
+        source = read_text(path / "tokenizer.json" if path.is_dir() else path, SIZE_LIMIT)
         try:
             table = json.loads(source)
             self._tokenizer = TokenizerFile(source)

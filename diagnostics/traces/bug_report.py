@@ -41,7 +41,7 @@ def whole(recording: Recording) -> str:
         parts += ["## Images", md.table(report.TILE_HEADS, tiles)]
     settings = recording.request.settings
     values = settings.values() | {"model": PurePath(settings.model or "").name}
-    rows = [(name, _at_home(values[name]), settings.origin(name)) for name in _setting_names(recording)]
+    rows = [(name, _without_home(values[name]), settings.origin(name)) for name in _setting_names(recording)]
     return _document(*parts, "## Settings", md.table(["Setting", "Value", "From"], rows))
 
 
@@ -83,9 +83,10 @@ def _document(*parts: str) -> str:
     return "\n\n".join(["# Tokenglass report", *parts]) + "\n"
 
 
-def _at_home(value: object) -> str:
+def _without_home(value: object) -> str:
     """With ~ for the home folder, which has the user's name."""
-    text, home = "" if value is None else str(value), Path.home()
+    text = "" if value is None else str(value)
+    home = Path.home()
     return text.replace(f"{home}{os.sep}", f"~{os.sep}") if home.name else text
 
 
@@ -114,14 +115,16 @@ def _basis(verdict: dict[str, Any]) -> str:
 
 
 def _verdict(verdict: dict[str, Any], summary: str) -> list[str]:
-    steps = "\n".join(f"{number}. {md.text(_at_home(step))}" for number, step in enumerate(verdict["steps"], 1))
-    return [_heading(verdict), md.text(_at_home(f"{summary} {verdict['advice']}")), _basis(verdict), steps]
+    steps = "\n".join(f"{number}. {md.text(_without_home(step))}" for number, step in enumerate(verdict["steps"], 1))
+    return [_heading(verdict), md.text(_without_home(f"{summary} {verdict['advice']}")), _basis(verdict), steps]
 
 
 def _reproduction(recording: Recording) -> list[str]:
     if recording.verdict:
-        launch, separator, request = recording.verdict["reproduce"].partition(" &\ncurl ")
-        command = public(launch) + separator + request if separator else launch  # an older verdict kept more secrets
+        command = recording.verdict["reproduce"]
+        launch, separator, request = command.partition(" &\ncurl ")
+        if separator:  # a verdict from an earlier release kept more of the launch command's secrets
+            command = public(launch) + separator + request
     elif recording.loaded and recording.prompt and (sent := recording.prompt.exchange):
         command = curl(recording.loaded.source.removesuffix("/v1"), replace(sent, body=without_identity(sent.body)))
     else:

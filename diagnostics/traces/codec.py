@@ -74,13 +74,16 @@ def _message(message: Message) -> dict[str, Any]:
 
 def header(request: Request, with_messages: bool = True) -> dict[str, Any]:
     messages = [_message(message) for message in request.messages] if with_messages else None
-    start: dict[str, Any] = {
+    return {
+        "messages": messages,
+        "settings": request.settings.values(),
+        "origins": request.settings.origins,
         "prefix": request.prefix,
         "prefix_ids": request.prefix_ids,
         "prompt_ids": request.prompt_ids,
+        "conversation": request.conversation,
+        "unread": request.unchecked,
     }
-    start |= {"conversation": request.conversation, "unread": request.unread}
-    return {"messages": messages, "settings": request.settings.values(), "origins": request.settings.origins, **start}
 
 
 def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"") -> Request:
@@ -92,8 +95,8 @@ def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"
         Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"])
         for m in record["messages"] or ()
     ]
-    unread = [str(sentence) for sentence in record.get("unread", ())]
-    return Request(messages, settings, record["prefix"], record["prefix_ids"], unread=unread)
+    unchecked = [str(sentence) for sentence in record.get("unread", ())]
+    return Request(messages, settings, record["prefix"], record["prefix_ids"], unchecked=unchecked)
 
 
 def verdict(record: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tokenglass.engine.conversations.store import Store
 
 _PRUNED_TO = 0.9  # of the limit. Pruning reads every trace, so it must not be due again at once.
 _RECENT = 0.1  # of the limit: the newest traces go last, however clean, so that `why` has them
-_SETTLED = 60  # seconds after which an image that no trace names is no longer waiting for its trace
+_ORPHAN_AGE = 60  # seconds after which an image that no trace names is no longer waiting for its trace
 
 
 def _size(path: Path) -> int:
@@ -59,7 +59,7 @@ class _Folder:
     def delete_unused_images(self) -> None:
         for key, file in self._images.items():
             with suppress(OSError):
-                if not self._users[key] and file.stat().st_mtime < time.time() - _SETTLED:
+                if not self._users[key] and file.stat().st_mtime < time.time() - _ORPHAN_AGE:
                     self._unlink(file)
 
     def _unlink(self, path: Path) -> None:
@@ -98,14 +98,14 @@ def prune(limit: int) -> None:
 def delete(wanted: Collection[Path]) -> int:
     """Delete these stored traces, and the images that only they need. Returns how many there were."""
     folder = _Folder()
-    doomed = [trace for trace in folder.traces if trace.path in wanted]
+    chosen = [trace for trace in folder.traces if trace.path in wanted]
     try:
-        for trace in doomed:
+        for trace in chosen:
             folder.delete(trace)
     except OSError as error:
         raise InputError(f"cannot delete {error.filename}: {error.strerror}") from None
     folder.delete_unused_images()
-    return len(doomed)
+    return len(chosen)
 
 
 def delete_conversation(store: Store, key: str) -> int:

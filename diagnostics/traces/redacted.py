@@ -9,11 +9,22 @@ from typing import Any
 
 from tokenglass.configs import SPECS, Settings
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine.remote.bodies import ORIGIN
+from tokenglass.engine.conversations import carrying
+from tokenglass.engine.remote import bodies
 
 LEFT_OUT = "(left out)"
 _PLAIN = re.compile(r"[\w .,:;'=|()@+-]{1,400}", re.ASCII)  # a name or a version, and no path
-_ORIGINS = ("default", "given", "flag", "settings.toml", "--config", "--messages", "/set", "the conversation", ORIGIN)
+_ORIGINS = (
+    "default",
+    "given",
+    "flag",
+    "settings.toml",
+    "--config",
+    "--messages",
+    "/set",
+    carrying.ORIGIN,
+    bodies.ORIGIN,
+)
 _VERDICT_NAMES = ("verdict", "culprit", "setting", "flag", "reference", "blind_to")
 _VERDICT_FIGURES = ("first_token", "first_position", "first_layer", "kl_limit", "kl_by_token", "error_by_layer")
 _FAILURES = {"crashed": "the engine crashed", "internal": "Tokenglass itself failed"}
@@ -40,9 +51,10 @@ def error(recording: Recording) -> str:
 
 def setting(settings: Settings, name: str) -> object:
     """Its value if that is a number, a switch or one of its choices."""
-    spec, value = SPECS[name], getattr(settings, name)
-    closed = spec.type is bool or spec.bounds or spec.choices
-    if closed or value == spec.default:
+    spec = SPECS[name]
+    value = getattr(settings, name)
+    holds_no_text = spec.type is bool or spec.bounds or spec.choices
+    if holds_no_text or value == spec.default:
         return value
     return model_name(value) if name == "model" else LEFT_OUT
 

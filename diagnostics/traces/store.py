@@ -25,7 +25,10 @@ def find(name: str | None, kinds: tuple[str, ...] = ("reply",)) -> Path:
     if name and Path(name).exists():
         return Path(name)
     for path in stored():
-        if (kind(path) in kinds and outline(path).begun) if name in (None, "last") else str(name) in path.name:
+        if name in (None, "last"):
+            if kind(path) in kinds and outline(path).begun:
+                return path
+        elif str(name) in path.name:
             return path
     raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
 

@@ -18,7 +18,8 @@ from tokenglass.diagnostics.traces.deleting import prune
 from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
 
 # A trace says the lowest version that can hold it. In version 2, a request to a server is stored only once.
-SELF_CONTAINED, VERSION = 1, 2
+SELF_CONTAINED = 1
+VERSION = 2
 _LARGE_BODY = 64 * 1024  # characters, from which a tapped request's messages are not also written in the header
 _ascii = json.JSONEncoder(default=codec.fields, separators=(",", ":"), check_circular=False).encode
 _unicode = json.JSONEncoder(default=codec.fields, separators=(",", ":"), ensure_ascii=False).encode
@@ -103,9 +104,11 @@ class TraceWriter:
         return None
 
     def _begin(self, event: Prompt | Failed) -> None:
-        request, line = self._recording.request, codec.line(event)
+        request = self._recording.request
+        line = codec.line(event)
         files = {image.digest: image.data for image in request.images}
-        version, with_messages = SELF_CONTAINED, True
+        version = SELF_CONTAINED
+        with_messages = True
         if isinstance(event, Prompt) and event.exchange:
             detached = images.Detached(event.exchange.body)
             line["exchange"] = codec.fields(replace(event.exchange, body=detached.body))

@@ -42,7 +42,8 @@ def left_behind(settings: Settings, before: Settings) -> Settings:
 
 def _sampling(reply: dict[str, Any]) -> dict[str, Any]:
     """What the reply did not choose is left to the model again."""
-    earlier, values = reply.get("settings", {}), {}
+    earlier = reply.get("settings", {})
+    values = {}
     for name in named("Sampling", *_IMAGE_SIZES):
         if name in earlier:
             listed = "chosen" in reply and name not in _IMAGE_SIZES

@@ -42,8 +42,9 @@ def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], 
     def run(sequences: list[list[int]]) -> tuple[Vectors, int]:
         return context.embed(sequences), sum(map(len, sequences))
 
-    if doubt := context.tokenizer.doubt(texts):
-        lab.emit(Notice(doubt))
+    warning = context.tokenizer.warning(texts)
+    if warning:
+        lab.emit(Notice(warning))
     assembly = Assembly(texts, layout, options, keep, lab.progress)
     pieces = assembly.pieces(context.tokenizer.encode, layout.window - layout.special)
     for batch in packed(pieces, layout.pack, layout.sequences, layout.special):

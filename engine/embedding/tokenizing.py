@@ -7,14 +7,13 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenglass.configs import MIB, Settings, forms, read_text
+from tokenglass.configs import Settings, forms, read_text
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources import converted, original
 from tokenglass.engine.models.sources.locate import tokenizer_json
-from tokenglass.engine.models.tokenizer_file import TokenizerFile
+from tokenglass.engine.models.tokenizer_file import SIZE_LIMIT, TokenizerFile
 from tokenglass.engine.worker.model import Model
 
-_SIZE_LIMIT = 128 * MIB
 _SAMPLE_STEP = 7  # every seventh piece is compared
 _LEAST_AGREEMENT = 0.99  # a GGUF pads its vocabulary, and spells a few added tokens its own way
 
@@ -29,7 +28,7 @@ class Tokenizer:
         self.name = "tokenizer.json" if self._original else "llama.cpp"
         self.encode = self._original.encode if self._original else model.vocab.encode
 
-    def doubt(self, texts: Iterable[str]) -> str | None:
+    def warning(self, texts: Iterable[str]) -> str | None:
         """A warning, if llama.cpp's WordPiece must take a text that it is known to split wrongly."""
         if self._original or not self._wordpiece or not any(map(_splits_differently, texts)):
             return None
@@ -55,7 +54,7 @@ def _original(model: Model) -> TokenizerFile | None:
     """The first that has this model's vocabulary: a folder of several models may hold another's."""
     for file in _candidates(model.header):
         try:
-            tokenizer = TokenizerFile(read_text(file, _SIZE_LIMIT))
+            tokenizer = TokenizerFile(read_text(file, SIZE_LIMIT))
         except Exception:  # tokenizers raises bare exceptions
             continue
         if _same_vocabulary(tokenizer, model):

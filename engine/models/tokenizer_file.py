@@ -4,6 +4,10 @@ from typing import Any
 
 import tokenizers
 
+from tokenglass.configs import MIB
+
+SIZE_LIMIT = 128 * MIB
+
 
 class TokenizerFile:
     def __init__(self, source: str) -> None:

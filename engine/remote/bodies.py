@@ -85,7 +85,7 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     offered = body.get("tools") or body.get("functions")  # OpenAI's older name
     body["tools"] = [tool for tool in listed(offered) if tool.get("function") or tool.get("name")]
     shape = member(body, "text", "format") or member(body, "output_config", "format") or body.get("output_format")
-    values, unread = readable(asked_for({"response_format": shape} | body))
+    values, unchecked = readable(asked_for({"response_format": shape} | body))
     values |= {
         SAMPLERS[key]: value for key, value in options(api, body).items() if key in SAMPLERS and value is not None
     }
@@ -105,7 +105,7 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     for name, value in values.items():
         with suppress(InputError):
             found = found if value is None else found.taking({name: SPECS[name].check(value)}, ORIGIN)
-    return Request([*map(_message, items)], found, verbatim=exchange, unread=unread)
+    return Request([*map(_message, items)], found, verbatim=exchange, unchecked=unchecked)
 
 
 def _renamed(body: Record, name: str | None) -> Record:

@@ -9,7 +9,7 @@ from tokenglass.configs import InputError
 from tokenglass.engine.events import Token
 
 MASK = "[key]"
-_SHORTEST = 8  # characters in a key that is worth guarding
+SHORTEST = 8  # characters in a key that is worth guarding
 _WORD = re.compile(r"[A-Za-z][a-z]{,14}|[A-Z]{,15}|0?1234567890?|12345678")
 # What the placeholders in servers' and clients' manuals are made of, such as lm-studio and sk-no-key-required.
 _FILLERS = {"sk", "no", "not", "key", "api", "token", "needed", "required", "used", "your", "my", "here", "any"}
@@ -21,7 +21,7 @@ _ABOUT_KEYS = re.compile(r"key|bearer|auth|credential|password|(?:invalid|bad|wr
 
 def is_placeholder(key: str) -> bool:
     """Whether ordinary text may hold this key by chance, as with the `anything` that a server without keys is sent."""
-    return len(key) < _SHORTEST or bool(_WORD.fullmatch(key)) or set(re.split("[-_. ]", key.lower())) <= _FILLERS
+    return len(key) < SHORTEST or bool(_WORD.fullmatch(key)) or set(re.split("[-_. ]", key.lower())) <= _FILLERS
 
 
 def masked(text: str, key: str) -> str:
@@ -29,7 +29,9 @@ def masked(text: str, key: str) -> str:
     if not key:
         return text
     if is_placeholder(key):
-        return re.sub(rf"({_AS_CREDENTIAL}){re.escape(key)}(?![\w-])", rf"\1{MASK}", text) if key in text else text
+        if key not in text:  # far quicker than the pattern, on a long request
+            return text
+        return re.sub(rf"({_AS_CREDENTIAL}){re.escape(key)}(?![\w-])", rf"\1{MASK}", text)
     quoted = json.dumps(key)[1:-1]
     for form in (quoted.replace("/", "\\/"), quoted, repr(key)[1:-1], key):
         text = text.replace(form, MASK)

@@ -14,6 +14,16 @@ _LONGEST_PLAN = 65536  # tokens: even a plan allocates a record for each, and fr
 _HOST = "CPU"
 
 
+def _rough_costs(sequences: list[Sequence]) -> Counter[str]:
+    """Bytes per token on each device, as if every buffer grew with the context. The host also pays for a copy."""
+    costs = Counter[str]()
+    for sequence in sequences:
+        for memory in sequence.memory:
+            costs[memory.device] += (memory.cache + memory.compute) // sequence.size
+            costs[_HOST] += memory.cache // sequence.size
+    return costs
+
+
 class Growth:
     """Doubles a sequence's context as needed, up to `limit`. No layer leaves its device for that.
 
@@ -27,7 +37,8 @@ class Growth:
         self._settings = settings
         self._longest = self.limit = sequence.size
         if settings.context is None:
-            self._longest = self._longest_with_one_rope()
+            self._begin_past_long_rope()
+            self._longest = self._longest_valid()
             self.limit = self._affordable(self._longest)
 
     @property
@@ -42,19 +53,22 @@ class Growth:
     def make_room(self, tokens: int) -> bool:
         """Grow until the context holds this many tokens. False if it cannot."""
         size = self._sequence.size
-        if tokens <= size or tokens > self.limit:
-            return tokens <= size
+        if tokens <= size:
+            return True
+        if tokens > self.limit:
+            return False
         while size < tokens:
             size *= 2
         wanted = min(size, self.limit)
-        if (affordable := self._affordable(wanted)) > self._sequence.size:
+        affordable = self._affordable(wanted)
+        if affordable > self._sequence.size:
             self._resize(affordable)
-        if self._held < wanted:
-            self.limit = self._held
+        if self._smallest_size < wanted:
+            self.limit = self._smallest_size
         return tokens <= self.limit
 
     @property
-    def _held(self) -> int:
+    def _smallest_size(self) -> int:
         return min(sequence.size for sequence in self._sequences)
 
     def _resize(self, size: int) -> None:
@@ -63,28 +77,40 @@ class Growth:
             if sequence.size < size:
                 return
 
-    def _longest_with_one_rope(self) -> int:
-        """The trained length, unless the cached keys would not be valid there.
+    @cached_property
+    def _long_rope_from(self) -> int | None:
+        """The size past which llama.cpp gives a LongRoPE context other factors. Cached keys are not valid across it."""
+        header = self._sequence.model.header
+        if not any("rope_factors_long" in tensor.name for tensor in header.tensors):
+            return None
+        original: int = header.get("rope.scaling.original_context_length", self._trained)
+        return original
 
-        With LongRoPE, llama.cpp chooses its factors by the size of the context, so a context must not grow across the
-        model's original length. One that begins at that length, as Phi-3's does, is moved past it while it is empty.
-        """
-        model = self._sequence.model
-        trained = max(model.trained_context, self._sequence.size)
-        if not any("rope_factors_long" in tensor.name for tensor in model.header.tensors):
-            return trained
-        original: int = model.header.get("rope.scaling.original_context_length", trained)
-        if self._sequence.size == original < trained:
-            self._resize(original + _PADDING)
-        return trained if self._sequence.size > original else original // _PADDING * _PADDING
+    @property
+    def _trained(self) -> int:
+        """The model's trained length, or the present size if llama.cpp rounded that up past it."""
+        return max(self._sequence.model.trained_context, self._sequence.size)
+
+    def _begin_past_long_rope(self) -> None:
+        """A context that begins just at that size, as Phi-3's does, could never grow. It moves while it is empty."""
+        size = self._sequence.size
+        if size == self._long_rope_from and size < self._trained:
+            self._resize(size + _PADDING)
+
+    def _longest_valid(self) -> int:
+        if self._long_rope_from is None or self._sequence.size > self._long_rope_from:
+            return self._trained
+        return self._long_rope_from // _PADDING * _PADDING
 
     def _affordable(self, wanted: int) -> int:
         """The largest context up to `wanted` that fits in the memory which is free now."""
         if wanted <= self._sequence.size:
             return self._sequence.size
         # A plan costs a second reading of the model's file, so it is made only when the rough bound falls short.
-        rough = self._fitting(self._bytes_per_token(planned=False))
-        fitting = rough if rough >= wanted else self._fitting(self._bytes_per_token(planned=True))
+        fitting = self._fitting(_rough_costs(self._sequences))
+        if fitting < wanted:
+            drafts = self._sequences[1:]
+            fitting = self._fitting(self._planned_costs + _rough_costs(drafts))
         return min(wanted, fitting)
 
     def _fitting(self, bytes_per_token: Counter[str]) -> int:
@@ -103,19 +129,11 @@ class Growth:
                 room[_HOST] -= sequence.memory[0].weights
         return room
 
-    def _bytes_per_token(self, planned: bool) -> Counter[str]:
-        """What one more token of context costs on each device. Unless `planned`, as if every buffer grew with it."""
-        costs = self._planned_costs.copy() if planned else Counter[str]()
-        for sequence in self._sequences[1:] if planned else self._sequences:
-            for memory in sequence.memory:
-                costs[memory.device] += (memory.cache + memory.compute) // sequence.size
-                costs[_HOST] += memory.cache // sequence.size
-        return costs
-
     @cached_property
     def _planned_costs(self) -> Counter[str]:
-        """From llama.cpp's plan of a larger context. A sliding window and a recurrent state do not grow."""
-        sequence, model = self._sequence, self._sequence.model
+        """Bytes per token on each device, by llama.cpp's plan. A sliding window and a recurrent state do not grow."""
+        sequence = self._sequence
+        model = sequence.model
         size = max(min(self._longest, _LONGEST_PLAN), 2 * sequence.size)
         layers = offload.obtained(model, self._settings).layers
         plan = offload.estimate(model.header, model.devices, layers, self._settings.changed(context=size))

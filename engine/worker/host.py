@@ -53,7 +53,8 @@ class Chat:
     def make_room(self, tokens: int) -> bool:
         """Let the context hold this many tokens, and say so if it grows for that. False if it cannot."""
         sequence = self.sequence
-        size, limit = sequence.size, self.growth.limit
+        size = sequence.size
+        limit = self.growth.limit
         fits = self.growth.make_room(tokens)
         if sequence.size != size:
             grown = Grown(len(sequence.tokens), sequence.size, _cache_bytes(sequence), sequence.memory)

@@ -217,7 +217,8 @@ class Sequence:
     def forget(self) -> None:
         """`reset`, and take the text out of the journal too, which the next traces will carry."""
         self.reset()
-        self._journal.blank(filler=(self.vocab.encode("a") or [0])[-1])
+        plain_tokens = self.vocab.encode("a") or [0]
+        self._journal.blank(filler=plain_tokens[-1])
 
     def seek(self, length: int) -> None:
         """Hold exactly the first `length` tokens, by prefilling them again if need be."""
