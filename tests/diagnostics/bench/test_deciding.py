@@ -34,7 +34,10 @@ def test_files_are_compared_with_the_reference_as_llama_perplexity_does(tiny, tm
         pytest.skip("llama-perplexity is not on PATH")
     command = ["llama-perplexity", *map(str, flags), "-b", "64", "--kl-divergence-base", tmp_path / "base"]
     subprocess.run([*command, "-m", base], capture_output=True, check=True)
-    said = subprocess.run([*command, "-m", worse, "--kl-divergence"], capture_output=True, text=True).stdout
+    for _ in range(50):  # on a busy machine it often exits with 0 before it has printed its summary
+        said = subprocess.run([*command, "-m", worse, "--kl-divergence"], capture_output=True, text=True).stdout
+        if "Same top p:" in said:
+            break
     theirs = [float(said.partition(label)[2].partition(":")[2].split()[0]) for label in ("Mean    KLD", "Mean PPL(Q) ")]
     assert [other["kl"], other["perplexity"]] == pytest.approx(theirs, rel=0.02)
 
