@@ -41,7 +41,7 @@ def explain(
         found = _explain_local(Case(engine, recording, listener, model, original))
     if recording.cut_short and found.verdict == "healthy":
         summary = "The trace shows no fault, but it ends before the reply did."
-        found.conclude("inconclusive", summary, "Ask again, with room on the disk and under --trace-limit-mb.")
+        found.conclude("inconclusive", summary, "Ask again. A kill, a full disk or --trace-limit-mb can cut a trace.")
     found.steps += recording.unchecked
     if recording.unchecked and found.verdict == "healthy":
         found.summary += " Not all of it could be checked: see the last steps."

@@ -33,8 +33,9 @@ class Tokenizer:
         if self._original or not self._wordpiece or not any(map(_splits_differently, texts)):
             return None
         return (
-            "llama.cpp splits Korean and scripts with vowel signs, such as Devanagari, otherwise than this model was "
-            "trained on, so those vectors are off. Put the original's tokenizer.json beside the GGUF."
+            "llama.cpp can split Korean, and scripts with vowel signs such as Devanagari, into other tokens than a "
+            "model was trained on, so those vectors may be wrong. "
+            "Put the original's tokenizer.json beside the GGUF."
         )
 
 

@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 
 from support import cli
 from support.server import scripted, stream
+from tokenglass.diagnostics.bench.scenario import Turn
 from tokenglass.diagnostics.detectors import validation
 from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.engine import Reply
+from tokenglass.engine.events import Token
 
 KINDS = ["row", "column", "card", "list", "tabs", "form"]
 
@@ -117,3 +120,10 @@ def test_it_agrees_with_jsonschema(schema, value):
     schema = {"allOf": [schema]}
     wrong, unchecked = checked(json.dumps(value), schema)
     assert (wrong is None, unchecked) == (jsonschema.Draft202012Validator(schema).is_valid(value), [])
+
+
+def test_a_scenario_does_not_pass_a_schema_that_it_could_not_check():
+    reply = Reply()
+    reply.add(Token(None, None, "", '"b"', 0))
+    assert Turn(prompt="Go", expect_schema={"pattern": "^b"}).missed(reply) is None
+    assert "not fully checked" in Turn(prompt="Go", expect_schema={"pattern": "^(?!a)"}).missed(reply)
