@@ -10,6 +10,7 @@ from tokenglass.configs import size
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.engine import Engine
 from tokenglass.engine.system import builds
+from tokenglass.engine.worker.handles import jobs
 
 
 def command(
@@ -17,7 +18,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     with Engine() as engine:
-        found = engine.call("tokenglass.engine.worker.jobs:devices", rpc)
+        found = engine.call(jobs.devices, rpc)
     found["advice"] = builds.advice(found["backends"], [device["kind"] for device in found["devices"]])
     if as_json:
         return print_json(found)

@@ -11,12 +11,14 @@ from tokenglass.cli.serving import Launches, launching
 from tokenglass.configs import InputError, one_line, read_text
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
+from tokenglass.diagnostics.compare.handles import diff
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, connect
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.worker.handles import contents
 
 _VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
 _MOST_ROWS = 20
@@ -68,12 +70,11 @@ def command(
     first = first.changed(model=names[0]).changed(side_a)
     text = read_text(file, PROMPT_LIMIT) if file else PROSE
     with Engine() as engine, Status() as status:
-        files = engine.call("tokenglass.engine.worker.contents:differences", first, second, listener=status)
+        files = engine.call(contents.differences, first, second, listener=status)
         if files and not as_json:
             status.clear()
             _show_files(files)
-        job = "tokenglass.diagnostics.compare.diff:compare"
-        result = engine.call(job, first, second, text, tokens, listener=status) | {"files": files}
+        result = engine.call(diff.compare, first, second, text, tokens, listener=status) | {"files": files}
     differing = [name for name in (*_VARIED, *RESHAPING) if getattr(first, name) != getattr(second, name)]
     for letter, chosen in (("a", first), ("b", second)):
         result[letter] = {name: getattr(chosen, name) for name in differing}

@@ -13,6 +13,7 @@ from tokenglass.diagnostics.doctor import report as reports
 from tokenglass.diagnostics.doctor.result import selected
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import connect
+from tokenglass.engine.worker.handles import jobs
 
 _TEMPLATE = ("template", "thinking", "reasoning_effort", "chat_template_kwargs")
 
@@ -48,7 +49,7 @@ def command(
             if not as_json:
                 status.clear()
                 show(reports.table([result]))
-        source = None if original or settings.url else backend.call("tokenglass.engine.worker.jobs:source", settings)
+        source = None if original or settings.url else backend.call(jobs.source, settings)
     if as_json:
         print_json({"model": settings.model, "checks": results, "source": source})
     else:

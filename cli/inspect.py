@@ -9,6 +9,7 @@ from tokenglass.cli.output import Status, print_json
 from tokenglass.configs import InputError, one_line, size, visible
 from tokenglass.configs.schema import SEEING
 from tokenglass.engine import Engine
+from tokenglass.engine.worker.handles import contents, inspection
 
 
 @with_settings(*LOCAL)
@@ -26,8 +27,8 @@ def command(
     settings = flags.load().changed({"model": file} if file else {})
     flags.uses(*LOCAL, but=(*REQUESTS, *SEEING, "threads"))
     with Engine() as engine, Status() as status:
-        found = engine.call("tokenglass.engine.worker.inspection:inspect", settings, listener=status)
-        found["tensors"] = engine.call("tokenglass.engine.worker.contents:tensors", settings, exact, listener=status)
+        found = engine.call(inspection.inspect, settings, listener=status)
+        found["tensors"] = engine.call(contents.tensors, settings, exact, listener=status)
     if as_json:
         return print_json(found)
     facts = {key: found[key] for key in ("name", "path", "architecture", "quantisation", "layers", "trained_context")}

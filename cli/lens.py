@@ -11,6 +11,7 @@ from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.prediction import Guess
+from tokenglass.diagnostics.handles import lens
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.engine import Engine, Request
 
@@ -44,7 +45,7 @@ def command(
     with Engine() as engine, Status() as status:
         engine.load(status, settings)  # for its notices
         arguments = Request(history, settings), top, original, settings.changed(changes) if b else None
-        found = engine.call("tokenglass.diagnostics.lens:through", *arguments, listener=status)
+        found = engine.call(lens.through, *arguments, listener=status)
     if as_json:
         return print_json(found)
     _show(found)

@@ -8,6 +8,7 @@ import typer
 
 from tokenglass.cli.output import Status, say
 from tokenglass.engine import Engine, EngineError, InputError
+from tokenglass.engine.worker.handles import jobs
 
 
 def command(
@@ -28,5 +29,5 @@ def command(
             "can use this machine's memory and may be able to run code on it. Prefer loopback and an SSH tunnel."
         )
     with Engine() as engine, Status() as status:
-        engine.call("tokenglass.engine.worker.jobs:lend", f"{address}:{port}", device, threads, listener=status)
+        engine.call(jobs.lend, f"{address}:{port}", device, threads, listener=status)
     raise EngineError(f"llama.cpp stopped serving on {address}:{port}")

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.events import Event, Loaded, Step
@@ -14,6 +14,8 @@ from tokenglass.engine.text.preview import Preview
 
 Listener = Callable[[Event], object]
 Events = Generator[Event, None, None]
+Arguments = TypeVarTuple("Arguments")
+Value = TypeVar("Value")
 
 
 def ignore(event: Event) -> None:
@@ -81,8 +83,10 @@ class Backend(ABC):
     def preview(self, request: Request) -> Preview:
         raise InputError("the prompt is unavailable: an endpoint renders it itself")
 
-    def call(self, job: str | Callable[..., Any], *arguments: Any, listener: Listener = ignore) -> Any:
-        """Run `job(lab, *arguments)` beside the model. As "module:function", the job need not be imported here."""
+    def call(
+        self, job: Callable[[Any, *Arguments], Value], *arguments: *Arguments, listener: Listener = ignore
+    ) -> Value:
+        """Run `job(lab, *arguments)` beside the model. `engine/job.py` says how to name a job without importing it."""
         raise InputError("this needs a local model; for an endpoint, use `doctor --url` with --reference")
 
     @property

@@ -31,6 +31,7 @@ from tokenglass.diagnostics.bench import scenario
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Engine, Message, Request, Settings, connect
+from tokenglass.engine.job import JobModule
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import STARTER
 from tokenglass.engine.native import lib  # (this also keeps llama.cpp's log off the screen)
@@ -154,9 +155,9 @@ def overhead(_, pairs):
         bare, values = Bare(model), {"max_tokens": 300, "ignore_eos": True, "draft": "off", "stop_loops": False}
 
         def ours(_):
-            engine.call("speed:between_calls")
+            engine.call(JobModule("speed").between_calls)
             record(engine, Recording(request=Request([Message("user", STORY)], engine.settings)))
-            return engine.call("speed:between_calls")
+            return engine.call(JobModule("speed").between_calls)
 
         with Engine(model=model, seed=1, **values) as engine:
             measured = interleaved(pairs, ours, lambda _: bare.sampling(300))

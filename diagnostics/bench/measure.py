@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tokenglass.diagnostics.bench.handles import jobs
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
@@ -109,7 +110,7 @@ def _prompts(backend: Backend, test: Test, settings: Settings, number: int) -> t
     """The request that fills the cache to the depth, and the one that is timed."""
     count = test.n_depth + (test.n_prompt or 1)
     if not backend.remote:
-        ids = backend.call("tokenglass.diagnostics.bench.jobs:prose", settings, count)
+        ids = backend.call(jobs.prose, settings, count)
         filling = Request([], settings.changed(max_tokens=0), prompt_ids=ids[: test.n_depth])
         return filling, Request([], settings, prompt_ids=ids)
     # An endpoint takes text, so lengths are near, not exact; the row has what the server counted. The sample's

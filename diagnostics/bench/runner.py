@@ -13,6 +13,7 @@ import psutil
 
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.bench import measure
+from tokenglass.diagnostics.bench.handles import fidelity, jobs
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.compare.divergence import figure
@@ -23,8 +24,6 @@ from tokenglass.engine.remote import ollama
 if TYPE_CHECKING:
     from tokenglass.engine.remote.endpoint import Endpoint
 
-_JOBS = "tokenglass.diagnostics.bench.jobs"
-_FIDELITY = "tokenglass.diagnostics.bench.fidelity"
 SPELL = 30.0  # seconds: longer than a shared machine's slow spells, which no load figure shows
 _LOOKS = 2
 _WORST_SPELL = -0.6  # a row that lost more than this share of its speed is not waiting for one to pass
@@ -85,11 +84,11 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder, Engine() as engine:
             first = groups[0][0].configuration.settings()
             arguments = reference, first, text, windows, Path(folder, "reference")
-            scored = engine.call(f"{_FIDELITY}:score_reference", *arguments, listener=self._notices)
+            scored = engine.call(fidelity.score_reference, *arguments, listener=self._notices)
 
             def compare(row: Row) -> None:
                 row.fidelity = engine.call(
-                    f"{_FIDELITY}:against", row.configuration.settings(), scored, listener=self._notices
+                    fidelity.against, row.configuration.settings(), scored, listener=self._notices
                 )
                 if row.fidelity["kl"] is None:
                     row.check(measure.Sample(findings=["non_finite"], garbage=True))
@@ -151,11 +150,11 @@ class Bench:
         row.add(take(row.test, number=row.taken + 1, warm=self._warm))
         if not backend.remote:
             row.others.append(max(0.0, _others_time(backend.pid) - before) / (time.perf_counter() - began))
-            row.parameters = row.parameters or backend.call(f"{_JOBS}:parameters", self._settings(row))
-            row.memory = max(row.memory or 0, backend.call(f"{_JOBS}:peak_memory"))
+            row.parameters = row.parameters or backend.call(jobs.parameters, self._settings(row))
+            row.memory = max(row.memory or 0, backend.call(jobs.peak_memory))
 
     def _divergence(self, row: Row) -> None:
-        row.kl = figure(self._open(row)[0].call(f"{_JOBS}:divergence", self._settings(row)))
+        row.kl = figure(self._open(row)[0].call(jobs.divergence, self._settings(row)))
         if row.kl is None:
             row.check(measure.Sample(findings=["non_finite"], garbage=True))
 

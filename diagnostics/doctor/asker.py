@@ -10,8 +10,10 @@ from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.leaks import call_leak
 from tokenglass.diagnostics.detectors.structure import judge
+from tokenglass.diagnostics.doctor.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Backend, Engine, InputError, Interrupted, Message, Reply, Request, structured
+from tokenglass.engine.backend import Arguments
 from tokenglass.engine.events import ENDED
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.text.parser import split
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from tokenglass.engine.remote.endpoint import Endpoint
 
 T = TypeVar("T")
-_JOBS = "tokenglass.diagnostics.doctor.abilities"
 REASONING_ROOM = 768  # for a server that cannot be told to cut its reasoning short
 
 
@@ -73,15 +74,15 @@ class Asker:
     def abilities(self) -> "Abilities | None":
         """None for a server that keeps its template to itself."""
         if self.remote:
-            return self._job("of_source", self.source) if self.source else None
+            return self._job(abilities.of_source, self.source) if self.source else None
         try:
-            return cast("Abilities", self.backend.call(f"{_JOBS}:of_model", self.settings))
+            return self.backend.call(abilities.of_model, self.settings)
         except InputError as error:
             raise Inconclusive(f"There is no template to ask with: {error}.") from None
 
-    def _job(self, name: str, *arguments: Any) -> Any:
+    def _job(self, job: Callable[[Any, *Arguments], T], *arguments: *Arguments) -> T:
         with Engine() as engine:
-            return engine.call(f"{_JOBS}:{name}", *arguments)
+            return engine.call(job, *arguments)
 
     def shared(self, make: Callable[["Asker"], T]) -> T:
         """Evidence that several checks read, gathered once."""
@@ -147,7 +148,7 @@ class Asker:
         """Whether a server's text holds a call that a parser for its template should have taken. None if not known."""
         if not self.source:
             return None
-        return bool(self._job("calls_well", self.source, heard.request.settings, heard.reply.text))
+        return bool(self._job(abilities.calls_well, self.source, heard.request.settings, heard.reply.text))
 
     def unenforced(self, summary: str, heard: Heard) -> Result:
         """Here that would be Tokenglass's own fault, which is no verdict on the model."""

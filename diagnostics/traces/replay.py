@@ -9,6 +9,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Backend, InputError, Listener, Reply, Request, Settings, ignore
 from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.worker.handles import jobs
 
 
 def recorded_settings(engine: Backend, recording: Recording, model: str | None, *, same_file: bool) -> Settings:
@@ -26,7 +27,7 @@ def recorded_settings(engine: Backend, recording: Recording, model: str | None, 
         settings = settings.changed(context=furthest)
     if loaded.offload and settings.gpu_layers == "auto":
         settings = settings.changed(gpu_layers=loaded.offload.layers)
-    if same_file and engine.call("tokenglass.engine.worker.jobs:header", settings).fingerprint != loaded.fingerprint:
+    if same_file and engine.call(jobs.header, settings).fingerprint != loaded.fingerprint:
         raise InputError(f"{settings.model} is not the file that gave this reply: give that one with -m")
     for each, known in zip(settings.lora if same_file else (), loaded.adapters, strict=False):
         if read_header(Path(file := forms.adapter(each)[0])).fingerprint != known:

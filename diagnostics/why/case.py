@@ -1,13 +1,17 @@
 """A recorded reply, as calls that can be made again."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tokenglass.diagnostics.compare.divergence import REFERENCE, Run
+from tokenglass.diagnostics.doctor.original.handles import checks
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Request, tiles
+from tokenglass.engine.backend import Arguments, Value
 from tokenglass.engine.events import MOVE, Done, Event, Progress, Step, prefill_steps
+from tokenglass.engine.worker.handles import jobs
 
 
 class Case:
@@ -32,11 +36,9 @@ class Case:
         self.reference = self.settings.changed(REFERENCE, **{} if self.whole_tiles else {"batch": None, "ubatch": 32})
         self.explanation, self.original = Explanation(), original
         if original:  # a wrong one is refused before the long work
-            engine.call(
-                "tokenglass.diagnostics.doctor.original.checks:begin", self.reference, original, listener=listener
-            )
+            engine.call(checks.begin, self.reference, original, listener=listener)
         else:
-            self.explanation.source = engine.call("tokenglass.engine.worker.jobs:source", self.settings)
+            self.explanation.source = engine.call(jobs.source, self.settings)
         self._doing = self.stage = ""
 
     def doing(self, label: str) -> None:
@@ -50,8 +52,8 @@ class Case:
             )  # the doctor's
             self._listener(Progress(self._doing + f": {check}" * bool(check), event.done, event.total))
 
-    def call(self, job: str, *arguments: Any) -> Any:
-        return self.engine.call(f"tokenglass.diagnostics.compare.{job}", *arguments, listener=self.listen)
+    def call(self, job: Callable[[Any, *Arguments], Value], *arguments: *Arguments) -> Value:
+        return self.engine.call(job, *arguments, listener=self.listen)
 
     def note(self, step: str) -> None:
         self.explanation.steps.append(step)

@@ -19,6 +19,7 @@ from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.structure import unshown
 from tokenglass.engine import EngineError, Request, structured
 from tokenglass.engine.events import ENDED
+from tokenglass.engine.worker.handles import jobs
 
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
 FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
@@ -181,7 +182,7 @@ def prompt(case: Case) -> bool:
         if shared := [finding for finding in scan_text(message.content) if finding.kind in kinds]:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
-    header = case.engine.call("tokenglass.engine.worker.jobs:header", settings)
+    header = case.engine.call(jobs.header, settings)
     if len(case.tokens) > header.get("context_length", len(case.tokens)) * max(1, stretch(settings)):
         summary = f"The conversation runs past the {header.get('context_length')} tokens that the model was trained on."
         return found.conclude("prompt", summary, "Lower -c, so that old turns leave the context.", "context")

@@ -16,11 +16,13 @@ from tokenglass.diagnostics.compare.divergence import (
     expected_loss,
     figure,
 )
+from tokenglass.diagnostics.compare.handles import forcing, trials
 from tokenglass.diagnostics.compare.reference import Scores
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.engine import Crashed
 from tokenglass.engine.events import SAVE
 from tokenglass.engine.system.machine import usable_cores
+from tokenglass.engine.worker.handles import jobs
 
 _PLACING = ("override_tensor", "cpu_moe", "n_cpu_moe", "kv_offload")
 _AFTER = 12  # tokens past the first divergence that each trial replays
@@ -46,7 +48,7 @@ class Runtime:
     def is_at_fault(self) -> bool:
         case, found = self.case, self.found
         case.doing("Measuring the noise floor")
-        self.limits = floor = case.call("forcing:limits", case.reference)
+        self.limits = floor = case.call(forcing.limits, case.reference)
         if loss := expected_loss(case.settings):
             self.limits = Limits(max(floor.mean, loss), max(floor.token, 6 * loss), floor.noise)
         divergence = self._recorded()
@@ -85,11 +87,11 @@ class Runtime:
             self.size, case.reference = 1, case.reference.changed(threads=threads - 1 or min(2, usable_cores()))
         case.doing("Running the CPU reference")
         run, done = Run(case.reference, [], case.plainly(self.last, self.size)), case.recording.done
-        self.reference = case.call("trials:reference", run, case.tokens[: self.last + 1])
+        self.reference = case.call(trials.reference, run, case.tokens[: self.last + 1])
         broke_at = case.last if done and done.non_finite else None
         if not case.recording.tokens and broke_at is None:  # it crashed before its first token
             return None
-        found: Divergence = case.call("trials:recorded", case.recording.tokens, case.first, self.reference, broke_at)
+        found: Divergence = case.call(trials.recorded, case.recording.tokens, case.first, self.reference, broke_at)
         return found
 
     def _run(self, change: _Change) -> Run:
@@ -102,11 +104,11 @@ class Runtime:
         self.case.doing(f"Replaying with {change.flag or 'the recorded settings'}")
         run = self._run(change)
         # Outside the try: a lost server or a full device says nothing about how the reply was computed.
-        self.case.engine.call("tokenglass.engine.worker.jobs:load_model", run.settings)
+        self.case.engine.call(jobs.load_model, run.settings)
         try:
             if self.case.crashed:
                 self.case.regenerate(run)
-            return self.limits.exceeded(self.case.call("trials:trial", run, self.reference))
+            return self.limits.exceeded(self.case.call(trials.trial, run, self.reference))
         except Crashed as error:
             self.case.note(f"With {change.flag or 'the recorded settings'}, {error}.")
             return True
@@ -216,7 +218,7 @@ class Runtime:
         words = "" if found.first_token is None else f" from token {found.first_token} of the reply"
         try:
             bad, cured = self._run(_AS_RECORDED), self._run(cures[0]) if cures else None
-            parting = case.call("trials:parting", good, bad, cured, case.tokens[: self.last + 1])
+            parting = case.call(trials.parting, good, bad, cured, case.tokens[: self.last + 1])
         except Crashed:
             return words
         found.error_by_layer, found.first_layer = parting.by_layer, parting.layer

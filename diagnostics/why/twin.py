@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenglass.configs.schema import named
+from tokenglass.diagnostics.doctor.endpoint.handles import scoring
 from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -13,19 +14,20 @@ from tokenglass.diagnostics.why.causes import FILE_CHECKS
 from tokenglass.diagnostics.why.resending import Resending
 from tokenglass.engine import Engine, Interrupted, Message, Request, Settings, structured
 from tokenglass.engine.text.parser import Text
+from tokenglass.engine.worker.handles import jobs
 
 
 class Twin:
     def __init__(self, engine: Engine, model: str, server: Resending) -> None:
         self._engine, self._server, self._listener = engine, server, server.listener
         self._plain = Settings(model=model, device="none", flash_attn="off", draft="off", watch="off", trace=False)
-        self.name = engine.call("tokenglass.engine.worker.jobs:header", self._plain, listener=self._listener).path.name
+        self.name = engine.call(jobs.header, self._plain, listener=self._listener).path.name
 
     def load(self) -> None:
-        self._engine.call("tokenglass.engine.worker.jobs:load_model", self._plain, listener=self._listener)
+        self._engine.call(jobs.load_model, self._plain, listener=self._listener)
 
     def checksum(self) -> object:
-        return self._engine.call("tokenglass.engine.worker.jobs:checksum", self._plain, listener=self._listener)
+        return self._engine.call(jobs.checksum, self._plain, listener=self._listener)
 
     def _settings(self, reply: Recording) -> Settings:
         """As the request has them, in a context that holds it."""
@@ -71,8 +73,9 @@ class Twin:
             return None
         rendered, text = self.prompt(reply), reply.text.rstrip("\ufffd")[:2000]
         arguments = self._asking(reply, rendered), text, False, IMPLAUSIBLE  # a stop string may have ended it
-        job = "tokenglass.diagnostics.doctor.endpoint.scoring:follow"
-        scored = None if reply.request.images else self._engine.call(job, *arguments, listener=self._listener)
+        scored = (
+            None if reply.request.images else self._engine.call(scoring.follow, *arguments, listener=self._listener)
+        )
         if not scored or (scored["prompt_tokens"] != reply.prompt_tokens if reply.prompt_tokens else not rendered):
             return None  # it was given another prompt
         return scored["implausible"] or {}

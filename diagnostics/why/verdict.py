@@ -12,6 +12,7 @@ from tokenglass.diagnostics.why.reproducing import command
 from tokenglass.diagnostics.why.runtime import Runtime
 from tokenglass.engine import Backend, InputError, Listener, ignore
 from tokenglass.engine.system.machine import environment
+from tokenglass.engine.worker.handles import jobs
 
 if TYPE_CHECKING:
     from tokenglass.engine.remote.launch import Launched
@@ -57,9 +58,7 @@ def _explain_local(case: Case) -> Explanation:
     structural = any(finding.kind in STRUCTURAL for finding in case.recording.faults)
     found = _local(case, structural)
     found.reproduce = command(case.recording)
-    found.environment["model sha256"] = case.engine.call(
-        "tokenglass.engine.worker.jobs:checksum", case.settings, listener=case.listen
-    )
+    found.environment["model sha256"] = case.engine.call(jobs.checksum, case.settings, listener=case.listen)
     if structural:
         templated = found.setting == "template" or any(name.startswith("template") for name in found.evidence)
         found.culprit = "template" if templated else _CULPRITS.get(found.verdict)

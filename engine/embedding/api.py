@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine.backend import Listener, ignore
+from tokenglass.engine.embedding.handles import job
 from tokenglass.engine.embedding.results import Combine, Options, Pooling, Report, Vectors
 from tokenglass.engine.local.engine import Engine
 from tokenglass.engine.models.sources.stores import EMBEDDER
@@ -40,7 +41,7 @@ class Embedder(AbstractContextManager["Embedder"]):
             from tokenglass.engine.embedding import remote
 
             return remote.embed(*arguments, listener)
-        return cast(Report, self.engine.call("tokenglass.engine.embedding.job:embed", *arguments, listener=listener))
+        return self.engine.call(job.embed, *arguments, listener=listener)
 
     def embed(self, texts: str | Iterable[str]) -> Vectors:
         """A unit vector for a text, or a row for each of several. Raises if any cannot be embedded."""

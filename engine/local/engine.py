@@ -6,14 +6,14 @@ from contextlib import closing
 from typing import Any, cast
 
 from tokenglass.configs import Settings
-from tokenglass.engine.backend import Backend, Events, Listener, ignore
+from tokenglass.engine.backend import Arguments, Backend, Events, Listener, Value, ignore
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Done, Event, Loaded, Token
+from tokenglass.engine.job import job_name
 from tokenglass.engine.local.process import Worker, new_worker
 from tokenglass.engine.request import Cancellation, Image, Request
 from tokenglass.engine.text.preview import Preview
-
-_JOBS = "tokenglass.engine.worker.jobs"
+from tokenglass.engine.worker.handles import generation, jobs
 
 
 class Engine(Backend):
@@ -37,7 +37,9 @@ class Engine(Backend):
             self._worker = new_worker()
         return self._worker
 
-    def _run(self, job: str, arguments: tuple[Any, ...], asked: Cancellation) -> Generator[Event, None, Any]:
+    def _run(
+        self, job: Callable[..., Any], arguments: tuple[Any, ...], asked: Cancellation
+    ) -> Generator[Event, None, Any]:
         if self._owner == threading.get_ident():
             raise RuntimeError("finish or close the engine's running stream before the next call")
         with self._busy, self.cancellable() as cancellation, asked.calling(cancellation.cancel):
@@ -46,28 +48,29 @@ class Engine(Backend):
                 self.start().settle()
                 cancellation.check()
                 if self._shown and self._shown_to is not self.start():  # a new worker knows none
-                    yield from self.start().run(f"{_JOBS}:show", (self._shown,), self.interval, cancellation)
+                    yield from self.start().run(job_name(jobs.show), (self._shown,), self.interval, cancellation)
                     self._shown_to = self._worker
-                return (yield from self.start().run(job, arguments, self.interval, cancellation))
+                return (yield from self.start().run(job_name(job), arguments, self.interval, cancellation))
             finally:
                 self._owner = None
 
-    def call(self, job: str | Callable[..., Any], *arguments: Any, listener: Listener = ignore) -> Any:
-        name = job if isinstance(job, str) else f"{job.__module__}:{job.__name__}"
-        with closing(self._run(name, arguments, Cancellation())) as events:
+    def call(
+        self, job: Callable[[Any, *Arguments], Value], *arguments: *Arguments, listener: Listener = ignore
+    ) -> Value:
+        with closing(self._run(job, arguments, Cancellation())) as events:
             while True:
                 try:
                     event = next(events)
                 except StopIteration as end:
-                    return end.value
+                    return cast(Value, end.value)
                 listener(event)
 
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
         heard = listener is not ignore  # notices that nobody would hear wait for the first reply
-        return cast(Loaded, self.call(f"{_JOBS}:load", settings or self.settings, heard, listener=listener))
+        return self.call(jobs.load, settings or self.settings, heard, listener=listener)
 
     def _events(self, request: Request) -> Events:
-        last, job = 0.0, "tokenglass.engine.worker.generation:generate"
+        last, job = 0.0, generation.generate
         try:
             with closing(self._run(job, (request,), request.cancellation)) as events:
                 for event in events:
@@ -80,17 +83,17 @@ class Engine(Backend):
         self._shown, self._shown_to = [image for image in images if image.data], None
 
     def preview(self, request: Request) -> Preview:
-        return cast(Preview, self.call(f"{_JOBS}:preview", request))
+        return self.call(jobs.preview, request)
 
     def count(self, text: str, settings: Settings | None = None) -> int:
-        return int(self.call(f"{_JOBS}:count", settings or self.settings, text))
+        return self.call(jobs.count, settings or self.settings, text)
 
     def device_memory(self) -> dict[str, tuple[int, int]]:
-        return dict(self.call(f"{_JOBS}:device_memory")) if self.pid else {}
+        return self.call(jobs.device_memory) if self.pid else {}
 
     def reset(self) -> None:
         if self.pid:
-            self.call(f"{_JOBS}:reset")
+            self.call(jobs.reset)
 
     def kill(self) -> None:
         if worker := self._worker:

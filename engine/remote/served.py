@@ -15,6 +15,7 @@ from tokenglass.engine.remote.dialects import BY_OWNER, LLAMA, OLLAMA, OLLAMA_V1
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.shapes import Datum, Listing, Props, Shown
 from tokenglass.engine.remote.transport import Transport
+from tokenglass.engine.worker.handles import jobs
 
 
 @dataclass
@@ -33,8 +34,9 @@ class Served:
             return usual_variables(settings), []
         if key not in self._variables:
             with Engine() as engine:
-                job = "tokenglass.engine.worker.jobs:template_variables"
-                self._variables[key] = engine.call(job, self.template, settings.changed(reasoning_budget=-1))
+                self._variables[key] = engine.call(
+                    jobs.template_variables, self.template, settings.changed(reasoning_budget=-1)
+                )
         return self._variables[key]
 
 

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from tokenglass.engine import InputError, read_image
 from tokenglass.engine.text.images import SUFFIXES
+from tokenglass.engine.worker.handles import jobs
 from tokenglass.tui.paths import files, split
 from tokenglass.tui.room import next_request
 from tokenglass.tui.screens.chat import Chat
 from tokenglass.tui.session import Session
-
-_LOAD = "tokenglass.engine.worker.jobs:preview"
 
 
 async def attach(chat: Chat, typed: str, paths: list[str]) -> None:
@@ -27,7 +26,7 @@ async def attach(chat: Chat, typed: str, paths: list[str]) -> None:
     if session.runner.engine and not session.runner.jobs:  # the projector is fetched now, and a refusal comes early
         request = next_request(session, composer)
         await session.runner.run(
-            session.settings, lambda engine, heard: engine.call(_LOAD, request, listener=heard), session.hear
+            session.settings, lambda engine, heard: engine.call(jobs.preview, request, listener=heard), session.hear
         )
 
 

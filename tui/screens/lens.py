@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from tokenglass.configs import InputError, one_line
+from tokenglass.diagnostics.compare.handles import lens
 from tokenglass.diagnostics.compare.prediction import Prediction
 from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.engine import Backend, Listener
@@ -43,7 +44,7 @@ class Lens(Inquiry):
         whole = recording.prompt.ids + (recording.ids or [])  # the reply's tokens end it, however it was resumed
         end = len(whole) - len(self._all) + self._first + len(self._tokens)
         arguments = settings, whole[: end - 1], whole[end - len(self._tokens) : end], 3
-        self._layers = backend.call("tokenglass.diagnostics.compare.lens:look", *arguments, listener=listener)
+        self._layers = backend.call(lens.look, *arguments, listener=listener)
 
     def _style(self, rank: int) -> Style:
         bands = [style for _, style in self.ink.bands]

@@ -8,6 +8,7 @@ from typing import Any
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
 from tokenglass.diagnostics.doctor.endpoint.copies import prose
+from tokenglass.diagnostics.doctor.endpoint.handles import scoring
 from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, Request, Settings
 
@@ -48,8 +49,7 @@ def score(probe: Probe, answer: Answer) -> Score:
     settings = probe.reference.settings.changed(context=max(2048, 2 * words + 256))
     arguments = Request(answer.messages, settings), answer.whole, answer.stopped, IMPLAUSIBLE
     try:
-        job = "tokenglass.diagnostics.doctor.endpoint.scoring:follow"
-        return Score(**probe.reference.call(job, *arguments))
+        return Score(**probe.reference.call(scoring.follow, *arguments))
     except InternalError:
         raise
     except (InputError, EngineError) as error:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tokenglass.configs.schema import SPECS, named
 from tokenglass.diagnostics.compare.reference import ORIGINAL, ORIGINAL_FILES, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
 from tokenglass.diagnostics.doctor import reasoning, tools, vision
 from tokenglass.diagnostics.doctor.asker import Asker
+from tokenglass.diagnostics.doctor.local.handles import checks
+from tokenglass.diagnostics.doctor.original.handles import checks as original_checks
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Settings
 from tokenglass.engine.errors import Unsupported
 
-_JOBS = "tokenglass.diagnostics.doctor.local.checks"
-_ORIGINAL_JOBS = "tokenglass.diagnostics.doctor.original.checks"
+_RunCheck = Callable[[str, Listener], Result]
 _WITHOUT_LOADING = ("file", "weights", "original.config", "original.tensors")
 _USER_SETTINGS = ("length", "state", "backend", "sampler", "tools", "reasoning", "vision")
 # These ask through the engine, as a chat does. Only a server has two ways to answer.
@@ -26,7 +26,7 @@ _GENERATION = ("template", "quality", *_USER_SETTINGS)
 
 
 class _Local(Suite):
-    def __init__(self, backend: Backend, settings: Settings, jobs: dict[str, tuple[Any, ...]]) -> None:
+    def __init__(self, backend: Backend, settings: Settings, jobs: dict[str, _RunCheck]) -> None:
         self._backend, self._jobs, self.names = backend, jobs, [*jobs, *_ASKING]
         plain = {name: SPECS[name].default for name in named("Sampling", "system", "raw", "special")}
         self._asker = Asker(backend, settings.changed(plain, temperature=0, seed=1, thinking="off"))
@@ -34,9 +34,7 @@ class _Local(Suite):
     def run(self, name: str, listener: Listener) -> Result:
         if name in _ASKING:
             return _ASKING[name](self._asker)
-        module, *arguments = self._jobs[name]
-        result: Result = self._backend.call(f"{module}:run", name, *arguments, listener=listener)
-        return result
+        return self._jobs[name](name, listener)
 
     def basis(self, name: str) -> Basis:
         if name in _ASKING:
@@ -85,10 +83,18 @@ def opened(
     ids: list[int] | None = None,
 ) -> Iterator[Suite]:
     """`given` is a tokenizer.json to compare with. The original's checks follow those of the file."""
-    own = backend.call(f"{_JOBS}:begin", settings, listener=listener)
-    jobs: dict[str, tuple[Any, ...]] = dict.fromkeys(own, (_JOBS, settings, quick, given))
+
+    def run_local(name: str, listener: Listener) -> Result:
+        return backend.call(checks.run, name, settings, quick, given, listener=listener)
+
+    local_names = backend.call(checks.begin, settings, listener=listener)
+    jobs: dict[str, _RunCheck] = dict.fromkeys(local_names, run_local)
     if original:
-        names = backend.call(f"{_ORIGINAL_JOBS}:begin", settings, original, listener=listener)
-        first = {name: job for name, job in jobs.items() if name.startswith(FILE_GROUPS)}
-        jobs = first | dict.fromkeys(names, (_ORIGINAL_JOBS, settings, quick, original, ids)) | jobs
+
+        def run_original(name: str, listener: Listener) -> Result:
+            return backend.call(original_checks.run, name, settings, quick, original, ids, listener=listener)
+
+        original_names = backend.call(original_checks.begin, settings, original, listener=listener)
+        file_jobs = {name: job for name, job in jobs.items() if name.startswith(FILE_GROUPS)}
+        jobs = file_jobs | dict.fromkeys(original_names, run_original) | jobs
     yield _Local(backend, settings, jobs)

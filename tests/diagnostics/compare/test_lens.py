@@ -4,9 +4,8 @@ import pytest
 
 from support import cli, damage
 from support import tiny as generated
+from tokenglass.diagnostics.compare.handles import lens
 from tokenglass.engine import Engine, InputError
-
-LOOK = "tokenglass.diagnostics.compare.lens:look"
 
 
 def test_the_last_layer_is_the_real_distribution_and_quantised_weights_read_as_f16(engine, starter, starter_f16):
@@ -31,7 +30,7 @@ def test_a_layer_predicts_what_a_model_that_ended_there_would(architecture, tiny
         damage.tensor(path, f"blk.3.{name}.weight")[:] = 0
     with Engine(threads=1) as engine:
         whole, short = (
-            engine.call(LOOK, engine.settings.changed(model=str(each)), ids, [7, 8], 3)
+            engine.call(lens.look, engine.settings.changed(model=str(each)), ids, [7, 8], 3)
             for each in (tiny(architecture), path)
         )
     for ours, real in zip(whole[2], short[3], strict=True):
@@ -51,4 +50,4 @@ def test_a_second_configuration_is_marked_where_it_parts(tiny, tmp_path):
 def test_a_model_that_the_lens_cannot_read_is_refused(tiny, tmp_path):
     lora = generated.adapter(tmp_path / "lora.gguf", [("output", 64, 260)])
     with Engine(model=tiny(), lora=str(lora), threads=1) as engine, pytest.raises(InputError, match="cannot read"):
-        engine.call(LOOK, engine.settings, [40, 41], [], 3)
+        engine.call(lens.look, engine.settings, [40, 41], [], 3)

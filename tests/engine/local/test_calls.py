@@ -10,6 +10,7 @@ import pytest
 
 from tokenglass.engine import ContextFull, Crashed, Engine, EngineError, InternalError, Message, Request
 from tokenglass.engine.events import Done, Progress, Token
+from tokenglass.engine.job import JobModule
 
 
 def echo(lab, value):
@@ -54,8 +55,8 @@ def engine(tiny, monkeypatch, request):
 )
 def test_an_error_keeps_its_type_and_the_next_call_works(engine, job, kind, said):
     with pytest.raises(EngineError, match=said) as caught:
-        engine.call(f"test_calls:{job[0]}", *job[1:])
-    assert (caught.type, engine.call("test_calls:echo", 1)) == (kind, 1)
+        engine.call(getattr(JobModule("test_calls"), job[0]), *job[1:])
+    assert (caught.type, engine.call(JobModule("test_calls").echo, 1)) == (kind, 1)
 
 
 def test_a_prompt_that_does_not_fit_is_a_full_context(engine):
@@ -83,8 +84,8 @@ def test_an_abandoned_jobs_crash_is_not_the_next_calls(engine):
         raise LookupError
 
     with pytest.raises(LookupError):
-        engine.call("test_calls:dying_when_cancelled", listener=leave)
-    assert engine.call("test_calls:echo", 2) == 2
+        engine.call(JobModule("test_calls").dying_when_cancelled, listener=leave)
+    assert engine.call(JobModule("test_calls").echo, 2) == 2
 
 
 def test_a_request_can_be_cancelled_before_it_starts_or_while_it_waits_and_no_other_is(engine):

@@ -15,9 +15,11 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import explain
 from tokenglass.engine import Engine, EngineError, InputError, Message, Request, Settings
 from tokenglass.engine.events import Token
+from tokenglass.engine.job import JobModule
 from tokenglass.engine.native import devices
 from tokenglass.engine.system import builds
 from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.handles import inspection
 from tokenglass.engine.worker.host import Host
 
 pytestmark = pytest.mark.skipif("RPC" not in devices.backends(), reason="this build of llama.cpp has no RPC backend")
@@ -52,7 +54,7 @@ def endpoints():
 def test_the_starter_splits_across_two_servers_and_agrees_with_the_cpu(starter, endpoints):
     values = {"rpc": ",".join(endpoints), "gpu_layers": 12, "tensor_split": "1,2", "context": 1024}
     with Engine(model=str(starter), threads=1, temperature=0, max_tokens=6, flash_attn="off", **values) as engine:
-        planned = engine.call("tokenglass.engine.worker.inspection:inspect", engine.settings)["memory"]["devices"]
+        planned = engine.call(inspection.inspect, engine.settings)["memory"]["devices"]
         split = engine.chat("What is the capital of France?")
         assert split.loaded.offload.spans() == {"CPU": "0-18", "RPC0": "19-22", "RPC1": "23-30"}
         assert set(engine.device_memory()) == {"RPC0", "RPC1"}
@@ -70,7 +72,7 @@ def test_experts_tensors_and_the_cache_stay_where_they_are_told(tiny, endpoints)
 
     def on_device(**values):
         settings = engine.settings.changed(values)
-        planned = engine.call("tokenglass.engine.worker.inspection:inspect", settings)["memory"]["devices"][1]
+        planned = engine.call(inspection.inspect, settings)["memory"]["devices"][1]
         reply = engine.chat("hello", **values)
         memory = reply.loaded.memory[1]
         assert (planned["weights"], planned["cache"]) == pytest.approx((memory.weights, memory.cache), abs=11_000)
@@ -106,7 +108,9 @@ def fits(host, settings, free):
 def test_auto_stops_where_the_device_is_full(starter, endpoints, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.path.parents[2]) + ":" + str(request.path.parent))
     with Engine() as engine:
-        layers, needs, advice = engine.call("test_offload:fits", Settings(model=str(starter), rpc=endpoints[0]), 2**27)
+        layers, needs, advice = engine.call(
+            JobModule("test_offload").fits, Settings(model=str(starter), rpc=endpoints[0]), 2**27
+        )
     assert needs[0] <= 0.9 * 2**27 < needs[1]
     assert f"-ngl {layers} would fit" in advice
 

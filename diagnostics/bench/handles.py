@@ -1,0 +1,13 @@
+"""This folder's modules of worker jobs, for callers that must not import them. See `engine/job.py`."""
+
+from typing import TYPE_CHECKING
+
+from tokenglass.engine.job import JobModule
+
+if TYPE_CHECKING:
+    from tokenglass.diagnostics.bench import fidelity, jobs
+else:
+    fidelity = JobModule("tokenglass.diagnostics.bench.fidelity")
+    jobs = JobModule("tokenglass.diagnostics.bench.jobs")
+
+__all__ = ["fidelity", "jobs"]

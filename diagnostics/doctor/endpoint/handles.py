@@ -1,0 +1,12 @@
+"""This folder's modules of worker jobs, for callers that must not import them. See `engine/job.py`."""
+
+from typing import TYPE_CHECKING
+
+from tokenglass.engine.job import JobModule
+
+if TYPE_CHECKING:
+    from tokenglass.diagnostics.doctor.endpoint import scoring
+else:
+    scoring = JobModule("tokenglass.diagnostics.doctor.endpoint.scoring")
+
+__all__ = ["scoring"]

@@ -1,0 +1,15 @@
+"""This folder's modules of worker jobs, for callers that must not import them. See `engine/job.py`."""
+
+from typing import TYPE_CHECKING
+
+from tokenglass.engine.job import JobModule
+
+if TYPE_CHECKING:
+    from tokenglass.engine.worker import contents, generation, inspection, jobs
+else:
+    contents = JobModule("tokenglass.engine.worker.contents")
+    generation = JobModule("tokenglass.engine.worker.generation")
+    inspection = JobModule("tokenglass.engine.worker.inspection")
+    jobs = JobModule("tokenglass.engine.worker.jobs")
+
+__all__ = ["contents", "generation", "inspection", "jobs"]
