@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, side, with_settings
+from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, chart_width, print_json, show
 from tokenglass.cli.serving import Launches, launching
 from tokenglass.configs import InputError, one_line, read_text
+from tokenglass.configs.flags import side
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
 from tokenglass.diagnostics.compare.handles import diff

@@ -6,9 +6,10 @@ import typer
 from rich.text import Text
 
 from tokenglass.cli import prompting
-from tokenglass.cli.options import EVERYTHING, LOCAL, REQUESTS, Flags, Json, Original, side, with_settings
+from tokenglass.cli.options import EVERYTHING, LOCAL, REQUESTS, Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line
+from tokenglass.configs.flags import side
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.prediction import Guess
 from tokenglass.diagnostics.handles import lens

@@ -11,7 +11,6 @@ import typer
 
 from tokenglass.cli.output import say
 from tokenglass.configs import SPECS, Settings, loader
-from tokenglass.configs.flags import side as side
 from tokenglass.configs.schema import Spec, named
 
 Command = Callable[..., None]

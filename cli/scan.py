@@ -8,9 +8,9 @@ import typer
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
-from tokenglass.diagnostics import tokens
 from tokenglass.diagnostics.detectors import recover_markers, responses, scan_text
 from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
 
 
@@ -32,11 +32,11 @@ def command(
     if (reply := responses.saved_reply(text)) is not None and (not structured or responses.is_envelope(text)):
         say("note: this is a server's JSON response, so the reply inside it is scanned")
         response, text, more["reply"] = text, reply, reply
-    groups = None if structured else tokens.parse_groups(text)
+    groups = None if structured else ids.parse_groups(text)
     findings = []
     if source and groups:
         with Engine() as engine, Status() as status:
-            regrouped = engine.call(tokens.regroup, source, groups, listener=status)
+            regrouped = engine.call(ids.regroup, source, groups, listener=status)
         text, findings = regrouped.text, regrouped.cuts
         more = {"text": text, "as_grouped": regrouped.as_grouped}
     if (model and tokenizer) or (source and not groups):

@@ -7,7 +7,7 @@ import typer
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json
 from tokenglass.configs import InputError, one_line, read_text
-from tokenglass.diagnostics import tokens
+from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine, Message
 from tokenglass.engine.request import PROMPT_LIMIT
 
@@ -24,9 +24,9 @@ def command(
         raise InputError("give a vocabulary: -m MODEL, --tokenizer FILE, or both")
     text = read_text(None, PROMPT_LIMIT, newline="") if text is None else Message("user", text).content
     with Engine() as engine, Status() as status:
-        result, *other = (engine.call(tokens.tokenize, each, text, special, bos, listener=status) for each in sources)
+        result, *other = (engine.call(ids.tokenize, each, text, special, bos, listener=status) for each in sources)
     if other:
-        result |= {"tokenizer_ids": other[0]["ids"], "disagreements": tokens.disagreements(result, other[0])}
+        result |= {"tokenizer_ids": other[0]["ids"], "disagreements": ids.disagreements(result, other[0])}
     if as_json:
         return print_json(result)
     print(f"{'id':>7}  {'piece':<24} bytes")

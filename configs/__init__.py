@@ -1,6 +1,5 @@
 """The settings schema, its loader and the bundled presets; and the errors, text and files that all layers share."""
 
-import tokenglass.configs.moved  # noqa: F401
 from tokenglass.configs.display import one_line, size, visible
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.files import MIB, read_text, write_text

@@ -3,7 +3,7 @@
 from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, Crashed, InternalError, Interrupted
-from tokenglass.engine.local import Engine
+from tokenglass.engine.local.engine import Engine
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Image, Message, Request, read_image
 from tokenglass.engine.text.parser import Text

@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any, Self, TypeVar, TypeVarTuple
 
 from tokenglass.configs import InputError, Settings
-from tokenglass.engine.events import Event, Loaded, Step
+from tokenglass.engine.events import Event, Loaded
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Cancellation, Image, Message, Request
 from tokenglass.engine.text.preview import Preview
@@ -47,15 +46,9 @@ class Backend(ABC):
     def close(self) -> None:
         """Release the model or the connection. A later call opens it again."""
 
-    def generate(
-        self, request: Request, history: list[Step] | None = None, cached: int | None = None, **fields: Any
-    ) -> Events:
-        """The events of one reply, ending with Done. The other arguments replace the request's fields."""
-        state: dict[str, Any] = {} if history is None else {"history": history, "cached": cached or 0}
-        return self._events(replace(request, **state, **fields))
-
-    def _events(self, request: Request) -> Events:
-        raise NotImplementedError
+    @abstractmethod
+    def generate(self, request: Request) -> Events:
+        """The events of one reply, ending with Done."""
 
     def stream(self, prompt: str | Sequence[Message], **values: Any) -> Events:
         """`generate` for one user message or a conversation, with settings changed for this reply."""

@@ -13,8 +13,9 @@ from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, Message, Request
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import tiny

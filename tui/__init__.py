@@ -1,3 +1,1 @@
 """The Textual app."""
-
-import tokenglass.configs.moved  # noqa: F401

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tokenglass.configs import InputError
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from itertools import pairwise, zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.engine import Image
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Seen
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import dumped

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from tokenglass.configs.schema import DEFAULT, named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
 from tokenglass.engine.conversations.carrying import left_behind
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.resuming import Start
-from tokenglass.engine.conversations.tree import Conversation, Entry, lasting_model
+from tokenglass.engine.conversations.tree import Conversation, lasting_model
 from tokenglass.engine.conversations.turn import Turn
 from tokenglass.engine.events import Event, Grown, Loaded, Notice, Token
 from tokenglass.tui.archive import Archive

@@ -61,8 +61,9 @@ def replay(
     request = Request([], settings.changed(max_tokens=len(before)), prefix_ids=prompt.prefix_ids, prompt_ids=prompt.ids)
     request.boundaries = prompt.boundaries
     request.moves = recording.moves
-    state = (prompt.history, prompt.cached) if settings.reuse_context else ([], 0)
-    for event in engine.generate(request, *state):
+    request.history = prompt.history if settings.reuse_context else []
+    request.cached = prompt.cached if settings.reuse_context else 0
+    for event in engine.generate(request):
         reply.add(event)
         listener(event)
     after = reply.ids or []

@@ -77,7 +77,9 @@ class Case:
         settings = run.settings.changed(max_tokens=len(self.recording.tokens) + 64)
         request = Request([], settings, prompt_ids=self.prompt_ids, boundaries=self.prompt.boundaries)
         request.moves = self.recording.moves
-        for event in self.engine.generate(request, run.history, self.prompt.cached if run.history else 0):
+        request.history = run.history
+        request.cached = self.prompt.cached if run.history else 0
+        for event in self.engine.generate(request):
             self.listen(event)
             if isinstance(event, Done) and event.finish_reason == "cancelled":
                 raise Interrupted

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import ENDED, Alternative, Loaded, Token
 from tokenglass.engine.reply import Reply
 

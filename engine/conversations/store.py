@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import PurePath
 
 from tokenglass.configs import InputError, paths
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.engine.system.shelf import Shelf
 from tokenglass.engine.text.codec import restored_parts, stored_parts

@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenglass.configs import Settings, one_line, write_text
 from tokenglass.configs.schema import DEFAULT
 from tokenglass.engine.conversations.carrying import ORIGIN, carried_over
-from tokenglass.engine.conversations.entry import Entry as Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.exporting import markdown
 from tokenglass.engine.request import Message
 from tokenglass.engine.text.calls import ToolCall

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenglass.configs import InputError, Settings
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.resuming import Start
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Message, Request
 from tokenglass.engine.text.calls import ToolCall

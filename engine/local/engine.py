@@ -69,7 +69,7 @@ class Engine(Backend):
         heard = listener is not ignore  # notices that nobody would hear wait for the first reply
         return self.call(jobs.load, settings or self.settings, heard, listener=listener)
 
-    def _events(self, request: Request) -> Events:
+    def generate(self, request: Request) -> Events:
         last, job = 0.0, generation.generate
         try:
             with closing(self._run(job, (request,), request.cancellation)) as events:

@@ -63,7 +63,7 @@ class Endpoint(Backend):
                 listener(Notice(served.notice))
             return served.loaded
 
-    def _events(self, request: Request) -> Events:
+    def generate(self, request: Request) -> Events:
         return self.exchange(request, Assembler())
 
     def exchange(self, request: Request, assembler: Assembler) -> Events:

@@ -23,6 +23,7 @@ def test_a_handle_names_the_module_that_is_type_checked(path):
     assert running == checked
 
 
-def test_handles_import_no_heavy_library():
-    code = f"import sys, {', '.join(map(module_name, HANDLES))}; print({{'numpy', 'llama_cpp'}} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+def test_handles_import_neither_llama_cpp_nor_the_lab():
+    code = f"import sys, {', '.join(map(module_name, HANDLES))}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"tokenglass.engine.worker.lab", "llama_cpp"} & set(imported)

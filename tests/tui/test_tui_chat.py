@@ -6,8 +6,9 @@ from textual import events
 from support.scripted import HANG, PAUSE, Scripted
 from tokenglass.configs import paths
 from tokenglass.engine import ContextFull, EngineError, InputError
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Done, Loaded, Prompt, Token
 from tokenglass.tui.message_lines import MessageLines
 from tokenglass.tui.room import next_request

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenglass.configs import InputError, Settings
 from tokenglass.configs.flags import side
 from tokenglass.engine.conversations import resuming
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.actions.messages import redo
 from tokenglass.tui.room import next_request
 from tokenglass.tui.screens.chat import Chat

@@ -12,7 +12,7 @@ from textual.timer import Timer
 
 from tokenglass.configs import EngineError, InputError, visible
 from tokenglass.engine import Interrupted
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.room import awaited, room
 from tokenglass.tui.runner import FRAME
 from tokenglass.tui.session import Session, sentence

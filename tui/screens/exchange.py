@@ -7,7 +7,7 @@ from textual.binding import Binding
 
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import bug_report
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.lines import Line, line, wrap
 from tokenglass.tui.message_lines import Look, MessageLines
 from tokenglass.tui.screens.page import Page, Pager

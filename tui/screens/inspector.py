@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 from textual.app import ComposeResult
 
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.tui.lines import (
     ABSENT,

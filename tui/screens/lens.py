@@ -12,7 +12,7 @@ from tokenglass.diagnostics.compare.handles import lens
 from tokenglass.diagnostics.compare.prediction import Prediction
 from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.engine import Backend, Listener
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Token
 from tokenglass.tui.lines import Line, Part, fit, line, quoted, styled
 from tokenglass.tui.screens.inquiry import Inquiry

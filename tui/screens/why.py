@@ -7,7 +7,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import bug_report
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Backend, Listener
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.lines import Line, line, rendered, wrap
 from tokenglass.tui.screens.inquiry import Inquiry
 from tokenglass.tui.session import Session

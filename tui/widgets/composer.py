@@ -11,7 +11,7 @@ from textual.widgets.text_area import Document
 
 from tokenglass.configs import InputError, one_line, visible
 from tokenglass.engine import Image, Message, Text
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Markup, Part, spell
 from tokenglass.tui.lines import counted

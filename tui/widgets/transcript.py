@@ -5,7 +5,7 @@ from typing import Any
 
 from textual import events
 
-from tokenglass.engine.conversations.tree import Entry
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.lines import Line, counted, line
 from tokenglass.tui.message_lines import Look, MessageLines, note_lines
 from tokenglass.tui.session import Note, Session

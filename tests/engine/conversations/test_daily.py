@@ -7,8 +7,9 @@ from markdown_it import MarkdownIt
 
 from support import cli
 from tokenglass.engine import InputError
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 
 
 def test_resuming_brings_the_sampling_back_and_a_flag_wins(tiny):

@@ -7,8 +7,9 @@ import pytest
 
 from tokenglass.engine import InputError, Message
 from tokenglass.engine.conversations import store as conversation_store
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store, StoreError
-from tokenglass.engine.conversations.tree import Conversation, Entry
+from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.engine.text.parser import Reasoning, Text, spell
 

@@ -245,6 +245,6 @@ def test_five_hundred_mixed_turns_end_flat_and_right(small):
     assert sum(len(step.tokens) for step in reply.prompt.history) < 6 * 512
     assert memory[-1] - memory[len(memory) // 4] < 3e6
     used, fresh = small.chat([*messages, Message("user", "hi")]), Reply()
-    for event in small.generate(Request([], small.settings, prompt_ids=used.prompt.ids), [], 0):
+    for event in small.generate(Request([], small.settings, prompt_ids=used.prompt.ids, history=[])):
         fresh.add(event)
     assert same_logits(used, fresh, 0.02)
