@@ -1,12 +1,17 @@
 """`tokenglass chat`."""
 
+import gc
+import os
+import sys
 from typing import Annotated
 
 import typer
 
-from tokenglass.cli.launch import start
 from tokenglass.cli.options import EVERYTHING, with_settings
-from tokenglass.configs import Settings
+from tokenglass.cli.output import say
+from tokenglass.configs import InputError, Settings
+from tokenglass.engine import connect
+from tokenglass.engine.conversations.store import Store
 
 
 @with_settings(*EVERYTHING, "Interface")
@@ -18,3 +23,40 @@ def command(
 ) -> None:
     """Without -m, the last model opens, or else a picker. F1 lists the keys."""
     start(settings, resume or "last" if last or resume is not None else None, starter)
+
+
+def start(settings: Settings, resume: str | None = None, starter: bool = False) -> None:
+    gc.disable()  # the app turns it on again after the first frame
+    if settings.model and not settings.url:
+        _check_file(settings.model)
+    conversation = Store().load(resume) if resume else None
+    if conversation and settings.system is None and conversation.system is not None:
+        settings = settings.changed(system=conversation.system)
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError("the chat needs a terminal; `tokenglass run` reads and writes pipes")
+
+    from tokenglass.tui.app import Tokenglass
+    from tokenglass.tui.session import Session
+
+    session = Session(settings, connect, conversation)
+    app = Tokenglass(session, starter)
+    try:
+        app.run()
+    finally:
+        unsaved = session.close()
+    for each in unsaved:
+        say(f"Not saved, because {session.archive.problem}:\n\n{each.as_markdown()}")
+    if session.conversation.entries and not unsaved:
+        say(f"Resume with: tokenglass chat --resume {session.conversation.id}")
+    sys.exit(app.return_code or 0)
+
+
+def _check_file(model: str) -> None:
+    """A bad file is refused before the screen opens. Downloads and conversions happen behind its progress bar."""
+    path = os.path.expanduser(model)
+    absent = os.path.isabs(path) and not os.path.exists(path.rpartition(":")[0] or path)
+    if absent or os.path.isfile(path) or path.lower().endswith(".gguf"):
+        from tokenglass.engine.models.gguf.header import read_header
+        from tokenglass.engine.models.sources.locate import resolve
+
+        read_header(resolve(model))

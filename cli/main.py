@@ -28,12 +28,6 @@ def _dispatch(arguments: list[str]) -> None:
         from tokenglass.engine.local.process import start_early
 
         start_early()
-    if arguments[0] == "chat":
-        from tokenglass.cli import launch
-        from tokenglass.configs import loader
-
-        if (values := launch.plain_flags(arguments[1:])) is not None:
-            return launch.start(loader.load(values))
     from tokenglass.cli.commands import build
 
     build(arguments[0])(arguments, prog_name="tokenglass")

@@ -13,9 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import TOKENGLASS, Process, cli, damage
-from tokenglass.cli import chat, launch
 from tokenglass.cli.commands import COMMANDS, build
-from tokenglass.configs import SPECS, loader
 from tokenglass.diagnostics.tokens.ids import parse_groups
 from tokenglass.engine import InputError
 from tokenglass.engine.models.sources.locate import tokenizer_json
@@ -250,45 +248,6 @@ def test_every_command_builds_and_help_imports_nothing_heavy():
     code = "import sys; from tokenglass.cli.commands import build; build(); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-Pc", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"textual", "numpy", "pydantic", "llama_cpp"} & set(imported)
-
-
-@pytest.mark.parametrize(
-    ("line", "plain"),
-    [
-        ("", True),
-        ("-m a/b -t 2 --temp 0.5 -ngl -1 --theme light -fa off", True),
-        ("-m a/b -m c/d", False),
-        ("--system --help -s 3", True),
-        ("-m a/b --raw", False),
-        ("--raw --no-trace", False),
-        ("--stop a --stop b", False),
-        ("--preset precise", False),
-        ("--temp=0.5 -t2", False),
-        ("--timeout 5", False),
-    ],
-)
-def test_flags_read_without_typer_mean_what_they_mean_to_it(line, plain, monkeypatch):
-    started = []
-    monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
-    build("chat")(["chat", *line.split()], standalone_mode=False)
-    values = launch.plain_flags(line.split())
-    assert (values is not None) == plain
-    assert not plain or started == [loader.load(values)]
-
-
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-def test_each_flag_means_the_same_with_and_without_typer(spec, monkeypatch):
-    started, value = (
-        [],
-        (*spec.choices, {"tools": "[]", "grammar": "root ::= 'a'"}.get(spec.name, "{}" if spec.form else "1"))[0],
-    )
-    monkeypatch.setattr(chat, "start", lambda settings, *_: started.append(settings))
-    for flag in spec.flags:
-        values = launch.plain_flags([flag, value])
-        assert (values is None) == (spec.type in (bool, tuple[str, ...]) or spec.name in ("timeout", "api_key_env"))
-        if values is not None:
-            build("chat")(["chat", flag, value], standalone_mode=False)
-            assert started.pop() == loader.load(values)
 
 
 def test_every_flag_that_a_message_names_exists():
