@@ -77,7 +77,7 @@ def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[st
     a, b = _sized_for_text(lab, a, b, text, most)
     limits = forcing.limits(lab, a.changed(REFERENCE))
     with tempfile.TemporaryFile() as store:
-        with lab.sequence(a, tap=True) as sequence:
+        with lab.sequence(a, read_graph=True) as sequence:
             vocab, shape = sequence.vocab, (sequence.model.layers, sequence.model.width)
             tokens = vocab.encode(text, add_special=True)
             if len(tokens) < 2:
@@ -93,7 +93,7 @@ def compare(lab: Lab, a: Settings, b: Settings, text: str, most: int) -> dict[st
                 store.write(logprobs.tobytes())
                 surprise_a -= float(logprobs[tokens[position + 1]])
 
-        with lab.sequence(b, tap=True) as sequence:
+        with lab.sequence(b, read_graph=True) as sequence:
             vocab, placed = sequence.vocab, offload.obtained(sequence.model, b)
             if vocab.size != spelling[0] or [vocab.bytes_of(token) for token in tokens] != spelling[1]:
                 raise InputError("the two models have different vocabularies, so they cannot be compared")

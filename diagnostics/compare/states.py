@@ -21,7 +21,7 @@ def capture(lab: Lab, settings: Settings, ids: list[int], first: int = 0, scored
     """The layers from position `first` on, and the log-probabilities of the last `scored` of those (0: all)."""
     seen, rows = defaultdict[str, list[Floats]](list), list[Floats]()
     begin = tiles.outside(ids, first)
-    with lab.sequence(settings, tap=True) as sequence:
+    with lab.sequence(settings, read_graph=True) as sequence:
         names, width = [f"l_out-{layer}" for layer in range(sequence.model.layers)], sequence.model.width
         for start, end in tiles.spans(ids, sequence.batch, 0, begin):
             lab.progress("Reading the prompt", start, len(ids))

@@ -62,7 +62,7 @@ def recorded(lab: Lab, tokens: list[Token], first: int, against: Scores, broke_a
 
 
 def _sketch(lab: Lab, run: Run, length: int) -> Floats:
-    with lab.sequence(run.settings, tap=True) as sequence:
+    with lab.sequence(run.settings, read_graph=True) as sequence:
         deque(_rows(lab, sequence, run, sketch := Layers(sequence, length)), 0)
     return sketch.sketches
 

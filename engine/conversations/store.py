@@ -15,7 +15,7 @@ from tokenglass.configs import InputError, paths
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Alternative, Token
-from tokenglass.engine.system.shelf import Shelf
+from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.codec import restored_parts, stored_parts
 from tokenglass.engine.text.images import Image
 
@@ -140,7 +140,7 @@ class Store:
             db.executemany("DELETE FROM messages WHERE id = ?", [(entry.id,) for entry in entries])
             empty = "FROM conversations WHERE id NOT IN (SELECT conversation FROM messages)"
             for (key,) in db.execute(f"SELECT id {empty}").fetchall():
-                Shelf(key).clear()
+                DiskCache(key).clear()
             db.execute(f"DELETE {empty}")
             db.execute(_SWEEP)
 
@@ -219,7 +219,7 @@ class Store:
         with self._open() as db:
             db.execute("DELETE FROM conversations WHERE id = ?", (key,))
             db.execute(_SWEEP)
-        Shelf(key).clear()
+        DiskCache(key).clear()
 
     def typed(self, most: int = 200) -> list[str]:
         """The user's latest messages, oldest first."""

@@ -52,11 +52,11 @@ def parameters(model: Weights, settings: Settings) -> Any:
 
 
 class Context:
-    def __init__(self, model: Weights, settings: Settings, *, tap: bool = False) -> None:
+    def __init__(self, model: Weights, settings: Settings, *, read_graph: bool = False) -> None:
         self.model = model
         self._params = params = parameters(model, settings)
         params.n_outputs_max = min(MOST_OUTPUTS, params.n_batch)
-        self.tap = Tap() if tap else None
+        self.tap = Tap() if read_graph else None
         if self.tap:
             params.cb_eval = self.tap.callback
         self._copies_inputs = False

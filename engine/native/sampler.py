@@ -101,7 +101,7 @@ class Sampler:
         self._draw.append(llama.llama_sampler_init_dist(seed))
 
         never = (token for token, bias in biases.items() if bias == -math.inf)
-        self._banned = sorted({*never, *vocab.suppressed, *(vocab.enders if s.ignore_eos else ())})
+        self._banned = sorted({*never, *vocab.suppressed, *(vocab.end_tokens if s.ignore_eos else ())})
         # When top-k is the first stage, the tokens beyond it cannot matter, and the chain is spared them.
         narrow = 0 < s.top_k <= _COLUMNS // 4 and not self._penalties
         self._shortlist = max(s.top_k + len(self._banned), ALTERNATIVES) if narrow else 0

@@ -93,7 +93,7 @@ class Vocab:
         return {text: at for text, at in found.items() if text and (attr(self.pointer, at) & control or text in marked)}
 
     @cached_property
-    def enders(self) -> list[int]:
+    def end_tokens(self) -> list[int]:
         """The end-of-generation tokens."""
         return [token for token in range(self.size) if llama.llama_vocab_is_eog(self.pointer, token)]
 

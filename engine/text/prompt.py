@@ -76,7 +76,7 @@ class Prompter:
 
     def markers(self, settings: Settings) -> list[str]:
         """The special tokens that structure a chat with this model."""
-        source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.enders}
+        source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.end_tokens}
         return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
 
     def framing(self, settings: Settings) -> Framing:

@@ -22,14 +22,14 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab, self.enders = vocab, vocab.enders
-        if not self.enders:
+        self._vocab, self.end_tokens = vocab, vocab.end_tokens
+        if not self.end_tokens:
             raise InputError("this model has no end-of-generation token, which a schema or a grammar needs")
-        special = {*vocab.specials.values(), *self.enders}
+        special = {*vocab.specials.values(), *self.end_tokens}
         self.controls = {vocab.piece(token): token for token in special if vocab.piece(token)}
         self.tokens = [b"\xff" * (token in special) + vocab.bytes_of(token) for token in range(vocab.size)]
-        self.eos_token_id = self.enders[0]
-        self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.enders)
+        self.eos_token_id = self.end_tokens[0]
+        self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self.end_tokens)
 
     def __call__(self, text: bytes | str) -> list[int]:
         before = self._vocab.encode("\0")  # which keeps off the space that may open a text
@@ -53,7 +53,7 @@ class Constraint:
         tokens, self._size = _tokens(vocab), vocab.size
         self._name = "the grammar" if settings.grammar else "the schema" if settings.json_schema else "the tools"
         opened = opener(prompt.text or "", prompt.framing) if prompt.thinking else ""
-        lark = Grammar(tokens.controls, {*tokens.enders}).reply(settings, prompt.framing, opened, openers)
+        lark = Grammar(tokens.controls, {*tokens.end_tokens}).reply(settings, prompt.framing, opened, openers)
         grammars = [{"lark_grammar": lark}]
         if settings.grammar:
             try:

@@ -11,7 +11,7 @@ from tokenglass.engine.errors import Crashed, EngineError, InputError, Interrupt
 from tokenglass.engine.events import Alternative, Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.native.sampler import Choice, Sampler
 from tokenglass.engine.request import Request
-from tokenglass.engine.system.shelf import Shelf
+from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import opener
 from tokenglass.engine.worker.budget import Budget
@@ -19,7 +19,7 @@ from tokenglass.engine.worker.calls import Calls
 from tokenglass.engine.worker.draft import Lookup
 from tokenglass.engine.worker.drafter import Drafter
 from tokenglass.engine.worker.host import Chat, Host
-from tokenglass.engine.worker.sequence import Plan
+from tokenglass.engine.worker.sequence import PrefillPlan
 
 if TYPE_CHECKING:
     from tokenglass.engine.worker.constraint import Constraint
@@ -40,7 +40,7 @@ def generate(host: Host, request: Request) -> None:
         chat.sequence.seek(request.cached)
     settings = request.settings
     kept = request.conversation and settings.resume_limit_mb and request.history is None
-    shelf = host.gallery.shelf = Shelf(request.conversation or "", settings.resume_limit_mb) if kept else None
+    shelf = host.gallery.shelf = DiskCache(request.conversation or "", settings.resume_limit_mb) if kept else None
     try:
         _Generation(host, chat, request, shelf if settings.reuse_context else None).run()
     except (Crashed, OutOfMemory):
@@ -51,7 +51,7 @@ def generate(host: Host, request: Request) -> None:
 
 
 class _Generation:
-    def __init__(self, host: Host, chat: Chat, request: Request, shelf: Shelf | None = None) -> None:
+    def __init__(self, host: Host, chat: Chat, request: Request, shelf: DiskCache | None = None) -> None:
         self.began, self.shelf = time.perf_counter(), shelf
         self.host, self.chat, self.request = host, chat, request
         self.sequence, self.vocab, self.settings = chat.sequence, chat.sequence.vocab, request.settings
@@ -94,7 +94,7 @@ class _Generation:
         if not done.non_finite:
             self.chat.resuming.keep(self.shelf)
 
-    def begin(self) -> tuple[Plan, int]:
+    def begin(self) -> tuple[PrefillPlan, int]:
         """Build the prompt, keep what the cache shares with it, and announce it."""
         if self.request.images or min(self.request.prompt_ids or [0]) < 0:
             self.sequence.vision()
@@ -144,7 +144,7 @@ class _Generation:
             self.sequence.resize(self.sequence.size)
         return self.chat.make_room(tokens)
 
-    def prefill(self, plan: Plan) -> None:
+    def prefill(self, plan: PrefillPlan) -> None:
         total, started = len(plan.ids) - plan.keep, self.now()
         label = "Reading the image" if min(plan.ids[plan.keep :]) < 0 else "Reading the prompt"
         for start, tokens, outputs in plan.prefill:

@@ -19,7 +19,7 @@ from tokenglass.engine.worker.growth import Growth
 from tokenglass.engine.worker.lab import SIZING, Lab
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.resuming import Resuming
-from tokenglass.engine.worker.sequence import Plan, Sequence
+from tokenglass.engine.worker.sequence import PrefillPlan, Sequence
 
 
 class Chat:
@@ -77,7 +77,7 @@ class Chat:
                 self._lab.emit(Notice(text))
         return loaded
 
-    def prepare(self, request: Request) -> tuple[Rendered, list[int], Plan]:
+    def prepare(self, request: Request) -> tuple[Rendered, list[int], PrefillPlan]:
         """The prompt, the tokens at its end that belong to the reply, and how it would enter. This changes nothing."""
         sequence, vocab, settings = self.sequence, self.sequence.vocab, request.settings
         reuse = settings.reuse_context or request.history is not None
@@ -144,5 +144,5 @@ def _describe(sequence: Sequence, settings: Settings, level: str) -> Loaded:
         memory=memory,
         adapters=[adapter.fingerprint for adapter, _ in sequence.model.adapters],
         has_template=bool(header.metadata.get("tokenizer.chat_template")),
-        enders=[sequence.vocab.piece(token) for token in sequence.vocab.enders],
+        enders=[sequence.vocab.piece(token) for token in sequence.vocab.end_tokens],
     )

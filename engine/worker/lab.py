@@ -173,10 +173,10 @@ class Lab:
         self._vision = None
 
     @contextmanager
-    def sequence(self, settings: Settings, *, watch: str = "off", tap: bool = False) -> Iterator[Sequence]:
+    def sequence(self, settings: Settings, *, watch: str = "off", read_graph: bool = False) -> Iterator[Sequence]:
         """A new context, which has served nothing."""
         settings = self.advised(settings)
-        make = partial(Sequence, settings=settings, cancelled=self.cancelled, watch=watch, tap=tap)
+        make = partial(Sequence, settings=settings, cancelled=self.cancelled, watch=watch, read_graph=read_graph)
         opened = self.kept(object(), settings, partial(make, vision=self.seeing(settings)))
         try:
             yield opened

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tokenglass.engine.system.shelf import Shelf
+from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.sequence import Sequence
 
@@ -25,7 +25,7 @@ class Resuming:
     def restore(
         self,
         conversation: str | None,
-        shelf: Shelf | None,
+        shelf: DiskCache | None,
         prompt: Callable[[], list[int]],
         make_room: Callable[[int], bool],
     ) -> None:
@@ -44,7 +44,7 @@ class Resuming:
             sequence.load(data, wanted)
             self._kept = sequence.tokens[: sequence.loaded]
 
-    def keep(self, shelf: Shelf | None) -> None:
+    def keep(self, shelf: DiskCache | None) -> None:
         tokens = self._sequence.tokens
         if shelf and len(tokens) >= FEWEST and shared(tokens, self._kept) < (1 - _STALE) * len(tokens):
             shelf.put((_FORMAT, self._key()), *self._sequence.dump())

@@ -21,11 +21,11 @@ from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.vision import Tile, Vision
 from tokenglass.engine.worker.watch import Fed, Watch, needs_tap
 
-__all__ = ["Floats", "Plan", "Sequence", "likeliest"]
+__all__ = ["Floats", "PrefillPlan", "Sequence", "likeliest"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrefillPlan:
     ids: list[int]
     keep: int  # tokens that stay in the cache
     prefill: list[Step]  # the calls that add the rest
@@ -46,13 +46,13 @@ class Sequence:
         settings: Settings,
         cancelled: Callable[[], bool],
         watch: str = "off",
-        tap: bool = False,
+        read_graph: bool = False,
         vision: Callable[[], Vision] = _blind,
     ) -> None:
         if not model.generates:
             raise InputError(f"{model.header.name} is not a model that continues text; try `tokenglass embed`")
         self.model, self.vocab, self.cancelled = model, model.vocab, cancelled
-        self._context = context = Context(model, settings, tap=tap or needs_tap(model.header, watch))
+        self._context = context = Context(model, settings, read_graph=read_graph or needs_tap(model.header, watch))
         self.size, self.batch, self.ubatch, self.threads = context.size, context.batch, context.ubatch, context.threads
         self.most_outputs, self.flash_attn, self.memory = context.most_outputs, context.flash_attn, context.memory()
         self.vision, self.logits, self.subscribe = vision, context.logits, context.subscribe
@@ -109,7 +109,7 @@ class Sequence:
 
     def plan(
         self, ids: list[int], *, reuse: bool = True, dropped: bool = False, boundaries: Iterable[int] = ()
-    ) -> Plan:
+    ) -> PrefillPlan:
         """How a prompt would enter. This changes nothing. `dropped` says that old turns were left out of it.
 
         `boundaries` are the lengths that later prompts are likely to share with it.
@@ -135,9 +135,9 @@ class Sequence:
                 if max(1, keep) <= at < len(ids) and self.checkpoints.most
             }
         )
-        return Plan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
+        return PrefillPlan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
 
-    def apply(self, plan: Plan) -> Plan:
+    def apply(self, plan: PrefillPlan) -> PrefillPlan:
         """Begin a request, with only what the plan keeps. Returns the plan that holds, whose prefill is to be made."""
         self.requests, self.history = self.requests + 1, self._journal.begin_request()
         if self._rewind(plan.keep) != plan.keep:

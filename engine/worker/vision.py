@@ -14,7 +14,7 @@ from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native import lib
 from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.projector import Cut, Projector, Shape
-from tokenglass.engine.system.shelf import Shelf
+from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.worker.model import Model
 
@@ -42,7 +42,7 @@ class Gallery:
 
     def __init__(self) -> None:
         self._images, self.rows = _Recent[Image](1024 * MIB), _Recent[Floats](512 * MIB)
-        self.shelf: Shelf | None = None  # of the conversation that is being served
+        self.shelf: DiskCache | None = None  # of the conversation that is being served
 
     def add(self, image: Image) -> None:
         self._images.put(image.digest[: tiles.KEY_DIGITS], image, len(image.data))

@@ -102,4 +102,4 @@ def _culprit(place: _Place, last: _Place | None) -> dict[str, Any]:
     token = last.longest(every) if last else None
     if last and token is not None and len(place.before) < len(last.before) + len(last.piece(token)) and place.rest:
         return last.describe(token)
-    return place.describe(place.longest(every if place.rest else place.vocab.enders))
+    return place.describe(place.longest(every if place.rest else place.vocab.end_tokens))

@@ -140,7 +140,7 @@ def terminator(exam: Exam, chat: Rendered) -> Result:
     answer = vocab.continuation(_ANSWER + prompter.framing(exam.settings).tail)
     ids = prompter.answering(_QUESTION, exam.settings) + list(takewhile(lambda t: not vocab.ends_turn(t), answer))
     ((_, logprobs),) = forcing.fresh(exam.lab, exam.reference, [Step(0, ids, 1)])
-    chance = float(np.exp(logprobs[vocab.enders]).sum())
+    chance = float(np.exp(logprobs[vocab.end_tokens]).sum())
     evidence = {"after_a_turn": between[:80], "chance_of_ending": figure(chance)}
     if chance > 0.2:
         return Result("pass", "The model ends its turn with a token that ends generation.", evidence)

@@ -134,7 +134,7 @@ def special_tokens(exam: Exam, original: Original) -> Result:
         *theirs.encode(original.token("eos") or "", parse_special=True)[:1],
     ]
     ends = [token for token in dict.fromkeys(ends) if isinstance(token, int) and 0 <= token < vocab.size]
-    evidence = {"key": f"{prefix}.eos_token_id", "original": ends, "gguf": vocab.enders}
+    evidence = {"key": f"{prefix}.eos_token_id", "original": ends, "gguf": vocab.end_tokens}
     if lost := [token for token in ends if not vocab.ends_turn(token)]:
         used = [token for token in lost if vocab.piece(token) in (original.template or "") or len(lost) == len(ends)]
         token = (used or lost)[0]

@@ -9,7 +9,7 @@ from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.diagnostics.why import causes, explain
 from tokenglass.engine import Engine, Message, Request
-from tokenglass.engine.system.shelf import Shelf
+from tokenglass.engine.system.disk_cache import DiskCache
 
 FIRST = [Message("user", PROSE[:400])]
 SECOND = [*FIRST, Message("assistant", "Yes."), Message("user", "And?")]
@@ -59,9 +59,9 @@ def test_a_damaged_or_foreign_file_costs_a_prefill_and_nothing_else(tiny):
 
 def test_the_oldest_files_make_room_and_one_over_the_limit_is_not_kept():
     for name in "abc":
-        Shelf(name, 0.25).put("key", bytes(100_000))
-    Shelf("d", 0.25).put("key", bytes(300_000))
-    assert [Shelf(name, 0.25).get("key") is not None for name in "abcd"] == [False, True, True, False]
+        DiskCache(name, 0.25).put("key", bytes(100_000))
+    DiskCache("d", 0.25).put("key", bytes(300_000))
+    assert [DiskCache(name, 0.25).get("key") is not None for name in "abcd"] == [False, True, True, False]
 
 
 @pytest.mark.parametrize("faulty", [False, True])

@@ -12,7 +12,7 @@ from tokenglass.configs import paths
 from tokenglass.configs.files import replace_file
 
 
-class Shelf:
+class DiskCache:
     def __init__(self, conversation: str, limit_mb: float = 0) -> None:
         """The limit is for all conversations together."""
         self._folder, self._limit = paths.resuming_dir() / _digest(conversation).hex()[:16], limit_mb * 1e6
