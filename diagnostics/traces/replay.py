@@ -62,7 +62,7 @@ def replay(
     request.boundaries = prompt.boundaries
     request.moves = recording.moves
     request.history = prompt.history if settings.reuse_context else []
-    request.cached = prompt.cached if settings.reuse_context else 0
+    request.cached = (prompt.cached or 0) if settings.reuse_context else 0
     for event in engine.generate(request):
         reply.add(event)
         listener(event)

@@ -78,7 +78,7 @@ class Case:
         request = Request([], settings, prompt_ids=self.prompt_ids, boundaries=self.prompt.boundaries)
         request.moves = self.recording.moves
         request.history = run.history
-        request.cached = self.prompt.cached if run.history else 0
+        request.cached = (self.prompt.cached or 0) if run.history else 0
         for event in self.engine.generate(request):
             self.listen(event)
             if isinstance(event, Done) and event.finish_reason == "cancelled":
