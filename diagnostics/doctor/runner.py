@@ -41,7 +41,7 @@ def examine(
             backend, settings, quick, reference, listener, any(n.startswith("vision") for n in only)
         )
     else:
-        from tokenglass.diagnostics.doctor.local import suite as local
+        from tokenglass.diagnostics.doctor import local_suite as local
 
         if not original and any(name.startswith("original") for name in only):
             raise InputError("the original checks need --original REPO or --original FOLDER")

@@ -15,7 +15,7 @@ from tokenglass.diagnostics.bench import baseline
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Settings
-from tokenglass.engine.conversation_store import Store
+from tokenglass.engine.conversations.store import Store
 
 FILES = Path(__file__).parent / "ffa3101"
 LATER = Path(__file__).parent / "f9de267"

@@ -1,1 +1,1 @@
-"""Checks of a local model. All but `suite` runs in the worker."""
+"""Checks of a local model. They run in the worker."""
