@@ -23,6 +23,7 @@ class Progress:
     label: str
     done: int = 0
     total: int = 0  # 0 if unknown
+    loading_model: bool = False  # the weights are being read, as opposed to any other step
 
 
 @dataclass

@@ -110,7 +110,7 @@ class Bench:
             self.close()
 
     def _notices(self, event: Event) -> None:
-        if isinstance(event, Notice) or (isinstance(event, Progress) and event.label != "Loading the model"):
+        if isinstance(event, Notice) or (isinstance(event, Progress) and not event.loading_model):
             self._listener(event)
 
     def _open(self, row: Row) -> tuple[Backend, bool]:

@@ -58,7 +58,7 @@ def examine(
             left = pace.left(name)
 
             def report(event: Event) -> None:
-                if isinstance(event, Progress) and event.label != "Loading the model":
+                if isinstance(event, Progress) and not event.loading_model:
                     listener(
                         Progress(f"{name} ({done + 1} of {len(names)}{left}): {event.label}", event.done, event.total)
                     )

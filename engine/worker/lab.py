@@ -116,7 +116,7 @@ class Lab:
             layers = offload.wanted_layers(header, devices, settings)
 
             def report(share: float) -> bool:
-                self.emit(Progress("Loading the model", round(share * 100), 100), now=share == 0)
+                self.emit(Progress("Loading the model", round(share * 100), 100, loading_model=True), now=share == 0)
                 return not self.cancelled()
 
             with self._allocating(settings):
