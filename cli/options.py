@@ -11,6 +11,7 @@ import typer
 
 from tokenglass.cli.output import say
 from tokenglass.configs import SPECS, Settings, loader
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import Spec, named
 
 Command = Callable[..., None]
@@ -50,7 +51,7 @@ class Flags:
 
     def load(self) -> Settings:
         settings = loader.load()
-        for origin, values in (*self._layers, ("flag", self.values)):
+        for origin, values in (*self._layers, (Origin.FLAG, self.values)):
             settings = settings.taking(values, origin)
         return settings
 

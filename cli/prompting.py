@@ -12,6 +12,7 @@ import typer
 
 from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings, read_text
+from tokenglass.configs.origins import Origin
 from tokenglass.engine import Message, Text, read_image
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.attachments import named_block
@@ -66,7 +67,7 @@ def read(
     history, asked = read_request(messages, note) if messages else ([], {})
     if overruled := [name for name in asked if name in settings.origins]:
         note(f"The settings replace the {', '.join(overruled)} in {messages}.")
-    settings = settings.taking({name: asked[name] for name in asked if name not in overruled}, "--messages")
+    settings = settings.taking({name: asked[name] for name in asked if name not in overruled}, Origin.MESSAGES_FILE)
     if settings.system and history and history[0].role == "system":
         note(f"The system setting replaces the system message in {messages}.")
     if files and prompt and os.path.isfile(prompt):  # as from -f *.txt

@@ -8,6 +8,7 @@ import typer
 
 from tokenglass.cli.output import Status
 from tokenglass.configs import InputError, Settings
+from tokenglass.configs.origins import Origin
 
 HELP = (
     "Start your own server with this shell command, use it as --url, and stop it. Exits with 125 if it never answers."
@@ -24,7 +25,7 @@ def launching(command: str | None, settings: Settings) -> Iterator[Settings]:
         return
     from tokenglass.engine.remote.launch import Launched
 
-    if settings.origin("url") == "flag":
+    if settings.comes_from("url", Origin.FLAG):
         raise InputError("give --url or --launch, not both")
     with Status() as status, Launched(command, settings.timeout, status) as server:
         status.clear()

@@ -10,6 +10,7 @@ from typing import Any
 from tokenglass.configs import paths
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import MIB, read_text, write_text
+from tokenglass.configs.origins import Origin, preset_label
 from tokenglass.configs.schema import SPECS, Settings, find
 
 Layer = tuple[str, dict[str, Any]]  # where some values come from, and the values
@@ -26,17 +27,17 @@ _AX_SWITCHES = {  # each switch's setting, and the value that turns that stage o
 
 def load(flags: Mapping[str, Any] | None = None, *, preset: str | None = None, config: Path | None = None) -> Settings:
     user = paths.settings_file()
-    own = [("settings.toml", read(user))] if user.exists() else []
+    own = [(Origin.USER_FILE.value, read(user))] if user.exists() else []
     settings = Settings()
     for origin, values in own + layers([preset] if preset else [], [config] if config else []):
         settings = settings.taking(values, origin)
-    return settings.taking(flags or {}, "flag")
+    return settings.taking(flags or {}, Origin.FLAG)
 
 
 def layers(presets: Sequence[str], configs: Sequence[Path]) -> list[Layer]:
     """What each of these files sets, weakest first."""
-    from_presets = [(f"preset {name}", read(preset_file(name))) for name in presets if name]
-    return from_presets + [("--config", read(config)) for config in configs]
+    from_presets = [(preset_label(name), read(preset_file(name))) for name in presets if name]
+    return from_presets + [(Origin.CONFIG_FILE, read(config)) for config in configs]
 
 
 def parse_table(path: Path) -> dict[str, Any]:
@@ -99,7 +100,7 @@ def save_preset(name: str, settings: Settings) -> Path:
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise InputError(f"a preset's name is letters, digits, - and _, not {name!r}")
     others = settings.values("Runtime", "Offload", "Recording", "Interface")
-    chosen = {key: value for key, value in others.items() if settings.origin(key) != "default"}
+    chosen = {key: value for key, value in others.items() if not settings.comes_from(key, Origin.DEFAULT)}
     return _save(paths.presets_dir() / f"{name}.toml", settings.values("Sampling", "Prompt") | chosen)
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from tokenglass.configs import documents, forms
 from tokenglass.configs.errors import InputError
+from tokenglass.configs.origins import Origin
 
 Group = Literal["Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording", "Interface"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -35,7 +36,7 @@ class _Sourced:
     origins: dict[str, str]
 
     def __new__(cls, **values: Any) -> Any:
-        object.__setattr__(self := super().__new__(cls), "origins", dict.fromkeys(values, "given"))
+        object.__setattr__(self := super().__new__(cls), "origins", dict.fromkeys(values, Origin.GIVEN.value))
         return self
 
     def __getstate__(self) -> object:
@@ -215,12 +216,12 @@ class Settings(_Sourced):
 
     def changed(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> "Settings":
         """A copy with other values. Keys are setting names or their flags' spellings."""
-        return self.taking({**(values or {}), **more}, "given")
+        return self.taking({**(values or {}), **more}, Origin.GIVEN.value)
 
     def taking(self, values: Mapping[str, Any], origin: str) -> "Settings":
         """`changed`, with a word on where the values come from."""
         new = {find(key).name: value for key, value in values.items()}
-        origins = self.origins | dict.fromkeys(new, origin)
+        origins = self.origins | dict.fromkeys(new, str(origin))
         origins = {name: place for name, place in origins.items() if new.get(name) is not DEFAULT}
         copy = copying.copy(self)
         vars(copy).update({n: SPECS[n].check(value) if n in origins else SPECS[n].default for n, value in new.items()})
@@ -236,7 +237,12 @@ class Settings(_Sourced):
         return settings
 
     def origin(self, name: str) -> str:
-        return self.origins.get(name, "default")
+        """The label of the place that a value came from, to show or to store."""
+        return self.origins.get(name, Origin.DEFAULT.value)
+
+    def comes_from(self, name: str, *origins: Origin) -> bool:
+        """Whether a value came from one of these kinds of place."""
+        return Origin.of(self.origin(name)) in origins
 
     def values(self, *groups: Group) -> dict[str, Any]:
         return {name: getattr(self, name) for name, spec in SPECS.items() if not groups or spec.group in groups}

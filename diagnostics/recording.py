@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import SPECS
+from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
 from tokenglass.diagnostics.detectors.rut import rut
@@ -173,7 +174,9 @@ class Recording(Reply):
     def chosen(self) -> dict[str, dict[str, Any]]:
         """The value and origin of each sampling setting, and of the others that are not at their default."""
         settings = self.request.settings
-        others = (name for name in SPECS if settings.origin(name) != "default" and SPECS[name].group != "Model")
+        others = (
+            name for name in SPECS if not settings.comes_from(name, Origin.DEFAULT) and SPECS[name].group != "Model"
+        )
         names = [*settings.values("Sampling"), *others]
         return {name: {"value": getattr(settings, name), "origin": settings.origin(name)} for name in names}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
 from tokenglass.engine.conversations.carrying import left_behind
@@ -135,7 +136,7 @@ class Session:
         self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
         if conversation.entries:
             system = DEFAULT if conversation.system is None else conversation.system or None
-            self.settings = self.settings.taking({"system": system}, "/set")
+            self.settings = self.settings.taking({"system": system}, Origin.SET_COMMAND)
         self._before_resuming = left_behind(self.settings, self._before_resuming)
         self.settings = conversation.resumed(self._before_resuming)
         self.changed()

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tokenglass.configs import Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, Spec
 
 
@@ -16,8 +17,10 @@ def spelt(value: Any) -> str:
 
 def sourced(settings: Settings, name: str, most: int | None = None) -> str:
     """A value, and where it comes from unless it is the built-in default."""
-    origin = settings.origin(name)
-    return spelt(getattr(settings, name))[:most] + f" ({origin})" * (origin not in ("default", "given"))
+    value = spelt(getattr(settings, name))[:most]
+    if settings.comes_from(name, Origin.DEFAULT, Origin.GIVEN):
+        return value
+    return f"{value} ({settings.origin(name)})"
 
 
 def parsed(spec: Spec, text: str) -> Any:

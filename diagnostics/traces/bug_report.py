@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from tokenglass.configs import SPECS
+from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render import markdown as md
 from tokenglass.diagnostics.traces import redacted, report
@@ -103,7 +104,7 @@ def _environment(recording: Recording) -> dict[str, Any]:
 def _setting_names(recording: Recording) -> list[str]:
     """What a tapped request leaves out is the server's own."""
     tapped = recording.prompt and recording.prompt.exchange and recording.prompt.exchange.tapped
-    return [name for name in SPECS if not tapped or recording.request.settings.origin(name) != "default"]
+    return [name for name in SPECS if not tapped or not recording.request.settings.comes_from(name, Origin.DEFAULT)]
 
 
 def _heading(verdict: dict[str, Any]) -> str:

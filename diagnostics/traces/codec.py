@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, cast, get_args
 
 from tokenglass.configs import SPECS, Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.engine import Message, Request
 from tokenglass.engine.events import Event
 from tokenglass.engine.text.codec import restored_parts, stored_parts
@@ -90,7 +91,7 @@ def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"
     given = {name: value for name, value in record["settings"].items() if name in SPECS}
     settings = Settings(**{name: spec.default for name, spec in SPECS.items()} | given)  # so no new advice applies
     if "origins" in record:
-        settings.origins.update({name: str(record["origins"].get(name, "default")) for name in SPECS})
+        settings.origins.update({name: str(record["origins"].get(name, Origin.DEFAULT)) for name in SPECS})
     messages = [
         Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"])
         for m in record["messages"] or ()

@@ -8,23 +8,11 @@ import re
 from typing import Any
 
 from tokenglass.configs import SPECS, Settings
+from tokenglass.configs.origins import MODEL_ORIGINS, Origin
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine.conversations import carrying
-from tokenglass.engine.remote import bodies
 
 LEFT_OUT = "(left out)"
 _PLAIN = re.compile(r"[\w .,:;'=|()@+-]{1,400}", re.ASCII)  # a name or a version, and no path
-_ORIGINS = (
-    "default",
-    "given",
-    "flag",
-    "settings.toml",
-    "--config",
-    "--messages",
-    "/set",
-    carrying.ORIGIN,
-    bodies.ORIGIN,
-)
 _VERDICT_NAMES = ("verdict", "culprit", "setting", "flag", "reference", "blind_to")
 _VERDICT_FIGURES = ("first_token", "first_position", "first_layer", "kl_limit", "kl_by_token", "error_by_layer")
 _FAILURES = {"crashed": "the engine crashed", "internal": "Tokenglass itself failed"}
@@ -61,10 +49,12 @@ def setting(settings: Settings, name: str) -> object:
 
 def origin(settings: Settings, name: str) -> str:
     """A preset's name is the user's own."""
-    place = settings.origin(name)
-    if place in _ORIGINS:
-        return place
-    return "a preset" if place.startswith("preset ") else "the model"
+    kind = Origin.of(settings.origin(name))
+    if kind is Origin.PRESET:
+        return "a preset"
+    if kind is None or kind in MODEL_ORIGINS:
+        return "the model"
+    return kind.value
 
 
 def verdict(found: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from pathlib import PurePath
 from rich.table import Table
 
 from tokenglass.configs import SPECS, Settings, one_line
+from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.engine.events import Batch, Token
-from tokenglass.engine.remote.bodies import ORIGIN
 
 TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "ms", "logprob", "entropy")
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
@@ -69,7 +69,7 @@ def batch_table(batches: Iterable[Batch]) -> Table:
 def _sampling(settings: Settings) -> str:
     by_origin: dict[str, list[str]] = {}
     for name, value in settings.values("Sampling").items():
-        if (value != SPECS[name].default or settings.origin(name) == ORIGIN) and name != "stop":
+        if (value != SPECS[name].default or settings.comes_from(name, Origin.REQUEST)) and name != "stop":
             shown = " ".join(value) if isinstance(value, tuple) else value
             by_origin.setdefault(settings.origin(name), []).append(f"{name} {shown}")
     return "; ".join(f"{', '.join(values)} ({origin})" for origin, values in by_origin.items()) or "the defaults"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.doctor.endpoint.handles import scoring
 from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE
@@ -32,7 +33,11 @@ class Twin:
     def _settings(self, reply: Recording) -> Settings:
         """As the request has them, in a context that holds it."""
         asked = reply.request.settings
-        given = {name: getattr(asked, name) for name in named("Sampling", "Prompt") if asked.origin(name) != "default"}
+        given = {
+            name: getattr(asked, name)
+            for name in named("Sampling", "Prompt")
+            if not asked.comes_from(name, Origin.DEFAULT)
+        }
         needed = (reply.prompt_tokens or sum(len(m.content) for m in reply.request.messages) // 2) + len(reply.tokens)
         return self._plain.changed(given, context=2048 * (2 + needed // 1500))
 

@@ -6,10 +6,11 @@ from pathlib import PurePath
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings, forms
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, MODEL_BOUND, named
 
-ORIGIN = "the conversation"
-_OVERRULED = ("default", "settings.toml", "/set", ORIGIN)  # the origins that give way to a conversation's own value
+# The origins that give way to a conversation's own value.
+_OVERRULED = (Origin.DEFAULT, Origin.USER_FILE, Origin.SET_COMMAND, Origin.CONVERSATION)
 _IMAGE_SIZES = ("image_min_tokens", "image_max_tokens")  # with others, every image would be encoded again
 _REASONING = ("thinking", "reasoning_effort", "reasoning_budget", "chat_template_kwargs")
 _CACHE = ("context", "cache_type_k", "cache_type_v")  # the types decide whether that context fits
@@ -25,16 +26,16 @@ def carried_over(settings: Settings, reply: dict[str, Any], local_model: str | N
             if name not in reply.get("advised", ()) and _is_usable(name, earlier):
                 values[name] = earlier[name]
     for name, value in values.items():
-        if settings.origin(name) in _OVERRULED:
+        if settings.comes_from(name, *_OVERRULED):
             with suppress(InputError):
-                settings = settings.taking({name: value}, ORIGIN)
+                settings = settings.taking({name: value}, Origin.CONVERSATION)
     return settings
 
 
 def left_behind(settings: Settings, before: Settings) -> Settings:
     """Without what a conversation brought for its model: those settings are as `before` it was opened."""
     for name in _FOR_THE_SAME_MODEL:
-        if settings.origin(name) == ORIGIN:
+        if settings.comes_from(name, Origin.CONVERSATION):
             value = getattr(before, name) if name in before.origins else DEFAULT
             settings = settings.taking({name: value}, before.origin(name))
     return settings

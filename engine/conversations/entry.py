@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import adapted, named
 from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.reply import Reply
@@ -62,7 +63,7 @@ class Entry:
             **self.details,
             **reply.figures(),
             "settings": settings.values() | _lasting_files(settings),
-            "adapted": [name for name in adapted(settings) if not settings.origin(name).startswith("Ollama")],
+            "adapted": [name for name in adapted(settings) if not settings.comes_from(name, Origin.OLLAMA_ADAPTER)],
             "chosen": [name for name in named("Sampling") if name in settings.origins and name not in advised],
             "advised": advised,
             "fingerprint": reply.loaded.fingerprint if reply.loaded else None,

@@ -9,8 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from tokenglass.configs import Settings, one_line, write_text
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT
-from tokenglass.engine.conversations.carrying import ORIGIN, carried_over
+from tokenglass.engine.conversations.carrying import carried_over
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.exporting import markdown
 from tokenglass.engine.request import Message
@@ -50,7 +51,7 @@ class Conversation:
 
     def use(self, settings: Settings) -> None:
         self.model, self.system = lasting_model(settings) or self.model, settings.system
-        if settings.system is None and settings.origin("system") == "/set":
+        if settings.system is None and settings.comes_from("system", Origin.SET_COMMAND):
             self.system = ""  # turned off, so that the model's own does not come back
 
     def path_to(self, last: str | None) -> list[Entry]:
@@ -76,9 +77,9 @@ class Conversation:
     def with_tools(self, settings: Settings) -> Settings:
         """With the tools that the latest reply was offered, unless the settings say which."""
         kept = (entry.details["settings"].get("tools") for entry in self.path[::-1] if entry.details.get("settings"))
-        if settings.origin("tools") not in ("default", ORIGIN):
+        if not settings.comes_from("tools", Origin.DEFAULT, Origin.CONVERSATION):
             return settings
-        return settings.taking({"tools": next(kept, None) or DEFAULT}, ORIGIN)
+        return settings.taking({"tools": next(kept, None) or DEFAULT}, Origin.CONVERSATION)
 
     def resumed(self, settings: Settings) -> Settings:
         """With its tools, and the settings that its latest reply had chosen. What is given now wins."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings, read_text
+from tokenglass.configs.origins import Origin
 from tokenglass.engine.models.checkpoint import read_json
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources import converted, ollama
@@ -53,7 +54,7 @@ class Recommended:
 
 def recommended(spec: str, header: Header) -> Recommended:
     """Later sources win."""
-    found, name = Recommended(), "generation_config.json"
+    found, name = Recommended(), Origin.GENERATION_CONFIG.value
     try:
         table = converted.record(header.path).get("generation") or read_json(header.path.with_name(name))
         greedy = {"temperature": 0} if table.get("do_sample") is False else {}
@@ -63,7 +64,7 @@ def recommended(spec: str, header: Header) -> Recommended:
         found.notices.append(f"The model's sampling advice is not used: {error}.")
     prefix = "general.sampling."
     own = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
-    found.take(own, _GGUF, "the GGUF's general.sampling")
+    found.take(own, _GGUF, Origin.GGUF_SAMPLING.value)
     found.take(greedy, _GENERATION, name)  # llama.cpp's converter copies a temperature that this makes void
     if (model := ollama.named(spec)) and model.weights == header.path:
         _from_ollama(model, found)
@@ -75,13 +76,13 @@ def _from_ollama(model: ollama.Manifest, found: Recommended) -> None:
         try:
             for file in model.files(kind):
                 if kind == "params":
-                    found.take(read_json(file), _OLLAMA, "Ollama's parameters")
+                    found.take(read_json(file), _OLLAMA, Origin.OLLAMA_PARAMETERS.value)
                 else:
-                    found.values["system"] = read_text(file), "Ollama's system layer"
+                    found.values["system"] = read_text(file), Origin.OLLAMA_SYSTEM.value
         except InputError as error:
             found.notices.append(f"Not applied from Ollama's {model.name}: its {kind} layer ({error}).")
     if adapters := model.files("adapter"):
-        found.values["lora"] = tuple(map(str, adapters)), "Ollama's adapter layer"
+        found.values["lora"] = tuple(map(str, adapters)), Origin.OLLAMA_ADAPTER.value
     others = [kind for kind in model.layers if kind not in ("model", "params", "system", "adapter", "license")]
     if others:
         listed = "; ".join(_UNAPPLIED.get(kind, f"its {kind} layer") for kind in others)

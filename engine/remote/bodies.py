@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.apis import COMPLETIONS, EMBEDDINGS, Api, Record, api_at, listed
@@ -16,7 +17,6 @@ from tokenglass.engine.text.lenient import readable
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.requests import asked_for
 
-ORIGIN = "the request"
 SAMPLERS = {name: name for name in named("Sampling") if name not in ("stop_loops", "logit_bias")}
 SAMPLERS |= dict.fromkeys(("max_completion_tokens", "max_output_tokens", "num_predict", "n_predict"), "max_tokens")
 SAMPLERS |= {"typical_p": "typical", "repetition_penalty": "repeat_penalty", "stop_sequences": "stop"}
@@ -101,10 +101,10 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     if isinstance(body.get("think"), bool) or body.get("reasoning_effort") == "none":
         values["thinking"] = "on" if body.get("think") else "off"
     kept = {name: getattr(settings, name) for name in named("Model", "Recording")}
-    found = Settings().taking(kept | {"model_defaults": False}, "default")
+    found = Settings().taking(kept | {"model_defaults": False}, Origin.DEFAULT)
     for name, value in values.items():
         with suppress(InputError):
-            found = found if value is None else found.taking({name: SPECS[name].check(value)}, ORIGIN)
+            found = found if value is None else found.taking({name: SPECS[name].check(value)}, Origin.REQUEST)
     return Request([*map(_message, items)], found, verbatim=exchange, unchecked=unchecked)
 
 

@@ -9,6 +9,7 @@ from tokenglass.configs import loader, paths
 from tokenglass.configs.display import one_line, visible
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.files import read_text, write_text
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import SPECS, Settings
 
 
@@ -125,3 +126,19 @@ def test_a_replaced_file_stays_as_private_as_it_was(tmp_path):
     (path := tmp_path / "notes.md").touch(mode=0o600)
     write_text(path, "new")
     assert (read_text(path), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_an_origin_is_asked_for_by_kind_and_kept_as_its_label():
+    settings = loader.load({"seed": 1}, preset="creative")
+    assert settings.origins["seed"] == "flag" and settings.comes_from("seed", Origin.FLAG)
+    assert settings.origin("temperature") == "preset creative" and settings.comes_from("temperature", Origin.PRESET)
+    assert settings.comes_from("threads", Origin.DEFAULT, Origin.GIVEN)
+    assert not settings.comes_from("seed", Origin.DEFAULT, Origin.PRESET)
+
+
+def test_stored_labels_are_still_read():
+    labels = ["default", "given", "settings.toml", "preset mine", "--config", "flag", "--messages", "/set"]
+    labels += ["the conversation", "the request", "generation_config.json", "the GGUF's general.sampling"]
+    labels += ["Ollama's parameters", "Ollama's system layer", "Ollama's adapter layer"]
+    assert {Origin.of(label) for label in labels} == set(Origin)
+    assert Origin.of("a later version's") is None

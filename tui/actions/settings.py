@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from tokenglass.configs import SPECS, InputError, loader, one_line, size
+from tokenglass.configs.origins import Origin, preset_label
 from tokenglass.configs.schema import DEFAULT, MODEL_BOUND, find
 from tokenglass.engine import structured
 from tokenglass.tui.actions.messages import typed_path
@@ -23,7 +24,7 @@ async def change(chat: Chat, text: str) -> None:
     spec, session = find(name), chat.session
     if not value.strip():
         return show(chat, name)
-    if await session.configure(session.settings.taking({spec.name: parsed(spec, value.strip())}, "/set")):
+    if await session.configure(session.settings.taking({spec.name: parsed(spec, value.strip())}, Origin.SET_COMMAND)):
         session.say(f"{spec.name} = {sourced(session.advised(), spec.name).removesuffix(' (/set)')}")
 
 
@@ -61,13 +62,15 @@ async def form(chat: Chat, _: str) -> None:
 
     screen = SettingsForm(chat.session)
     await chat.app.push_screen_wait(screen)
-    await chat.session.configure(chat.session.settings.taking(screen.changes, "/set"))
+    await chat.session.configure(chat.session.settings.taking(screen.changes, Origin.SET_COMMAND))
 
 
 async def system(chat: Chat, text: str) -> None:
     session = chat.session
     if text:
-        await session.configure(session.settings.taking({"system": None if text == "off" else text}, "/set"))
+        await session.configure(
+            session.settings.taking({"system": None if text == "off" else text}, Origin.SET_COMMAND)
+        )
     now = session.advised()
     session.say(f"System prompt: {now.system}" if now.system else "No system prompt is set.")
 
@@ -76,7 +79,7 @@ async def tools(chat: Chat, text: str) -> None:
     session = chat.session
     if text:
         given = None if text == "off" else text if text[0] in "[{" else str(typed_path(text))
-        await session.configure(session.settings.taking({"tools": given}, "/set"))
+        await session.configure(session.settings.taking({"tools": given}, Origin.SET_COMMAND))
     rows = [
         f"{name}({', '.join(each['parameters']['properties'])})  {one_line(str(each['description']), 80)}"
         for name, each in structured.functions(session.settings).items()
@@ -87,7 +90,7 @@ async def tools(chat: Chat, text: str) -> None:
 
 async def preset(chat: Chat, name: str) -> None:
     values = loader.read(loader.preset_file(name))
-    if await chat.session.configure(chat.session.settings.taking(values, f"preset {name}")):
+    if await chat.session.configure(chat.session.settings.taking(values, preset_label(name))):
         chat.session.say(f"Preset {name}: " + "  ".join(f"{key}={spelt(value)}" for key, value in values.items()))
 
 

@@ -6,6 +6,7 @@ from rich.style import Style
 from textual.binding import Binding
 
 from tokenglass.configs import SPECS, Settings, loader, one_line
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, Spec
 from tokenglass.tui.lines import Line, fit, line, spread
 from tokenglass.tui.screens.dialogs import Picker
@@ -26,7 +27,7 @@ class SettingsForm(Picker[Spec]):
 
     @property
     def settings(self) -> Settings:
-        return self.session.settings.taking(self.changes, "/set")
+        return self.session.settings.taking(self.changes, Origin.SET_COMMAND)
 
     async def find(self, words: str) -> list[Spec]:
         self._shown = self.session.advised(self.settings)
