@@ -9,7 +9,7 @@ from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics.detectors import recover_markers, responses, scan_text
-from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
 

@@ -9,10 +9,10 @@ from tokenglass.configs import SPECS
 from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
-from tokenglass.diagnostics.detectors.rut import rut
+from tokenglass.diagnostics.detectors.loops.token_loop import token_loop
+from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
+from tokenglass.diagnostics.detectors.reply.truncation import truncated
 from tokenglass.diagnostics.detectors.scanner import scan_stream
-from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
@@ -76,7 +76,7 @@ class Recording(Reply):
                 if self._scanner:
                     self._scanner.finish()
                 if self.done and "repetition" not in (finding.kind for finding in self.findings):
-                    self._structural += rut(self.tokens, self.done, self._length, self.request)
+                    self._structural += token_loop(self.tokens, self.done, self._length, self.request)
 
     def _judge_structure(self, done: Done) -> None:
         schemas = Schemas()

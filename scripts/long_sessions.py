@@ -25,7 +25,7 @@ from serving import mock
 
 from tokenglass.configs import paths
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, Message, Settings

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tokenglass.configs import InputError, Settings, loader
 from tokenglass.configs.schema import find
-from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Reply
 from tokenglass.engine.text.parser import split

@@ -2,7 +2,7 @@
 
 import re
 
-from tokenglass.diagnostics.detectors.marker_leak import BYTE_TOKEN, MAPPED_CHARACTER
+from tokenglass.diagnostics.detectors.encoding.marker_leak import BYTE_TOKEN, MAPPED_CHARACTER
 from tokenglass.diagnostics.detectors.scanner import scan_text
 
 # GPT-2 keeps the printable Latin-1 bytes as they are and moves the others, in order, to U+0100 and up.

@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
+from tokenglass.diagnostics.detectors.reply.truncation import truncated
 from tokenglass.diagnostics.detectors.scanner import scan_stream
-from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.truncation import truncated
 from tokenglass.engine import Message, Request
 from tokenglass.engine.remote.shapes import Delta
 from tokenglass.engine.text.calls import ToolCall

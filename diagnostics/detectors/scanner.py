@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterable
 
-from tokenglass.diagnostics.detectors.circling import Circling
+from tokenglass.diagnostics.detectors.encoding.marker_leak import MarkerLeak
+from tokenglass.diagnostics.detectors.encoding.missing_spaces import MissingSpaces
+from tokenglass.diagnostics.detectors.encoding.mojibake import Mojibake
+from tokenglass.diagnostics.detectors.encoding.replacement_char import ReplacementChar
+from tokenglass.diagnostics.detectors.encoding.special_token_leak import SpecialTokenLeak
 from tokenglass.diagnostics.detectors.findings import Finding, Kind
-from tokenglass.diagnostics.detectors.gibberish import Gibberish
-from tokenglass.diagnostics.detectors.marker_leak import MarkerLeak
-from tokenglass.diagnostics.detectors.missing_spaces import MissingSpaces
-from tokenglass.diagnostics.detectors.mojibake import Mojibake
-from tokenglass.diagnostics.detectors.noise import Noise
-from tokenglass.diagnostics.detectors.repetition import Repetition
-from tokenglass.diagnostics.detectors.replacement_char import ReplacementChar
-from tokenglass.diagnostics.detectors.special_token_leak import SpecialTokenLeak
-from tokenglass.diagnostics.detectors.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.stutter import Stutter
+from tokenglass.diagnostics.detectors.gibberish.few_token_kinds import FewTokenKinds
+from tokenglass.diagnostics.detectors.gibberish.scrambled_pieces import ScrambledPieces
+from tokenglass.diagnostics.detectors.loops.aperiodic import AperiodicLoop
+from tokenglass.diagnostics.detectors.loops.recurring_phrases import RecurringPhrases
+from tokenglass.diagnostics.detectors.loops.repetition import Repetition
+from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
 from tokenglass.diagnostics.detectors.window import AHEAD, BEHIND, STEP, Detector, Window
 from tokenglass.engine import Request
 from tokenglass.engine.text.parser import parse
@@ -41,11 +41,11 @@ class Scanner:
             Mojibake(),
             ReplacementChar(),
             self._repetition,
-            Circling(),
-            Stutter(),
+            RecurringPhrases(),
+            AperiodicLoop(),
             MissingSpaces(),
-            Gibberish(),
-            Noise(),
+            ScrambledPieces(),
+            FewTokenKinds(),
         )
         self._by_kind: dict[Kind, list[Finding]] = {detector.kind: [] for detector in self._detectors}
         self._fences: list[int] = []

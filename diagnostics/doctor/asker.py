@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import Finding
-from tokenglass.diagnostics.detectors.leaks import call_leak
-from tokenglass.diagnostics.detectors.structure import judge
+from tokenglass.diagnostics.detectors.reply.leaks import call_leak
+from tokenglass.diagnostics.detectors.reply.structure import judge
 from tokenglass.diagnostics.doctor.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Backend, Engine, InputError, Interrupted, Message, Reply, Request, structured

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from tokenglass.diagnostics.detectors.leaks import MARKED_CALL
-from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL
+from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.diagnostics.doctor.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from tokenglass.diagnostics.detectors.truncation import least_tokens
+from tokenglass.diagnostics.detectors.reply.truncation import least_tokens
 from tokenglass.engine import Message, Request
 from tokenglass.engine.events import Done
 from tokenglass.engine.text.parser import split

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from tokenglass.diagnostics.detectors.gibberish import Gibberish
+from tokenglass.diagnostics.detectors.gibberish.scrambled_pieces import ScrambledPieces
 from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
 
 _REACH = 256
@@ -39,9 +39,9 @@ _TOPIC = topic(
 )
 
 
-class Noise(Detector):
+class FewTokenKinds(Detector):
     kind = "gibberish"
-    cause, advice, explained_by = Gibberish.cause, Gibberish.advice, Gibberish.explained_by
+    cause, advice, explained_by = ScrambledPieces.cause, ScrambledPieces.advice, ScrambledPieces.explained_by
 
     def scan(self, window: Window) -> Iterator[Hit]:
         if not window.every(_REACH // 2):

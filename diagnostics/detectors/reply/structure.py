@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.detectors.findings import Finding
-from tokenglass.diagnostics.detectors.leaks import call_leak, reasoning_leak
+from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import calls_in
@@ -33,7 +33,7 @@ class Schemas:
 
     def misfit(self, text: str, schema: dict[str, Any], what: str = "The answer") -> str | None:
         """What is wrong with this JSON, as the rest of a sentence."""
-        from tokenglass.diagnostics.detectors import validation  # jsonschema is slow to import
+        from tokenglass.diagnostics.detectors.reply import validation  # jsonschema is slow to import
 
         self._deadline = self._deadline or validation.deadline()
         wrong, reasons = validation.misfit(text, schema, self._deadline)

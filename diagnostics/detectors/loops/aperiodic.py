@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tokenglass.diagnostics.detectors.repetition import SONG_TOPIC, Repetition
+from tokenglass.diagnostics.detectors.loops.repetition import SONG_TOPIC, Repetition
 from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window, excerpt
 
 _HAN = "\u3040-\u30ff\u3400-\u9fff"
@@ -31,7 +31,7 @@ _STAMMERED = 50, 100  # words of a sentence that goes on by fits and starts; eac
 _BLANKS, _BLANK_AT_END, _BLANK = "\u200b\u200c\u200d\u2060\ufeff", 200, 1000  # characters
 
 
-class Stutter(Detector):
+class AperiodicLoop(Detector):
     kind = "repetition"
     cause, advice = Repetition.cause, Repetition.advice
 

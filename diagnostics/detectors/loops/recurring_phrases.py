@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tokenglass.diagnostics.detectors.repetition import SONG_TOPIC, Repetition
+from tokenglass.diagnostics.detectors.loops.repetition import SONG_TOPIC, Repetition
 from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window, excerpt
 
 _CLAUSE = re.compile(r"[^.!?。！？,，\n]{20,}|[\u3040-\u9fff]{8,}")
@@ -14,7 +14,7 @@ _GRAM, _COPIES = 12, 5
 _NEXT_TO_NOTHING, _LITTLE = 0.15, 0.33
 
 
-class Circling(Detector):
+class RecurringPhrases(Detector):
     kind = "repetition"
     cause, advice = Repetition.cause, Repetition.advice
 

@@ -5,7 +5,7 @@ import re
 from statistics import fmean
 
 from tokenglass.diagnostics.detectors.findings import Finding
-from tokenglass.diagnostics.detectors.repetition import SONG_TOPIC, Repetition
+from tokenglass.diagnostics.detectors.loops.repetition import SONG_TOPIC, Repetition
 from tokenglass.engine import Request, structured
 from tokenglass.engine.events import Done, Token
 
@@ -14,7 +14,7 @@ _WORDS = re.compile(r"(?:[^\W\d_]|[\s,.'-])+")  # no table, number, code or base
 _OLLAMA = 30
 
 
-def rut(tokens: list[Token], done: Done, length: int, request: Request) -> list[Finding]:
+def token_loop(tokens: list[Token], done: Done, length: int, request: Request) -> list[Finding]:
     """Coin tosses and DNA use as few tokens, but the model is unsure of each. `length` is that of the text."""
     if done.reported == "loop":
         start = length - sum(len(token.text) for token in tokens[-_OLLAMA:])

@@ -52,7 +52,7 @@ def _script(character: str) -> str:
     return " " if character == " " else "."
 
 
-class Gibberish(Detector):
+class ScrambledPieces(Detector):
     kind = "gibberish"
     cause = (
         "The logits are close to noise: damaged weights, a backend fault, the wrong tokenizer or a very high --temp."

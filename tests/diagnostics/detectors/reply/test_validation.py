@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import cli
 from support.server import scripted, stream
 from tokenglass.diagnostics.bench.scenario import Turn
-from tokenglass.diagnostics.detectors import validation
-from tokenglass.diagnostics.detectors.structure import Schemas
+from tokenglass.diagnostics.detectors.reply import validation
+from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.engine import Reply
 from tokenglass.engine.events import Token
 

@@ -14,7 +14,7 @@ _STRIDE = 32
 Bar = tuple[tuple[int, int], ...]
 
 
-class Limits(NamedTuple):
+class LoopThresholds(NamedTuple):
     """Pairs of (copies, characters), any of which is enough. A loop seldom recovers, so `at_end` asks for less."""
 
     anywhere: Bar
@@ -22,15 +22,17 @@ class Limits(NamedTuple):
     runaway: Bar
 
 
-_PROSE = Limits(((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (15, 60), (30, 30)), ((8, 2000), (60, 1000)))
-_VERSE = Limits(((20, 500),), ((6, 600), (8, 200), (12, 120)), ((64, 1500),))
-_SONG = Limits(((40, 1000),), ((20, 500),), ())
-_SYMBOL = Limits(((200, 200),), ((40, 60),), ((1000, 2000),))
-_STUCK = Limits(((100, 100),), ((30, 30),), _SYMBOL.runaway)  # Ollama ends a reply after 30 copies of a token
-_BLANK = Limits(((250, 2000),), ((50, 200),), ((500, 4000),))
-_ORNAMENT = Limits((), ((80, 200), (130, 130)), ())
-_CODE = Limits(((100, 4000),), ((12, 400), (8, 600), (6, 1000)), ())
-_FILLER = Limits((), ((50, 600),), ())
+_PROSE = LoopThresholds(
+    ((4, 400), (6, 200), (30, 100)), ((3, 300), (5, 120), (15, 60), (30, 30)), ((8, 2000), (60, 1000))
+)
+_VERSE = LoopThresholds(((20, 500),), ((6, 600), (8, 200), (12, 120)), ((64, 1500),))
+_SONG = LoopThresholds(((40, 1000),), ((20, 500),), ())
+_SYMBOL = LoopThresholds(((200, 200),), ((40, 60),), ((1000, 2000),))
+_STUCK = LoopThresholds(((100, 100),), ((30, 30),), _SYMBOL.runaway)  # Ollama ends a reply after 30 copies of a token
+_BLANK = LoopThresholds(((250, 2000),), ((50, 200),), ((500, 4000),))
+_ORNAMENT = LoopThresholds((), ((80, 200), (130, 130)), ())
+_CODE = LoopThresholds(((100, 4000),), ((12, 400), (8, 600), (6, 1000)), ())
+_FILLER = LoopThresholds((), ((50, 600),), ())
 
 _LIST_NUMBER = re.compile(r"(?<=\n)\d{1,4}(?=[.)] )")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -51,7 +53,7 @@ class _Run:
     unit: str
     start: int
     end: int
-    limits: Limits | None = None
+    limits: LoopThresholds | None = None
 
     def reaches(self, bar: Bar) -> bool:
         length = self.end - self.start
@@ -116,7 +118,7 @@ class Repetition(Detector):
             yield Hit(start, end, f"{excerpt(run.unit.strip() or run.unit)} repeats over and over.")
 
 
-def _limits(unit: str, start: int, window: Window) -> Limits:
+def _limits(unit: str, start: int, window: Window) -> LoopThresholds:
     """How much repetition is healthy depends on what is repeated, and where."""
     before = window.text[max(0, start - 40) : start]
     words, twice = _WORD.findall(unit), unit * 2

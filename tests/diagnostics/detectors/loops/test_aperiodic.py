@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.truncation import least_tokens
+from tokenglass.diagnostics.detectors.reply.truncation import least_tokens
 from tokenglass.engine import Message
 
 OPENING = "The bridge was closed for repairs in the spring, and the ferry took its place. "

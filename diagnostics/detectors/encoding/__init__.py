@@ -1,0 +1,1 @@
+"""Detectors of faults on the way from tokens to text: leaked markers and control tokens, lost bytes and spaces."""

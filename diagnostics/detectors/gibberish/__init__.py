@@ -1,0 +1,1 @@
+"""Detectors of text that was sampled from a broken distribution."""
