@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +12,7 @@ from tokenglass.cli.options import LOCAL, Flags, Json, NoText, TraceName, with_s
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line, size, visible, write_text
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.detectors.findings import Kind
+from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.traces import bug_report, codec, deleting
 from tokenglass.diagnostics.traces import embedding as embedding_trace
@@ -65,8 +65,8 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """List the newest traces."""
-    if finding not in (None, "any", *get_args(Kind)):
-        raise InputError(f"--finding is any or one of {', '.join(get_args(Kind))}, not {finding!r:.40}")
+    if finding not in (None, "any", *KINDS):
+        raise InputError(f"--finding is any or one of {', '.join(KINDS)}, not {finding!r:.40}")
     stored = traces.stored()
     words = re.split(r"[-:\s]+", Path(model.casefold()).name.removesuffix(".gguf"))  # so that any -m is found
     entries = list(islice(_matching(stored, words, finding), limit))

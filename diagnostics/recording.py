@@ -8,7 +8,7 @@ from typing import Any
 from tokenglass.configs import SPECS
 from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.detectors import Scanner
-from tokenglass.diagnostics.detectors.findings import Finding, Kind
+from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.loops.token_loop import token_loop
 from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
 from tokenglass.diagnostics.detectors.reply.truncation import truncated
@@ -108,7 +108,7 @@ class Recording(Reply):
             layer = batch.layer_norms.index(None)
             self._flag("non_finite", f"Layer {layer} gave values that are not finite, from position {batch.start}")
 
-    def _flag(self, kind: Kind, message: str, width: int = 0) -> None:
+    def _flag(self, kind: str, message: str, width: int = 0) -> None:
         advice = _STALE if kind == "stale_input" else _NON_FINITE
         self._engine.setdefault(kind, Finding(kind, self._length, 0, message + ".", *advice))
         self._engine[kind].end = self._length + width

@@ -8,7 +8,7 @@ from typing import Any
 from tokenglass.diagnostics.bench.handles import jobs
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writing import TraceWriter
@@ -41,14 +41,12 @@ class Sample:
         last = [token.text for token in reply.tokens[-24:]]
         stuck = len(last) == 24 and len(set(last)) <= 2
         for finding in reply.faults:
-            if finding.kind == "truncated_prompt":
-                self.findings.append(finding.kind)
-                continue
-            if finding.kind in STRUCTURAL:  # a wrong call or a stray marker is not wrong arithmetic
-                self.findings += [] if forced else [finding.kind]
-                continue
-            broken = stuck if finding.kind == "repetition" else not (forced and finding.kind == "special_token_leak")
-            if broken or not forced:
+            kind = KINDS[finding.kind]
+            excused = forced and kind.normal_past_eos
+            broken = kind.spoils_benchmark and not excused
+            if finding.kind == "repetition":  # a weak model repeats phrases on any configuration
+                broken = stuck
+            if broken or not excused:
                 self.findings.append(finding.kind)
             self.garbage |= broken
 

@@ -8,7 +8,7 @@ from tokenglass.diagnostics.detectors.encoding.missing_spaces import MissingSpac
 from tokenglass.diagnostics.detectors.encoding.mojibake import Mojibake
 from tokenglass.diagnostics.detectors.encoding.replacement_char import ReplacementChar
 from tokenglass.diagnostics.detectors.encoding.special_token_leak import SpecialTokenLeak
-from tokenglass.diagnostics.detectors.findings import Finding, Kind
+from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.gibberish.few_token_kinds import FewTokenKinds
 from tokenglass.diagnostics.detectors.gibberish.scrambled_pieces import ScrambledPieces
 from tokenglass.diagnostics.detectors.loops.aperiodic import AperiodicLoop
@@ -47,7 +47,7 @@ class Scanner:
             ScrambledPieces(),
             FewTokenKinds(),
         )
-        self._by_kind: dict[Kind, list[Finding]] = {detector.kind: [] for detector in self._detectors}
+        self._by_kind: dict[str, list[Finding]] = {detector.kind: [] for detector in self._detectors}
         self._fences: list[int] = []
         self._buffer = ""
         self._buffer_start = 0

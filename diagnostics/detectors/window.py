@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenglass.diagnostics.detectors.findings import Kind
-
 STEP = 64
 AHEAD = 96
 BEHIND = 1024
@@ -82,10 +80,10 @@ class Hit(NamedTuple):
 class Detector:
     """Looks for one kind of fault, one step at a time. An instance serves one reply."""
 
-    kind: Kind
+    kind: str
     cause: str
     advice: str
-    explained_by: tuple[Kind, ...] = ()
+    explained_by: tuple[str, ...] = ()
 
     def scan(self, window: Window) -> Iterator[Hit]:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from tokenglass.configs.schema import ADAPTING, adapted, stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, Basis
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.detectors.findings import KINDS, STRUCTURAL
 from tokenglass.diagnostics.doctor.asker import Asker
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -24,9 +24,6 @@ from tokenglass.engine.worker.handles import jobs
 _TOKENIZER = ("tokenizer.round_trip", "tokenizer.pre", "tokenizer.specials", "detokenizer")
 FILE_CHECKS = ("file.metadata", "weights", *_TOKENIZER, "template", "quality")
 _PROJECTOR = tuple(f"vision.{name}" for name in ("projector", "finite", "embeddings", "answers", "colours"))
-_POINTERS: dict[str, tuple[str, ...]] = dict.fromkeys(("non_finite", "gibberish"), ("weights",))
-_POINTERS |= dict.fromkeys(("marker_leak", "mojibake", "missing_spaces", "replacement_char"), ("detokenizer",))
-_POINTERS |= {"special_token_leak": ("tokenizer.specials",)}
 _STATIC = tuple(f"original.{name}" for name in ("config", "tokenizer", "template", "special_tokens", "tensors"))
 _RUNNING = ("original.layers", "original.logits")
 _WITHOUT_ORIGINAL = Basis(
@@ -104,7 +101,7 @@ def _convict(case: Case, results: list[Result]) -> bool:
 def suspects(case: Case) -> bool:
     """The quick checks of the file that a finding points at. They come before anything is run again."""
     kinds = {finding.kind for finding in case.recording.faults}
-    names = [name for kind, checks in _POINTERS.items() if kind in kinds for name in checks]
+    names = [name for kind in kinds for name in KINDS[kind].file_checks]
     case.doing("Checking what the finding points at")
     return _convict(case, _examined(case, names))
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL, Finding
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL, Finding, kinds_at
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import flags, shrinking
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation, Verdict
@@ -22,7 +22,6 @@ from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.launch import Launched
 
-_DECODING = {"marker_leak", "mojibake", "replacement_char", "missing_spaces"}  # no working model writes these by itself
 _NEUTRAL: Record = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _NEUTRAL |= {"dry_multiplier": 0, "xtc_probability": 0, "typical_p": 1, "mirostat": 0, "ignore_eos": False}
 _NEUTRAL |= {"logit_bias": None, "stop": None, "stop_sequences": None}
@@ -179,7 +178,7 @@ class _Inquiry:
         where = "Token {first_token} of its greedy reply is {token!r}, where its file here gives {expected!r}.".format(
             **wrong
         )
-        how = "decodes" if {*symptoms(reply)} & _DECODING else "computes"
+        how = "decodes" if {*symptoms(reply)} & kinds_at("decoding") else "computes"
         return self.blame("server", f"The server {how} this reply wrongly. {where}", _REPORT)
 
     def sampling(self) -> bool:
@@ -266,11 +265,7 @@ class _Inquiry:
             return self.blame(
                 "server", "The server enforces a simple schema, and not this one.", advice, None, "sampler"
             )
-        if self.found.reference == SAME_FILE.name or not {*self.server.wanted} & {
-            *_DECODING,
-            "gibberish",
-            "non_finite",
-        }:
+        if self.found.reference == SAME_FILE.name or not {*self.server.wanted} & kinds_at("decoding", "computation"):
             return False
         self.computes, self.found.blind_to = self.repeats, "whether the fault is the server's own or its model file's"
         return self.blame(

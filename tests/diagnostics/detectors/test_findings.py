@@ -1,0 +1,17 @@
+"""The table of the kinds of finding."""
+
+import pytest
+
+from tokenglass.diagnostics.detectors import scan_text
+from tokenglass.diagnostics.detectors.findings import Finding
+
+
+def test_a_kind_that_is_not_declared_is_refused():
+    with pytest.raises(ValueError, match="declare it in KINDS"):
+        Finding("new_kind", 0, 1, "Seen.", "A cause.", "Advice.")
+
+
+def test_a_program_sees_a_kind_as_a_plain_string():
+    (finding,) = scan_text("Four.<|im_end|>")
+    assert type(finding.kind) is str
+    assert list(vars(finding)) == ["kind", "start", "end", "message", "cause", "advice"]
