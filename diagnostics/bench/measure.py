@@ -9,6 +9,7 @@ from tokenglass.diagnostics.bench.handles import jobs
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.detectors.findings import KINDS
+from tokenglass.diagnostics.detectors.short_reply import is_stuck
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writing import TraceWriter
@@ -38,14 +39,12 @@ class Sample:
     def add(self, reply: Recording, *, forced: bool) -> None:
         """Text that is `forced` past its end repeats itself and starts new turns even when all is well."""
         self.replies.append(reply)
-        last = [token.text for token in reply.tokens[-24:]]
-        stuck = len(last) == 24 and len(set(last)) <= 2
         for finding in reply.faults:
             kind = KINDS[finding.kind]
             excused = forced and kind.normal_past_eos
             broken = kind.spoils_benchmark and not excused
             if finding.kind == "repetition":  # a weak model repeats phrases on any configuration
-                broken = stuck
+                broken = is_stuck(reply.tokens)
             if broken or not excused:
                 self.findings.append(finding.kind)
             self.garbage |= broken

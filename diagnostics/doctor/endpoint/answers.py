@@ -1,18 +1,17 @@
 """One reply as the checks see it, and telling a real difference between two from rounding."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
 from tokenglass.configs import one_line
 from tokenglass.diagnostics.detectors import scan_text
+from tokenglass.diagnostics.detectors.short_reply import is_broken
 from tokenglass.engine import Message, Reply
 from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.text.parser import Parts, split
 from tokenglass.engine.text.prefix import shared
 
 TIE = 0.5  # nats: a prompt cache changes batch shapes, and so can swap two tokens that are this close
-_LOOP = re.compile(r"(.{1,40}?)\1{4,}", re.DOTALL)
 
 Difference = Literal["none", "tie", "sampled", "real", "unknown"]
 
@@ -50,11 +49,8 @@ class Answer:
 
     @property
     def broken(self) -> bool:
-        """A loop, gibberish or invalid bytes. These replies are too short for the detectors to be sure of a loop."""
-        if self.reply.error:
-            return True
-        loop = max((len(match[0]) for match in _LOOP.finditer(self.whole[:2000])), default=0)
-        return loop >= max(16, len(self.whole[:2000]) / 2) or bool(self.kinds & {"repetition", "gibberish"})
+        """Whether the reply failed, or is a loop or gibberish."""
+        return bool(self.reply.error) or is_broken(self.whole, self.reply.tokens)
 
 
 def quote(text: str) -> str:

@@ -34,17 +34,12 @@ def projector(probe: Probe) -> Result:
     return Result("pass", f"The server takes an image{f', as {added} tokens' if added else ''}.", counts)
 
 
-def _broken(answer: Answer) -> bool:
-    """From logits that are all NaN, a server draws one and the same token."""
-    return answer.broken or (len(pieces := [token.text for token in answer.reply.tokens]) > 7 and len({*pieces}) == 1)
-
-
 def finite(probe: Probe) -> Result:
     """A server hides its rows, but values that are not finite leave no sound reply."""
     *texts, shown = probe.shared(_first)
-    if not _broken(shown):
+    if not shown.broken:
         return Result("pass", "The reply to an image is sound text.", {"text": shown.whole})
-    if any(map(_broken, texts)):
+    if any(answer.broken for answer in texts):
         raise Inconclusive("The replies are broken without an image too.")
     advice = "The projector's output may be NaN. Run `doctor --only vision` on its files, or keep it on the CPU."
     return Result("fail", f"Only the reply to an image is broken: {quote(shown.whole)}.", {"text": shown.whole}, advice)
