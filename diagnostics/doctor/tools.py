@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL
-from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import Schemas, is_encoded_twice
 from tokenglass.diagnostics.doctor.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
@@ -123,7 +123,7 @@ def lost(asker: Asker, heard: Heard) -> str | None:
     if not asker.remote:
         return None
     if reply.calls:
-        twice = "bad_tool_call" in heard.findings and "encoded twice" in heard.findings["bad_tool_call"].message
+        twice = any(is_encoded_twice(call, heard.request.settings) for call in reply.calls)
         return "its arguments are encoded twice" if twice else None
     if "tool_call_leak" in heard.findings:
         known, marked = asker.in_format(heard), MARKED_CALL.search(heard.answer)

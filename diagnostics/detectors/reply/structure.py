@@ -11,6 +11,7 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.literals import loaded
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
 
@@ -44,7 +45,17 @@ class Schemas:
         return wrong
 
 
-def _fault(call: ToolCall, settings: Settings, schemas: Schemas) -> str | None:
+def is_encoded_twice(call: ToolCall, settings: Settings) -> bool:
+    """Whether a call names a tool that it may call, and has a JSON string for its arguments in place of an object."""
+    if _wrong_tool(call, settings):
+        return False
+    try:
+        return isinstance(loaded(call.arguments), str)
+    except ValueError:
+        return False
+
+
+def _wrong_tool(call: ToolCall, settings: Settings) -> str | None:
     functions, name = structured.functions(settings), one_line(call.name, 60)
     if not call.name:
         return "A call names no tool"
@@ -52,7 +63,14 @@ def _fault(call: ToolCall, settings: Settings, schemas: Schemas) -> str | None:
         return f"There is no tool {name!r}; there are {one_line(', '.join(functions), 120)}"
     if settings.tool_choice not in ("auto", "required", call.name):
         return f"{name} was called, and the tool choice was {one_line(settings.tool_choice, 60)}"
-    if call.values is None and not schemas.misfit(call.arguments, {"type": "string"}):
+    return None
+
+
+def _fault(call: ToolCall, settings: Settings, schemas: Schemas) -> str | None:
+    functions, name = structured.functions(settings), one_line(call.name, 60)
+    if wrong := _wrong_tool(call, settings):
+        return wrong
+    if is_encoded_twice(call, settings):
         return f"The arguments of {name} are encoded twice: they are a string, not an object"
     schema = functions[call.name]["parameters"] if functions else {"type": "object"}
     wrong = schemas.misfit(call.arguments or "{}", schema, f"The call of {name}")
