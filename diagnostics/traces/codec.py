@@ -83,7 +83,7 @@ def header(request: Request, with_messages: bool = True) -> dict[str, Any]:
         "prefix_ids": request.prefix_ids,
         "prompt_ids": request.prompt_ids,
         "conversation": request.conversation,
-        "unread": request.unchecked,
+        "unchecked": request.unchecked,
     }
 
 
@@ -96,7 +96,7 @@ def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"
         Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"])
         for m in record["messages"] or ()
     ]
-    unchecked = [str(sentence) for sentence in record.get("unread", ())]
+    unchecked = [str(sentence) for sentence in record.get("unchecked", ())]
     return Request(messages, settings, record["prefix"], record["prefix_ids"], unchecked=unchecked)
 
 

@@ -90,7 +90,7 @@ def test_a_new_field_on_an_event_is_neither_written_nor_read(whole, tmp_path):
     written = {line["type"]: line for line in map(json.loads, whole.splitlines())}
     assert set(written["trace"]) == {
         *["type", "version", "created", "messages", "settings", "origins", "prefix", "prefix_ids", "prompt_ids"],
-        *["conversation", "unread"],
+        *["conversation", "unchecked"],
     }
 
 
