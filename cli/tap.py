@@ -10,7 +10,7 @@ import typer
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import first_interrupt, say
 from tokenglass.configs import InputError, one_line
-from tokenglass.diagnostics.tap.captured import Summary
+from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.tap import Tap
 
 
@@ -35,7 +35,7 @@ def command(
         raise InputError("give the server's address, as in `tokenglass tap --url http://localhost:11434 --port 11435`")
     screen = not (headless or as_json) and sys.stdin.isatty() and sys.stdout.isatty()
     flags.uses("url", "trace_limit_mb", *["theme"] * screen, url=settings.url)
-    finished: Queue[Summary] = Queue()
+    finished: Queue[ExchangeSummary] = Queue()
     with Tap(settings, port, host, allow_host, finished.put, allow_origin) as tap:
         if screen:
             from tokenglass.tui.tap import watch
@@ -49,7 +49,7 @@ def command(
     raise typer.Exit(128 + signals[0])
 
 
-def _print(finished: Queue[Summary], as_json: bool, wait: float) -> None:
+def _print(finished: Queue[ExchangeSummary], as_json: bool, wait: float) -> None:
     while True:
         try:
             each = finished.get(timeout=wait)
@@ -60,7 +60,7 @@ def _print(finished: Queue[Summary], as_json: bool, wait: float) -> None:
             return
 
 
-def _line(each: Summary) -> str:
+def _line(each: ExchangeSummary) -> str:
     usage = each.usage
     figures = [("first {:.0f} ms", each.ttft_ms), ("{:.1f} tok/s", each.tokens_per_second)]
     figures += [(f"{name} {{}}", usage.get(f"{name}_tokens")) for name in ("prompt", "cached", "completion")]

@@ -7,7 +7,7 @@ from queue import Queue
 
 from textual.app import App
 
-from tokenglass.diagnostics.tap.captured import Summary
+from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.engine import Settings, connect
 from tokenglass.tui.screens.exchanges import Exchanges
@@ -19,7 +19,7 @@ class TapApp(App[None]):
     CSS_PATH = "tokenglass.tcss"
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, session: Session, tap: Tap, finished: Queue[Summary]) -> None:
+    def __init__(self, session: Session, tap: Tap, finished: Queue[ExchangeSummary]) -> None:
         super().__init__()
         self._list, self.animation_level = Exchanges(session, tap, finished), "none"
         self.register_theme(theme := INKS[session.settings.theme].theme)
@@ -32,7 +32,7 @@ class TapApp(App[None]):
         self.push_screen(self._list, lambda _: self.exit())
 
 
-def watch(tap: Tap, settings: Settings, finished: Queue[Summary]) -> None:
+def watch(tap: Tap, settings: Settings, finished: Queue[ExchangeSummary]) -> None:
     session = Session(settings, connect)
     try:
         TapApp(session, tap, finished).run()

@@ -14,7 +14,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from tokenglass.configs import MIB, InputError
-from tokenglass.diagnostics.tap.captured import Captured
+from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.engine.remote.apis import api_at
 from tokenglass.engine.remote.served import is_local
 
@@ -39,7 +39,7 @@ class Proxy:
     """`root` is the one upstream. `finished` is given each understood exchange, and must neither block nor raise."""
 
     def __init__(
-        self, root: str, host: str, names: list[str], origins: list[str], finished: Callable[[Captured], None]
+        self, root: str, host: str, names: list[str], origins: list[str], finished: Callable[[Capture], None]
     ) -> None:
         self._origins = {origin.lower().rstrip("/") for origin in origins}
         self.root, self._host, self._finished = root, host, finished
@@ -112,7 +112,7 @@ class Proxy:
             return _refusal(403, "this Host is not the tap's own; --allow-host adds a name")
         if self._is_foreign_page(request):
             return _refusal(403, "this Origin is a foreign web page's; --allow-origin adds one")
-        copy = Captured(request.path, list(request.headers.items()), list(request.query.items()))
+        copy = Capture(request.path, list(request.headers.items()), list(request.query.items()))
         understood = request.method == "POST" and api_at(request.path) is not None
         copy.room, self.open = BODY_LIMIT if understood else -1, self.open + understood
         try:
@@ -125,7 +125,7 @@ class Proxy:
                 self.open -= 1
                 self._finished(copy)
 
-    async def _relay(self, request: web.Request, copy: Captured) -> web.StreamResponse:
+    async def _relay(self, request: web.Request, copy: Capture) -> web.StreamResponse:
         began, reply = time.perf_counter(), web.StreamResponse()
 
         async def body() -> AsyncIterator[bytes]:

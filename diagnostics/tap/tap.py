@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Self
 
 from tokenglass.configs import MIB, InputError, Settings
-from tokenglass.diagnostics.tap.captured import Captured, Summary
+from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.diagnostics.tap.proxy import BODY_LIMIT, Proxy
+from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.engine.remote.transport import base_url
 
 BACKLOG_LIMIT = 256 * MIB  # of exchanges that wait to be recorded
@@ -33,11 +34,11 @@ def _begin() -> None:
         signal.signal(ending, signal.SIG_IGN)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     threading.Thread(target=follow, daemon=True).start()
-    __import__("tokenglass.diagnostics.tap.tracing")
+    __import__("tokenglass.diagnostics.tap.recorder")
 
 
-def _record(copy: Captured, settings: Settings) -> Summary | None:
-    from tokenglass.diagnostics.tap.tracing import trace
+def _record(copy: Capture, settings: Settings) -> ExchangeSummary | None:
+    from tokenglass.diagnostics.tap.recorder import trace
 
     return trace(copy, settings)
 
@@ -51,7 +52,7 @@ class Tap:
         port: int,
         host: str = "127.0.0.1",
         names: list[str] | None = None,
-        listener: Callable[[Summary], object] = lambda _: None,
+        listener: Callable[[ExchangeSummary], object] = lambda _: None,
         origins: list[str] | None = None,
     ) -> None:
         self.listener, self._settings, self._port, self._host = listener, settings, port, host
@@ -88,16 +89,19 @@ class Tap:
         self._recorder.shutdown()
         self._loop.close()
 
-    def _finished(self, copy: Captured) -> None:
-        size, unrecorded = len(copy.request) + copy.received, Summary(copy.began, copy.path, copy.status or None)
+    def _finished(self, copy: Capture) -> None:
+        size, unrecorded = (
+            len(copy.request) + copy.received,
+            ExchangeSummary(copy.began, copy.path, copy.status or None),
+        )
 
-        def tell(found: Summary | None = unrecorded, cause: object = None) -> None:
+        def tell(found: ExchangeSummary | None = unrecorded, cause: object = None) -> None:
             unrecorded.notices = [f"Passed on, but not recorded: {cause}."]
             with suppress(Exception):  # nothing here may reach the exchange
                 if found:
                     self.listener(found)
 
-        def recorded(future: "Future[Summary | None]") -> None:
+        def recorded(future: "Future[ExchangeSummary | None]") -> None:
             self._done += size
             if error := future.exception():
                 tell(

@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.tap.captured import Summary
+from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.engine import InputError
 from tokenglass.tui.lines import ABSENT, Line, Part, duration, figure, fit, line, styled, wrap
@@ -36,11 +36,11 @@ class Exchanges(Page[None]):
     KEYS = ("↑↓", "select"), ("Enter", "open"), ("w", "why"), ("f", "only faults"), ("q", "quit")
     heading = "Tap"
 
-    def __init__(self, session: Session, tap: Tap, finished: Queue[Summary]) -> None:
+    def __init__(self, session: Session, tap: Tap, finished: Queue[ExchangeSummary]) -> None:
         super().__init__(session)
         self._tap, self._finished = tap, finished
-        self._all: deque[Summary] = deque(maxlen=_KEPT)
-        self._chosen: Summary | None = None  # None follows the newest
+        self._all: deque[ExchangeSummary] = deque(maxlen=_KEPT)
+        self._chosen: ExchangeSummary | None = None  # None follows the newest
         self._faults, self._open = False, 0
 
     def on_mount(self) -> None:
@@ -53,7 +53,7 @@ class Exchanges(Page[None]):
             self._open = self._tap.proxy.open
             self.redraw()
 
-    def _listed(self) -> tuple[list[Summary], int]:
+    def _listed(self) -> tuple[list[ExchangeSummary], int]:
         rows = [each for each in self._all if not self._faults or each.findings or each.error]
         return rows, next((at for at, each in enumerate(rows) if each is self._chosen), len(rows) - 1)
 

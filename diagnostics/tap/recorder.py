@@ -12,7 +12,8 @@ import numpy as np
 
 from tokenglass.configs import MIB, EngineError, InputError, Settings, one_line
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.tap.captured import Captured, Summary
+from tokenglass.diagnostics.tap.capture import Capture
+from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.turns import Compared, Turns
 from tokenglass.diagnostics.traces.writing import TraceWriter
 from tokenglass.engine import Interrupted
@@ -32,7 +33,7 @@ _SHOWN = 2000  # characters of an answer of vectors
 _turns = Turns()
 
 
-def _secrets(copy: Captured) -> list[str]:
+def _secrets(copy: Capture) -> list[str]:
     """The keys and cookies that came with the request, the longest first."""
     values = [value for name, value in copy.headers if _SECRET.search(name) and name.lower() != "cookie"]
     jars = [value for name, value in copy.headers if name.lower() == "cookie"]
@@ -73,7 +74,7 @@ def _decoded(reads: list[wire.Read], encoding: str, limit: int) -> list[wire.Rea
     return found
 
 
-def _body(copy: Captured, keys: list[str]) -> dict[str, Any]:
+def _body(copy: Capture, keys: list[str]) -> dict[str, Any]:
     encoding = next((value for name, value in copy.headers if name.lower() == "content-encoding"), "")
     data = b"".join(data for data, _ in _decoded([(bytes(copy.request), 0)], encoding, copy.room))
     try:
@@ -86,7 +87,7 @@ def _body(copy: Captured, keys: list[str]) -> dict[str, Any]:
     return dict(bodies.rewritten(body, lambda key, text: MASK if _SECRET.search(key) else text, but=texts))
 
 
-def _reply(copy: Captured, lines: list[wire.Read], api: Api, streamed: bool, secret: Secret) -> Iterator[Event]:
+def _reply(copy: Capture, lines: list[wire.Read], api: Api, streamed: bool, secret: Secret) -> Iterator[Event]:
     def reads() -> Iterator[wire.Read]:
         yield from ((line + b"\n", time) for line, time in lines)
         if copy.hung_up or copy.error:
@@ -116,7 +117,7 @@ def _reply(copy: Captured, lines: list[wire.Read], api: Api, streamed: bool, sec
     yield assembler.end()
 
 
-def trace(copy: Captured, settings: Settings) -> Summary | None:
+def trace(copy: Capture, settings: Settings) -> ExchangeSummary | None:
     """None for a request that only loads or unloads a model. Raises InputError for one that cannot be recorded."""
     keys, exchange = _secrets(copy), Exchange(copy.path, {}, False, tapped=True)
     api, exchange.body = bodies.api_of(exchange), _body(copy, keys)
@@ -174,7 +175,7 @@ def trace(copy: Captured, settings: Settings) -> Summary | None:
     if miss:  # it quotes the request before, so it is shown and not stored
         recording.notices.insert(0, f"The cache cannot be reused: {miss}.")
     figures, asked = recording.figures(), request.messages[-1].content[:400] if request.messages else ""
-    found = Summary(
+    found = ExchangeSummary(
         copy.began, copy.path, copy.status or None, loaded.name, str(recording.trace) if recording.trace else None
     )
     vars(found).update(

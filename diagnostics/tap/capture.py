@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
 
 
 @dataclass
-class Captured:
+class Capture:
     path: str
     headers: list[tuple[str, str]]  # never recorded; they and the query tell which secrets to mask
     query: list[tuple[str, str]]
@@ -33,29 +32,3 @@ class Captured:
         if size > self.room:
             self.room, self.request, self.reads = -1, bytearray(), []
         return self.room >= 0
-
-
-@dataclass
-class Summary:
-    """The fields are the keys of `tap --json`. None is not known."""
-
-    time: str
-    path: str
-    status: int | None
-    model: str | None = None
-    trace: str | None = None
-    prompt: str = ""  # the start of the last message
-    finish_reason: str | None = None
-    ttft_ms: float | None = None
-    tokens_per_second: float | None = None
-    usage: dict[str, int | None] = field(default_factory=dict)
-    findings: list[dict[str, Any]] = field(default_factory=list)
-    cache_miss: str | None = None
-    notices: list[str] = field(default_factory=list)
-    error: str | None = None
-
-    @property
-    def outcome(self) -> str:
-        return " ".join(dict.fromkeys(each["kind"] for each in self.findings)) or (
-            "error" if self.error else self.finish_reason or "unrecorded"
-        )
