@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenglass.cli.options import EVERYTHING, with_settings
+from tokenglass.cli.options import EVERYTHING, Continue, Resume, conversation_to_resume, with_settings
 from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine import connect
@@ -17,19 +17,16 @@ from tokenglass.engine.conversations.store import Store
 @with_settings(*EVERYTHING, "Interface")
 def command(
     settings: Settings,
-    last: Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")] = False,
-    resume: Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")] = None,
+    last: Continue = False,
+    resume: Resume = None,
     starter: Annotated[bool, typer.Option("--starter", help="With no last model, use the tiny starter.")] = False,
 ) -> None:
     """Without -m, the last model opens, or else a picker. F1 lists the keys."""
-    start(settings, resume or "last" if last or resume is not None else None, starter)
-
-
-def start(settings: Settings, resume: str | None = None, starter: bool = False) -> None:
     gc.disable()  # the app turns it on again after the first frame
     if settings.model and not settings.url:
         _check_file(settings.model)
-    conversation = Store().load(resume) if resume else None
+    name = conversation_to_resume(last, resume)
+    conversation = Store().load(name) if name else None
     if conversation and settings.system is None and conversation.system is not None:
         settings = settings.changed(system=conversation.system)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
@@ -44,18 +41,19 @@ def start(settings: Settings, resume: str | None = None, starter: bool = False) 
         app.run()
     finally:
         unsaved = session.close()
-    for each in unsaved:
-        say(f"Not saved, because {session.archive.problem}:\n\n{each.as_markdown()}")
+    for lost in unsaved:
+        say(f"Not saved, because {session.archive.problem}:\n\n{lost.as_markdown()}")
     if session.conversation.entries and not unsaved:
         say(f"Resume with: tokenglass chat --resume {session.conversation.id}")
     sys.exit(app.return_code or 0)
 
 
 def _check_file(model: str) -> None:
-    """A bad file is refused before the screen opens. Downloads and conversions happen behind its progress bar."""
+    """Refuse a bad model file before the screen opens. Downloads and conversions happen behind its progress bar."""
     path = os.path.expanduser(model)
-    absent = os.path.isabs(path) and not os.path.exists(path.rpartition(":")[0] or path)
-    if absent or os.path.isfile(path) or path.lower().endswith(".gguf"):
+    without_quantisation = path.rpartition(":")[0] or path
+    is_missing = os.path.isabs(path) and not os.path.exists(without_quantisation)
+    if is_missing or os.path.isfile(path) or path.lower().endswith(".gguf"):
         from tokenglass.engine.models.gguf.header import read_header
         from tokenglass.engine.models.sources.locate import resolve
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import typer
 
-from tokenglass.cli.repeats import Command
+from tokenglass.cli import exit_status
+from tokenglass.cli.repeated_flags import RepeatAwareCommand
 
 # Each is a module here with a `command` function or an `app`. Only the one in use is imported.
 COMMANDS = {
@@ -30,52 +31,59 @@ COMMANDS = {
     "devices": "List the backends in this build and each device's memory.",
     "rpc-serve": "Lend this machine to another as an offload device.",
 }
-_JUDGES = ("doctor", "why", "scan", "bench")
+_STATUS_IS_VERDICT = ("doctor", "why", "scan", "bench")
 
 
-def _guarded(command: Any, name: str = "") -> Any:
-    """Typer would exit with 1 on a closed pipe, and 1 means that a fault was found."""
+def build(*loaded: str) -> typer.Typer:
+    """Make the application, with these commands imported and the others only listed."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.info.context_settings = {"help_option_names": ["-h", "--help"]}
+
+    @app.callback()
+    def root(_: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version.")) -> None:
+        """A terminal chat for local language models that shows what the model is doing."""
+
+    for name, summary in COMMANDS.items():
+        if name in loaded:
+            _add_command(app, name, summary)
+        else:
+            app.command(name, help=summary)(lambda: None)
+    return app
+
+
+def _add_command(app: typer.Typer, name: str, summary: str) -> None:
+    """Import a command's module, and add its function or its group of subcommands."""
+    module = importlib.import_module(f"tokenglass.cli.{name.replace('-', '_')}")
+    if hasattr(module, "app"):
+        for subcommand in module.app.registered_commands:
+            subcommand.callback = _surviving_closed_pipe(subcommand.callback, name)
+            subcommand.cls = RepeatAwareCommand
+        app.add_typer(module.app, name=name, help=summary)
+    else:
+        description = f"{summary}\n\n{module.command.__doc__ or ''}"
+        command = _surviving_closed_pipe(module.command, name)
+        app.command(name, cls=RepeatAwareCommand, help=description)(command)
+
+
+def _surviving_closed_pipe(command: Any, name: str) -> Any:
+    """Wrap a command so that `| head` ends it quietly. Typer would exit with 1, which means that a fault was found."""
 
     @functools.wraps(command)
-    def guard(*arguments: Any, **options: Any) -> None:
+    def wrapper(*arguments: Any, **options: Any) -> None:
         try:
             command(*arguments, **options)
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if name in _JUDGES:  # its status is its verdict, which it never reached
-                raise typer.Exit(141) from None
+            if name in _STATUS_IS_VERDICT:  # it never reached one, so 0 would be untrue
+                raise typer.Exit(exit_status.PIPE_CLOSED) from None
 
-    return guard
+    return wrapper
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
         print(f"tokenglass {version('tokenglass')}")
         raise typer.Exit
-
-
-def build(*names: str) -> typer.Typer:
-    """The application, with these commands loaded and the others only listed."""
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.info.context_settings = {"help_option_names": ["-h", "--help"]}
-
-    @app.callback()
-    def root(_: bool = typer.Option(False, "--version", callback=_version, help="Print the version.")) -> None:
-        """A terminal chat for local language models that shows what the model is doing."""
-
-    for name, summary in COMMANDS.items():
-        module = importlib.import_module(f"tokenglass.cli.{name.replace('-', '_')}") if name in names else None
-        if module is None:
-            app.command(name, help=summary)(lambda: None)
-        elif hasattr(module, "app"):
-            for info in module.app.registered_commands:
-                info.callback = _guarded(info.callback)
-                info.cls = Command
-            app.add_typer(module.app, name=name, help=summary)
-        else:
-            description = f"{summary}\n\n{module.command.__doc__ or ''}"
-            app.command(name, cls=Command, help=description)(_guarded(module.command, name))
-    return app

@@ -27,19 +27,20 @@ def list_all(as_json: Json = False) -> None:
 @app.command()
 def search(words: Annotated[list[str], typer.Argument(help="Words, in any case.")], as_json: Json = False) -> None:
     """List those whose title or messages hold every word."""
-    found = Store().search(" ".join(words))
+    matches = Store().search(" ".join(words))
     if as_json:
-        print_json(found)
-    elif found:
-        table = Table("ID", "Updated", "Messages", "Title", box=None, pad_edge=False)
-        for each in found:
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.updated))
-            table.add_row(each.id, when, str(each.messages), one_line(each.title))
-            if each.snippet:
-                table.add_row("", "", "", Text(one_line(each.snippet), "dim"))
-        show(table)
-    else:
+        print_json(matches)
+        return
+    if not matches:
         say("No conversation matches." if words else "There are no conversations yet.")
+        return
+    table = Table("ID", "Updated", "Messages", "Title", box=None, pad_edge=False)
+    for match in matches:
+        updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(match.updated))
+        table.add_row(match.id, updated, str(match.messages), one_line(match.title))
+        if match.snippet:
+            table.add_row("", "", "", Text(one_line(match.snippet), "dim"))
+    show(table)
 
 
 @app.command()
@@ -72,6 +73,7 @@ def delete(names: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None
     from tokenglass.diagnostics.traces.deleting import delete_conversation  # the other commands start faster without
 
     store = Store()
-    for key in [store.find(name) for name in names]:
-        count = delete_conversation(store, key)
-        say(f"Deleted {key} and {count} trace{'' if count == 1 else 's'}.")
+    conversation_ids = [store.find(name) for name in names]  # a wrong name is refused before any is deleted
+    for conversation_id in conversation_ids:
+        count = delete_conversation(store, conversation_id)
+        say(f"Deleted {conversation_id} and {count} trace{'' if count == 1 else 's'}.")

@@ -18,10 +18,17 @@ def command(
     as_json: Json = False,
 ) -> None:
     with Engine() as engine:
-        found = engine.call(jobs.devices, rpc)
-    found["advice"] = builds.advice(found["backends"], [device["kind"] for device in found["devices"]])
+        machine = engine.call(jobs.devices, rpc)
+    devices = machine["devices"]
+    machine["advice"] = builds.advice(machine["backends"], [device["kind"] for device in devices])
     if as_json:
-        return print_json(found)
-    rows = [(d["name"], d["kind"], size(d["free"]), size(d["total"]), d["description"]) for d in found["devices"]]
-    show(grid(["device", "kind", "free", "total", ""], rows), "", f"Backends: {', '.join(found['backends'])}")
-    print(found["build"], *(f"\n{line}" for line in found["advice"]), sep="\n")
+        print_json(machine)
+        return
+    rows = [
+        (device["name"], device["kind"], size(device["free"]), size(device["total"]), device["description"])
+        for device in devices
+    ]
+    show(grid(["device", "kind", "free", "total", ""], rows), "", f"Backends: {', '.join(machine['backends'])}")
+    print(machine["build"])
+    for paragraph in machine["advice"]:
+        print(f"\n{paragraph}")

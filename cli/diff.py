@@ -1,36 +1,32 @@
 """`tokenglass diff`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tokenglass.cli import diff_output
+from tokenglass.cli.launch import Launches, launching
 from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
-from tokenglass.cli.output import Status, chart_width, print_json, show
-from tokenglass.cli.serving import Launches, launching
-from tokenglass.configs import InputError, one_line, read_text
+from tokenglass.cli.output import Status, print_json
+from tokenglass.configs import InputError, read_text
 from tokenglass.configs.flags import side
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
 from tokenglass.diagnostics.compare.handles import diff
-from tokenglass.diagnostics.render import charts
-from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.tokens.texts import PROSE
-from tokenglass.engine import Engine, connect
+from tokenglass.engine import Backend, Engine, Settings, connect
+from tokenglass.engine.events import Loaded
 from tokenglass.engine.request import PROMPT_LIMIT
-from tokenglass.engine.text.prefix import shared
 from tokenglass.engine.worker.handles import contents
 
-_VARIED = [name for name in named(*LOCAL) if name not in REQUESTS]
-_MOST_ROWS = 20
+# The settings that can change a model's logits for given tokens.
+_LOGIT_SETTINGS = [name for name in named(*LOCAL) if name not in REQUESTS]
+_REFERENCE_UBATCH = 32
+_SERVER_SIDES = "with a server, diff takes two sides and no --a or --b: URLs, --launch commands, or a local model"
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
-
-
-def _changes(text: str) -> dict[str, Any]:
-    changes = side(text)
-    if others := [name for name in changes if name != "url" and name not in (*_VARIED, *RESHAPING)]:
-        raise InputError(f"diff feeds both sides the same tokens, so {', '.join(others)} can make no difference")
-    return changes
 
 
 @with_settings(*LOCAL)
@@ -48,139 +44,120 @@ def command(
 
     A side may also be a server: a URL as an argument, or --launch. Two of them compare two builds.
     """
-    settings = flags.load()
-    side_a, side_b = _changes(a), _changes(b)
-    if launch or any("://" in name for name in models or ()):
-        return _servers(
-            flags,
-            models or [],
-            launch or [],
-            side_a | side_b,
-            read_text(file, PROMPT_LIMIT) if file else PROSE,
-            tokens,
-            as_json,
-        )
-    if "url" in flags.given() | side_a | side_b:
+    flags.load()  # a bad setting is the first thing to be refused
+    models = models or []
+    launch = launch or []
+    changes_a = _side_changes(a)
+    changes_b = _side_changes(b)
+    if launch or any(map(_is_url, models)):
+        if changes_a or changes_b:
+            raise InputError(_SERVER_SIDES)
+        _diff_servers(flags, models, launch, _text(file), tokens, as_json)
+        return
+    if "url" in flags.given() | changes_a | changes_b:
         raise InputError("give a server to diff as an argument, as in `tokenglass diff URL URL`, or with --launch")
-    flags.uses(*_VARIED, but=["model"] * (len(models or ()) > 1))
-    names = [*filter(None, [settings.model] if len(models or ()) < 2 else []), *(models or ())]
-    if not 1 <= len(names) <= 2:
+    side_a, side_b = _local_sides(flags, models, changes_a, changes_b)
+    _diff_local(side_a, side_b, _text(file), tokens, as_json)
+
+
+def _is_url(name: str) -> bool:
+    return "://" in name
+
+
+def _text(file: Path | None) -> str:
+    return read_text(file, PROMPT_LIMIT) if file else PROSE
+
+
+def _side_changes(text: str) -> dict[str, Any]:
+    """The settings in --a or --b. One that cannot change the comparison is refused."""
+    changes = side(text)
+    idle = [name for name in changes if name not in ("url", *_LOGIT_SETTINGS, *RESHAPING)]
+    if idle:
+        raise InputError(f"diff feeds both sides the same tokens, so {', '.join(idle)} can make no difference")
+    return changes
+
+
+def _local_sides(
+    flags: Flags, models: list[str], changes_a: dict[str, Any], changes_b: dict[str, Any]
+) -> tuple[Settings, Settings]:
+    """The settings of A and of B. With nothing to tell them apart, A is the plain CPU reference."""
+    settings = flags.load()
+    flags.uses(*_LOGIT_SETTINGS, but=["model"] if len(models) > 1 else [])
+    if settings.model and len(models) < 2:
+        models = [settings.model, *models]
+    if not 1 <= len(models) <= 2:
         raise InputError("give one model with -m, or two as arguments")
-    first = settings.changed(side_a if a or b or len(names) > 1 else REFERENCE | {"ubatch": 32})
-    second = settings.changed(model=names[-1]).changed(side_b)
-    first = first.changed(model=names[0]).changed(side_a)
-    text = read_text(file, PROMPT_LIMIT) if file else PROSE
+    if len(models) == 1 and not changes_a and not changes_b:
+        changes_a = REFERENCE | {"ubatch": _REFERENCE_UBATCH}
+    side_a = settings.changed(model=models[0]).changed(changes_a)
+    side_b = settings.changed(model=models[-1]).changed(changes_b)
+    return side_a, side_b
+
+
+def _diff_local(side_a: Settings, side_b: Settings, text: str, tokens: int, as_json: bool) -> None:
+    """Compare the two files, if there are two, and then the logits of the two sides on the text."""
     with Engine() as engine, Status() as status:
-        files = engine.call(contents.differences, first, second, listener=status)
+        files = engine.call(contents.differences, side_a, side_b, listener=status)
         if files and not as_json:
             status.clear()
-            _show_files(files)
-        result = engine.call(diff.compare, first, second, text, tokens, listener=status) | {"files": files}
-    differing = [name for name in (*_VARIED, *RESHAPING) if getattr(first, name) != getattr(second, name)]
-    for letter, chosen in (("a", first), ("b", second)):
-        result[letter] = {name: getattr(chosen, name) for name in differing}
+            diff_output.show_files(files)
+        result = engine.call(diff.compare, side_a, side_b, text, tokens, listener=status)
+    differing = [name for name in (*_LOGIT_SETTINGS, *RESHAPING) if getattr(side_a, name) != getattr(side_b, name)]
+    result["files"] = files
+    result["a"] = {name: getattr(side_a, name) for name in differing}
+    result["b"] = {name: getattr(side_b, name) for name in differing}
     if as_json:
-        return print_json(result)
-    _show(result)
+        print_json(result)
+    else:
+        diff_output.show_local(result)
 
 
-def _servers(
-    flags: Flags, names: list[str], launch: list[str], changes: object, text: str, most: int, as_json: bool
-) -> None:
-    """One side runs at a time, so that both need not fit in memory."""
+def _diff_servers(flags: Flags, names: list[str], launches: list[str], text: str, tokens: int, as_json: bool) -> None:
+    """Compare two servers, or a server and a local model. One runs at a time, so that both need not fit in memory."""
     from tokenglass.diagnostics.compare import servers
-    from tokenglass.engine.remote.command_secrets import public
 
     settings = flags.load()
-    names = [settings.model, *names] if settings.model and len(names + launch) == 1 else names
-    if len(names + launch) != 2 or changes:
-        raise InputError(
-            "with a server, diff takes two sides and no --a or --b: URLs, --launch commands, or a local model"
-        )
-    local = any("://" not in name for name in names)
-    flags.uses("Model", *_VARIED * local, url=True)
-    texts, replies, sides = servers.prompts(text, most), [], dict[str, Any]()
-    for letter, name in zip("ab", names + launch, strict=True):
-        side = settings.changed(
-            {"url": name} if "://" in name else {} if name in launch else {"model": name, "url": None}
-        )
-        side = side.changed(model=None) if local and side.model != name else side
-        with launching(name if name in launch else None, side) as side, connect(side) as backend, Status() as status:
-            replies.append([*servers.answers(backend, texts, f"Running {letter.upper()}", status)])
-        loaded = replies[-1][0].loaded
-        sides[letter] = {
-            "source": public(name),
-            "model": loaded and loaded.label,
-            "build": loaded and (loaded.build or "").partition(",")[0],
-        }
-    result = servers.compare(*replies) | sides
-    if as_json:
-        return print_json(result)
-    show(grid(["", "A", "B"], [(name, value, result["b"][name]) for name, value in (result["a"]).items()]), "")
-    kl = ", ".join(f"{name} {value}" for name, value in result["kl"].items())
-    show(f"KL divergence, at least, over {result['tokens']} tokens after {len(texts)} prompts: {kl}.")
-    show(f"Same top token: {result['top_token_agreement']:.1%}.")
-    for letter, count in result["ended_early"].items():
-        show(*[f"{letter.upper()} ended {count} of its replies where the other went on."] * bool(count))
-    if len({*result["prompt_tokens"].values()} - {None}) > 1:
-        show("They count the longest prompt as {a} and {b} tokens.".format(**result["prompt_tokens"]))
-    where = "" if result["first_token"] is None else f", from about token {result['first_token']}"
-    show(
-        f"They differ{where}" + (f": beyond {_limits(result)}." if result["beyond_limits"] else ".")
-        if result["diverges"]
-        else f"They agree: within {_limits(result)}."
-    )
-    show(
-        "",
-        charts.columns(
-            "KL divergence by token", result["kl_by_token"], result["token_limit"], chart_width(), ("short", "long")
-        ),
-    )
-
-
-def _show_files(files: dict[str, Any]) -> None:
-    for kind, head in (("keys", "key"), ("tensors", "name")):
-        rows = [[each[head], *_apart(each["a"], each["b"])] for each in files[kind]]
-        show(
-            grid([f"{kind} that differ: {len(rows)}", "A", "B"], rows[:_MOST_ROWS])
-            if rows
-            else f"No {kind[:-1]} differs" + " but in type" * bool(kind == "tensors" and files["types"]) + "."
-        )
-        if rows[_MOST_ROWS:]:
-            show(f"--json has the other {len(rows) - _MOST_ROWS}.")
-    types = ", ".join(f"{count} {change}" for change, count in files["types"].items())
-    show(*[f"Tensors of another type, which are not compared: {types}."] * bool(types), "")
-
-
-def _apart(a: object, b: object) -> list[str | None]:
-    """Two values, from a little before where they part."""
-    at = shared(str(a), str(b)) - 16 if max(len(str(a)), len(str(b))) > 48 else 0
-    return [None if each is None else "…" * (at > 0) + one_line(str(each)[max(0, at) :], 48) for each in (a, b)]
-
-
-def _limits(result: dict[str, Any]) -> str:
-    return f"the limits of {result['mean_limit']} on the mean and {result['token_limit']} on a token"
-
-
-def _show(result: dict[str, Any]) -> None:
-    width = chart_width()
-    rows = [(name, value, result["b"][name]) for name, value in result["a"].items()]
-    show(grid(["", "A", "B"], [*rows, ("perplexity", *result["perplexity"].values())]), "")
-    kl = ", ".join(f"{name} {'not finite' if value is None else value}" for name, value in result["kl"].items())
-    show(f"KL divergence over {result['tokens']} tokens: {kl}. The noise floor is {result['noise_floor']}.")
-    show(f"Same top token: {result['top_token_agreement']:.1%}.")
-    if sampler := result["sampler"]:
-        kept = "{a:g} tokens for A and {b:g} for B".format(**sampler["median_tokens_kept"])
-        show(f"The samplers move {sampler['probability_moved']:.1%} of the probability, and keep {kept}.")
-    if result["diverges"]:
-        layer = "" if result["first_layer"] is None else f" and layer {result['first_layer']}"
-        show(f"They differ from token {result['first_token']}{layer}: beyond {_limits(result)}.")
+    if settings.model and len(names + launches) == 1:
+        names = [settings.model, *names]
+    if len(names + launches) != 2:
+        raise InputError(_SERVER_SIDES)
+    has_local_side = not all(map(_is_url, names))
+    if has_local_side:
+        flags.uses("Model", *_LOGIT_SETTINGS, url=True)
+        settings = settings.changed(model=None)  # -m names the local side, so it is no name for the server's model
     else:
-        show(f"{'Their logits' if sampler else 'They'} stay within {_limits(result)}.")
-    show("The limits are the larger of a fixed floor and several times the noise between two runs of A.")
-    if result["first_bad_offloaded_layer"] is not None:
-        show(f"The difference appears once layer {result['first_bad_offloaded_layer']} is offloaded.")
-    ends = "token 0", str(result["tokens"] - 2)
-    show("", charts.columns("KL divergence by token", result["kl_by_token"], result["token_limit"], width, ends))
-    if result["error_by_layer"]:
-        show("", charts.by_layer(result["error_by_layer"], result["first_layer"], width))
+        flags.uses("Model", url=True)
+
+    prompts = servers.prompts(text, tokens)
+    replies = []
+    descriptions = {}
+    for letter, name in zip("ab", names + launches, strict=True):
+        with _opened(name, name in launches, settings) as backend, Status() as status:
+            side_replies = list(servers.answers(backend, prompts, f"Running {letter.upper()}", status))
+        replies.append(side_replies)
+        descriptions[letter] = _describe(name, side_replies[0].loaded)
+    result = servers.compare(*replies) | descriptions
+    if as_json:
+        print_json(result)
+    else:
+        diff_output.show_servers(result, len(prompts))
+
+
+@contextmanager
+def _opened(name: str, is_command: bool, settings: Settings) -> Iterator[Backend]:
+    """The backend of one side, which is a server's command, a URL or a local model."""
+    if _is_url(name):
+        settings = settings.changed(url=name)
+    elif not is_command:
+        settings = settings.changed(model=name, url=None)
+    with launching(name if is_command else None, settings) as served, connect(served) as backend:
+        yield backend
+
+
+def _describe(name: str, loaded: Loaded | None) -> dict[str, str | None]:
+    from tokenglass.engine.remote.command_secrets import public
+
+    if loaded is None:
+        return {"source": public(name), "model": None, "build": None}
+    version = (loaded.build or "").partition(",")[0]
+    return {"source": public(name), "model": loaded.label, "build": version}

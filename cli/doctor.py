@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from tokenglass.cli import exit_status
+from tokenglass.cli.launch import Launch, launching
 from tokenglass.cli.options import Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
-from tokenglass.cli.serving import Launch, launching
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
-from tokenglass.diagnostics.doctor.result import selected
+from tokenglass.diagnostics.doctor.result import Result, selected
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import connect
 from tokenglass.engine.worker.handles import jobs
@@ -31,32 +32,56 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Exits with 1 if a check fails, and otherwise with 3 if one could not finish."""
-    if served := (settings := flags.load()).url or launch:
-        flags.uses("Model", *["threads"] * bool(reference), url=served)
-    else:
-        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context", "resume_limit_mb"))
-    if (reference and not served) or (tokenizer and served):
+    settings = flags.load()
+    is_server = bool(settings.url or launch)
+    _note_unused_settings(flags, is_server, has_reference=bool(reference))
+    if (reference and not is_server) or (tokenizer and is_server):
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
-    names, results = [name.strip() for each in only or () for name in each.split(",")], []
+    names = [name.strip() for name in ",".join(only).split(",")] if only else []
     if launch:  # a wrong name must not wait for a build
         from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
 
         selected(list(CHECKS), names)
+
+    results = []
+    source = None  # the checkpoint that the file names, to offer as --original
     with launching(launch, settings) as settings, connect(settings) as backend, Status() as status:
-        given = {"tokenizer": tokenizer, "reference": reference, "original": original}
-        for result in examine(backend, settings, names, quick, status, **given, ids=None):
+        for result in examine(
+            backend, settings, names, quick, status, tokenizer=tokenizer, reference=reference, original=original
+        ):
             results.append(result)
             if not as_json:
                 status.clear()
                 show(reports.table([result]))
-        source = None if original or settings.url else backend.call(jobs.source, settings)
+        if not original and not is_server:
+            source = backend.call(jobs.source, settings)
+
     if as_json:
         print_json({"model": settings.model, "checks": results, "source": source})
     else:
-        say("\n".join([reports.tally(results), *reports.bases(results), *filter(None, [reports.offer(source)])]))
+        _print_summary(results, source)
     if report:
         write_text(report, reports.markdown(results, settings))
     if any(result.status == "fail" for result in results):
-        raise typer.Exit(1)
-    if broken := [result for result in results if result.broken]:
-        raise EngineError(f"{broken[0].id} could not finish: {broken[0].evidence['error']}")
+        raise typer.Exit(exit_status.FAULT_FOUND)
+    for result in results:
+        if result.broken:
+            raise EngineError(f"{result.id} could not finish: {result.evidence['error']}")
+
+
+def _note_unused_settings(flags: Flags, is_server: bool, has_reference: bool) -> None:
+    if not is_server:
+        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context", "resume_limit_mb"))
+    elif has_reference:
+        flags.uses("Model", "threads", url=True)
+    else:
+        flags.uses("Model", url=True)
+
+
+def _print_summary(results: list[Result], source: str | None) -> None:
+    say(reports.tally(results))
+    for line in reports.bases(results):
+        say(line)
+    offer = reports.offer(source)
+    if offer:
+        say(offer)

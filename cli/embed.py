@@ -1,6 +1,7 @@
 """`tokenglass embed`."""
 
 import io
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from tokenglass.cli import exit_status
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import InputError, Settings, loader, one_line
@@ -20,6 +22,8 @@ from tokenglass.engine.embedding.inputs import Input, gather
 from tokenglass.engine.embedding.results import Combine, Pooling, Vectors
 
 MOST_COMPARED = 2000
+_DECIMALS = 8
+_VALUES_SHOWN = 3
 _CHAT_ONLY = ("model", "url", "context", "batch", "ubatch", "cache_type_k", "cache_type_v", *ADAPTING)
 
 
@@ -41,22 +45,17 @@ def command(
 
     Unset, -c, -b and -ub follow from the model.
     """
-    if output and (output.suffix.lower() != ".npy" or output.is_dir() or not output.parent.is_dir()):
+    if output and not _is_npy_destination(output):
         raise InputError(f"-o takes a .npy file in a folder that exists, not {output}")
-    sources = files or ([] if text else ["-"])
     settings = _settings(flags)
-    local = ("Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING) if not settings.url else ()
-    flags.uses("Model", "context", "batch", "ubatch", "trace", "trace_limit_mb", *local, but=SEEING, url=settings.url)
+    _note_unused_settings(flags, settings)
     with Embedder(settings, pooling=pooling, combine=combine, overlap=overlap) as embedder, Status() as status:
-        if "-" in sources and sys.stdin.isatty():
-            say("Type the text, then press Ctrl+D.")
-        inputs = [*gather(sources, jsonl), *(Input(f"text {n}", each) for n, each in enumerate(text or [], 1))]
+        inputs = _read_inputs(files or [], text or [], jsonl)
         if compare and not 2 <= len(inputs) <= MOST_COMPARED:
             raise InputError(f"--compare takes 2 to {MOST_COMPARED} inputs, not {len(inputs)}")
-        report = embedder.run([each.text for each in inputs], chunk_vectors=chunks, listener=status)
-        names = [each.name for each in inputs]
-        for each, document in zip(inputs, report.documents, strict=True):
-            document.error = each.error or (document.error and f"{each.name} {document.error}")
+        names = [source.name for source in inputs]
+        report = embedder.run([source.text for source in inputs], chunk_vectors=chunks, listener=status)
+        _name_errors(inputs, report.documents)
         trace = embedding_trace.write(embedder.settings, names, report, status)
 
     failed = [document for document in report.documents if document.error]
@@ -69,63 +68,129 @@ def command(
         write_bytes(output, encoded.getbuffer())
     cosines = np.clip(matrix @ matrix.T, -1, 1) if compare and matrix.size else None
     if as_json:
-        print_json({**_json(names, report, chunks, cosines), "trace": trace and str(trace)})
+        print_json({**_as_json(names, report, chunks, cosines), "trace": str(trace) if trace else None})
     elif matrix.size:
-        _summary(names, report, chunks, cosines)
+        _print_vectors(names, report, chunks, dimensions=matrix.shape[1])
+        if cosines is not None:
+            _print_cosines(report, cosines)
+    if any(document.engine_fault for document in failed):
+        raise typer.Exit(exit_status.ENGINE_FAILED)
     if failed:
-        raise typer.Exit(3 if any(document.engine_fault for document in failed) else 2)
+        raise typer.Exit(exit_status.BAD_INPUT)
+
+
+def _is_npy_destination(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" and not path.is_dir() and path.parent.is_dir()
 
 
 def _settings(flags: Flags) -> Settings:
-    """The user's settings file describes their chat model, so its model and sizes do not apply here."""
-    given = dict.fromkeys(_CHAT_ONLY, DEFAULT)
-    return loader.load(given | flags.given())
+    """Load the settings, without the model and sizes in the user's file: those describe their chat model."""
+    defaults = dict.fromkeys(_CHAT_ONLY, DEFAULT)
+    return loader.load(defaults | flags.given())
+
+
+def _note_unused_settings(flags: Flags, settings: Settings) -> None:
+    used = ["Model", "context", "batch", "ubatch", "trace", "trace_limit_mb"]
+    if not settings.url:
+        used += ["Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING]
+    flags.uses(*used, but=SEEING, url=settings.url)
+
+
+def _read_inputs(files: list[str], texts: list[str], jsonl: bool) -> list[Input]:
+    """The documents in the files and folders, then each --text. With neither, stdin."""
+    if not files and not texts:
+        files = ["-"]
+    if "-" in files and sys.stdin.isatty():
+        say("Type the text, then press Ctrl+D.")
+    inputs = list(gather(files, jsonl))
+    inputs += [Input(f"text {number}", text) for number, text in enumerate(texts, 1)]
+    return inputs
+
+
+def _name_errors(inputs: list[Input], documents: Sequence[Document]) -> None:
+    """Make each document's error say which input it is about. An error in reading the input comes first."""
+    for source, document in zip(inputs, documents, strict=True):
+        if source.error:
+            document.error = source.error
+        elif document.error:
+            document.error = f"{source.name} {document.error}"
 
 
 def _matrix(documents: Sequence[Document]) -> Vectors:
-    """A row per input, so that rows match indexes: NaN where it failed."""
-    width = max(0 if document.vector is None else len(document.vector) for document in documents)
-    return np.array([np.full(width, np.nan) if d.vector is None else d.vector for d in documents], np.float32)
+    """The vectors, a row for each input. A failed input has a row of NaN, so that rows match indexes."""
+    vectors = [document.vector for document in documents]
+    width = max((len(vector) for vector in vectors if vector is not None), default=0)
+    missing = np.full(width, np.nan)
+    return np.array([missing if vector is None else vector for vector in vectors], np.float32)
 
 
 def _numbers(vector: Vectors | None) -> list[float | None]:
+    """A vector for JSON, which has no NaN."""
     assert vector is not None
-    return [None if value != value else value for value in vector.astype(float).round(8).tolist()]
+    return [None if math.isnan(value) else value for value in vector.astype(float).round(_DECIMALS).tolist()]
 
 
-def _json(names: list[str], report: Report, chunks: bool, cosines: Vectors | None) -> dict[str, Any]:
-    data, errors = list[dict[str, Any]](), []
+def _as_json(names: list[str], report: Report, chunks: bool, cosines: Vectors | None) -> dict[str, Any]:
+    """The report in the shape of OpenAI's embeddings response, with more keys."""
+    data = []
+    errors = []
     for index, (name, document) in enumerate(zip(names, report.documents, strict=True)):
         if document.error:
             errors.append({"index": index, "name": name, "message": document.error})
-            continue
-        entry = {"object": "embedding", "index": index, "name": name, "embedding": _numbers(document.vector)}
-        data.append({**entry, "tokens": document.tokens, "chunks": len(document.chunks)})
-        if chunks:
-            data[-1]["spans"] = [
-                {"start": c.start, "end": c.end, "tokens": c.tokens, "embedding": _numbers(c.vector)}
-                for c in document.chunks
-            ]
-    usage = {"prompt_tokens": report.tokens, "total_tokens": report.tokens}
-    result = {"object": "list", "model": report.layout.model, "data": data, "usage": usage, "errors": errors}
-    similarities = {} if cosines is None else {"similarities": [_numbers(row) for row in cosines]}
-    return {**result, "layout": report.layout, **similarities}
-
-
-def _summary(names: list[str], report: Report, chunks: bool, cosines: Vectors | None) -> None:
-    def row(index: object, tokens: int | None, count: object, vector: Vectors | None, name: str) -> None:
-        first = "" if vector is None else " ".join(f"{value:+.3f}" for value in vector[:3])
-        print(f"{index:>5}  {'-' if tokens is None else tokens:>7}  {count:>6}  {first} …  {one_line(name)}")
-
-    kept = {index: document for index, document in enumerate(report.documents) if document.vector is not None}
-    width = len(_numbers(next(iter(kept.values())).vector))
-    print(f"{embedding_trace.headline(report.layout)}, {width} dimensions")
-    print(f"index   tokens  chunks  {'vector':22}  input")
-    for index, document in kept.items():
-        row(index, document.tokens, len(document.chunks), document.vector, names[index])
-        for chunk in document.chunks if chunks else []:
-            row("", chunk.tokens, "", chunk.vector, f"  characters {chunk.start}-{chunk.end}")
+        else:
+            data.append(_document_as_json(index, name, document, chunks))
+    result = {
+        "object": "list",
+        "model": report.layout.model,
+        "data": data,
+        "usage": {"prompt_tokens": report.tokens, "total_tokens": report.tokens},
+        "errors": errors,
+        "layout": report.layout,
+    }
     if cosines is not None:
-        print("\ncosine" + "".join(f"{index:>7}" for index in kept))
-        for index in kept:
-            print(f"{index:>5} " + "".join(f"{cosines[index, other]:7.3f}" for other in kept))
+        result["similarities"] = [_numbers(row) for row in cosines]
+    return result
+
+
+def _document_as_json(index: int, name: str, document: Document, chunks: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "object": "embedding",
+        "index": index,
+        "name": name,
+        "embedding": _numbers(document.vector),
+        "tokens": document.tokens,
+        "chunks": len(document.chunks),
+    }
+    if chunks:
+        entry["spans"] = [
+            {"start": chunk.start, "end": chunk.end, "tokens": chunk.tokens, "embedding": _numbers(chunk.vector)}
+            for chunk in document.chunks
+        ]
+    return entry
+
+
+def _embedded(report: Report) -> dict[int, Document]:
+    return {index: document for index, document in enumerate(report.documents) if document.vector is not None}
+
+
+def _print_vectors(names: list[str], report: Report, chunks: bool, dimensions: int) -> None:
+    """Print a line for each document, and with `chunks` for each of its chunks."""
+    print(f"{embedding_trace.headline(report.layout)}, {dimensions} dimensions")
+    print(f"index   tokens  chunks  {'vector':22}  input")
+    for index, document in _embedded(report).items():
+        _print_row(index, document.tokens, len(document.chunks), document.vector, names[index])
+        if chunks:
+            for chunk in document.chunks:
+                _print_row("", chunk.tokens, "", chunk.vector, f"  characters {chunk.start}-{chunk.end}")
+
+
+def _print_row(index: int | str, tokens: int | None, chunks: int | str, vector: Vectors | None, name: str) -> None:
+    start = "" if vector is None else " ".join(f"{value:+.3f}" for value in vector[:_VALUES_SHOWN])
+    print(f"{index:>5}  {'-' if tokens is None else tokens:>7}  {chunks:>6}  {start} …  {one_line(name)}")
+
+
+def _print_cosines(report: Report, cosines: Vectors) -> None:
+    indexes = list(_embedded(report))
+    print("\ncosine" + "".join(f"{index:>7}" for index in indexes))
+    for row in indexes:
+        print(f"{row:>5} " + "".join(f"{cosines[row, column]:7.3f}" for column in indexes))

@@ -1,6 +1,6 @@
 """`tokenglass inspect`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from tokenglass.configs import InputError, one_line, size, visible
 from tokenglass.configs.schema import SEEING
 from tokenglass.engine import Engine
 from tokenglass.engine.worker.handles import contents, inspection
+
+_TENSOR_COLUMNS = ("name", "type", "shape", "mean", "rms", "min", "max", "non_finite")
+_WIDEST_COLUMN = 60
 
 
 @with_settings(*LOCAL)
@@ -27,43 +30,70 @@ def command(
     settings = flags.load().changed({"model": file} if file else {})
     flags.uses(*LOCAL, but=(*REQUESTS, *SEEING, "threads"))
     with Engine() as engine, Status() as status:
-        found = engine.call(inspection.inspect, settings, listener=status)
-        found["tensors"] = engine.call(contents.tensors, settings, exact, listener=status)
+        model = engine.call(inspection.inspect, settings, listener=status)
+        model["tensors"] = engine.call(contents.tensors, settings, exact, listener=status)
     if as_json:
-        return print_json(found)
-    facts = {key: found[key] for key in ("name", "path", "architecture", "quantisation", "layers", "trained_context")}
-    facts |= {"parameters": f"{found['parameters']:,}", "file": size(found["size"]), "vocabulary": found["vocabulary"]}
-    facts |= {f"{role} token": f"{token['id']} {token['piece']}" for role, token in found["special_tokens"].items()}
+        print_json(model)
+        return
+    _print_facts(model)
+    if model["memory"]:
+        _print_memory(model["memory"])
+    if model["advice"]:
+        _print_advice(model["advice"])
+    for note in [model["note"], *model["notices"]]:
+        if note:
+            print(f"\n{one_line(note)}")
+    _print_metadata(model["metadata"])
+    _print_tensors(model["tensors"])
+    print(f"\nChat template\n{visible(model['template'])}" if model["template"] else "\nNo chat template.")
+
+
+def _print_facts(model: dict[str, Any]) -> None:
+    facts = {key: model[key] for key in ("name", "path", "architecture", "quantisation", "layers", "trained_context")}
+    facts["parameters"] = f"{model['parameters']:,}"
+    facts["file"] = size(model["size"])
+    facts["vocabulary"] = model["vocabulary"]
+    for role, token in model["special_tokens"].items():
+        facts[f"{role} token"] = f"{token['id']} {token['piece']}"
     for name, value in facts.items():
         print(one_line(f"{name.replace('_', ' '):<17}{'–' if value is None else value}"))
-    if memory := found["memory"]:
-        print(f"\nEstimated memory at a context of {memory['context']}: {size(memory['total'])}")
-        for device in memory["devices"]:
-            parts = ", ".join(f"{part} {size(device[part])}" for part in ("weights", "cache", "compute"))
-            print(one_line(f"  {device['device']:<8}layers {device['layers'] or 'none':<8}{parts}"))
-    if found["advice"]:
-        print("\nThe model's own defaults")
-    for name, each in found["advice"].items():
-        print(f"  {name:<19}{one_line(str(each['value']), 60)}  ({each['origin']})")
-    for note in filter(None, [found["note"], *found["notices"]]):
-        print(f"\n{one_line(note)}")
+
+
+def _print_memory(memory: dict[str, Any]) -> None:
+    print(f"\nEstimated memory at a context of {memory['context']}: {size(memory['total'])}")
+    for device in memory["devices"]:
+        parts = ", ".join(f"{part} {size(device[part])}" for part in ("weights", "cache", "compute"))
+        print(one_line(f"  {device['device']:<8}layers {device['layers'] or 'none':<8}{parts}"))
+
+
+def _print_advice(advice: dict[str, Any]) -> None:
+    print("\nThe model's own defaults")
+    for name, setting in advice.items():
+        print(f"  {name:<19}{one_line(str(setting['value']), 60)}  ({setting['origin']})")
+
+
+def _print_metadata(metadata: dict[str, Any]) -> None:
     print("\nMetadata")
-    keys = {key: value for key, value in found["metadata"].items() if key != "tokenizer.chat_template"}
-    _columns([[key, one_line(str(value), 200)] for key, value in keys.items()])
-    sampled = any(each.get("sampled") for each in found["tensors"])
-    print("\nTensors" + " (~ marks figures from a sample of the rows; --exact reads all)" * sampled)
-    heads = ["name", "type", "shape", "mean", "rms", "min", "max", "non_finite"]
-    rows = [
-        each | {"shape": "×".join(map(str, each["shape"])) + " ~" * each.get("sampled", 0)} for each in found["tensors"]
-    ]
-    _columns(
-        [[head.replace("_", "-") for head in heads], *([str(row.get(head, "–")) for head in heads] for row in rows)]
-    )
-    print(f"\nChat template\n{visible(found['template'])}" if found["template"] else "\nNo chat template.")
+    keys = [key for key in metadata if key != "tokenizer.chat_template"]  # that one is printed whole, at the end
+    _print_columns([[key, one_line(str(metadata[key]), 200)] for key in keys])
 
 
-def _columns(rows: list[list[str]]) -> None:
-    """Unwrapped, so that two files' listings can go to `diff`."""
-    widths = [min(60, max(map(len, column))) for column in zip(*rows, strict=True)]
+def _print_tensors(tensors: list[dict[str, Any]]) -> None:
+    """Print each tensor's type, shape and statistics."""
+    if any(tensor.get("sampled") for tensor in tensors):
+        print("\nTensors (~ marks figures from a sample of the rows; --exact reads all)")
+    else:
+        print("\nTensors")
+    rows = [[column.replace("_", "-") for column in _TENSOR_COLUMNS]]
+    for tensor in tensors:
+        shape = "×".join(map(str, tensor["shape"]))
+        cells = tensor | {"shape": f"{shape} ~" if tensor.get("sampled") else shape}
+        rows.append([str(cells.get(column, "–")) for column in _TENSOR_COLUMNS])
+    _print_columns(rows)
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    """Print aligned rows, unwrapped, so that two files' listings can go to `diff`."""
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
         print(one_line("  " + "  ".join(map(str.ljust, row, widths))).rstrip())

@@ -1,54 +1,92 @@
-"""The `tokenglass` command: its entry point, and errors turned into exit statuses."""
+"""The `tokenglass` command: its entry point, and errors turned into exit statuses.
+
+Nearly every import here is inside a function, so that Ctrl+C is already handled while the imports run.
+"""
 
 import io
 import os
 import sys
 
-_interrupts: list[int] = []
+from tokenglass.cli import exit_status
+
+_ROOT_FLAGS = ("-h", "--help", "--version")
+_interrupted = False
 
 
-def _interrupt(number: int, _: object) -> None:
-    """Noted, because an import that it lands in may turn it into any other error."""
-    _interrupts.append(number)
+def main() -> None:
+    """Run the command line. No error leaves here as a traceback."""
+    sys.unraisablehook = _on_unraisable
+    try:
+        import signal
+
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _on_interrupt)
+        _dispatch(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(exit_status.INTERRUPTED)
+    except Exception as error:
+        sys.exit(exit_status.INTERRUPTED if _interrupted else _report(error))
+
+
+def _on_interrupt(number: int, frame: object) -> None:
+    """Remember a Ctrl+C, because an import that it lands in may turn it into any other error."""
+    global _interrupted
+    _interrupted = True
     raise KeyboardInterrupt
 
 
+def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Exit on a Ctrl+C that landed where Python drops exceptions, such as in a finaliser."""
+    if _interrupted:
+        os._exit(exit_status.INTERRUPTED)
+    sys.__unraisablehook__(unraisable)
+
+
 def _dispatch(arguments: list[str]) -> None:
-    if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")):
-        arguments.insert(0, "chat")
-    # A closed descriptor is filled, or the next file that is opened would take its place.
-    sys.stdin, closed = sys.stdin or os.fdopen(os.open(os.devnull, os.O_WRONLY)), sys.stdout is None
-    sys.stdout, sys.stderr = (each or open(os.devnull, "w") for each in (sys.stdout, sys.stderr))  # noqa: SIM115
-    if closed:
-        raise OSError("stdout is closed")
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    if arguments[0] in ("inspect", "run") and not {"--help", "-h", "--url"} & {*arguments}:
+    """Run the command that the arguments name, or the chat if they name none."""
+    if not arguments or (arguments[0].startswith("-") and arguments[0] not in _ROOT_FLAGS):
+        arguments = ["chat", *arguments]
+    _prepare_streams()
+    if _needs_worker_at_once(arguments):
         from tokenglass.engine.local.process import start_early
 
         start_early()
     from tokenglass.cli.commands import build
 
-    build(arguments[0])(arguments, prog_name="tokenglass")
+    app = build(arguments[0])
+    app(arguments, prog_name="tokenglass")
 
 
-def main() -> None:
-    sys.unraisablehook = lambda lost: os._exit(130) if _interrupts else sys.__unraisablehook__(lost)
-    try:
-        import signal  # even this takes long enough to be interrupted
+def _prepare_streams() -> None:
+    """Make the output UTF-8, and fill any closed standard descriptor, which the next opened file would take."""
+    stdout_is_closed = sys.stdout is None
+    sys.stdin = sys.stdin or os.fdopen(os.open(os.devnull, os.O_WRONLY))  # write-only, so that reading it fails
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+    if stdout_is_closed:
+        raise OSError("stdout is closed")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, _interrupt)
-        _dispatch(sys.argv[1:])
-    except (KeyboardInterrupt, Exception) as error:
-        if _interrupts or not isinstance(error, Exception):
-            sys.exit(130)
-        from tokenglass.configs.display import one_line
-        from tokenglass.engine.errors import EngineError, InputError, InternalError, NeverCameUp
 
-        shown = error if isinstance(error, InputError | EngineError | OSError) else InternalError.of(error)
-        print(f"tokenglass: {one_line(str(shown))}", file=sys.stderr, flush=True)
-        if isinstance(error, OSError):  # stdout itself may be what failed, and would fail again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(125 if isinstance(shown, NeverCameUp) else 3 if isinstance(shown, EngineError) else 2)
+def _needs_worker_at_once(arguments: list[str]) -> bool:
+    """Whether the worker should import llama.cpp while this process imports Typer."""
+    return arguments[0] in ("inspect", "run") and {"--help", "-h", "--url"}.isdisjoint(arguments)
+
+
+def _report(error: Exception) -> int:
+    """Print an error as one line, and return the exit status for it."""
+    from tokenglass.configs.display import one_line
+    from tokenglass.engine.errors import EngineError, InputError, InternalError, NeverCameUp
+
+    if not isinstance(error, InputError | EngineError | OSError):
+        error = InternalError.of(error)
+    print(f"tokenglass: {one_line(str(error))}", file=sys.stderr, flush=True)
+    if isinstance(error, OSError):  # stdout itself may be what failed, and would fail again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, NeverCameUp):
+        return exit_status.NEVER_CAME_UP
+    if isinstance(error, EngineError):
+        return exit_status.ENGINE_FAILED
+    return exit_status.BAD_INPUT

@@ -13,7 +13,8 @@ def command(as_json: Json = False) -> None:
     models = stores.installed(loader.load().model_folders)
     if as_json:
         installed = [{**vars(model), "path": str(model.path)} for model in models]
-        return print_json({"installed": installed, "suggested": stores.SUGGESTED})
+        print_json({"installed": installed, "suggested": stores.SUGGESTED})
+        return
     here = _table("On this machine (give it to -m)", "Size", "Store")
     for model in models:
         here.add_row(one_line(model.spec), size(model.size), model.store)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from tokenglass.configs import SPECS, Settings, loader
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import Spec, named
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TraceName = Annotated[str | None, typer.Argument(help="A trace's path or part of its name. Default: the newest.")]
 NoText = Annotated[
@@ -23,13 +24,19 @@ NoText = Annotated[
 Original = Annotated[
     str | None, typer.Option(metavar="REPO|FOLDER", help="The checkpoint that the GGUF was converted from.")
 ]
+Continue = Annotated[bool, typer.Option("--continue", help="Continue the latest conversation.")]
+Resume = Annotated[str | None, typer.Option(metavar="ID", help="Continue this conversation.")]
+
+# Sets of settings. A capitalised name is a whole group of the schema.
 ENDPOINT = ("url", "api_key_env", "timeout")
 # These act only where requests are served.
 REQUESTS = ("draft", "reuse_context", "checkpoints", "model_draft", "resume_limit_mb")
 LOCAL = ("model", "model_defaults", "Runtime", "Offload")
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
-_PRESET = "A preset: precise, balanced, creative or your own. Repeatable."
-_CONFIG = "A TOML settings file, or ax-llm's JSON. Repeatable."
+
+_PRESET_HELP = "A preset: precise, balanced, creative or your own. Repeatable."
+_CONFIG_HELP = "A settings file: TOML, or JSON. Repeatable."
+_CHOICES_IN_HELP = 4
 
 
 @dataclass
@@ -47,9 +54,11 @@ class Flags:
 
     @property
     def from_files(self) -> dict[str, Any]:
+        """The values of the presets and --config, where a later file wins."""
         return {name: value for _, values in self._layers for name, value in values.items()}
 
     def load(self) -> Settings:
+        """The settings from every source: defaults, the user's file, presets, --config and flags."""
         settings = loader.load()
         for origin, values in (*self._layers, (Origin.FLAG, self.values)):
             settings = settings.taking(values, origin)
@@ -60,55 +69,111 @@ class Flags:
         return self.from_files | self.values
 
     def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
-        """Name what was given beyond these settings and groups, so that none is ignored in silence."""
-        used = {*named(*keys)} - {*named(*but, *(("model_defaults",) if url else ENDPOINT))}
-        used -= {"trace_limit_mb"} if (given := self.given()).get("trace") is False else set()
-        if unused := [name for name in given if name not in used]:
+        """Say which given settings the command has no use for, so that none is ignored in silence.
+
+        It uses the settings and groups in `keys`, less those in `but`. `url` is true if it talks to a server.
+        """
+        given = self.given()
+        used = set(named(*keys)) - set(named(*but))
+        if url:
+            used.discard("model_defaults")
+        else:
+            used.difference_update(ENDPOINT)
+        if given.get("trace") is False:
+            used.discard("trace_limit_mb")
+        unused = [name for name in given if name not in used]
+        if unused:
             say(f"note: These settings have no effect here: {', '.join(unused)}.")
 
 
-def _option(spec: Spec) -> tuple[Any, Any]:
-    flags, kind, metavar = spec.flags, str, "|".join(spec.choices[:4]) + "|…" * (len(spec.choices) > 4)
-    annotation: Any = {bool: bool, tuple[str, ...]: list[str]}.get(spec.type, kind)
-    if spec.type is bool:
-        flags = (f"{flags[0]}/--no-{flags[0][2:]}", *flags[1:])
-    else:
-        metavar = metavar or ("N" if spec.bounds else "TEXT")
-    default = "" if spec.default in (None, ()) or spec.default is False else f" Default: {str(spec.default).lower()}."
-    text = spec.help + (f" Default: {spec.default}." if spec.name == "api_key_env" else default)
-    option = typer.Option(None, *flags, help=text, metavar=metavar or None, rich_help_panel=spec.group)
-    option.show_default = False
-    return annotation | None, option
+def conversation_to_resume(last: bool, resume: str | None) -> str | None:
+    """The conversation that --continue or --resume names, if either was given."""
+    if last or resume is not None:
+        return resume or "last"
+    return None
 
 
-def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[CommandFunction], CommandFunction]:
     """Give a command a flag for each setting in these groups or with these names, plus --preset and --config.
 
     The command takes them as `settings: Settings`, or unchecked as `flags: Flags` if it must say which it `uses`.
     """
+    specs = [SPECS[name] for name in named(*wanted) if name not in skip]
 
-    def decorate(command: Command) -> Command:
-        specs = [SPECS[name] for name in named(*wanted) if name not in skip]
-        added = {spec.name: _option(spec) for spec in specs}
-        added["preset"] = list[str] | None, typer.Option(None, help=_PRESET)
-        added["config"] = list[Path] | None, typer.Option(None, help=_CONFIG)
-        own = inspect.signature(command).parameters
+    def decorate(command: CommandFunction) -> CommandFunction:
+        takes_flags = "flags" in inspect.signature(command).parameters
 
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
-            given = {spec.name: value for spec in specs if (value := arguments.pop(spec.name)) not in (None, [])}
-            flags = Flags(given, arguments.pop("preset") or [], arguments.pop("config") or [])
-            if "flags" in own:
-                return command(**arguments, flags=flags)
-            flags.uses(*wanted, url=(settings := flags.load()).url)
-            command(**arguments, settings=settings)
+            flags = _pop_flags(arguments, specs)
+            if takes_flags:
+                command(**arguments, flags=flags)
+            else:
+                settings = flags.load()
+                flags.uses(*wanted, url=settings.url)
+                command(**arguments, settings=settings)
 
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters = [p.replace(kind=keyword) for p in own.values() if p.name not in ("settings", "flags")]
-        parameters += [inspect.Parameter(n, keyword, default=o, annotation=a) for n, (a, o) in added.items()]
+        # Typer makes the flags from the wrapper's signature, unless __wrapped__ leads it to the command's.
+        parameters = _parameters(command, specs)
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         del wrapper.__wrapped__
         return wrapper
 
     return decorate
+
+
+def _pop_flags(arguments: dict[str, Any], specs: list[Spec]) -> Flags:
+    """Take the settings, presets and config files out of a command's parsed arguments."""
+    values = {}
+    for spec in specs:
+        value = arguments.pop(spec.name)
+        if value not in (None, []):
+            values[spec.name] = value
+    return Flags(values, presets=arguments.pop("preset") or [], configs=arguments.pop("config") or [])
+
+
+def _parameters(command: CommandFunction, specs: list[Spec]) -> list[Parameter]:
+    """The command's own parameters, then one for each setting, then --preset and --config."""
+    parameters = [
+        parameter.replace(kind=Parameter.KEYWORD_ONLY)
+        for parameter in inspect.signature(command).parameters.values()
+        if parameter.name not in ("settings", "flags")
+    ]
+    parameters += [_setting_parameter(spec) for spec in specs]
+    parameters.append(_optional("preset", list[str], typer.Option(None, help=_PRESET_HELP)))
+    parameters.append(_optional("config", list[Path], typer.Option(None, help=_CONFIG_HELP)))
+    return parameters
+
+
+def _optional(name: str, annotation: Any, option: Any) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=annotation | None)
+
+
+def _setting_parameter(spec: Spec) -> Parameter:
+    """A setting as a flag. Its value stays text, for the schema to check as it checks a file's."""
+    flags = spec.flags
+    annotation: Any = list[str] if spec.type == tuple[str, ...] else str
+    if spec.type is bool:
+        annotation = bool
+        flags = (f"{flags[0]}/--no-{flags[0].removeprefix('--')}", *flags[1:])
+    option = typer.Option(
+        None, *flags, help=_help(spec), metavar=_metavar(spec), rich_help_panel=spec.group, show_default=False
+    )
+    return _optional(spec.name, annotation, option)
+
+
+def _metavar(spec: Spec) -> str | None:
+    if spec.choices:
+        shown = "|".join(spec.choices[:_CHOICES_IN_HELP])
+        return f"{shown}|…" if len(spec.choices) > _CHOICES_IN_HELP else shown
+    if spec.type is bool:
+        return None
+    return "N" if spec.bounds else "TEXT"
+
+
+def _help(spec: Spec) -> str:
+    if spec.default in (None, ()) or spec.default is False:
+        return spec.help
+    default = "true" if spec.default is True else spec.default
+    return f"{spec.help} Default: {default}."

@@ -13,73 +13,93 @@ from tokenglass.configs import one_line, visible
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from tokenglass.engine.events import Event
+    from tokenglass.engine.events import Event, Progress
+
+
+_WIDEST_CHART = 100
+_WIDTH_IN_A_PIPE = 140
+_BAR_CELLS = 20
+_SLOW_STEP = 1.0  # seconds before a step's progress is written to a log
+_LOG_LINES_PER_STEP = 4
+_ERASE_TO_END = "\x1b[K"
 
 
 def say(message: str) -> None:
+    """Print a message to stderr, with its control characters made visible."""
     print(visible(message), file=sys.stderr, flush=True)
 
 
 def print_json(value: Any, fields: Callable[[Any], Any] = vars) -> None:
-    """ASCII only, so that no text inside can drive a terminal. Dataclasses become objects."""
+    """Print JSON, with dataclasses as objects. It is ASCII only, so that no text inside can drive a terminal."""
     print(json.dumps(value, default=fields, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
 def chart_width() -> int:
-    return min(100, shutil.get_terminal_size().columns)
+    return min(_WIDEST_CHART, shutil.get_terminal_size().columns)
 
 
 def show(*renderables: "RenderableType") -> None:
     """Print with rich. Markup is off; outside text must still pass through `visible` or `one_line`."""
     from rich.console import Console
 
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 140)
+    width = None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
     with console.capture() as captured:  # rich's own printing exits with 1 on a closed pipe, and pads every line
         for renderable in renderables:
             console.print(renderable)
-    print("\n".join(line.rstrip(" ") for line in captured.get().split("\n")), end="", flush=True)
+    lines = [line.rstrip(" ") for line in captured.get().split("\n")]
+    print("\n".join(lines), end="", flush=True)
 
 
 class Status(AbstractContextManager["Status"]):
     """A listener that shows notices and progress: one live line on a terminal, otherwise a line per slow step."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
         from tokenglass.engine.system.estimate import Estimate
 
+        self._on_terminal = sys.stderr.isatty()
         self._estimate = Estimate()
-        self._shown, self._told = False, set[str]()
+        self._live_line_shown = False
+        self._notices_shown: set[str] = set()
+        self._logged: set[tuple[str, int | None]] = set()
 
     def __call__(self, event: "Event") -> None:
         from tokenglass.engine.events import Notice, Progress
 
         if isinstance(event, Progress):
-            self.progress(event.label, event.done, event.total)
-        elif isinstance(event, Notice) and event.text not in self._told:
-            self._told.add(event.text)
+            self._show_progress(event)
+        elif isinstance(event, Notice) and event.text not in self._notices_shown:
+            self._notices_shown.add(event.text)
             self.clear()
             say(f"note: {event.text}")
 
-    def progress(self, label: str, done: int = 0, total: int = 0) -> None:
-        from tokenglass.engine.events import Progress
-
-        self._estimate.take(step := Progress(label, done, total))
-        elapsed, line = self._estimate.elapsed, label
-        if total:
-            filled = min(20, 20 * done // total)
-            line += f"  {'━' * filled}{'┄' * (20 - filled)} {done / total:4.0%}"
-            line = f"{line}  {self._estimate.words(step)}".rstrip()
-        if self._live:
-            print(f"\r{one_line(line, shutil.get_terminal_size().columns - 1)}\x1b[K", end="", file=sys.stderr)
-            self._shown = True
-        elif elapsed > 1 and (told := f"{label} {4 * done // total if total else ''}") not in self._told:
-            self._told.add(told)
+    def _show_progress(self, progress: "Progress") -> None:
+        """Redraw the live line or, without a terminal, log each quarter of a slow step."""
+        self._estimate.take(progress)
+        line = self._progress_line(progress)
+        if self._on_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r{one_line(line, width)}{_ERASE_TO_END}", end="", file=sys.stderr)
+            self._live_line_shown = True
+            return
+        quarter = _LOG_LINES_PER_STEP * progress.done // progress.total if progress.total else None
+        if self._estimate.elapsed > _SLOW_STEP and (progress.label, quarter) not in self._logged:
+            self._logged.add((progress.label, quarter))
             say(line)
 
+    def _progress_line(self, progress: "Progress") -> str:
+        if not progress.total:
+            return progress.label
+        filled = min(_BAR_CELLS, _BAR_CELLS * progress.done // progress.total)
+        bar = ("━" * filled).ljust(_BAR_CELLS, "┄")
+        share = progress.done / progress.total
+        return f"{progress.label}  {bar} {share:4.0%}  {self._estimate.words(progress)}".rstrip()
+
     def clear(self) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self._shown = False
+        """Erase the live line, so that other output can take its place."""
+        if self._live_line_shown:
+            print(f"\r{_ERASE_TO_END}", end="", file=sys.stderr, flush=True)
+            self._live_line_shown = False
 
     def __exit__(self, *_: object) -> None:
         self.clear()
@@ -87,22 +107,27 @@ class Status(AbstractContextManager["Status"]):
 
 @contextmanager
 def first_interrupt(action: Callable[[], None], end: Callable[[], None] = lambda: None) -> Iterator[list[int]]:
-    """Ctrl+C calls `action`, and a second one interrupts. SIGTERM and SIGHUP call `end` too. The list notes them."""
-    seen: list[int] = []
+    """Make the first Ctrl+C call `action`, and only a second one interrupt. Yields the signals that have come.
 
-    def handle(number: int, _: object) -> None:
-        seen.append(number)
+    SIGTERM and SIGHUP call `action` and then `end`.
+    """
+    received: list[int] = []
+    earlier_handlers: dict[int, Any] = {}
+
+    def handle(number: int, frame: object) -> None:
+        received.append(number)
         action()
         if number == signal.SIGINT:
-            signal.signal(number, before[number])
+            signal.signal(number, earlier_handlers[number])
         else:
             end()
 
-    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-    heeded = [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]  # as under nohup
-    before: dict[int, Any] = {number: signal.signal(number, handle) for number in heeded}
+    earlier_handlers[signal.SIGINT] = signal.signal(signal.SIGINT, handle)
+    for known in signal.Signals:  # Windows has no SIGHUP, and nohup ignores it
+        if known.name in ("SIGTERM", "SIGHUP") and signal.getsignal(known) != signal.SIG_IGN:
+            earlier_handlers[known] = signal.signal(known, handle)
     try:
-        yield seen
+        yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)

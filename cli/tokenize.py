@@ -1,6 +1,6 @@
 """`tokenglass tokenize`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,20 +20,33 @@ def command(
     bos: Annotated[bool, typer.Option("--bos", help="Add the BOS and EOS that the vocabulary asks for.")] = False,
     as_json: Json = False,
 ) -> None:
-    if not (sources := [source for source in (model, tokenizer) if source]):
+    vocabularies = [source for source in (model, tokenizer) if source]
+    if not vocabularies:
         raise InputError("give a vocabulary: -m MODEL, --tokenizer FILE, or both")
     text = read_text(None, PROMPT_LIMIT, newline="") if text is None else Message("user", text).content
     with Engine() as engine, Status() as status:
-        result, *other = (engine.call(ids.tokenize, each, text, special, bos, listener=status) for each in sources)
-    if other:
-        result |= {"tokenizer_ids": other[0]["ids"], "disagreements": ids.disagreements(result, other[0])}
+        result = engine.call(ids.tokenize, vocabularies[0], text, special, bos, listener=status)
+        if model and tokenizer:
+            from_json = engine.call(ids.tokenize, tokenizer, text, special, bos, listener=status)
+            result |= {"tokenizer_ids": from_json["ids"], "disagreements": ids.disagreements(result, from_json)}
     if as_json:
-        return print_json(result)
+        print_json(result)
+        return
+    _print_tokens(result)
+    if model and tokenizer:
+        _print_disagreements(result["disagreements"])
+
+
+def _print_tokens(result: dict[str, Any]) -> None:
     print(f"{'id':>7}  {'piece':<24} bytes")
-    for token, piece, data in zip(result["ids"], result["pieces"], result["bytes"], strict=True):
-        print(f"{token:>7}  {one_line(piece):<24} {bytes.fromhex(data).hex(' ')}")
+    for token, piece, hex_bytes in zip(result["ids"], result["pieces"], result["bytes"], strict=True):
+        print(f"{token:>7}  {one_line(piece):<24} {bytes.fromhex(hex_bytes).hex(' ')}")
     print(f"{len(result['ids'])} tokens: {one_line(result['text'], 200)}")
-    for each in result.get("disagreements", ()):
-        print(f'At token {each["index"]}, "{one_line(each["text"], 60)}": model {each["model"]}, json {each["json"]}')
-    if other and not result["disagreements"]:
+
+
+def _print_disagreements(disagreements: list[dict[str, Any]]) -> None:
+    if not disagreements:
         print("The model and tokenizer.json agree.")
+    for place in disagreements:
+        text = one_line(place["text"], 60)
+        print(f'At token {place["index"]}, "{text}": model {place["model"]}, json {place["json"]}')

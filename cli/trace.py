@@ -13,6 +13,7 @@ from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, one_line, size, visible, write_text
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.detectors.findings import KINDS
+from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.diagnostics.traces import bug_report, codec, deleting
 from tokenglass.diagnostics.traces import embedding as embedding_trace
@@ -22,39 +23,9 @@ from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.engine import Engine
 
 app = typer.Typer(no_args_is_help=True)
-_ROWS = 40
-
-
-def _entry(path: Path) -> dict[str, Any]:
-    entry: dict[str, Any] = {"id": path.stem, "path": str(path), "bytes": path.stat().st_size, "findings": []}
-    entry |= {"model": None, "verdict": None}
-    try:
-        if (kind := traces.kind(path)) == "embedding":
-            return entry | {"kind": kind, "finish_reason": None, "prompt": ""}
-        recording = traces.load(path)
-    except InputError as error:
-        return entry | {"kind": "damaged", "finish_reason": None, "prompt": str(error)}
-    asked = recording.request.messages[-1].content[:200] if recording.request.messages else ""
-    entry |= {"kind": kind, "finish_reason": recording.finish_reason or "failed", "prompt": asked}
-    entry |= {"model": recording.loaded and recording.loaded.label, "verdict": (recording.verdict or {}).get("verdict")}
-    return entry | {"findings": [finding.kind for finding in recording.findings]}
-
-
-def _has(kinds: Collection[str], wanted: str | None) -> bool:
-    return not wanted or wanted in kinds or (wanted == "any" and bool(kinds))
-
-
-def _matching(stored: list[Path], words: list[str], finding: str | None) -> Iterator[dict[str, Any]]:
-    """Only a trace whose outline matches is read whole. One that was cut short has no findings on record."""
-    for path in stored:
-        brief = outline(path)
-        if not all(word in brief.model.casefold() for word in words):
-            continue
-        if brief.ended and not _has(brief.findings, finding):
-            continue
-        entry = _entry(path)
-        if _has(entry["findings"], finding):
-            yield entry
+_ROWS_SHOWN = 40
+_PROMPT_EXCERPT = 200
+_EITHER_KIND = ("reply", "embedding")
 
 
 @app.command("list")
@@ -68,24 +39,78 @@ def list_(
     if finding not in (None, "any", *KINDS):
         raise InputError(f"--finding is any or one of {', '.join(KINDS)}, not {finding!r:.40}")
     stored = traces.stored()
-    words = re.split(r"[-:\s]+", Path(model.casefold()).name.removesuffix(".gguf"))  # so that any -m is found
-    entries = list(islice(_matching(stored, words, finding), limit))
+    entries = list(islice(_matching(stored, _model_words(model), finding), limit))
     if as_json:
-        return print_json(entries)
-    rows = [
-        (
-            e["id"],
-            size(e["bytes"]),
-            one_line(e["model"] or "", 32),
-            e["finish_reason"] or e["kind"],
-            " ".join(dict.fromkeys(e["findings"])),
-            e["verdict"] or "",
-            one_line(e["prompt"], 30),
-        )
-        for e in entries
-    ]
-    show(grid(["trace", "size", "model", "end", "findings", "verdict", "prompt"], rows))
+        print_json(entries)
+        return
+    show(grid(["trace", "size", "model", "end", "findings", "verdict", "prompt"], [_row(entry) for entry in entries]))
     say(f"{len(entries)} of {len(stored)} traces")
+
+
+def _model_words(model: str) -> list[str]:
+    """The words in a model's name, so that a path or a repository finds the traces that it made."""
+    name = Path(model.casefold()).name.removesuffix(".gguf")
+    return re.split(r"[-:\s]+", name)
+
+
+def _matching(stored: list[Path], model_words: list[str], finding: str | None) -> Iterator[dict[str, Any]]:
+    """The entries of the traces that pass both filters. Only a trace whose outline passes is read whole."""
+    for path in stored:
+        brief = outline(path)
+        if not all(word in brief.model.casefold() for word in model_words):
+            continue
+        if brief.ended and not _has_finding(brief.findings, finding):  # one that was cut short lists none
+            continue
+        entry = _entry(path)
+        if _has_finding(entry["findings"], finding):
+            yield entry
+
+
+def _has_finding(kinds: Collection[str], wanted: str | None) -> bool:
+    if wanted == "any":
+        return bool(kinds)
+    return not wanted or wanted in kinds
+
+
+def _entry(path: Path) -> dict[str, Any]:
+    """What the list tells of one trace. A damaged one has its error in place of the prompt."""
+    entry: dict[str, Any] = {
+        "id": path.stem,
+        "path": str(path),
+        "bytes": path.stat().st_size,
+        "findings": [],
+        "model": None,
+        "verdict": None,
+    }
+    try:
+        kind = traces.kind(path)
+        if kind == "embedding":
+            return entry | {"kind": kind, "finish_reason": None, "prompt": ""}
+        recording = traces.load(path)
+    except InputError as error:
+        return entry | {"kind": "damaged", "finish_reason": None, "prompt": str(error)}
+    messages = recording.request.messages
+    return entry | {
+        "kind": kind,
+        "finish_reason": recording.finish_reason or "failed",
+        "prompt": messages[-1].content[:_PROMPT_EXCERPT] if messages else "",
+        "model": recording.loaded.label if recording.loaded else None,
+        "verdict": recording.verdict.get("verdict") if recording.verdict else None,
+        "findings": [finding.kind for finding in recording.findings],
+    }
+
+
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    """A list entry as the cells of the table."""
+    return (
+        entry["id"],
+        size(entry["bytes"]),
+        one_line(entry["model"] or "", 32),
+        entry["finish_reason"] or entry["kind"],
+        " ".join(dict.fromkeys(entry["findings"])),
+        entry["verdict"] or "",
+        one_line(entry["prompt"], 30),
+    )
 
 
 @app.command("show")
@@ -95,24 +120,46 @@ def show_(
     as_json: Json = False,
 ) -> None:
     """Show a reply with its findings, decode buffers and embedding path."""
-    path = traces.find(trace, ("reply", "embedding"))
+    path = traces.find(trace, _EITHER_KIND)
     if traces.kind(path) == "embedding":
-        described = embedding_trace.describe(path)
-        return print_json({"kind": "embedding", "text": described}) if as_json else print(described)
-    recording = traces.load(path)
-    if as_json:
-        start = {"settings": recording.request.settings.values(), "loaded": recording.loaded}
-        events = {"prompt": recording.prompt, "decode": recording.tokens, "batches": recording.batches}
-        return print_json(recording.report() | start | events, codec.fields)
+        description = embedding_trace.describe(path)
+        if as_json:
+            print_json({"kind": "embedding", "text": description})
+        else:
+            print(description)
+    elif as_json:
+        print_json(_reply_as_json(traces.load(path)), codec.fields)
+    else:
+        _show_reply(traces.load(path), everything)
+
+
+def _reply_as_json(recording: Recording) -> dict[str, Any]:
+    return recording.report() | {
+        "settings": recording.request.settings.values(),
+        "loaded": recording.loaded,
+        "prompt": recording.prompt,
+        "decode": recording.tokens,
+        "batches": recording.batches,
+    }
+
+
+def _show_reply(recording: Recording, everything: bool) -> None:
+    """Print a reply and its findings, then its tables: whole, or the rows that matter most."""
     print(trace_report.summary(recording), visible(recording.text), sep="\n\n")
     for finding in recording.findings:
         print(one_line(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause}"))
-    first, batches = (0, recording.batches) if everything else trace_report.focus(recording, _ROWS)
-    tokens = recording.tokens if everything else recording.tokens[first : first + _ROWS]
+    if everything:
+        first = 0
+        tokens = recording.tokens
+        batches = recording.batches
+    else:
+        first, batches = trace_report.focus(recording, _ROWS_SHOWN)
+        tokens = recording.tokens[first : first + _ROWS_SHOWN]
     show(f"\nDecode buffers ({len(tokens)} of {len(recording.tokens)})", trace_report.token_table(tokens, first))
     if batches:
         show(f"\nEmbedding path ({len(batches)} of {len(recording.batches)})", trace_report.batch_table(batches))
-    if tiles := list(trace_report.tile_rows(recording.batches)):
+    tiles = list(trace_report.tile_rows(recording.batches))
+    if tiles:
         show("\nImages", grid(trace_report.TILE_HEADS, tiles))
 
 
@@ -147,9 +194,9 @@ def delete(
 
 
 def _exactly_one(name: str) -> Path:
-    """Other commands take the newest that matches, which is too loose for deleting."""
+    """Find the one trace that has this name. Other commands take the newest match, which is too loose for deleting."""
     if name == "last":
-        return traces.find(name, ("reply", "embedding"))
+        return traces.find(name, _EITHER_KIND)
     matches = [path for path in traces.stored() if name in path.name or Path(name).resolve() == path.resolve()]
     if not name or len(matches) != 1:
         problem = f"matches {len(matches)} traces" if matches else "is not a stored trace"
@@ -165,13 +212,14 @@ def replay_(flags: Flags, trace: TraceName = None, as_json: Json = False) -> Non
     flags.uses(*LOCAL, "Sampling", "watch", "reasoning_budget", but=("max_tokens", "stop_loops", "resume_limit_mb"))
     with Engine() as engine, Status() as status:
         result = replay(engine, recording, flags.given(), status)
-    at = result.first_difference
+    position = result.first_difference
     if as_json:
         print_json(result)
-    elif at is None:
+    elif position is None:
         print(f"All {len(result.recorded)} tokens are the same.")
     else:
-        print(f"Token {at} differs: {result.recorded[at]} then, {result.replayed[at : at + 1] or 'none'} now.")
+        replayed = result.replayed[position : position + 1] or "none"
+        print(f"Token {position} differs: {result.recorded[position]} then, {replayed} now.")
         print(f"then: {one_line(recording.text, 300)}\nnow:  {one_line(result.text, 300)}")
     if result.changed:
         say(f"note: changed since the recording: {', '.join(result.changed)}")

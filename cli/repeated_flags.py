@@ -14,7 +14,10 @@ Merge = Callable[[list[str]], str]
 
 
 def _all_tools(values: list[str]) -> str:
-    return json.dumps([tool for value in values for tool in json.loads(SPECS["tools"].check(value) or "[]")])
+    tools: list[Any] = []
+    for value in values:
+        tools += json.loads(SPECS["tools"].check(value) or "[]")
+    return json.dumps(tools)
 
 
 def _all_variables(values: list[str]) -> str:
@@ -39,13 +42,15 @@ _BENCH_LISTS = ("prompt", "generate", "depth", "concurrency", "request_rate")
 
 
 def _bench_merge(name: str) -> Merge | None:
-    """As in llama-bench, a repeated flag adds to the sweep."""
+    """How to join a repeated flag of `bench`. As in llama-bench, it adds to the sweep."""
     from tokenglass.diagnostics.bench.plan import sweeps
 
     return ",".join if name in _BENCH_LISTS or sweeps(name) else None
 
 
-class Command(TyperCommand):
+class RepeatAwareCommand(TyperCommand):
+    """A command that merges the values of a repeated flag, refuses them, or says which one counts."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self._every_value(ctx, list(args))
         rest = super().parse_args(ctx, args)
@@ -56,7 +61,8 @@ class Command(TyperCommand):
 
     def _every_value(self, ctx: Any, args: list[str]) -> dict[TyperOption, list[str]]:
         """The values of each flag that takes one, from a parse in which all are repeatable."""
-        single = [p for p in self.params if isinstance(p, TyperOption) and not p.is_flag and not p.multiple]
+        options = [param for param in self.params if isinstance(param, TyperOption)]
+        single = [option for option in options if not option.is_flag and not option.multiple]
         repeatable = copy.copy(self)
         repeatable.params = [copy.copy(param) for param in self.params]
         for original, param in zip(self.params, repeatable.params, strict=True):
@@ -65,6 +71,7 @@ class Command(TyperCommand):
         return {option: list(parsed.get(str(option.name), ())) for option in single}
 
     def _resolve(self, ctx: Any, option: TyperOption, values: list[str]) -> None:
+        """Deal with one flag that was given different values."""
         name = str(option.name)
         flag = " or ".join(option.opts[:2])
         merge = _MERGED.get(name)

@@ -1,4 +1,4 @@
-"""`--launch`."""
+"""The `--launch` flag, which starts the user's own server for the length of a command."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,16 +10,18 @@ from tokenglass.cli.output import Status
 from tokenglass.configs import InputError, Settings
 from tokenglass.configs.origins import Origin
 
-HELP = (
+_HELP = (
     "Start your own server with this shell command, use it as --url, and stop it. Exits with 125 if it never answers."
 )
-Launch = Annotated[str | None, typer.Option(metavar='"COMMAND {port}"', help=HELP)]
-Launches = Annotated[list[str] | None, typer.Option("--launch", metavar='"COMMAND {port}"', help=f"{HELP} Repeatable.")]
+Launch = Annotated[str | None, typer.Option(metavar='"COMMAND {port}"', help=_HELP)]
+Launches = Annotated[
+    list[str] | None, typer.Option("--launch", metavar='"COMMAND {port}"', help=f"{_HELP} Repeatable.")
+]
 
 
 @contextmanager
 def launching(command: str | None, settings: Settings) -> Iterator[Settings]:
-    """The settings, with the address of the server while it runs."""
+    """Run the server, if there is a command for one, and yield the settings with its address."""
     if not command:
         yield settings
         return
