@@ -8,7 +8,7 @@ export CMAKE_ARGS ?= -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/
 with_mtmd = $(1) -c "import llama_cpp.mtmd_cpp" 2> /dev/null || { $(1) -m pip cache remove llama_cpp_python; \
 	$(1) -m pip install --quiet --force-reinstall --no-deps "$$($(1) -m pip freeze | grep -i '^llama.cpp.python==')"; }
 
-.PHONY: run setup test lint types docs zoo
+.PHONY: run setup test test-slow lint types docs zoo
 
 run: setup
 	$(BIN)/tokenglass chat $(if $(ARGS),$(ARGS),--starter)
@@ -27,11 +27,13 @@ test: setup
 	$(BIN)/python -m compileall -q cli tui diagnostics engine configs
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' --timeout 240 $(ARGS)
 
+test-slow: setup
+	$(BIN)/pytest -n 2 --dist loadfile -m slow --timeout 480 $(ARGS)
+
 # The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.
 ZOO := build/zoo
 TORCH ?= torch
 zoo: $(ZOO)/venv/installed
-	$(ZOO)/venv/bin/pytest -n 2 --dist loadfile -m slow >&2
 	$(ZOO)/venv/bin/pytest tests/zoo >&2
 	@TOKENGLASS_HOME=$(ZOO)/home $(ZOO)/venv/bin/python scripts/zoo.py $(ARGS)
 
