@@ -61,14 +61,16 @@ def export(
 
 
 @app.command()
-def rename(name: Id, title: str) -> None:
+def rename(name: Id, title: Annotated[str, typer.Argument(help="The new title.")]) -> None:
     """Give a conversation another title."""
     store = Store()
     store.rename(store.find(name), title)
 
 
 @app.command()
-def delete(names: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+def delete(
+    names: Annotated[list[str], typer.Argument(metavar="ID...", help="Each one's id, or the start of it.")],
+) -> None:
     """Delete conversations, with all their branches and their traces."""
     from tokenglass.diagnostics.traces.deleting import delete_conversation  # the other commands start faster without
 

@@ -2,15 +2,16 @@
 
 from rich.table import Table
 
-from tokenglass.cli.options import Json
+from tokenglass.cli.options import Json, with_settings
 from tokenglass.cli.output import print_json, show
-from tokenglass.configs import loader, one_line, size
+from tokenglass.configs import Settings, one_line, size
 from tokenglass.engine.models.sources import stores
 
 
-def command(as_json: Json = False) -> None:
-    """Looks in the Tokenglass, Hugging Face, llama.cpp, LM Studio and Ollama stores, and the setting model_folders."""
-    models = stores.installed(loader.load().model_folders)
+@with_settings("model_folders")
+def command(settings: Settings, as_json: Json = False) -> None:
+    """Looks in the Tokenglass, Hugging Face, llama.cpp, LM Studio and Ollama stores, and each --model-folder."""
+    models = stores.installed(settings.model_folders)
     if as_json:
         installed = [{**vars(model), "path": str(model.path)} for model in models]
         print_json({"installed": installed, "suggested": stores.SUGGESTED})

@@ -10,52 +10,98 @@ from tokenglass.diagnostics.render import markdown
 
 INTRODUCTION = """# Commands and settings
 
-`make docs` generates this page.
+`make docs` generates this page. Data goes to stdout; progress and messages go to stderr. `--json` prints
+[JSON](formats.md#json-output).
 
-Exit status: 0 done, 1 a fault or regression was found, 2 bad input or usage, 3 the engine, the server or Tokenglass
-itself failed, 130 interrupted, 141 the pipe closed before a verdict. Data goes to stdout; progress and messages go to
-stderr.
+| Exit status | Meaning |
+|--:|---|
+| 0 | Done |
+| 1 | A fault or regression was found |
+| 2 | Bad input or usage |
+| 3 | The engine, the server or Tokenglass itself failed |
+| 125 | A `--launch` command never came up |
+| 130 | Interrupted |
+| 141 | The output pipe closed before there was a verdict |"""
 
-## Settings
+SETTINGS_INTRODUCTION = """## Settings
 
-Later sources win: defaults, [the model's advice](models.md#the-models-advice), your `settings.toml`, `--preset`,
-`--config`, flags. In a file or `/set`, a key is the setting's name or any of its flags. [Files](formats.md) says where
-`settings.toml` is. A note names each setting from the last three sources that the command has no use for."""
-
-
-def settings():
-    for group in dict.fromkeys(spec.group for spec in SPECS.values()):
-        rows = [
-            (
-                spec.name,
-                " ".join(spec.switches or spec.flags),
-                "" if spec.default in (None, ()) else spec.default,
-                spec.accepts,
-                spec.help,
-            )
-            for spec in SPECS.values()
-            if spec.group == group
-        ]
-        yield f"### {group}\n\n" + markdown.table(["Name", "Flags", "Default", "Values", "Meaning"], rows)
+A setting can be a flag, a key in a settings file, or `/set NAME VALUE` in the chat. A command that takes settings also
+takes `--preset NAME` and `--config FILE`. [Settings](settings.md) says which source wins."""
 
 
-def commands(group, path):
-    for name in COMMANDS if path == "tokenglass" else group.commands:
-        command = group.commands[name]
-        if hasattr(command, "commands"):
-            yield from commands(command, f"{path} {name}")
-            continue
-        shared = [p for p in command.params if getattr(p, "rich_help_panel", None)]
-        own = [p for p in command.params if p not in shared and p.name not in ("preset", "config")]
-        yield f"### {path} {name}\n\n" + " ".join(command.help.split())
-        if own:
-            names = [" ".join(p.opts + p.secondary_opts) if p.opts[0][0] == "-" else p.name.upper() for p in own]
-            yield markdown.table(["Argument", "Meaning"], zip(names, [p.help for p in own], strict=True))
-        if shared:
-            yield f"It takes settings from: {', '.join(dict.fromkeys(p.rich_help_panel for p in shared))}."
+def table(heads, rows):
+    """A table of our own help texts, whose backticks stay Markdown."""
+    return markdown.table(heads, rows).replace("\\`", "`")
+
+
+def groups():
+    """The settings by group, in the schema's order."""
+    grouped = {}
+    for spec in SPECS.values():
+        grouped.setdefault(spec.group, []).append(spec)
+    return grouped
+
+
+def setting_row(spec):
+    flags = " ".join(spec.switches or spec.flags)
+    default = "" if spec.default in (None, ()) else str(spec.default)
+    if isinstance(spec.default, bool):
+        default = default.lower()
+    return [spec.name, flags, default, spec.accepts, spec.help]
+
+
+def settings_sections():
+    for group, specs in groups().items():
+        yield f"### {group}"
+        yield table(["Name", "Flags", "Default", "Values", "Meaning"], map(setting_row, specs))
+
+
+def settings_taken(names):
+    """Say which settings a command has flags for: whole groups, groups less a few, or single flags."""
+    phrases = []
+    for group, specs in groups().items():
+        taken = [f"`{spec.flags[0]}`" for spec in specs if spec.name in names]
+        missing = [f"`{spec.flags[0]}`" for spec in specs if spec.name not in names]
+        if not missing:
+            phrases.append(group)
+        elif len(missing) < len(taken):
+            phrases.append(f"{group} (without {', '.join(missing)})")
+        else:
+            phrases += taken
+    return f"Settings: {', '.join(phrases)}."
+
+
+def argument_row(parameter):
+    if parameter.opts[0].startswith("-"):
+        return [" ".join(parameter.opts + parameter.secondary_opts), parameter.help]
+    return [parameter.metavar or parameter.name.upper(), parameter.help]
+
+
+def command_sections(name, command):
+    """The section of a command, or one for each of its subcommands."""
+    if hasattr(command, "commands"):
+        for subname, subcommand in command.commands.items():
+            yield from command_sections(f"{name} {subname}", subcommand)
+        return
+    settings = {parameter.name for parameter in command.params if getattr(parameter, "rich_help_panel", None)}
+    described_elsewhere = {*settings, "preset", "config"}
+    arguments = [parameter for parameter in command.params if parameter.name not in described_elsewhere]
+    yield f"### {name}"
+    yield " ".join(command.help.split())
+    if arguments:
+        yield table(["Argument", "Meaning"], map(argument_row, arguments))
+    if settings:
+        yield settings_taken(settings)
+
+
+def main():
+    root = typer.main.get_command(build(*COMMANDS))
+    sections = [INTRODUCTION, "## Commands"]
+    for name in COMMANDS:
+        sections += command_sections(name, root.commands[name])
+    sections += [SETTINGS_INTRODUCTION, *settings_sections()]
+    sys.stdout.buffer.write(("\n\n".join(sections) + "\n").encode())
 
 
 if __name__ == "__main__":
-    root = typer.main.get_command(build(*COMMANDS))
-    page = "\n\n".join([INTRODUCTION, *settings(), "## Commands", *commands(root, "tokenglass")])
-    sys.stdout.buffer.write(f"{page}\n".encode())
+    main()

@@ -278,3 +278,11 @@ def test_the_reference_page_is_up_to_date():
 def test_a_config_that_can_be_read_only_once_is_both_used_and_noted(tiny, command):
     done = cli(*command.split(), "--config", "/dev/stdin", stdin=f"model = '{tiny()}'\ntimeout = 5\n")
     assert done.returncode == 0 and "no effect here: timeout" in done.stderr
+
+
+def test_models_lists_the_files_in_a_folder_that_a_flag_names(tiny):
+    def listed(*flags):
+        return [model["path"] for model in cli("models", "--json", *flags).json["installed"]]
+
+    assert tiny() in listed("--model-folder", Path(tiny()).parent)
+    assert tiny() not in listed()
