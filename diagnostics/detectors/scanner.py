@@ -14,15 +14,22 @@ from tokenglass.diagnostics.detectors.gibberish.scrambled_pieces import Scramble
 from tokenglass.diagnostics.detectors.loops.aperiodic import AperiodicLoop
 from tokenglass.diagnostics.detectors.loops.recurring_phrases import RecurringPhrases
 from tokenglass.diagnostics.detectors.loops.repetition import Repetition
+from tokenglass.diagnostics.detectors.loops.whitespace import WhitespaceLoop
 from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.window import AHEAD, BEHIND, STEP, Detector, Window
+from tokenglass.diagnostics.detectors.window import CONTEXT_AFTER, CONTEXT_BEFORE, STEP, Detector, Hit, Window
 from tokenglass.engine import Request
 from tokenglass.engine.text.parser import parse
 
-MERGE_GAP = 300
-MAX_PER_KIND = 10
+MERGE_GAP = 300  # characters within which evidence of one kind makes one finding
+MAX_PER_KIND = 10  # findings; the last one grows to cover the rest
 
-_FENCE = re.compile(r"^[ \t]{0,12}(?:`{3,8}|~~~(?!~))(?P<opens>[ -_a-~]{0,60}\r?\n)?", re.MULTILINE)
+_FENCE = re.compile(
+    r"""
+    ^[ \t]{0,12} (?: `{3,8} | ~~~(?!~) )
+    (?P<can_open> [ -_a-~]{0,60} \r?\n )?   # the rest of an opening line: ASCII without a backtick
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Scanner:
@@ -33,6 +40,7 @@ class Scanner:
     """
 
     def __init__(self, special_tokens: Iterable[str] = ()) -> None:
+        self.findings: list[Finding] = []  # ordered by start
         self._repetition = Repetition()
         # A detector comes after those that explain it.
         self._detectors: tuple[Detector, ...] = (
@@ -42,6 +50,7 @@ class Scanner:
             ReplacementChar(),
             self._repetition,
             RecurringPhrases(),
+            WhitespaceLoop(),
             AperiodicLoop(),
             MissingSpaces(),
             ScrambledPieces(),
@@ -49,10 +58,9 @@ class Scanner:
         )
         self._by_kind: dict[str, list[Finding]] = {detector.kind: [] for detector in self._detectors}
         self._fences: list[int] = []
-        self._buffer = ""
-        self._buffer_start = 0
-        self._scanned = 0
-        self.findings: list[Finding] = []
+        self._buffer = ""  # the text that is not judged yet, after the context that it needs
+        self._buffer_start = 0  # in the reply
+        self._scanned = 0  # characters of the reply that have been judged
 
     @property
     def runaway(self) -> bool:
@@ -62,60 +70,86 @@ class Scanner:
     def feed(self, text: str) -> list[Finding]:
         """Take the next piece and return the findings it raises. Their `end` moves while the fault continues."""
         self._buffer += text
-        return self._advance(STEP + AHEAD)
+        return self._scan_while_waiting(STEP + CONTEXT_AFTER)
 
     def finish(self) -> list[Finding]:
         """Judge the text that was waiting for context, and return the findings it raises."""
-        return self._advance(1)
+        return self._scan_while_waiting(1)
 
-    def _advance(self, needed: int) -> list[Finding]:
-        raised: list[Finding] = []
+    def _scan_while_waiting(self, characters: int) -> list[Finding]:
+        """Judge step after step while at least so many characters wait, and return the new findings."""
         length = self._buffer_start + len(self._buffer)
-        if length - self._scanned < needed:
-            return raised
-        while length - self._scanned >= needed:
+        if length - self._scanned < characters:
+            return []
+        raised = []
+        while length - self._scanned >= characters:
             window = self._next_window()
+            self._note_fences(window)
             for detector in self._detectors:
-                for start, end, message in detector.scan(window):
-                    if finding := self._record(detector, window.offset + start, window.offset + end, message):
+                for hit in detector.scan(window):
+                    finding = self._record(detector, hit, window.offset)
+                    if finding:
                         raised.append(finding)
-        keep = max(0, self._scanned - BEHIND)
-        self._buffer, self._buffer_start = self._buffer[keep - self._buffer_start :], keep
+            self._scanned = window.offset + window.step_end
+        self._trim_buffer()
         return raised
 
     def _next_window(self) -> Window:
-        offset = max(0, self._scanned - BEHIND)
-        lo, first = self._scanned - offset, offset - self._buffer_start
-        text = self._buffer[first : first + lo + STEP + AHEAD]
-        window = Window(text, lo, min(lo + STEP, len(text)), offset, self._fences)
-        for match in window.matches(_FENCE):
-            if match["opens"] or len(self._fences) % 2:
-                self._fences.append(offset + match.start())
-        self._scanned = offset + window.hi
-        return window
+        offset = max(0, self._scanned - CONTEXT_BEFORE)
+        end = self._scanned + STEP + CONTEXT_AFTER
+        text = self._buffer[offset - self._buffer_start : end - self._buffer_start]
+        step_start = self._scanned - offset
+        step_end = min(step_start + STEP, len(text))
+        return Window(text, step_start, step_end, offset, self._fences)
 
-    def _record(self, detector: Detector, start: int, end: int, message: str) -> Finding | None:
+    def _note_fences(self, window: Window) -> None:
+        for fence in window.matches(_FENCE):
+            block_is_open = len(self._fences) % 2 == 1
+            if block_is_open or fence["can_open"]:
+                self._fences.append(window.offset + fence.start())
+
+    def _trim_buffer(self) -> None:
+        keep_from = max(0, self._scanned - CONTEXT_BEFORE)
+        self._buffer = self._buffer[keep_from - self._buffer_start :]
+        self._buffer_start = keep_from
+
+    def _record(self, detector: Detector, hit: Hit, offset: int) -> Finding | None:
+        """Make a finding of a hit. None if another kind explains it, or if it only extends the last of its kind."""
+        start = offset + hit.start
+        end = offset + hit.end
+        if self._is_explained(detector, start, end):
+            return None
+        same_kind = self._by_kind[detector.kind]
+        if same_kind:
+            latest = same_kind[-1]
+            if start - latest.end <= MERGE_GAP or len(same_kind) == MAX_PER_KIND:
+                latest.end = max(latest.end, end)
+                return None
+        finding = Finding(detector.kind, start, end, hit.message, detector.cause, detector.advice)
+        same_kind.append(finding)
+        self.findings.append(finding)
+        self.findings.sort(key=lambda finding: finding.start)
+        return finding
+
+    def _is_explained(self, detector: Detector, start: int, end: int) -> bool:
+        """Whether a finding of a kind that explains this detector's lies within a step of the span."""
         for kind in detector.explained_by:
             if any(other.start < end + STEP and start < other.end + STEP for other in self._by_kind[kind]):
-                return None
-        earlier = self._by_kind[detector.kind]
-        if earlier and (start - earlier[-1].end <= MERGE_GAP or len(earlier) == MAX_PER_KIND):
-            earlier[-1].end = max(earlier[-1].end, end)
-            return None
-        finding = Finding(detector.kind, start, end, message, detector.cause, detector.advice)
-        earlier.append(finding)
-        self.findings.append(finding)
-        self.findings.sort(key=lambda each: each.start)
-        return finding
+                return True
+        return False
 
 
 def scan_text(
     text: str, special_tokens: Iterable[str] = (), request: Request | None = None, schemas: Schemas | None = None
 ) -> list[Finding]:
-    """The findings in a whole reply, ordered by start. `request` is what it answers."""
-    return merged(
-        scan_stream(text, special_tokens), judge(parse(text), request, True if request else None, schemas=schemas)
-    )
+    """The findings in a whole reply, ordered by start.
+
+    `request` is what it answers. With one the text is taken to be the whole reply; without, it may be an excerpt.
+    """
+    ended = True if request else None
+    streamed = scan_stream(text, special_tokens)
+    structural = judge(parse(text), request, ended, schemas=schemas)
+    return merged(streamed, structural)
 
 
 def scan_stream(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:

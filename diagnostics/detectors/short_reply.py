@@ -1,7 +1,7 @@
 """Whether a short reply is broken.
 
 The doctor and the benchmarks ask for a few dozen tokens, which is too little for the scanner to be sure of a loop. They
-choose their own prompts, which never ask for repetition, so less evidence is enough here than in a user's chat.
+know that their prompt did not ask for repetition, so less evidence is enough here than in a user's chat.
 """
 
 import re

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
+from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, character_at, character_before, topic
 
-_RUN = re.compile("\ufffd+")
-_TOPIC = topic(
+_REPLACEMENTS = re.compile("\ufffd+")
+_ENCODING_TOPIC = topic(
     r"fffd|replacement char|utf-?8|unicode|encoding|decod|mojibake|question mark|diamond"
     "|文字化け|置換文字|乱码|替换字符|编码|кодировк"
 )
-_LOOSE_TOPIC = topic("character|symbol|glyph|font|bytes")
+_CHARACTERS_TOPIC = topic("character|symbol|glyph|font|bytes")
 
 
 class ReplacementChar(Detector):
+    """Finds U+FFFD, unless the reply quotes or explains it."""
+
     kind = "replacement_char"
     cause = "The bytes of one character were split between tokens and decoded apart, or the model wrote invalid UTF-8."
     advice = (
@@ -23,11 +25,19 @@ class ReplacementChar(Detector):
     explained_by = ("mojibake",)
 
     def scan(self, window: Window) -> Iterator[Hit]:
-        for match in window.matches(_RUN):
+        for match in window.matches(_REPLACEMENTS):
             start, end = match.span()
-            in_word = window.text[start - 1 : start].isalpha() or window.text[end : end + 1].isalpha()
-            if not in_word and (window.quoted(start) or (end - start == 1 and window.discusses(_LOOSE_TOPIC))):
+            if _is_mentioned(window, start, end):
                 continue
-            if window.discusses(_TOPIC):
+            if window.discusses(_ENCODING_TOPIC):
                 return
             yield Hit(start, end, "A character was lost and shows as \ufffd (U+FFFD).")
+
+
+def _is_mentioned(window: Window, start: int, end: int) -> bool:
+    """Whether the marks are in no word, and are quoted, or are a single one in a reply about characters."""
+    in_word = character_before(window.text, start).isalpha() or character_at(window.text, end).isalpha()
+    if in_word:
+        return False
+    is_single = end - start == 1
+    return window.is_quoted(start) or (is_single and window.discusses(_CHARACTERS_TOPIC))

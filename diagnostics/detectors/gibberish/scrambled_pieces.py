@@ -1,152 +1,178 @@
-"""Tokens in no order: the look of sampling from a broken distribution."""
+"""Word pieces in no order: the look of sampling from the whole vocabulary."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
-from functools import lru_cache
 
+from tokenglass.diagnostics.detectors.gibberish import ADVICE, CAUSE, EXPLAINED_BY
+from tokenglass.diagnostics.detectors.gibberish.stray_scripts import TOO_MANY_SCRIPTS, StrayScripts, find_stray_scripts
 from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
 
-_REACH = 80
-_GRAMMAR = frozenset(re.findall(r"\w+", "the of and to is in that for with are it as or you be this from by means"))
+_CONTEXT = 80  # characters on each side of a step
+_MIN_WORDS = 8
+_TOPIC = topic(r"suffix|endings|subword|tokeni[sz]|cipher|gibberish|password|mnemonic|abbreviat|keyword|tags|skills")
+_CODE = re.compile(r"```|>>> |\\(?:n|x[0-9a-f]{2})")
+
+_GRAMMAR_WORDS = frozenset("the of and to is in that for with are it as or you be this from by means".split())  # noqa: SIM905
+_WORDS_PER_GRAMMAR_WORD = 12  # a text with more than one in so many has grammar
+
+# A small word that leads to nothing but punctuation.
+_DANGLING_WORD = re.compile(r"\b(?:[Tt]he|of|and|to|in|is) [,.;:)](?= )")
+_MIN_DANGLING_WORDS = 4
+_MAX_SMALL_WORD = 3  # characters
+_MIN_SMALL_WORD_SHARE = 0.8
+
+_CONSONANT = "[b-df-hj-np-tv-xz]"
+_KEYBOARD_MASH = re.compile(
+    rf"""
+    (?<=[ ])
+    (?: {_CONSONANT}{{4,}}                                  # no vowel
+      | [a-z]* (?: q[b-tv-z] | {_CONSONANT}{{6}} ) [a-z]*   # a cluster that cannot be spoken
+    )
+    (?=[ ])
+    """,
+    re.VERBOSE,
+)
+_MIN_MASHED_WORDS = 8
+_MIN_MASHED_SHARE = 0.4
+
 # Word endings that a vocabulary holds as pieces and that are not words in the common Latin-script languages.
-_ENDING = re.compile(
+_LOOSE_ENDING = re.compile(
     r"(?<= )(?:ation\w{0,4}|[ai]tions?|tions?|sions?|ously|ous|ibl[ey]|ibility|ances?|ences?|ments|ment|isms?|ists|ual"
     r"|ually|ities|ity|iz(?:e|ed|es|ing|ation)|ness|ings?|ives?|ical(?:ly)?|ially|ial|ated|ating|ately|ured?|ures|ough"
     r"|ould|ight|ious|ient|ients|ents|ently|ship|ely|edly|ingly|ful|ified|ifier|ology|ators?|atory|ics|ies|ied|ers"
     r"|ens|ance|ancy|ency|ary|ory|ish|ward|ected|ection|uction|ution|ople|ween|ierte?|ungen|ción|mente)(?= )"
 )
-_JUNK = tuple(
-    re.compile(pattern)
-    for pattern in (
-        r"[a-z]{2}[A-Z]",  # glued pieces
-        r"[)\]}][A-Za-z]{2}|[)\]}][{\[]['\" ]",
-        r"(?<= )[)\]}]|[(\[{](?= )",
-        r",,|;;|[,;(\[{][-.,;=]|[#@$^~\\](?= )",
-        r"(?<=[a-z])[._(][A-Za-z]|(?<= )[._][A-Za-z]",
+_JOINED_WORDS = re.compile(
+    r"""
+    (?<=[ ])
+    (?: [a-z]{3,}[A-Z][A-Za-z]  # a capital inside
+      | [A-Za-z][a-z]{13}       # very long
+      | [a-z]{4,}\d\d
     )
+    """,
+    re.VERBOSE,
 )
-_HUMP = re.compile(r"(?<= )(?:[a-z]{3,}[A-Z][A-Za-z]|[A-Za-z][a-z]{13}|[a-z]{4,}\d\d)")
-_DANGLING = re.compile(r"\b(?:[Tt]he|of|and|to|in|is) [,.;:)](?= )")
-_CODE = re.compile(r"```|>>> |\\(?:n|x[0-9a-f]{2})")
-_MASH = re.compile(r"(?<= )(?:[b-df-hj-np-tv-xz]{4,}|[a-z]*(?:q[b-tv-z]|[b-df-hj-np-tv-xz]{6})[a-z]*)(?= )")
-_SCRIPT_RUN = re.compile(r"(\w)\1*")
-_TOPIC = topic(r"suffix|endings|subword|tokeni[sz]|cipher|gibberish|password|mnemonic|abbreviat|keyword|tags|skills")
-_EAST_ASIAN = ("CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "HALFWIDTH")
-_SCRIPTS = dict.fromkeys(_EAST_ASIAN, "J") | {
-    "LATIN": "L",
-    "HANGUL": "K",
-    "CYRILLIC": "C",
-    "ARABIC": "A",
-    "HEBREW": "H",
-    "THAI": "T",
-    "DEVANAGARI": "D",
-}
+_KINDS_OF_JUNK = (
+    re.compile(r"[a-z]{2}[A-Z]"),  # glued pieces
+    re.compile(r"[)\]}][A-Za-z]{2}|[)\]}][{\[]['\" ]"),  # text straight after a closing bracket
+    re.compile(r"(?<= )[)\]}]|[(\[{](?= )"),  # a bracket with a space on its inner side
+    re.compile(r",,|;;|[,;(\[{][-.,;=]|[#@$^~\\](?= )"),  # stray punctuation
+    re.compile(r"(?<=[a-z])[._(][A-Za-z]|(?<= )[._][A-Za-z]"),  # scraps of identifiers
+)
 
+# A fragment is a loose ending or a scrap of another script.
+_SOME_FRAGMENTS = 2
+_MANY_FRAGMENTS = 4
+_MIN_SIGNS = 5
+_MAX_SIGNS_FROM_GLUED_SCRIPTS = 3
 
-@lru_cache(maxsize=8192)
-def _script(character: str) -> str:
-    """One letter for a script. Greek is left out, because mathematics mixes it with everything."""
-    if unicodedata.category(character)[0] in "LM":
-        return _SCRIPTS.get(unicodedata.name(character, "?").split()[0], ".")
-    return " " if character == " " else "."
+# Pieces drawn at random are long and all different, take capitals by chance, and seldom include a comma.
+_MIN_RANDOM_WORDS = 16
+_MIN_CHARACTERS_PER_RANDOM_WORD = 7
+_WORDS_PER_CAPITAL = 7
+_WORDS_PER_LOWER_CASE_WORD = 3
 
 
 class ScrambledPieces(Detector):
+    """Finds a jumble of word pieces, symbols or scripts."""
+
     kind = "gibberish"
-    cause = (
-        "The logits are close to noise: damaged weights, a backend fault, the wrong tokenizer or a very high --temp."
-    )
-    advice = "Run `tokenglass why`, or try again with --temp 0 -ngl 0 to rule out sampling and the GPU."
-    explained_by = ("marker_leak", "mojibake", "repetition", "missing_spaces")
+    cause = CAUSE
+    advice = ADVICE
+    explained_by = EXPLAINED_BY
 
     def scan(self, window: Window) -> Iterator[Hit]:
-        start = max(0, window.lo - _REACH)
-        text = window.text[start : window.hi + _REACH]
+        offset = max(0, window.step_start - _CONTEXT)
+        text = window.text[offset : window.step_end + _CONTEXT]
         words = text.split()
-        grammatical = sum(map(_GRAMMAR.__contains__, words)) > len(words) / 12
-        if len(words) < 8 or (grammatical and " , " not in text):
+        if len(words) < _MIN_WORDS:
             return
-        if window.fenced(start) or window.fenced(window.hi) or _CODE.search(text):
+        grammar_words = sum(map(_GRAMMAR_WORDS.__contains__, words))
+        has_grammar = grammar_words > len(words) / _WORDS_PER_GRAMMAR_WORD
+        if has_grammar and " , " not in text:
             return
-        marks = _dangling(text, words) if grammatical else _scrambled(text, words)
-        if marks and not window.discusses(_TOPIC):
-            first = text.rfind(" ", 0, min(marks)) + 1
-            last = text.find(" ", max(marks))
-            end = start + (len(text) if last < 0 else last)
-            yield Hit(start + first, end, "The text is a jumble of word pieces, symbols or scripts.")
+        if window.in_code_block(offset) or window.in_code_block(window.step_end) or _CODE.search(text):
+            return
+        places = _dangling_places(text, words) if has_grammar else _scrambled_places(text, words)
+        if not places or window.discusses(_TOPIC):
+            return
+        start = text.rfind(" ", 0, min(places)) + 1
+        end = text.find(" ", max(places))
+        if end < 0:
+            end = len(text)
+        yield Hit(offset + start, offset + end, "The text is a jumble of word pieces, symbols or scripts.")
 
 
-def _dangling(text: str, words: list[str]) -> list[int]:
-    """Where only the commonest tokens are left: small words that lead to nothing but punctuation."""
-    marks = _distinct(_DANGLING, text)
-    return marks if len(marks) >= 4 and sum(len(word) <= 3 for word in words) >= 0.8 * len(words) else []
+def _distinct_places(pattern: re.Pattern[str], text: str) -> list[int]:
+    """Where each distinct match last starts."""
+    starts = {match[0]: match.start() for match in pattern.finditer(text)}
+    return list(starts.values())
 
 
-def _scrambled(text: str, words: list[str]) -> list[int]:
-    """Where the text is odd, if it is odd in enough independent ways; code and word lists are odd in only one."""
-    mash = _distinct(_MASH, text)
-    if len(mash) >= max(8, 0.4 * len(words)):
-        return mash
-    endings = _distinct(_ENDING, text)
-    if len(endings) >= 4:
-        return endings
-    strays, glued, scripts = ([], 0, 1) if text.isascii() else _stray_scripts(text)
-    evidence = endings + strays
-    if _unpunctuated(text, words) and len(evidence + (humps := _distinct(_HUMP, text))) + glued >= 2:
-        return evidence + humps
-    if len(evidence) < 2:
+def _dangling_places(text: str, words: list[str]) -> list[int]:
+    """Where small words lead to nothing but punctuation, if only the commonest tokens are left in the text."""
+    places = _distinct_places(_DANGLING_WORD, text)
+    if len(places) < _MIN_DANGLING_WORDS:
         return []
-    junk = [found for pattern in _JUNK if (found := _distinct(pattern, text))]
-    unbalanced = sum(abs(text.count(opener) - text.count(closer)) for opener, closer in ("()", "[]", "{}")) >= 2
-    ways = (
-        len(junk)
-        + unbalanced
-        + (len(endings) >= 2)
-        + (len(evidence) >= 4)
-        + (scripts >= 3)
-        + (scripts >= 4)
-        + min(glued, 3)
-    )
-    return evidence + [mark for found in junk for mark in found] if ways >= 5 else []
+    small_words = [word for word in words if len(word) <= _MAX_SMALL_WORD]
+    return places if len(small_words) >= _MIN_SMALL_WORD_SHARE * len(words) else []
 
 
-def _unpunctuated(text: str, words: list[str]) -> bool:
-    """Pieces drawn at random are long and all different, take capitals by chance, and seldom include a comma."""
+def _scrambled_places(text: str, words: list[str]) -> list[int]:
+    """Where the text is odd, if it is odd in enough independent ways; code and word lists are odd in only one."""
+    mashed_words = _distinct_places(_KEYBOARD_MASH, text)
+    if len(mashed_words) >= max(_MIN_MASHED_WORDS, _MIN_MASHED_SHARE * len(words)):
+        return mashed_words
+
+    endings = _distinct_places(_LOOSE_ENDING, text)
+    if len(endings) >= _MANY_FRAGMENTS:
+        return endings
+
+    strays = find_stray_scripts(text)
+    fragments = endings + strays.starts
+    if _looks_drawn_at_random(text, words):
+        places = fragments + _distinct_places(_JOINED_WORDS, text)
+        if len(places) + strays.inside_words >= _SOME_FRAGMENTS:
+            return places
+    if len(fragments) < _SOME_FRAGMENTS:
+        return []
+
+    places = list(fragments)
+    signs = _count_signs(text, endings, strays)
+    for pattern in _KINDS_OF_JUNK:
+        junk = _distinct_places(pattern, text)
+        if junk:
+            places += junk
+            signs += 1
+    return places if signs >= _MIN_SIGNS else []
+
+
+def _count_signs(text: str, endings: list[int], strays: StrayScripts) -> int:
+    """In how many ways brackets, fragments and scripts show gibberish. More of one thing counts again."""
+    unmatched_brackets = sum(abs(text.count(opener) - text.count(closer)) for opener, closer in ("()", "[]", "{}"))
+    signs = [
+        unmatched_brackets >= 2,
+        len(endings) >= _SOME_FRAGMENTS,
+        len(endings) + len(strays.starts) >= _MANY_FRAGMENTS,
+        strays.script_count >= TOO_MANY_SCRIPTS - 1,
+        strays.script_count >= TOO_MANY_SCRIPTS,
+    ]
+    return signs.count(True) + min(strays.inside_words, _MAX_SIGNS_FROM_GLUED_SCRIPTS)
+
+
+def _looks_drawn_at_random(text: str, words: list[str]) -> bool:
+    """Whether the words are long and all different, in mixed case, with next to no pause or line break."""
     count = len(words)
-    if count < 16 or len(text) < 7 * count or len(set(words)) < count or text.count("\n") > 1:
+    if count < _MIN_RANDOM_WORDS or len(text) < _MIN_CHARACTERS_PER_RANDOM_WORD * count:
+        return False
+    if len(set(words)) < count or text.count("\n") > 1:
         return False
     if "://" in text or '="' in text:  # links and markup make words long too
         return False
-    capitals, small = sum(word[0].isupper() for word in words), sum(word.isalpha() and word.islower() for word in words)
-    pauses = sum(word[-1] in ",.:;" for word in words)
-    return capitals >= count / 7 and small >= count / 3 and pauses <= 1
-
-
-def _distinct(pattern: re.Pattern[str], text: str) -> list[int]:
-    return list({match[0]: match.start() for match in pattern.finditer(text)}.values())
-
-
-def _stray_scripts(text: str) -> tuple[list[int], int, int]:
-    """Scraps of other scripts in mostly Latin text: their places, how many are inside a word, and the scripts seen."""
-    shape = "".join(map(_script, text))
-    scripts = set(shape) - {" ", "."}
-    if shape.count("L") < len(shape) / 4 or any(shape.count(other) > len(shape) / 3 for other in scripts - {"L"}):
-        return [], 0, len(scripts)
-    if len(re.findall("J{8,}", shape)) >= 2 and scripts <= {"J", "L"}:  # whole clauses, with Latin terms between them
-        return [], 0, len(scripts)
-    strays, glued = [], 0
-    for run in _SCRIPT_RUN.finditer(shape):
-        start, end = run.span()
-        if run[1] == "L" or (text[start - 1 : start] in "\"'(<`「（" and text[end : end + 1] in "\"')>`」）"):
-            continue
-        neighbours = (shape[start - 1 : start] + shape[end : end + 1]).strip(" .")
-        in_phrase = shape.startswith(" " + run[1], end) or shape.endswith(run[1] + " ", 0, start)
-        if neighbours or (end - start <= 3 and not in_phrase):
-            strays.append(start)
-        # Chinese, Japanese, Korean and Thai set Latin words flush against their own.
-        if run[1] not in "JKT" or len(scripts) >= 4:
-            glued += bool(neighbours)
-        elif shape.count(run[1]) < len(shape) / 30:
-            glued += text[start - 1 : start].isalnum()
-    return strays, glued, len(scripts)
+    capitalised = [word for word in words if word[0].isupper()]
+    lower_case = [word for word in words if word.isalpha() and word.islower()]
+    pauses = [word for word in words if word[-1] in ",.:;"]
+    mixed_case = (
+        len(capitalised) >= count / _WORDS_PER_CAPITAL and len(lower_case) >= count / _WORDS_PER_LOWER_CASE_WORD
+    )
+    return mixed_case and len(pauses) <= 1
