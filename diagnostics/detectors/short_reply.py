@@ -25,22 +25,28 @@ def is_broken(text: str, tokens: Sequence[Token]) -> bool:
     An empty reply is not broken, since a model may end its turn at once. Nor is a wrong or an unlikely one: only the
     caller knows what its prompt and its sampler should give.
     """
-    if is_stuck(tokens) or _is_mostly_a_loop(text):
+    if _is_one_token_throughout(tokens) or _is_mostly_a_loop(text):
         return True
     return any(finding.kind in ("repetition", "gibberish") for finding in scan_stream(text))
 
 
 def is_stuck(tokens: Sequence[Token]) -> bool:
-    """Whether a reply is one token throughout, as logits that are all NaN give, or ends in a long run of one or two.
+    """Whether a reply ends in a long run of one or two tokens.
 
-    This is the part of `is_broken` that also holds for text forced past its end token, which repeats whole phrases
-    even when all is well.
+    This grades a loop that the scanner has found: a weak model repeats phrases, where a broken runtime sticks. Alone it
+    proves nothing, since the zeros of a large number look the same.
     """
     tail = tokens[-_STUCK_TAIL_TOKENS:]
-    distinct = len({token.text for token in tail})
-    if len(tail) == _STUCK_TAIL_TOKENS:
-        return distinct <= _MAX_DISTINCT_IN_TAIL
-    return len(tail) >= _MIN_IDENTICAL_TOKENS and distinct == 1
+    return len(tail) == _STUCK_TAIL_TOKENS and _count_distinct(tail) <= _MAX_DISTINCT_IN_TAIL
+
+
+def _count_distinct(tokens: Sequence[Token]) -> int:
+    return len({token.text for token in tokens})
+
+
+def _is_one_token_throughout(tokens: Sequence[Token]) -> bool:
+    """Whether a reply looks as if its logits were all NaN, from which a server draws one and the same token."""
+    return len(tokens) >= _MIN_IDENTICAL_TOKENS and _count_distinct(tokens) == 1
 
 
 def _is_mostly_a_loop(text: str) -> bool:

@@ -20,8 +20,8 @@ def tokens(texts):
 @pytest.mark.parametrize(
     ("texts", "stuck"),
     [
-        (["!"] * 8, True),
-        (words(SENTENCE) + ["a", "b"] * 12, True),
+        (["!"] * 8, False),
+        (words("The sea is") + ["a", "b"] * 12, True),
         (words("It is" + " very" * 6), False),
         (["the " * 10], False),  # a reply that is not streamed comes as one text
         (words("I hope this helps you a lot, my good old friend. " * 7), False),
@@ -42,6 +42,7 @@ def test_loops_and_gibberish_are_broken(texts, stuck):
         words(SENTENCE),
         words("1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24"),
         ["A", " million", " is", " ", "1", *"000000", "."],
+        words("A googol is a one that is followed by a hundred zeros: 1") + ["0"] * 24,
         words(SENTENCE) + ["\n"] + ["--"] * 10,
         ["", "", "埼", "", "玉", "", "", "県", "は", "", "関", "東", "に", "あ", "る", "。"],
     ],
