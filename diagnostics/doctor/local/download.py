@@ -1,181 +1,159 @@
-"""What a broken download leaves in a file of the right size: a wrong checksum, and zeroed or repeated stretches."""
+"""Checks for what a broken download leaves in a file of the right size: a wrong checksum, zeros and repeats."""
 
 import hashlib
 import os
 import re
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tokenglass.configs import InputError, read_text, size
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
-from tokenglass.diagnostics.doctor.local.file import AGAIN
-from tokenglass.diagnostics.doctor.local.splitting import listed
-from tokenglass.engine.models.gguf.header import Tensor
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.local.file import FETCH_AGAIN
+from tokenglass.diagnostics.doctor.local.splitting import NORMAL_TOKEN, listed
+from tokenglass.diagnostics.doctor.local.stretches import SHORTEST_STRETCH, Stretch, find_stretches
+from tokenglass.diagnostics.doctor.result import Result, group
+from tokenglass.engine.models.gguf.header import Header
 
-Bytes = NDArray[np.uint8]
-_LEAST, _LEAST_ROWS = 4096, 4  # a page; or if it is whole rows, which training can kill one by one, this many
-_BLOCK, _CELL, _ANCHORS, _MOST_SHIFTS = 1 << 22, 512, 2_000_000, 200
-_BY_TOKEN = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
+_SHA256 = "[0-9a-f]{64}"
+_BLOB_NAME = re.compile(f"(?P<ollama_prefix>sha256-)?(?P<digest>{_SHA256})")
+_READ_BYTES = 1 << 24
+_MTIME_TOLERANCE = 1  # seconds
+
+_TENSORS_WITH_A_ROW_PER_TOKEN = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
+_STARTS_LIKE_A_WORD = re.compile("[Ġ▁]?[A-Za-z]{2}")
+# Training can kill rows one by one, so a stretch of whole rows counts as damage only from these sizes on.
+_LEAST_DAMAGED_ROWS = 4
+_LEAST_DAMAGED_WORDS = 8  # in a tensor with a row for each token
+_LEAST_DELIBERATE = 3  # what this many tensors have alike is taken to be by design
+_TENSORS_NAMED = 20  # in the evidence
 
 
-def _published(file: Path) -> tuple[str, str] | None:
-    """The SHA-256 that the file was downloaded under, and who says so."""
-    stored = file.parent / os.readlink(file) if file.is_symlink() else file
-    if stored.parent.name == "blobs" and (found := re.fullmatch(r"(sha256-)?([0-9a-f]{64})", stored.name)):
-        return found[2], "Ollama" if found[1] else "the hub"
-    with suppress(InputError, ValueError):  # `hf download --local-dir` leaves the commit, the checksum and the time
-        _, digest, written = read_text(file.parent / ".cache/huggingface/download" / f"{file.name}.metadata").split()
-        if re.fullmatch("[0-9a-f]{64}", digest) and file.stat().st_mtime <= float(written) + 1:
-            return digest, "the hub"
-    return None
+class _Checksum(NamedTuple):
+    digest: str
+    publisher: str
 
 
 def checksum(exam: Exam) -> Result:
-    known, done = {file: found for file in exam.header.files if (found := _published(file))}, 0
-    for file, (wanted, source) in known.items():
-        digest = hashlib.sha256()
-        with file.open("rb") as opened:
-            while data := opened.read(4 * _BLOCK):
-                exam.lab.progress("Computing the checksum", done := done + len(data), exam.header.size)
-                digest.update(data)
-        evidence = {"file": file.name, "sha256": digest.hexdigest(), "published": wanted}
-        if digest.hexdigest() != wanted:
-            return Result("fail", f"{file.name} does not have the SHA-256 that {source} gave for it.", evidence, AGAIN)
-    if not known:
+    """Fails if a file does not have the SHA-256 that the hub or Ollama gave for it."""
+    published = {}
+    for file in exam.header.files:
+        file_checksum = _checksum_in_blob_name(file) or _checksum_in_download_record(file)
+        if file_checksum:
+            published[file] = file_checksum
+    if not published:
         return Result("skip", "No checksum is known: the file is not in the hub's cache or Ollama's store.")
-    return Result("pass", f"The SHA-256 is the one that {source} gave.", evidence)
+
+    bytes_read = 0
+    for file, (expected, publisher) in published.items():
+        sha256 = hashlib.sha256()
+        with file.open("rb") as stream:
+            while data := stream.read(_READ_BYTES):
+                bytes_read += len(data)
+                exam.lab.progress("Computing the checksum", bytes_read, exam.header.size)
+                sha256.update(data)
+        evidence = {"file": file.name, "sha256": sha256.hexdigest(), "published": expected}
+        if sha256.hexdigest() != expected:
+            summary = f"{file.name} does not have the SHA-256 that {publisher} gave for it."
+            return Result("fail", summary, evidence, FETCH_AGAIN)
+    return Result("pass", f"The SHA-256 is the one that {publisher} gave.", evidence)
 
 
-class Stretch(NamedTuple):
-    tensor: Tensor
-    start: int  # bytes into it
-    end: int
-    what: str
-
-    @property
-    def rows(self) -> range:
-        stride = self.tensor.nbytes // int(np.prod(self.tensor.shape[1:]))
-        return range(round(self.start / stride), round(self.end / stride))
-
-    @property
-    def whole_rows(self) -> bool:
-        stride = self.tensor.nbytes // int(np.prod(self.tensor.shape[1:]))
-        return max(abs(self.start - self.rows.start * stride), abs(self.end - self.rows.stop * stride)) < 8
-
-    @property
-    def pattern(self) -> object:
-        """What a pruned or padded model has in many layers alike."""
-        return re.sub(r"\d+", "", self.tensor.name), self.rows, self.whole_rows
+def _checksum_in_blob_name(file: Path) -> _Checksum | None:
+    """The checksum that the file is stored under, if it is in the hub's cache or in Ollama's store."""
+    blob = file.parent / os.readlink(file) if file.is_symlink() else file
+    match = _BLOB_NAME.fullmatch(blob.name)
+    if blob.parent.name != "blobs" or not match:
+        return None
+    return _Checksum(match["digest"], "Ollama" if match["ollama_prefix"] else "the hub")
 
 
-def _data(tensor: Tensor) -> Bytes:
-    return np.asarray(np.memmap(tensor.file, np.uint8, "r", tensor.offset, (tensor.nbytes,)))
-
-
-def _equal_for(first: Bytes, second: Bytes) -> int:
-    """The number of bytes at the start that agree."""
-    at, step, most = 0, _LEAST, min(len(first), len(second))
-    while at < most:
-        if (unequal := first[at : min(at + step, most)] != second[at : min(at + step, most)]).any():
-            return at + int(unequal.argmax())
-        at, step = at + step, min(2 * step, _BLOCK)
-    return most
-
-
-def _zeroed(tensor: Tensor) -> Iterator[Stretch]:
-    data = _data(tensor)
-    cells = data[: len(data) // _CELL * _CELL].view(np.uint64).reshape(-1, _CELL // 8)
-    empty = np.flatnonzero(cells[:, 0] == 0)
-    empty = empty[~cells[empty].any(axis=1)]
-    zeros = np.zeros(_CELL, np.uint8)
-    for run in np.split(empty, np.flatnonzero(np.diff(empty) > 1) + 1) if len(empty) else ():
-        start, end = int(run[0]) * _CELL, (int(run[-1]) + 1) * _CELL
-        start, end = start - _equal_for(data[:start][::-1], zeros), end + _equal_for(data[end:], zeros)
-        if _LEAST <= end - start < tensor.nbytes:  # weights.finite reports a whole one
-            yield Stretch(tensor, start, end, "zero")
-
-
-def _anchors(tensor: Tensor, rarity: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.uint64]]]:
-    """Places that are chosen by their content, so that a copy has the same ones wherever it lies, each with a hash."""
-    data = _data(tensor)
-    for at in range(0, len(data) - 64, _BLOCK):
-        words = data[at : at + min(_BLOCK + 32, (len(data) - at) // 2 * 2)].view(np.uint16)
-        mixed = words[:-16] * np.uint16(40503) + words[1:-15] * np.uint16(30011) - np.uint16(1)
-        places = np.flatnonzero(mixed < max(1, 65536 // rarity))[: 4 * _BLOCK // rarity]
-        following = words[places[:, None] + np.arange(16)].view(np.uint64)
-        yield at + 2 * places, (following * np.array([1, 1000003, 998244353, 6700417], np.uint64)).sum(axis=1)
-
-
-def _repeated(tensors: list[Tensor], places: NDArray[np.intp], hashes: NDArray[np.uint64]) -> Iterator[Stretch]:
-    """`places` count through all the tensors. Equal hashes suggest a distance, and the bytes then decide."""
-    starts, order = np.cumsum([0, *(tensor.nbytes for tensor in tensors)]).tolist(), hashes.argsort(kind="stable")
-    same = np.flatnonzero(np.diff(hashes[order]) == 0)
-    later, shifts = places[order[same + 1]], places[order[same + 1]] - places[order[same]]
-    distinct, counts = np.unique(shifts, return_counts=True)
-    for shift in distinct[np.argsort(-counts)[:_MOST_SHIFTS]].tolist():
-        reached = 0
-        for place in np.sort(later[shifts == shift])[:: max(1, int((shifts == shift).sum()) // 500)].tolist():
-            if place < reached:
-                continue
-            ours, theirs = (bisect_right(starts, each) - 1 for each in (place, place - shift))
-            a, b = place - starts[ours], place - shift - starts[theirs]
-            copy, first = _data(tensors[ours]), _data(tensors[theirs])
-            back, on = _equal_for(copy[:a][::-1], first[:b][::-1]), _equal_for(copy[a:], first[b:])
-            reached = place + on
-            if back + on >= _LEAST and shift > 64 and copy[a : a + 64].any():
-                yield Stretch(
-                    tensors[ours], a - back, a + on, f"a repeat of {tensors[theirs].name} at byte {b - back:,}"
-                )
-
-
-def _harmless(exam: Exam, stretch: Stretch, alike: Counter[object]) -> bool:
-    if stretch.tensor.name in _BY_TOKEN:  # rows that were never trained are zero or all the same; and the two are tied
-        if any(f"of {name}" in stretch.what for name in _BY_TOKEN if name != stretch.tensor.name):
-            return True
-        words = exam.once("words", lambda: _is_word(exam))
-        return sum(words[stretch.rows.start : stretch.rows.stop]) < (8 if stretch.whole_rows else 1)
-    return stretch.whole_rows and (len(stretch.rows) < _LEAST_ROWS or alike[stretch.pattern] >= 3)
-
-
-def _is_word(exam: Exam) -> list[bool]:
-    pieces, kinds = listed(exam.header, "tokens"), listed(exam.header, "token_type")
-    normal = (kind == 1 for kind in kinds or [1] * len(pieces))
-    return [kind and bool(re.match("[Ġ▁]?[A-Za-z]{2}", piece)) for piece, kind in zip(pieces, normal, strict=False)]
+def _checksum_in_download_record(file: Path) -> _Checksum | None:
+    """The checksum that `hf download --local-dir` recorded, unless the file has been changed since."""
+    record = file.parent / ".cache/huggingface/download" / f"{file.name}.metadata"
+    try:
+        _commit, digest, downloaded_at = read_text(record).split()
+        if re.fullmatch(_SHA256, digest) and file.stat().st_mtime <= float(downloaded_at) + _MTIME_TOLERANCE:
+            return _Checksum(digest, "the hub")
+    except (InputError, ValueError):
+        return None
+    return None
 
 
 def stretches(exam: Exam) -> Result:
-    tensors = [tensor for tensor in exam.header.tensors if len(tensor.shape) > 1 and tensor.nbytes >= _LEAST]
-    total, done = sum(tensor.nbytes for tensor in tensors), 0
-    found, places, hashes = list[Stretch](), [np.empty(0, np.intp)], [np.empty(0, np.uint64)]
-    for tensor in tensors:
+    """Fails if a page or more of a matrix is zero, or repeats bytes from elsewhere in the file.
+
+    It only warns if several whole tensors are copies, as in a model made by repeating layers. Untrained embeddings,
+    and rows that are pruned alike in many layers, pass.
+    """
+    matrices = [tensor for tensor in exam.header.tensors if len(tensor.shape) > 1 and tensor.nbytes >= SHORTEST_STRETCH]
+
+    def progress(done: int, total: int) -> None:
         exam.lab.progress("Looking for zeroed and repeated stretches", done, total)
-        found += _zeroed(tensor)
-        for at, hashed in _anchors(tensor, max(256, total // 2 // _ANCHORS)):
-            places.append(at + done)
-            hashes.append(hashed)
-        done += tensor.nbytes
-    found += _repeated(tensors, np.concatenate(places), np.concatenate(hashes))
-    copies = [
-        each for each in found if each.end - each.start == each.tensor.nbytes and each.tensor.name not in _BY_TOKEN
-    ]
-    alike = Counter(pattern for pattern, _ in {(each.pattern, each.tensor.name) for each in found})
-    damaged = [each for each in found if each not in copies and not _harmless(exam, each, alike)]
-    if not (shown := sorted(damaged or copies, key=lambda each: each.start - each.end)):
-        return Result("pass", f"None of {len(tensors)} matrices has a zeroed or repeated stretch.")
-    worst, names = shown[0], list(dict.fromkeys(each.tensor.name for each in shown))
-    evidence = {"tensors": names[:20], "offset": worst.start, "bytes": worst.end - worst.start}
-    summary = f"In {worst.tensor.name}, {size(worst.end - worst.start)} from byte {worst.start:,} is {worst.what}."
-    summary += f" {len(names) - 1} more tensors are like that." * (len(names) > 1)
-    if damaged or len(names) < 3:
-        return Result("fail", summary, evidence, AGAIN)
+
+    all_stretches = find_stretches(matrices, progress)
+    patterns_in_tensors = {(stretch.pattern, stretch.tensor.name) for stretch in all_stretches}
+    tensors_with_pattern = Counter(pattern for pattern, _ in patterns_in_tensors)
+    whole_copies = []
+    damage = []
+    for stretch in all_stretches:
+        if stretch.tensor.name in _TENSORS_WITH_A_ROW_PER_TOKEN:
+            if _damages_embeddings(exam, stretch):
+                damage.append(stretch)
+        elif stretch.size == stretch.tensor.nbytes:
+            whole_copies.append(stretch)
+        elif not _is_dead_or_pruned(stretch, tensors_with_pattern[stretch.pattern]):
+            damage.append(stretch)
+    if not damage and not whole_copies:
+        return Result("pass", f"None of {len(matrices)} matrices has a zeroed or repeated stretch.")
+
+    largest_first = sorted(damage or whole_copies, key=lambda stretch: stretch.size, reverse=True)
+    largest = largest_first[0]
+    names = list(dict.fromkeys(stretch.tensor.name for stretch in largest_first))
+    evidence = {"tensors": names[:_TENSORS_NAMED], "offset": largest.start, "bytes": largest.size}
+    summary = _describe(largest)
+    if len(names) > 1:
+        summary += f" {len(names) - 1} more tensors are like that."
+    if damage or len(names) < _LEAST_DELIBERATE:
+        return Result("fail", summary, evidence, FETCH_AGAIN)
     return Result("warn", summary, evidence, "A model that was made by repeating layers is meant to be so.")
+
+
+def _describe(stretch: Stretch) -> str:
+    source = stretch.source
+    content = f"a repeat of {source.tensor.name} at byte {source.offset:,}" if source else "zero"
+    return f"In {stretch.tensor.name}, {size(stretch.size)} from byte {stretch.start:,} is {content}."
+
+
+def _is_dead_or_pruned(stretch: Stretch, tensors_alike: int) -> bool:
+    """Whether a stretch is whole rows that are either very few, or the same rows as in several other layers."""
+    return stretch.is_whole_rows and (len(stretch.rows) < _LEAST_DAMAGED_ROWS or tensors_alike >= _LEAST_DELIBERATE)
+
+
+def _damages_embeddings(exam: Exam, stretch: Stretch) -> bool:
+    """Whether a stretch in a tensor with a row for each token covers the rows of ordinary words.
+
+    Other rows may never have been trained, and those are zero or all the same.
+    """
+    if stretch.source:
+        source_name = stretch.source.tensor.name
+        is_tied = source_name in _TENSORS_WITH_A_ROW_PER_TOKEN and source_name != stretch.tensor.name
+        if is_tied:
+            return False
+    is_word = exam.once("word tokens", lambda: _which_tokens_are_words(exam.header))
+    words_covered = is_word[stretch.rows.start : stretch.rows.stop].count(True)
+    if stretch.is_whole_rows:
+        return words_covered >= _LEAST_DAMAGED_WORDS
+    return words_covered > 0
+
+
+def _which_tokens_are_words(header: Header) -> list[bool]:
+    pieces = listed(header, "tokens")
+    token_types = listed(header, "token_type") or [NORMAL_TOKEN] * len(pieces)
+    return [
+        token_type == NORMAL_TOKEN and bool(_STARTS_LIKE_A_WORD.match(piece))
+        for piece, token_type in zip(pieces, token_types, strict=False)
+    ]
 
 
 CHECKS = group("weights", checksum, stretches)

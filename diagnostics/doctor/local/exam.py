@@ -1,7 +1,6 @@
-"""What a check is given. Checks run in the worker."""
+"""What a check of a local model is given. These checks run in the worker."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -10,22 +9,29 @@ from tokenglass.configs.schema import adapted
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
-from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.model import Model
 
-__all__ = ["Check", "Exam", "Inconclusive", "Result", "group"]
+__all__ = ["Check", "Exam", "Inconclusive", "Result", "with_defaults"]
 T = TypeVar("T")
+
+
+def with_defaults(settings: Settings, names: list[str]) -> Settings:
+    """The settings with those of these names put back to their defaults."""
+    return settings.changed({name: SPECS[name].default for name in names})
 
 
 @dataclass
 class Exam:
+    """The model under examination, the user's settings, and the options of this run of the doctor."""
+
     lab: Lab
     settings: Settings
     quick: bool = False
-    tokenizer: str | None = None  # a tokenizer.json to compare with
+    tokenizer: str | None = None  # the path of a tokenizer.json to compare with
     ids: list[int] | None = None  # a reply's own tokens, for the original to run
 
     @property
@@ -34,45 +40,59 @@ class Exam:
 
     @property
     def reference(self) -> Settings:
+        """The user's settings, moved to llama.cpp's plainest CPU path."""
         return self.settings.changed(REFERENCE)
 
-    def plain(self, **values: Any) -> Reference:
-        return forcing.Local(PLAIN_CPU, self.reference.changed(values))
+    def on_cpu(self, **changes: Any) -> Reference:
+        """The plainest CPU path, with these changes to its settings, as something that scores tokens."""
+        return forcing.Local(PLAIN_CPU, self.reference.changed(changes))
 
     @property
     def model(self) -> Model:
-        """The model on the CPU. A context with other offload closes it."""
+        """The model, loaded on the CPU. Opening a context with other offload closes it."""
         return self.lab.model(self.reference)
 
     @property
     def limits(self) -> Limits:
-        """For runs with the user's settings. Measuring them replaces the open context, so read this first."""
+        """How far two healthy runs with the user's settings may differ.
+
+        Measuring that replaces the open context, so read this before opening one.
+        """
         return forcing.limits(self.lab, self.settings)
 
     def answering(self, question: str) -> list[int] | None:
         """The tokens that lead up to an answer in the model's own template. None if it has none that renders."""
-        with suppress(InputError):
+        try:
             prompter = Prompter(self.model.vocab, self.header.metadata)
             return prompter.answering(question, self.settings.changed(template=None))
-        return None
+        except InputError:
+            return None
 
     def attributed(self, check: "Check") -> Result:
-        """Run a check of the file, which is not blamed for a failure that goes with an adapter or an override."""
-        if (result := check(self)).status != "fail":
+        """Run a check of the file. If it fails only with an adapter or an override, blame that and not the file."""
+        result = check(self)
+        if result.status != "fail":
             return result
-        given = adapted(settings := self.lab.advised(self.settings))
-        for left_out in [[each] for each in given] + [given] * (len(given) > 1):
-            plain = settings.changed({each: SPECS[each].default for each in left_out})
-            if check(replace(self, settings=plain)).status != "fail":
-                flags = " ".join(SPECS[each].as_flag(getattr(settings, each)) for each in left_out)
+
+        settings = self.lab.advised(self.settings)
+        suspects = adapted(settings)
+        trials = [[name] for name in suspects]
+        if len(suspects) > 1:
+            trials.append(suspects)
+        for left_out in trials:
+            without = replace(self, settings=with_defaults(settings, left_out))
+            if check(without).status != "fail":
+                flags = " ".join(SPECS[name].as_flag(getattr(settings, name)) for name in left_out)
                 result.summary = f"With {flags}: {result.summary} The file alone passes."
-                result.evidence["setting"], result.advice = left_out[0], f"Leave out {SPECS[left_out[0]].flags[0]}."
+                result.evidence["setting"] = left_out[0]
+                result.advice = f"Leave out {SPECS[left_out[0]].flags[0]}."
                 break
         return result
 
-    def once(self, name: Any, make: Callable[[], T]) -> T:
-        """Share a costly result between the checks of one examination."""
-        if (key := (name, self.lab.identity(self.settings))) not in self.lab.memo:
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """Share a costly value between the checks of one examination: only the first to ask for `name` makes it."""
+        key = (name, self.lab.identity(self.settings))
+        if key not in self.lab.memo:
             self.lab.memo[key] = make()
         return cast(T, self.lab.memo[key])
 

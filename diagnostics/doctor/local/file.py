@@ -1,4 +1,4 @@
-"""The model file: its structure, its metadata and its weights."""
+"""Checks of the model file: its structure, its metadata and its weights."""
 
 import math
 from collections.abc import Sized
@@ -6,11 +6,15 @@ from collections.abc import Sized
 import numpy as np
 
 from tokenglass.configs import InputError, size
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.engine.errors import Unsupported
+from tokenglass.engine.models.gguf.header import Header
 
-AGAIN = "Download or convert the model again."
-_PLAUSIBLE = {  # wide ranges: outside them no trained model works
+FETCH_AGAIN = "Download or convert the model again."
+
+# The least and the greatest value of each key. The ranges are wide: outside them no trained model works.
+_PLAUSIBLE_RANGES = {
     "context_length": (8, 2**31),
     "embedding_length": (1, 2**20),
     "block_count": (1, 4096),
@@ -18,67 +22,97 @@ _PLAUSIBLE = {  # wide ranges: outside them no trained model works
     "attention.layer_norm_rms_epsilon": (0, 1e-2),
     "attention.layer_norm_epsilon": (0, 1e-2),
 }
-_BLOCK = 1 << 18  # weights dequantised at a time
+_NO_TOKEN = 2**32 - 1  # the id of a special token that the model does not have
+_BLOCK_WEIGHTS = 1 << 18  # how many weights are dequantised at a time
+_TENSORS_NAMED = 4  # in a summary
 
 
 def structure(exam: Exam) -> Result:
+    """Fails if the header cannot be read, or a tensor lies beyond the end of the file."""
     try:
         header = exam.header
     except InputError as error:
-        return Result("fail", str(error), advice=AGAIN)
+        return Result("fail", str(error), advice=FETCH_AGAIN)
     evidence = {"bytes": header.size, "tensors": len(header.tensors), "fingerprint": header.fingerprint}
     return Result("pass", f"All {len(header.tensors)} tensors lie within the file's {size(header.size)}.", evidence)
 
 
 def metadata(exam: Exam) -> Result:
-    header, wrong = exam.header, {}
-    for key, (low, high) in _PLAUSIBLE.items():
-        if isinstance(value := header.get(key), int | float) and not low <= value <= high:
-            wrong[f"{header.architecture}.{key}"] = str(value)
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
-    count = len(tokens) if isinstance(tokens, Sized) else math.inf
-    for key, value in header.metadata.items():
-        if key.startswith("tokenizer.ggml.") and key.endswith("_token_id") and isinstance(value, int):
-            wrong |= {key: str(value)} if count <= value < 2**32 - 1 else {}  # all ones means "none"
-    if wrong:
-        listed = ", ".join(f"{key} is {value}" for key, value in wrong.items())
-        return Result("fail", f"Impossible metadata: {listed}.", wrong, AGAIN)
+    """Fails if a size or constant is one that no model has, or a special token's id is outside the vocabulary."""
+    header = exam.header
+    impossible = _implausible_constants(header) | _ids_outside_vocabulary(header)
+    if impossible:
+        listing = ", ".join(f"{key} is {value}" for key, value in impossible.items())
+        return Result("fail", f"Impossible metadata: {listing}.", impossible, FETCH_AGAIN)
     return Result("pass", "Sizes, constants and special token ids are plausible.", {"keys": len(header.metadata)})
 
 
+def _implausible_constants(header: Header) -> dict[str, str]:
+    implausible = {}
+    for key, (least, greatest) in _PLAUSIBLE_RANGES.items():
+        value = header.get(key)
+        if isinstance(value, int | float) and not least <= value <= greatest:
+            implausible[f"{header.architecture}.{key}"] = str(value)
+    return implausible
+
+
+def _ids_outside_vocabulary(header: Header) -> dict[str, str]:
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    vocabulary_size = len(tokens) if isinstance(tokens, Sized) else math.inf
+    outside = {}
+    for key, value in header.metadata.items():
+        names_a_token = key.startswith("tokenizer.ggml.") and key.endswith("_token_id")
+        if names_a_token and isinstance(value, int) and vocabulary_size <= value < _NO_TOKEN:
+            outside[key] = str(value)
+    return outside
+
+
 def loads(exam: Exam) -> Result:
+    """Fails if llama.cpp refuses to load the model on the CPU."""
     try:
         model = exam.model
     except Unsupported:
         raise
     except InputError as error:
-        return Result("fail", str(error), advice=f"{AGAIN} A very new architecture may need a newer llama.cpp.")
+        return Result("fail", str(error), advice=f"{FETCH_AGAIN} A very new architecture may need a newer llama.cpp.")
     evidence = {"architecture": model.header.architecture, "layers": model.layers, "generates": bool(model.generates)}
     return Result("pass", f"llama.cpp loads it as {model.header.architecture}, {model.layers} layers.", evidence)
 
 
 def finite(exam: Exam) -> Result:
-    tensors, done = exam.header.tensors, 0
-    damaged, empty, unread = {}, [], []
-    total = sum(tensor.nbytes for tensor in tensors)
+    """Reads every weight. Fails if one is NaN or infinite, and warns if a whole matrix is zero."""
+    tensors = exam.header.tensors
+    total_bytes = sum(tensor.nbytes for tensor in tensors)
+    scanned_bytes = 0
+    non_finite: dict[str, int] = {}  # how many such weights each damaged tensor has
+    all_zero: list[str] = []
+    not_read: list[str] = []
     for tensor in tensors:
-        exam.lab.progress("Scanning the weights", done, total)
-        done += tensor.nbytes
-        if not (table := exam.lab.weights(tensor)).readable:
-            unread.append(tensor.name)
+        exam.lab.progress("Scanning the weights", scanned_bytes, total_bytes)
+        scanned_bytes += tensor.nbytes
+        table = exam.lab.weights(tensor)
+        if not table.readable:
+            not_read.append(tensor.name)
             continue
-        bad = 0 if table.sound() else sum(np.count_nonzero(~np.isfinite(values)) for values in table.blocks(_BLOCK))
-        if bad:
-            damaged[tensor.name] = int(bad)
-        elif table.count > 1 and not any(values.any() for values in table.blocks(_BLOCK)):
-            empty.append(tensor.name)
-    evidence = {"tensors": len(tensors) - len(unread), "non_finite": damaged, "all_zero": empty, "not_read": unread}
-    if damaged:
-        listed = ", ".join(f"{name} ({count})" for name, count in list(damaged.items())[:4])
-        return Result("fail", f"NaN or infinite weights in {len(damaged)} of the tensors: {listed}.", evidence, AGAIN)
-    if empty:
-        return Result("warn", f"Whole matrices are zero: {', '.join(empty[:4])}.", evidence, AGAIN)
-    return Result("pass", f"Every weight in {evidence['tensors']} tensors is finite.", evidence)
+        count = 0
+        if not table.sound():
+            count = sum(int(np.count_nonzero(~np.isfinite(block))) for block in table.blocks(_BLOCK_WEIGHTS))
+        is_matrix = table.count > 1
+        if count:
+            non_finite[tensor.name] = count
+        elif is_matrix and not any(block.any() for block in table.blocks(_BLOCK_WEIGHTS)):
+            all_zero.append(tensor.name)
+
+    tensors_read = len(tensors) - len(not_read)
+    evidence = {"tensors": tensors_read, "non_finite": non_finite, "all_zero": all_zero, "not_read": not_read}
+    if non_finite:
+        counts = [f"{name} ({count})" for name, count in non_finite.items()]
+        summary = f"NaN or infinite weights in {len(non_finite)} of the tensors: {', '.join(counts[:_TENSORS_NAMED])}."
+        return Result("fail", summary, evidence, FETCH_AGAIN)
+    if all_zero:
+        summary = f"Whole matrices are zero: {', '.join(all_zero[:_TENSORS_NAMED])}."
+        return Result("warn", summary, evidence, FETCH_AGAIN)
+    return Result("pass", f"Every weight in {tensors_read} tensors is finite.", evidence)
 
 
 CHECKS = group("file", structure, metadata, loads) | group("weights", finite)

@@ -1,4 +1,4 @@
-"""Whether a prompt gives the same result however it is cut into batches, at every length."""
+"""Checks that a prompt gives the same logits however it is cut into batches, at every length."""
 
 import time
 from bisect import bisect_left
@@ -11,195 +11,338 @@ from tokenglass.configs import Settings
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import CPU_ONLY, Divergence, figure
 from tokenglass.diagnostics.compare.reference import Scores
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
-from tokenglass.diagnostics.doctor.local.quality import BROKEN, COPIES, copied, quoted
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.local.quality import BROKEN_SHARE, HEALTHY_SHARE, copied_share, quote_keys
+from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.diagnostics.tokens.texts import prose_tokens, random_words
 from tokenglass.engine.events import Step
 from tokenglass.engine.worker.sequence import Sequence
 
-_TAIL = 8  # positions compared at the end of each prefill
+# All lengths are in tokens.
+_LONGEST = 8192
+_QUICK_LONGEST = 1024
+_COMPARED_POSITIONS = 8  # at the end of each prefill
+
+# `boundaries`
+_QUICK_LONGEST_BOUNDARY = 130  # past this, --quick leaves the boundaries to `long`, which needs no second pass
+_FIXED_LENGTHS = (9, 40, _QUICK_LONGEST_BOUNDARY)
+_TOKEN_BY_TOKEN = 640  # how much of the baseline is decoded so, unless a result is in doubt
+_QUICK_TOKEN_BY_TOKEN = 48
+_BASELINE_BATCH = 16  # for the rest of it
+_PROGRESS_INTERVAL = 32
+
+# `chunked`
 _CHUNK = 27  # shares no factor with any usual batch size
-_SLOW_PART = 640  # tokens of the baseline that are always decoded one at a time
-_ENOUGH, _SECONDS = 2304, 15  # unless -c asks for more, filling the context stops once both have passed
-_QUICK_BASELINE = 130  # past this, --quick leaves the boundaries to `long`, which needs no second pass
-_LONGEST = {False: 8192, True: 1024}  # by --quick
+_CHUNKED_LENGTH = 320
+_QUICK_CHUNKED_LENGTH = 48
+
+# `long`
+_SMALLEST_FILL = 256  # the context is filled a batch at a time, or this much at a time if that is more
+_ENOUGH_TOKENS = 2304  # without -c, filling stops once both this length and this time have passed
+_ENOUGH_SECONDS = 15
+_COPIED_WORDS = 16
+_CONTROL_LENGTH = 8  # where the model shows whether it can copy at all
 
 
-class _Lengths:
-    """One text, and its distributions when decoded token by token under the user's settings."""
+class _PrefillTest:
+    """One long text, and its baseline: the distributions when it is decoded token by token with the user's settings."""
 
     def __init__(self, exam: Exam) -> None:
-        self.exam, self.limits = exam, exam.limits
+        self.exam = exam
+        self.limits = exam.limits
         with exam.lab.sequence(exam.settings) as sequence:
-            self.batch, self.ubatch, self.window = sequence.batch, sequence.ubatch, sequence.model.window
-            self.longest = min(sequence.size, sequence.model.trained_context or sequence.size, _LONGEST[exam.quick])
+            model = sequence.model
+            self.batch = sequence.batch
+            self.ubatch = sequence.ubatch
+            self.window = model.window
+            self.offloaded = bool(model.devices)
+            self.recurrent = model.recurrent
+            trained_length = model.trained_context or sequence.size
+            self.longest = min(sequence.size, trained_length, _QUICK_LONGEST if exam.quick else _LONGEST)
             self.tokens = prose_tokens(sequence.vocab, self.longest)
-            self.offloaded, self.recurrent = bool(sequence.model.devices), sequence.model.recurrent
-        self.baseline: Scores = Scores("token by token", {})
-        self.single = 0  # how far the baseline is token by token
+        self.baseline = Scores("token by token", {})
+        self.token_by_token_to = 0  # beyond this length, the baseline comes from small batches
 
-    def spans(self, end: int) -> list[tuple[int, int]]:
-        """The calls that fill the context. With --quick, they also stop just past the micro-batch and the window."""
-        edges = {edge + 1 for edge in (self.ubatch, self.window) if self.exam.quick and edge >= _QUICK_BASELINE}
-        starts = sorted({0, *(edge for edge in edges if edge < end - _TAIL)})
-        stops = [at for start, stop in pairwise([*starts, end]) for at in range(start, stop, max(self.batch, 256))]
-        return list(pairwise([*stops, end]))
-
-    def extend(self, length: int, single: int) -> None:
-        if length > len(self.baseline.tops) or min(single, length) > self.single:
+    def extend_baseline(self, length: int, *, token_by_token_to: int) -> None:
+        """Decode the baseline again, unless it already reaches both of these lengths."""
+        token_by_token_to = min(token_by_token_to, length)
+        if length > len(self.baseline.tops) or token_by_token_to > self.token_by_token_to:
             with self.exam.lab.sequence(self.exam.settings) as sequence:
-                self.decode(sequence, length, min(single, length))
+                self.decode_baseline(sequence, length, token_by_token_to=token_by_token_to)
 
-    def decode(self, sequence: Sequence, length: int, single: int) -> None:
-        self.single = single
-        for step in forcing.steps(self.tokens, 1, 0, single) + forcing.steps(self.tokens, 16, single, length):
-            if step.start % 32 == 0:
+    def decode_baseline(self, sequence: Sequence, length: int, *, token_by_token_to: int) -> None:
+        """Decode the first `length` tokens in an empty context, and keep their distributions."""
+        self.token_by_token_to = token_by_token_to
+        steps = forcing.steps(self.tokens, size=1, end=token_by_token_to)
+        steps += forcing.steps(self.tokens, _BASELINE_BATCH, start=token_by_token_to, end=length)
+        for step in steps:
+            if step.start % _PROGRESS_INTERVAL == 0:
                 self.exam.lab.progress("Decoding token by token", step.start, length)
-            self.baseline.tops.update(forcing.keep("", forcing.run(sequence, [step])).tops)
+            scores = forcing.keep(self.baseline.name, forcing.run(sequence, [step]))
+            self.baseline.tops.update(scores.tops)
 
     def one_pass(self, length: int, settings: Settings | None = None) -> Divergence:
-        plan = [Step(0, self.tokens[:length], _TAIL)]
-        return forcing.compare(self.baseline, forcing.fresh(self.exam.lab, settings or self.exam.settings, plan))
-
-    def failure(self, good: int, bad: int) -> Result:
-        """Bisect to the first bad length, and look for a setting that avoids it."""
-
-        def wrong(length: int) -> bool:
-            self.exam.lab.progress(f"Bisecting: {length} tokens")
-            divergence = self.one_pass(length)
-            return divergence.worst > self.limits.token or self.limits.exceeded(divergence)
-
-        first = bisect_left(range(bad), True, lo=good + 1, key=wrong)
-        divergence, settings = self.one_pass(bad), self.exam.settings
-        smaller = 1 << max(0, (min(first, self.ubatch) - 1).bit_length() - 1)
-        trials: dict[str, dict[str, Any]] = {f"-ub {smaller}": {"ubatch": smaller}}
-        if settings.flash_attn != "off":
-            trials["-fa off"] = {"flash_attn": "off", "cache_type_v": "f16"}
-        if self.offloaded:
-            trials["--device none"] = CPU_ONLY
-        cures = [f for f, v in trials.items() if not self.limits.exceeded(self.one_pass(bad, settings.changed(v)))]
-        summary = f"Prefill goes wrong from {first} tokens on: at {bad} it differs from token by token ({divergence})."
-        shorter = f"Keep prompts under {first} tokens, or use -ub 1."
-        advice = f"Avoid it with {' or '.join(cures)}." if cures else shorter
-        evidence = {"first_bad_length": first, "avoided_by": cures, **divergence.evidence(), **self.limits.evidence()}
-        return Result("fail", summary, evidence, f"{advice} Report it to the backend's maintainers.")
+        """Prefill `length` tokens at once in a new context, and compare the last positions with the baseline."""
+        prefill = Step(0, self.tokens[:length], _COMPARED_POSITIONS)
+        rows = forcing.fresh(self.exam.lab, settings or self.exam.settings, [prefill])
+        return forcing.compare(self.baseline, rows)
 
 
-def _lengths(exam: Exam) -> _Lengths:
-    return exam.once("lengths", lambda: _Lengths(exam))
+def _prefill_test(exam: Exam) -> _PrefillTest:
+    return exam.once("prefill test", lambda: _PrefillTest(exam))
 
 
 def boundaries(exam: Exam) -> Result:
-    text = _lengths(exam)
-    # One token past an edge runs a full batch and then one token, so it covers the edge itself.
-    edges = {edge + by for edge in (text.ubatch, text.batch, text.window) for by in ((1,) if exam.quick else (-1, 1))}
-    longest = min(text.longest, _QUICK_BASELINE) if exam.quick else text.longest
-    lengths = sorted(n for n in {9, 40, _QUICK_BASELINE, *edges} if 2 <= n <= longest)
-    text.extend(lengths[-1], 48 if exam.quick else _SLOW_PART)
-    found = []
+    """Prefills prompts that end around the micro-batch, the batch and the sliding window.
+
+    Fails if one differs from decoding token by token by more than noise, and bisects to the first such length.
+    """
+    test = _prefill_test(exam)
+    lengths = _boundary_lengths(test)
+    test.extend_baseline(lengths[-1], token_by_token_to=_QUICK_TOKEN_BY_TOKEN if exam.quick else _TOKEN_BY_TOKEN)
+    divergences = []
     for index, length in enumerate(lengths):
         exam.lab.progress("Prefilling around the boundaries", index, len(lengths))
-        found.append(text.one_pass(length))
-        if text.limits.exceeded(found[-1]):
-            text.extend(length, length)
-            if text.limits.exceeded(text.one_pass(length)):
-                return text.failure(1, length)
-    worst = max(found)
-    evidence = {"lengths": lengths, "token_by_token_to": text.single, **worst.evidence(), **text.limits.evidence()}
+        divergence = test.one_pass(length)
+        divergences.append(divergence)
+        if test.limits.exceeded(divergence):
+            test.extend_baseline(length, token_by_token_to=length)  # its small batches may be what is wrong
+            if test.limits.exceeded(test.one_pass(length)):
+                return _wrong_prefill(test, length)
+
+    worst = max(divergences)
+    evidence = {
+        "lengths": lengths,
+        "token_by_token_to": test.token_by_token_to,
+        **worst.evidence(),
+        **test.limits.evidence(),
+    }
     return Result("pass", f"One-pass prefill agrees at {len(lengths)} lengths up to {lengths[-1]} ({worst}).", evidence)
 
 
+def _boundary_lengths(test: _PrefillTest) -> list[int]:
+    """The lengths of prompt to try, shortest first."""
+    quick = test.exam.quick
+    lengths = set(_FIXED_LENGTHS)
+    for boundary in (test.ubatch, test.batch, test.window):
+        lengths.add(boundary + 1)  # this runs a full batch and then one token, so it covers the boundary itself
+        if not quick:
+            lengths.add(boundary - 1)
+    longest = min(test.longest, _QUICK_LONGEST_BOUNDARY) if quick else test.longest
+    return sorted(length for length in lengths if 2 <= length <= longest)
+
+
+def _wrong_prefill(test: _PrefillTest, bad_length: int) -> Result:
+    """The failure for a prefill of this length, with the shortest that goes wrong and the flags that avoid it."""
+
+    def goes_wrong(length: int) -> bool:
+        test.exam.lab.progress(f"Bisecting: {length} tokens")
+        divergence = test.one_pass(length)
+        # At the first bad length only the last position is wrong, which `exceeded` may forgive as an outlier.
+        return divergence.worst > test.limits.token or test.limits.exceeded(divergence)
+
+    first_bad = bisect_left(range(bad_length), True, lo=2, key=goes_wrong)  # one token is no batch
+    divergence = test.one_pass(bad_length)
+    cures = _flags_that_cure(test, first_bad, bad_length)
+
+    summary = (
+        f"Prefill goes wrong from {first_bad} tokens on: at {bad_length} it differs from token by token ({divergence})."
+    )
+    advice = f"Keep prompts under {first_bad} tokens, or use -ub 1."
+    if cures:
+        advice = f"Avoid it with {' or '.join(cures)}."
+    evidence = {"first_bad_length": first_bad, "avoided_by": cures, **divergence.evidence(), **test.limits.evidence()}
+    return Result("fail", summary, evidence, f"{advice} Report it to the backend's maintainers.")
+
+
+def _flags_that_cure(test: _PrefillTest, first_bad: int, bad_length: int) -> list[str]:
+    """Try a smaller micro-batch, no flash attention and no device. Returns those that make the prefill right."""
+    settings = test.exam.settings
+    ubatch = _power_of_two_below(min(first_bad, test.ubatch))
+    trials: dict[str, dict[str, Any]] = {f"-ub {ubatch}": {"ubatch": ubatch}}
+    if settings.flash_attn != "off":
+        trials["-fa off"] = {"flash_attn": "off", "cache_type_v": "f16"}
+    if test.offloaded:
+        trials["--device none"] = CPU_ONLY
+
+    cures = []
+    for flag, changes in trials.items():
+        divergence = test.one_pass(bad_length, settings.changed(changes))
+        if not test.limits.exceeded(divergence):
+            cures.append(flag)
+    return cures
+
+
+def _power_of_two_below(number: int) -> int:
+    """The largest power of two that is less than the number, and at least 1."""
+    power = 1
+    while 2 * power < number:
+        power *= 2
+    return power
+
+
 def chunked(exam: Exam) -> Result:
-    text = _lengths(exam)
-    length = min(text.longest, 48 if exam.quick else 320)
-    text.extend(length, length)
-    rows = forcing.fresh(exam.lab, exam.settings, forcing.steps(text.tokens, _CHUNK, 0, length))
-    divergence = forcing.compare(text.baseline, rows)
-    evidence = {"chunk": _CHUNK, **divergence.evidence(), **text.limits.evidence()}
-    if text.limits.exceeded(divergence):
-        evidence["first_bad_length"] = first = (text.limits.first(divergence) or 0) + 1
-        summary = f"Prefill in chunks differs from token by token from {first} tokens on ({divergence})."
-        return Result("fail", summary, evidence, "Try -fa off, then --device none, then -ub 1.")
-    return Result("pass", f"Prefill in chunks of {_CHUNK} agrees over {length} tokens ({divergence}).", evidence)
+    """Prefills in chunks of an odd size. Fails if that differs from decoding token by token by more than noise."""
+    test = _prefill_test(exam)
+    length = min(test.longest, _QUICK_CHUNKED_LENGTH if exam.quick else _CHUNKED_LENGTH)
+    test.extend_baseline(length, token_by_token_to=length)
+    rows = forcing.fresh(exam.lab, exam.settings, forcing.steps(test.tokens, _CHUNK, end=length))
+    divergence = forcing.compare(test.baseline, rows)
+    evidence = {"chunk": _CHUNK, **divergence.evidence(), **test.limits.evidence()}
+    if not test.limits.exceeded(divergence):
+        return Result("pass", f"Prefill in chunks of {_CHUNK} agrees over {length} tokens ({divergence}).", evidence)
+
+    first_position = test.limits.first(divergence) or 0
+    first_bad = first_position + 1
+    evidence["first_bad_length"] = first_bad
+    summary = f"Prefill in chunks differs from token by token from {first_bad} tokens on ({divergence})."
+    return Result("fail", summary, evidence, "Try -fa off, then --device none, then -ub 1.")
 
 
-def _copies_here(sequence: Sequence, *, singly: bool = False) -> float:
-    """The copy probe at the end of what the cache holds, which is then put back."""
-    words, length = random_words(sequence.vocab, 16, seed=1), len(sequence.tokens)
-    share = copied(sequence, words, words, singly=singly)
+def long(exam: Exam) -> Result:
+    """Fills the context a batch at a time, and decodes only the end of each batch again token by token.
+
+    Fails if the two differ and a full baseline confirms it, and warns if it does not. It also fails if the model loses
+    its ability to copy as the context grows, which shows a fault that is the same in every batch shape.
+    """
+    test = _prefill_test(exam)
+    copy_shares: dict[int, float] = {}  # by length; a recurrent model has none
+    batches = _fill_twice(test) if test.recurrent else _fill_and_rewind(test, copy_shares)
+    divergences = []
+    with closing(batches):
+        for length, divergence in batches:
+            stopped_copying = _can_copy(copy_shares) and copy_shares[length] < BROKEN_SHARE
+            if test.limits.exceeded(divergence) or stopped_copying:
+                return _investigate(test, length, copy_shares)
+            divergences.append(divergence)
+
+    worst = max(divergences)
+    evidence = worst.evidence() | test.limits.evidence()
+    if copy_shares:
+        copied_at = {str(filled): figure(share) for filled, share in copy_shares.items()}
+        evidence = {"copied_at": copied_at, **evidence}
+    return Result("pass", f"Prefill stays right up to {length} tokens ({worst}).", evidence)
+
+
+def _fill_spans(test: _PrefillTest, end: int) -> list[tuple[int, int]]:
+    """Where each call that fills the context starts and stops.
+
+    With --quick, calls also stop just past the boundaries that `boundaries` leaves out.
+    """
+    stops = {0}
+    if test.exam.quick:
+        for boundary in (test.ubatch, test.window):
+            if boundary >= _QUICK_LONGEST_BOUNDARY and boundary + 1 < end - _COMPARED_POSITIONS:
+                stops.add(boundary + 1)
+    call_size = max(test.batch, _SMALLEST_FILL)
+    starts: list[int] = []
+    for start, stop in pairwise([*sorted(stops), end]):
+        starts += range(start, stop, call_size)
+    return list(pairwise([*starts, end]))
+
+
+def _fill_and_rewind(
+    test: _PrefillTest, copy_shares: dict[int, float]
+) -> Generator[tuple[int, Divergence], None, None]:
+    """Fill the context, rewinding after each batch to decode its end again. Yields each length and its divergence.
+
+    How well the model copies at each length is added to `copy_shares`.
+    """
+    exam = test.exam
+    end = test.longest - 2 * _COPIED_WORDS  # the words are shown and then repeated
+    with exam.lab.sequence(exam.settings) as sequence:
+        sequence.prefill(test.tokens[:_CONTROL_LENGTH], outputs=0)
+        copy_shares[_CONTROL_LENGTH] = _copy_share_here(sequence)
+        deadline = time.monotonic() + _ENOUGH_SECONDS
+        for start, planned_stop in _fill_spans(test, end):
+            if exam.settings.context is None and time.monotonic() > deadline:
+                end = min(end, max(start, _ENOUGH_TOKENS))
+            stop = min(planned_stop, end)
+            if stop <= start:
+                break
+            exam.lab.progress("Filling the context", start, end)
+            batch = Step(start, test.tokens[start:stop], _COMPARED_POSITIONS)
+            batched = forcing.keep("one batch", forcing.run(sequence, [batch]))
+            single_tokens = forcing.steps(test.tokens, size=1, start=max(start, stop - _COMPARED_POSITIONS), end=stop)
+            divergence = forcing.compare(batched, forcing.run(sequence, single_tokens))
+            copy_shares[stop] = _copy_share_here(sequence)
+            yield stop, divergence
+
+
+def _fill_twice(test: _PrefillTest) -> Generator[tuple[int, Divergence], None, None]:
+    """Fill two contexts of a model that cannot rewind, the second with the end of each batch token by token.
+
+    Yields each length and its divergence.
+    """
+    exam = test.exam
+    end = test.longest if exam.settings.context else min(test.longest, _ENOUGH_TOKENS)
+    spans = [(start, stop) for start, stop in _fill_spans(test, end) if stop - start > _COMPARED_POSITIONS]
+    batches = [Step(start, test.tokens[start:stop], _COMPARED_POSITIONS) for start, stop in spans]
+    batched = forcing.keep("one batch", forcing.fresh(exam.lab, exam.settings, batches))
+    with exam.lab.sequence(exam.settings) as sequence:
+        for start, stop in spans:
+            exam.lab.progress("Filling the context", start, end)
+            compared_from = stop - _COMPARED_POSITIONS
+            shorter_batch = Step(start, test.tokens[start:compared_from], outputs=0)
+            single_tokens = forcing.steps(test.tokens, size=1, start=compared_from, end=stop)
+            yield stop, forcing.compare(batched, forcing.run(sequence, [shorter_batch, *single_tokens]))
+
+
+def _copy_share_here(sequence: Sequence, *, token_by_token: bool = False) -> float:
+    """How well the model repeats random words at the end of what the cache holds. The cache is then put back."""
+    length = len(sequence.tokens)
+    words = random_words(sequence.vocab, _COPIED_WORDS, seed=1)
+    share = copied_share(sequence, words, words, token_by_token=token_by_token)
     sequence.seek(length)
     return share
 
 
-def long(exam: Exam) -> Result:
-    """Too long to decode token by token, so only the end of each batch is decoded again that way."""
-    text = _lengths(exam)
-    end = text.longest if text.recurrent else text.longest - 32
-    shares, found = {8: 0.0}, []
-    with closing(_without_rewinding(text, end) if text.recurrent else _rewinding(text, end, shares)) as batches:
-        for stop, divergence in batches:
-            if text.limits.exceeded(divergence) or (shares[8] >= COPIES and shares[stop] < BROKEN):
-                return _confirm(text, stop, shares)
-            found.append(divergence)
-    evidence = {} if text.recurrent else {"copied_at": {str(at): figure(share) for at, share in shares.items()}}
-    summary = f"Prefill stays right up to {stop} tokens ({max(found)})."
-    return Result("pass", summary, evidence | max(found).evidence() | text.limits.evidence())
+def _can_copy(copy_shares: dict[int, float]) -> bool:
+    """Whether the model copies well in a short context. If not, a poor copy in a long one proves nothing."""
+    return copy_shares.get(_CONTROL_LENGTH, 0.0) >= HEALTHY_SHARE
 
 
-def _rewinding(text: _Lengths, end: int, shares: dict[int, float]) -> Generator[tuple[int, Divergence], None, None]:
-    exam = text.exam
+def _investigate(test: _PrefillTest, length: int, copy_shares: dict[int, float]) -> Result:
+    """Decode everything up to a suspect length token by token, to learn whether batching is to blame."""
+    exam = test.exam
     with exam.lab.sequence(exam.settings) as sequence:
-        sequence.prefill(text.tokens[:8], 0)
-        shares[8], deadline = _copies_here(sequence), time.monotonic() + _SECONDS
-        for start, stop in text.spans(end):
-            if exam.settings.context is None and time.monotonic() > deadline:
-                end = min(end, max(start, _ENOUGH))
-            if (stop := min(stop, end)) <= start:
-                break
-            exam.lab.progress("Filling the context", start, end)
-            batched = forcing.keep("one batch", forcing.run(sequence, [Step(start, text.tokens[start:stop], _TAIL)]))
-            again = forcing.steps(text.tokens, 1, max(start, stop - _TAIL), stop)
-            divergence, shares[stop] = forcing.compare(batched, forcing.run(sequence, again)), _copies_here(sequence)
-            yield stop, divergence
+        test.decode_baseline(sequence, length, token_by_token_to=length)
+        wrong_without_batches = (
+            _can_copy(copy_shares) and _copy_share_here(sequence, token_by_token=True) < BROKEN_SHARE
+        )
+    if wrong_without_batches:
+        last_good = max(filled for filled in copy_shares if filled < length)
+        return _lost_copying(test, last_good, length)
+    if test.limits.exceeded(test.one_pass(length)):
+        return _wrong_prefill(test, length)
+    summary = f"One comparison at {length} tokens was above the noise, and a full one did not confirm it."
+    return Result("warn", summary, test.limits.evidence(), "Run the check again with -fa off.")
 
 
-def _without_rewinding(text: _Lengths, end: int) -> Generator[tuple[int, Divergence], None, None]:
-    """Two whole passes, the second with the end of each batch token by token."""
-    exam = text.exam
-    end = end if exam.settings.context else min(end, _ENOUGH)
-    edges = [(start, stop) for start, stop in text.spans(end) if stop - start > _TAIL]
-    batches = [Step(start, text.tokens[start:stop], _TAIL) for start, stop in edges]
-    batched = forcing.keep("one batch", forcing.fresh(exam.lab, exam.settings, batches))
-    with exam.lab.sequence(exam.settings) as sequence:
-        for start, stop in edges:
-            exam.lab.progress("Filling the context", start, end)
-            singly = forcing.steps(text.tokens, 1, stop - _TAIL, stop)
-            plan = [Step(start, text.tokens[start : stop - _TAIL], 0), *singly]
-            yield stop, forcing.compare(batched, forcing.run(sequence, plan))
+def _lost_copying(test: _PrefillTest, good_length: int, bad_length: int) -> Result:
+    """The failure for a model that stops copying between two lengths, with the length at which it does."""
+    exam = test.exam
 
-
-def _confirm(text: _Lengths, length: int, shares: dict[int, float]) -> Result:
-    exam = text.exam
-    with exam.lab.sequence(exam.settings) as sequence:
-        text.decode(sequence, length, length)
-        copies = shares[8] < COPIES or _copies_here(sequence, singly=True) >= BROKEN
-    if copies:
-        if text.limits.exceeded(text.one_pass(length)):
-            return text.failure(1, length)
-        summary = f"One comparison at {length} tokens was above the noise, and a full one did not confirm it."
-        return Result("warn", summary, text.limits.evidence(), "Run the check again with -fa off.")
-
-    def collapsed(at: int, settings: Settings = exam.settings) -> bool:
+    def cannot_copy(length: int, settings: Settings) -> bool:
         with exam.lab.sequence(settings) as sequence:
-            sequence.prefill(text.tokens[:at], 0)
-            return _copies_here(sequence) < BROKEN
+            sequence.prefill(test.tokens[:length], outputs=0)
+            return _copy_share_here(sequence) < BROKEN_SHARE
 
-    first = bisect_left(range(length), True, lo=max(at for at in shares if at < length) + 1, key=collapsed)
-    everywhere = collapsed(length, exam.reference)
-    advice = f"The CPU reference does too: suspect the build, or {quoted(exam, 'rope.', 'context_')}. Lower -c."
-    summary = f"From about {first} tokens on, the model cannot repeat the last 16 words, however they are batched."
-    evidence = {"first_bad_length": first, "on_the_reference_too": everywhere}
-    return Result("fail", summary, evidence, advice if everywhere else "Try -fa off, an f16 cache or --device none.")
+    first_bad = bisect_left(
+        range(bad_length), True, lo=good_length + 1, key=lambda length: cannot_copy(length, exam.settings)
+    )
+    on_the_reference_too = cannot_copy(bad_length, exam.reference)
+    summary = (
+        f"From about {first_bad} tokens on, the model cannot repeat the last {_COPIED_WORDS} words, "
+        "however they are batched."
+    )
+    evidence = {"first_bad_length": first_bad, "on_the_reference_too": on_the_reference_too}
+    if on_the_reference_too:
+        keys = quote_keys(exam, "rope.", "context_")
+        advice = f"The CPU reference does too: suspect the build, or {keys}. Lower -c."
+    else:
+        advice = "Try -fa off, an f16 cache or --device none."
+    return Result("fail", summary, evidence, advice)
 
 
 CHECKS = group("length", boundaries, chunked, long)

@@ -1,33 +1,36 @@
-"""Whether sampling is reproducible and obeys its settings."""
+"""Checks that sampling is reproducible and obeys its settings."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tokenglass.configs import SPECS
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.diagnostics.tokens.texts import prose_tokens
 from tokenglass.engine.worker.sequence import Sequence
 
-_NEUTRAL = {name: spec.default for name, spec in SPECS.items() if spec.group == "Sampling"}
-_NEUTRAL |= {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _REINSTALL = "The sampler in this build is faulty. Reinstall llama-cpp-python."
-Chances = dict[int, float]
+
+# The settings with which the sampler leaves the model's distribution as it is.
+_DEFAULTS = {name: spec.default for name, spec in SPECS.items() if spec.group == "Sampling"}
+_NEUTRAL = _DEFAULTS | {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+_DRAWN_TOKENS = 10  # the prompt has as many
+_QUICK_DRAWN_TOKENS = 4
+_HOT_TEMPERATURE = 3.0  # so that two seeds are all but sure to differ
+
+_LIKELY_WORDS = 16  # in the made-up logits
+_UNLIKELY_LOGIT = -20  # of every other token
+_LEAST_SHARPENING = 1.2  # halving the temperature must multiply the best token's probability by more than this
+_MOST_ODDS_LEFT = 0.9  # a penalty must leave a token less than this share of its odds
 
 
 def seed(exam: Exam) -> Result:
-    length = 4 if exam.quick else 10
-
-    def draw(number: int) -> list[int]:
-        with exam.lab.sequence(exam.settings) as sequence:
-            sequence.prefill(prompt := prose_tokens(sequence.vocab, length))
-            with sequence.sampler(exam.settings.changed(_NEUTRAL, temperature=3.0), number, prompt) as sampler:
-                while len(sequence.tokens) < 2 * length and (choice := sampler.sample(sequence.logits())):
-                    sequence.decode([choice.token])
-            return sequence.tokens[len(prompt) :]
-
-    first, again, other = draw(1), draw(1), draw(2)
+    """Samples three times. Fails if one seed gives different tokens, or if two seeds give the same."""
+    first = _draw(exam, seed=1)
+    again = _draw(exam, seed=1)
+    other = _draw(exam, seed=2)
     evidence = {"seed_1": first, "seed_1_again": again, "seed_2": other}
     if not first:
         return Result("skip", "The logits are not finite.")
@@ -35,49 +38,75 @@ def seed(exam: Exam) -> Result:
         advice = "The logits or the sampler vary between runs. Try -t 1, then --device none."
         return Result("fail", "The same seed gave different tokens.", evidence, advice)
     if first == other:
-        return Result("fail", "Different seeds gave the same tokens at temperature 3.", evidence, _REINSTALL)
+        summary = f"Different seeds gave the same tokens at temperature {_HOT_TEMPERATURE:g}."
+        return Result("fail", summary, evidence, _REINSTALL)
     return Result("pass", "A seed reproduces its tokens, and another seed gives others.", evidence)
 
 
+def _draw(exam: Exam, *, seed: int) -> list[int]:
+    """Sample a few tokens in a new context. They end early where the logits are not finite."""
+    length = _QUICK_DRAWN_TOKENS if exam.quick else _DRAWN_TOKENS
+    hot = exam.settings.changed(_NEUTRAL, temperature=_HOT_TEMPERATURE)
+    with exam.lab.sequence(exam.settings) as sequence:
+        prompt = prose_tokens(sequence.vocab, length)
+        sequence.prefill(prompt)
+        with sequence.sampler(hot, seed, prompt) as sampler:
+            for _ in range(length):
+                choice = sampler.sample(sequence.logits())
+                if not choice:
+                    break
+                sequence.decode([choice.token])
+        return sequence.tokens[len(prompt) :]
+
+
 def settings(exam: Exam) -> Result:
+    """Turns on one sampling setting at a time. Fails if one does not change the distribution as it should."""
     with exam.lab.sequence(exam.reference.changed(context=256)) as sequence:
-        return _effects(exam, sequence)
+        works = _try_each_setting(exam, sequence)
+    ineffective = [name for name, worked in works.items() if not worked]
+    if ineffective:
+        return Result("fail", f"These settings do not have their effect: {', '.join(ineffective)}.", works, _REINSTALL)
+    return Result("pass", f"Each of {len(works)} settings changes the distribution as it should.", works)
 
 
-def _effects(exam: Exam, sequence: Sequence) -> Result:
-    """On made-up logits, so that the right effect is known whatever the model is."""
+def _try_each_setting(exam: Exam, sequence: Sequence) -> dict[str, bool]:
+    """Whether each setting has its effect. The logits are made up, so that effect is known whatever the model is."""
     vocab = sequence.vocab
-    logits = np.full(vocab.size, -20, np.float32)
-    words = [token for token in dict.fromkeys(prose_tokens(vocab, 200)) if vocab.bytes_of(token).strip().isalpha()][:16]
+    distinct_tokens = dict.fromkeys(prose_tokens(vocab, count=200))
+    words = [token for token in distinct_tokens if vocab.bytes_of(token).strip().isalpha()][:_LIKELY_WORDS]
+    logits = np.full(vocab.size, _UNLIKELY_LOGIT, np.float32)
     logits[words] = np.linspace(4, 1, len(words))
-    best, a, b, c = words[:4]
+    best = words[0]
+    unused = words[-1]
+    phrase = words[1:4]
+    # The best token has occurred, but not in the last phrase, and it would carry a repeat of that phrase on.
+    history = [*phrase, best, best, *phrase]
 
-    def chances(values: dict[str, Any]) -> Chances:
-        history = [a, b, c, best, best, a, b, c]
-        with sequence.sampler(exam.settings.changed(_NEUTRAL | values), 0, history) as sampler:
+    def probabilities(**changes: Any) -> dict[int, float]:
+        with sequence.sampler(exam.settings.changed(_NEUTRAL | changes), seed=0, history=history) as sampler:
             sampler.sample(logits)
             return sampler.distribution()
 
-    plain = chances({})
+    neutral = probabilities()
 
-    def lowered(got: Chances) -> bool:
-        return got.get(best, 0) / got[words[-1]] < 0.9 * plain[best] / plain[words[-1]]
+    def penalises_best(**changes: Any) -> bool:
+        penalised = probabilities(**changes)
+        odds = penalised.get(best, 0) / penalised[unused]
+        return odds < _MOST_ODDS_LEFT * neutral[best] / neutral[unused]
 
-    effects: dict[str, tuple[Any, Callable[[Chances], bool]]] = {
-        "temperature": (0.5, lambda got: got[best] > 1.2 * plain[best]),
-        "top_k": (3, lambda got: len(got) == 3),
-        "top_p": (0.5, lambda got: 0.5 <= sum(plain[token] for token in got) < 0.5 + plain[best]),
-        "min_p": (0.5, lambda got: got.keys() == {token for token, p in plain.items() if p >= plain[best] / 2}),
-        "repeat_penalty": (1.5, lowered),
-        "presence_penalty": (1.0, lowered),
-        "frequency_penalty": (1.0, lowered),
-        "dry_multiplier": (1.0, lowered),
+    top_p_mass = sum(neutral[token] for token in probabilities(top_p=0.5))
+    half_as_likely = {token for token, probability in neutral.items() if probability >= neutral[best] / 2}
+    return {
+        "temperature": probabilities(temperature=0.5)[best] > _LEAST_SHARPENING * neutral[best],
+        "top_k": len(probabilities(top_k=3)) == 3,
+        "top_p": 0.5 <= top_p_mass < 0.5 + neutral[best],
+        "min_p": set(probabilities(min_p=0.5)) == half_as_likely,
+        "repeat_penalty": penalises_best(repeat_penalty=1.5),
+        "presence_penalty": penalises_best(presence_penalty=1.0),
+        "frequency_penalty": penalises_best(frequency_penalty=1.0),
+        "dry_multiplier": penalises_best(dry_multiplier=1.0),
+        "repeat_last_n": not penalises_best(repeat_penalty=1.5, repeat_last_n=len(phrase)),
     }
-    works = {name: bool(holds(chances({name: value}))) for name, (value, holds) in effects.items()}
-    works["repeat_last_n"] = not lowered(chances({"repeat_penalty": 1.5, "repeat_last_n": 3}))
-    if idle := [name for name, worked in works.items() if not worked]:
-        return Result("fail", f"These settings do not have their effect: {', '.join(idle)}.", works, _REINSTALL)
-    return Result("pass", f"Each of {len(works)} settings changes the distribution as it should.", works)
 
 
 CHECKS = group("sampler", seed, settings)

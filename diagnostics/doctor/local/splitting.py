@@ -1,77 +1,132 @@
-"""Whether the pre-tokenizer, which cuts a text before the merges are applied, is the one that made this vocabulary."""
+"""Checks of the tokenizer's metadata: the name of its pre-tokenizer, and the ids of its start and end tokens.
+
+The pre-tokenizer cuts a text into parts, and merges happen only within a part. One that is not the vocabulary's own
+cuts through tokens that the merges were meant to make.
+"""
 
 import re
 from itertools import pairwise
 from typing import Any
 
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.engine.models.gguf.header import Array, Header
+from tokenglass.engine.worker.lab import Vocab
 
 KEY = "tokenizer.ggml.pre"
-_ADVICE = f"Convert the model again, or name the right one: --override-kv {KEY}=str:NAME. --original finds the name."
-_CUTTABLE = re.compile(rb"(?! ?[a-z]+\Z)(?!\[UNK_BYTE)[\t-~]{2,}")  # no pre-tokenizer cuts a plain word
-_MOST_TRIED = 400
-_MOST_CUT = 12  # tokens; see the method in docs/original.md
+NORMAL_TOKEN = 1  # the value in tokenizer.ggml.token_type for ordinary text
+
+_NAME_THE_RIGHT_ONE = (
+    f"Convert the model again, or name the right one: --override-kv {KEY}=str:NAME. --original finds the name."
+)
+
+# Only ASCII counts: a healthy Qwen2 never produces 1,700 tokens of other scripts, from the vocabulary it grew out of.
+_CUTTABLE = re.compile(
+    rb"""
+    (?! [ ]?[a-z]+ \Z )   # no pre-tokenizer cuts a plain word
+    (?! \[UNK_BYTE )      # llama.cpp's stand-in for a character that it cannot print
+    [\t-~]{2,}
+    """,
+    re.VERBOSE,
+)
+_SEPARATORS = ("7", "\0", " a7")  # put between tokens' texts, to keep each from merging with the next
+_MOST_TRIED_ALONE = 400
+_MOST_CUT_TOKENS = 12  # llama.cpp's healthy vocabularies cut at most 4
+_BRACKETED = re.compile(r"[<\[].+[>\]]")  # how a control token is spelt
 
 
 def listed(header: Header, name: str) -> list[Any]:
-    """One of the tokenizer's arrays, such as "tokens"."""
+    """One of the tokenizer's arrays in the metadata, such as "tokens". It is empty if the file has none."""
     value = header.metadata.get(f"tokenizer.ggml.{name}")
-    return value.read() if isinstance(value, Array) else value if isinstance(value, list) else []
-
-
-def _merges_whole(piece: str, ranks: dict[str, int]) -> bool:
-    parts = list(piece)
-    while pairs := [(ranks[pair], at) for at, pair in enumerate(map(" ".join, pairwise(parts))) if pair in ranks]:
-        at = min(pairs)[1]
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
-    return len(parts) == 1
-
-
-def _cut(exam: Exam) -> list[str]:
-    """The tokens that their own merges would make whole, but that never come out of the tokenizer.
-
-    Only ASCII counts: a healthy Qwen2 has 1,700 such tokens in other scripts, from the vocabulary that it grew out of.
-    """
-    vocab, ranks = exam.model.vocab, {pair: rank for rank, pair in enumerate(listed(exam.header, "merges"))}
-    normal = (token for token in range(vocab.size) if vocab.attribute(token, "NORMAL"))
-    texts = {token: data.decode() for token in normal if _CUTTABLE.fullmatch(data := vocab.bytes_of(token))}
-    for between in ("7", "\0", " a7"):  # all in one call, because some pre-tokenizers take milliseconds to start
-        seen = set(vocab.encode(between.join(texts.values())))
-        texts = {token: text for token, text in texts.items() if token not in seen}
-    made = [text for token, text in texts.items() if _merges_whole(vocab.piece(token), ranks)]
-    tried = ((text, vocab.encode(text)) for text in made[:_MOST_TRIED])
-    # Added tokens, such as MPT's runs of spaces, are cut out first and by design.
-    return [text for text, ids in tried if len(ids) > 1 and all(vocab.attribute(each, "NORMAL") for each in ids)]
+    if isinstance(value, Array):
+        return value.read()
+    if isinstance(value, list):
+        return value
+    return []
 
 
 def pre(exam: Exam) -> Result:
+    """Fails if a byte-level BPE vocabulary names no pre-tokenizer, or one that cuts many of its tokens apart."""
     metadata = exam.header.metadata
     if metadata.get("tokenizer.ggml.model") != "gpt2":
         return Result("skip", "Only a byte-level BPE vocabulary has a pre-tokenizer.")
-    if not (name := metadata.get(KEY)):
+    name = metadata.get(KEY)
+    if not name:
         summary = f"{KEY} is missing, so llama.cpp guesses how to cut numbers, spaces and punctuation."
-        return Result("fail", summary, {"key": KEY}, _ADVICE)
-    cut = _cut(exam)
+        return Result("fail", summary, {"key": KEY}, _NAME_THE_RIGHT_ONE)
+
+    cut = _tokens_cut_apart(exam.model.vocab, listed(exam.header, "merges"))
     evidence = {"key": KEY, "value": name, "never_produced": len(cut), "examples": cut[:8]}
-    if len(cut) > _MOST_CUT:
+    if len(cut) > _MOST_CUT_TOKENS:
         summary = (
             f"{KEY} is {name!r}, which cuts apart at least {len(cut)} tokens that the merges make, such as {cut[:4]}."
         )
-        return Result("fail", summary, evidence, _ADVICE)
+        return Result("fail", summary, evidence, _NAME_THE_RIGHT_ONE)
     return Result("pass", f"The pre-tokenizer, {name}, lets the vocabulary's merges happen.", evidence)
 
 
+def _tokens_cut_apart(vocab: Vocab, merges: list[str]) -> list[str]:
+    """The texts of the tokens that the merges would make whole, but that never come out of the tokenizer."""
+    texts = _cuttable_texts(vocab)
+    # Most tokens are cleared in bulk, because some pre-tokenizers take milliseconds to start each call.
+    for separator in _SEPARATORS:
+        produced = set(vocab.encode(separator.join(texts.values())))
+        texts = {token: text for token, text in texts.items() if token not in produced}
+
+    ranks = {pair: rank for rank, pair in enumerate(merges)}
+    suspects = [text for token, text in texts.items() if _merges_into_one(vocab.piece(token), ranks)]
+    cut = []
+    for text in suspects[:_MOST_TRIED_ALONE]:
+        ids = vocab.encode(text)
+        # Added tokens, such as MPT's runs of spaces, are cut out first and by design.
+        if len(ids) > 1 and all(vocab.attribute(token, "NORMAL") for token in ids):
+            cut.append(text)
+    return cut
+
+
+def _cuttable_texts(vocab: Vocab) -> dict[int, str]:
+    """By id, the text of each ordinary token that a wrong pre-tokenizer might cut."""
+    texts = {}
+    for token in range(vocab.size):
+        if vocab.attribute(token, "NORMAL"):
+            data = vocab.bytes_of(token)
+            if _CUTTABLE.fullmatch(data):
+                texts[token] = data.decode()
+    return texts
+
+
+def _merges_into_one(piece: str, ranks: dict[str, int]) -> bool:
+    """Whether BPE, which always applies the merge of lowest rank, joins a piece's characters into one token."""
+    parts = list(piece)
+    while True:
+        pairs = [f"{left} {right}" for left, right in pairwise(parts)]
+        mergeable = [pair for pair in pairs if pair in ranks]
+        if not mergeable:
+            return len(parts) == 1
+        index = pairs.index(min(mergeable, key=lambda pair: ranks[pair]))
+        parts[index : index + 2] = [parts[index] + parts[index + 1]]
+
+
 def specials(exam: Exam) -> Result:
-    vocab, kinds, wrong = exam.model.vocab, listed(exam.header, "token_type"), dict[str, str]()
-    for role in ("bos", "eos", "eot", "eom")[not vocab.add_bos :]:
-        token = exam.header.metadata.get(key := f"tokenizer.ggml.{role}_token_id")
-        if isinstance(token, int) and token < len(kinds) and kinds[token] == 1:
-            text = vocab.piece(token)
-            wrong |= {} if re.fullmatch(r"[<\[].+[>\]]", text) else {key: text}
-    if wrong and exam.header.metadata.get("tokenizer.ggml.model") != "rwkv":  # whose turns do end with a blank line
-        summary = f"Ordinary text serves as a control token: {', '.join(f'{k} is {v!r}' for k, v in wrong.items())}."
-        return Result("fail", summary, wrong, "Set the right id with --override-kv, or convert the model again.")
+    """Fails if the metadata names ordinary text, such as a full stop, as the start token or as an end token."""
+    vocab = exam.model.vocab
+    metadata = exam.header.metadata
+    token_types = listed(exam.header, "token_type")
+    roles = ("bos", "eos", "eot", "eom") if vocab.add_bos else ("eos", "eot", "eom")
+    ordinary: dict[str, str] = {}
+    for role in roles:
+        key = f"tokenizer.ggml.{role}_token_id"
+        token = metadata.get(key)
+        if isinstance(token, int) and token < len(token_types) and token_types[token] == NORMAL_TOKEN:
+            piece = vocab.piece(token)
+            if not _BRACKETED.fullmatch(piece):
+                ordinary[key] = piece
+
+    ends_turns_with_text = metadata.get("tokenizer.ggml.model") == "rwkv"  # with a blank line
+    if ordinary and not ends_turns_with_text:
+        listing = ", ".join(f"{key} is {piece!r}" for key, piece in ordinary.items())
+        advice = "Set the right id with --override-kv, or convert the model again."
+        return Result("fail", f"Ordinary text serves as a control token: {listing}.", ordinary, advice)
     return Result("pass", "The start and end tokens are not ordinary text.")
 
 

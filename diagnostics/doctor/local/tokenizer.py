@@ -1,89 +1,131 @@
-"""Text to tokens, and tokens back to text."""
+"""Checks of the way from text to tokens, and from tokens back to text."""
 
 import re
 import unicodedata
 from pathlib import Path
 
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result, group
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.diagnostics.tokens.ids import streamed
 from tokenglass.diagnostics.tokens.texts import PROSE, SCRIPTS
 from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.prefix import shared
 
-_CONVERT = "The vocabulary was converted wrongly. Convert the model again, or use another GGUF of it."
-_UNMAPPED = re.compile(r"[Ġ▁][A-Za-z]{2,}|Ċ{2,}")
-_WORD = re.compile(r"[Ġ▁]?[A-Za-z]{2,}")
+_CONVERT_AGAIN = "The vocabulary was converted wrongly. Convert the model again, or use another GGUF of it."
+
+_NORMALISING_TOKENIZERS = ("bert", "t5")  # they fold case and spaces
+_PLAIN_WORDS = "the latest news in three parts"
+_NUMBERS = "In 1987, 1234567 + 0.25 = 12,345.6 (I'M SURE)"
+
+# In a piece, Ġ or ▁ marks a space and Ċ a newline.
+_WORD_PIECE = re.compile(r"[Ġ▁]?[A-Za-z]{2,}")
+_PIECE_WITH_MARKER = re.compile(r"[Ġ▁][A-Za-z]{2,}|Ċ{2,}")
+_UNKNOWN_BYTE = b"[UNK_BYTE_"  # what llama.cpp prints for a character of a piece that stands for no byte
+
+_IDS_SHOWN = 6
+_PIECES_SHOWN = 5
 
 
 def round_trip(exam: Exam) -> Result:
-    vocab, wrong = exam.model.vocab, {}
-    normalises = exam.header.metadata.get("tokenizer.ggml.model") in ("bert", "t5")  # they fold case and spaces
-    samples = {"words": "the latest news in three parts"} if normalises else {**SCRIPTS, "prose": PROSE}
+    """Tokenises texts in many scripts and decodes them. Fails if one comes back changed, NFKC normalisation aside."""
+    vocab = exam.model.vocab
+    normalises = exam.header.metadata.get("tokenizer.ggml.model") in _NORMALISING_TOKENIZERS
+    samples = {"words": _PLAIN_WORDS} if normalises else {**SCRIPTS, "prose": PROSE}
+    changed = {}
     for name, text in samples.items():
-        back = streamed(vocab, vocab.encode(text))
-        if unicodedata.normalize("NFKC", back) != unicodedata.normalize("NFKC", text):
-            at = shared(text, back)
-            wrong[name] = {"sent": text[max(0, at - 10) : at + 30], "got": back[max(0, at - 10) : at + 30]}
-    if wrong:
-        return Result("fail", f"Text does not survive tokenising: {', '.join(wrong)}.", wrong, _CONVERT)
+        decoded = streamed(vocab, vocab.encode(text))
+        if unicodedata.normalize("NFKC", decoded) != unicodedata.normalize("NFKC", text):
+            first_change = shared(text, decoded)
+            excerpt = slice(max(0, first_change - 10), first_change + 30)
+            changed[name] = {"sent": text[excerpt], "got": decoded[excerpt]}
+    if changed:
+        return Result("fail", f"Text does not survive tokenising: {', '.join(changed)}.", changed, _CONVERT_AGAIN)
     if normalises:
         return Result("pass", "Plain words come back; this kind of tokenizer changes other text by design.")
     return Result("pass", "Every script, emoji and whitespace comes back exactly.", {"samples": list(samples)})
 
 
 def agreement(exam: Exam) -> Result:
+    """Fails if the model gives a text other ids than the tokenizer.json of --tokenizer does."""
     if not exam.tokenizer:
         return Result("skip", "No tokenizer.json was given.", advice="Pass one with --tokenizer.")
-    vocab, other = exam.model.vocab, JsonVocab(Path(exam.tokenizer))
-    samples, wrong = {**SCRIPTS, "prose": PROSE, "numbers": "In 1987, 1234567 + 0.25 = 12,345.6 (I'M SURE)"}, {}
+    vocab = exam.model.vocab
+    json_vocab = JsonVocab(Path(exam.tokenizer))
+    samples = {**SCRIPTS, "prose": PROSE, "numbers": _NUMBERS}
+    differences = {}
     for name, text in samples.items():
-        if (ours := vocab.encode(text)) != (theirs := other.encode(text)):
-            at = shared(ours, theirs)
-            wrong[name] = {"index": at, "model": ours[at : at + 6], "json": theirs[at : at + 6]}
-    if wrong:
-        advice = f"See where with `tokenglass tokenize -m MODEL --tokenizer FILE TEXT`. {_CONVERT}"
-        return Result("fail", f"The ids differ from tokenizer.json on: {', '.join(wrong)}.", wrong, advice)
+        model_ids = vocab.encode(text)
+        json_ids = json_vocab.encode(text)
+        if model_ids != json_ids:
+            index = shared(model_ids, json_ids)
+            excerpt = slice(index, index + _IDS_SHOWN)
+            differences[name] = {"index": index, "model": model_ids[excerpt], "json": json_ids[excerpt]}
+    if differences:
+        advice = f"See where with `tokenglass tokenize -m MODEL --tokenizer FILE TEXT`. {_CONVERT_AGAIN}"
+        return Result("fail", f"The ids differ from tokenizer.json on: {', '.join(differences)}.", differences, advice)
     return Result("pass", f"The ids equal tokenizer.json's on {len(samples)} texts.", {"samples": list(samples)})
 
 
 def stream(exam: Exam) -> Result:
-    vocab, wrong, split = exam.model.vocab, {}, 0
+    """Decodes texts a token at a time. Fails if that differs from decoding them at once, or breaks a character."""
+    vocab = exam.model.vocab
+    split_tokens = 0  # those that end inside a character
+    wrong = {}
     for name, text in SCRIPTS.items():
-        ids, decoder, pieces = vocab.encode(text), StreamDecoder(), []
+        ids = vocab.encode(text)
+        decoder = StreamDecoder()
+        token_by_token = ""
         for token in ids:
-            pieces.append(decoder.push(vocab.bytes_of(token)))
-            split += bool(decoder.pending)
-        got, whole = "".join(pieces) + decoder.flush(), vocab.decode(ids)
-        if got.replace(" ", "") != whole.replace(" ", ""):  # llama.cpp's one-shot decoder tidies spaces
-            wrong[name] = {"streamed": got, "one_shot": whole}
-        elif "\ufffd" in got:
-            wrong[name] = {"streamed": got}
+            token_by_token += decoder.push(vocab.bytes_of(token))
+            if decoder.pending:
+                split_tokens += 1
+        token_by_token += decoder.flush()
+
+        one_shot = vocab.decode(ids)
+        if token_by_token.replace(" ", "") != one_shot.replace(" ", ""):  # llama.cpp's one-shot decoder tidies spaces
+            wrong[name] = {"streamed": token_by_token, "one_shot": one_shot}
+        elif "\ufffd" in token_by_token:
+            wrong[name] = {"streamed": token_by_token}
     if wrong:
-        return Result("fail", f"Streamed text is not the whole text for: {', '.join(wrong)}.", wrong, _CONVERT)
-    summary = f"Streaming equals one-shot decoding, across {split} tokens that end inside a character."
-    return Result("pass", summary, {"split_tokens": split})
+        return Result("fail", f"Streamed text is not the whole text for: {', '.join(wrong)}.", wrong, _CONVERT_AGAIN)
+    summary = f"Streaming equals one-shot decoding, across {split_tokens} tokens that end inside a character."
+    return Result("pass", summary, {"split_tokens": split_tokens})
 
 
 def vocabulary(exam: Exam) -> Result:
-    vocab, leaking, vanishing, symbols = exam.model.vocab, [], [], []
-    special = set(vocab.specials.values())
+    """Decodes every token of the vocabulary.
+
+    Fails if a word would print as nothing, or with a marker such as Ġ left in it. Warns if only pieces without
+    letters have no bytes to print, as Command R's emoji do.
+    """
+    vocab = exam.model.vocab
+    special_ids = set(vocab.specials.values())
+    vanishing: list[str] = []
+    leaking: list[str] = []
+    symbols: list[str] = []
     for token in range(vocab.size):
-        piece, data = vocab.piece(token), vocab.bytes_of(token)
-        if (not data or token in special) and _WORD.fullmatch(piece):  # other runtimes print nothing for control tokens
+        piece = vocab.piece(token)
+        data = vocab.bytes_of(token)
+        prints_nothing = not data or token in special_ids  # other runtimes print nothing for a control token
+        if prints_nothing and _WORD_PIECE.fullmatch(piece):
             vanishing.append(piece)
-        elif b"[UNK_BYTE_" in data and not re.search("[A-Za-z]", piece):  # Command R's emoji are like that
-            symbols.append(piece)
-        elif b"[UNK_BYTE_" in data or (_UNMAPPED.fullmatch(piece) and data == piece.encode()):
+        elif _UNKNOWN_BYTE in data:
+            if re.search("[A-Za-z]", piece):
+                leaking.append(piece)
+            else:
+                symbols.append(piece)
+        elif _PIECE_WITH_MARKER.fullmatch(piece) and data == piece.encode():
             leaking.append(piece)
+
     evidence = {"tokens": vocab.size, "leaking": len(leaking), "vanishing": len(vanishing)}
     if leaking or vanishing:
-        examples = (leaking + vanishing)[:5]
+        examples = (leaking + vanishing)[:_PIECES_SHOWN]
         summary = f"{len(leaking)} pieces leak their markers and {len(vanishing)} words are not text: {examples}."
-        return Result("fail", summary, {**evidence, "examples": examples}, _CONVERT)
+        return Result("fail", summary, {**evidence, "examples": examples}, _CONVERT_AGAIN)
     if symbols:
-        summary = f"llama.cpp would print [UNK_BYTE_…] for {len(symbols)} symbols, such as {symbols[:5]}."
-        return Result("warn", summary, evidence | {"symbols": len(symbols)}, "It shows only if the model draws one.")
+        summary = f"llama.cpp would print [UNK_BYTE_…] for {len(symbols)} symbols, such as {symbols[:_PIECES_SHOWN]}."
+        return Result("warn", summary, {**evidence, "symbols": len(symbols)}, "It shows only if the model draws one.")
     return Result("pass", f"None of the {vocab.size} pieces leaks a marker or vanishes.", evidence)
 
 

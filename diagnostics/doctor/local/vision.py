@@ -1,36 +1,55 @@
-"""The checks of the `vision` group that read a projector's rows and the logits after them."""
+"""The checks of the `vision` group that read a projector's rows, and the logits after them."""
 
-from itertools import count, groupby
+from itertools import groupby
 
 import numpy as np
 
 from tokenglass.diagnostics.compare.divergence import figure
-from tokenglass.diagnostics.doctor.local.exam import Exam, Inconclusive, Result, group
-from tokenglass.diagnostics.doctor.local.state import judge
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.local.state import compare_with_new_context
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.diagnostics.doctor.vision import picture, showing
 from tokenglass.engine import Image, InputError, Message
 from tokenglass.engine.errors import Unsupported
 from tokenglass.engine.text.prompt import Prompter
-from tokenglass.engine.worker.sequence import Floats
+from tokenglass.engine.worker.sequence import Floats, Sequence
 
-_DIFFERENT = 0.02  # the least relative distance between the rows of a red and a blue image
-_CONVERT = "Convert or download the projector again."
+_LEAST_DISTANCE = 0.02  # between the rows of a red and a blue image, relative to their size
+_MOST_DRIFT = 0.25  # the distance between two encodings of one image, as a share of that between red and blue
+_FETCH_AGAIN = "Convert or download the projector again."
 
 
-def _rows(exam: Exam, image: Image) -> Floats:
+def _encode(exam: Exam, image: Image) -> Floats:
+    """The rows that the projector makes of an image, from all its tiles."""
+    tiles = []
     with exam.lab.sequence(exam.settings) as sequence:
-        found = []
-        for token, run in groupby(token for token in sequence.see(image) if token < 0):
+        tile_ids = [token for token in sequence.see(image) if token < 0]  # a tile is a run of one negative id
+        for tile_id, run in groupby(tile_ids):
             exam.lab.progress("Encoding an image")
-            found.append(sequence.vision().tile(token, len(list(run))).rows)
-    return np.concatenate(found).astype(np.float64)
+            tile = sequence.vision().tile(tile_id, len(list(run)))
+            tiles.append(tile.rows)
+    return np.concatenate(tiles).astype(np.float64)
+
+
+def _require_finite(*encodings: Floats) -> None:
+    if not all(np.isfinite(rows).all() for rows in encodings):
+        raise Inconclusive("The rows are not finite.")
+
+
+def _relative_distance(rows: Floats, other: Floats) -> float:
+    size = np.linalg.norm(rows) + 1e-20  # never zero
+    return float(np.linalg.norm(rows - other) / size)
 
 
 def projector(exam: Exam) -> Result:
+    """Loads the projector and gives it an image. Fails if it does not fit the model's width or vocabulary."""
     try:
         path = exam.lab.projector(exam.settings)
+    except Unsupported:
+        raise Inconclusive("The model has no projector.") from None
     except InputError as error:
-        raise Inconclusive("The model has no projector." if isinstance(error, Unsupported) else f"{error}.") from None
+        raise Inconclusive(f"{error}.") from None
+
     with exam.lab.sequence(exam.settings) as sequence:
         try:
             ids = sequence.see(picture("red"))
@@ -39,51 +58,70 @@ def projector(exam: Exam) -> Result:
         except InputError as error:
             advice = "Name this model's own projector with --mmproj."
             return Result("fail", f"The projector does not fit: {error}.", {"projector": str(path)}, advice)
-        kind, (seen,) = sequence.vision().header.metadata.get("clip.projector_type"), sequence.vision().seen(ids)
-    evidence = {"projector": str(path), "type": kind, "tiles": seen.tiles, "tokens": seen.tokens}
+        vision = sequence.vision()
+        projector_type = vision.header.metadata.get("clip.projector_type")
+        [image] = vision.seen(ids)
+    evidence = {"projector": str(path), "type": projector_type, "tiles": image.tiles, "tokens": image.tokens}
     return Result("pass", f"{path.name} fits the model's width and vocabulary.", evidence)
 
 
 def finite(exam: Exam) -> Result:
-    rows = _rows(exam, picture("red"))
-    if bad := rows.size - int(np.isfinite(rows).sum()):
-        summary = f"{bad:,} of the projector's {rows.size:,} values are NaN or infinite."
-        return Result("fail", summary, {"non_finite": bad}, f"{_CONVERT} On a GPU, try --no-mmproj-offload.")
-    lengths = np.linalg.norm(rows, axis=1)
-    evidence = {"rows": len(rows), "least_norm": figure(lengths.min()), "greatest_norm": figure(lengths.max())}
+    """Encodes an image. Fails if any of the projector's values is NaN or infinite."""
+    rows = _encode(exam, picture("red"))
+    non_finite = rows.size - int(np.isfinite(rows).sum())
+    if non_finite:
+        summary = f"{non_finite:,} of the projector's {rows.size:,} values are NaN or infinite."
+        return Result("fail", summary, {"non_finite": non_finite}, f"{_FETCH_AGAIN} On a GPU, try --no-mmproj-offload.")
+    norms = np.linalg.norm(rows, axis=1)
+    evidence = {"rows": len(rows), "least_norm": figure(norms.min()), "greatest_norm": figure(norms.max())}
     return Result("pass", f"All {len(rows)} rows of an image are finite.", evidence)
 
 
 def embeddings(exam: Exam) -> Result:
-    red, blue, again = (_rows(exam, picture(*each)) for each in (("red", 0), ("blue", 0), ("red", 1)))
-    if not all(np.isfinite(rows).all() for rows in (red, blue, again)):
-        raise Inconclusive("The rows are not finite.")
-    apart, drift = (float(np.linalg.norm(red - other) / (np.linalg.norm(red) + 1e-20)) for other in (blue, again))
-    evidence = {"distance": figure(apart), "same_image_distance": figure(drift), "limit": _DIFFERENT}
-    if apart < _DIFFERENT:
+    """Encodes a red image, a blue one and a red one again. Fails if red is like blue, or unlike the other red."""
+    red = _encode(exam, picture("red"))
+    blue = _encode(exam, picture("blue"))
+    red_again = _encode(exam, picture("red", 1))
+    _require_finite(red, blue, red_again)
+
+    distance = _relative_distance(red, blue)
+    drift = _relative_distance(red, red_again)
+    evidence = {"distance": figure(distance), "same_image_distance": figure(drift), "limit": _LEAST_DISTANCE}
+    if distance < _LEAST_DISTANCE:
         summary = (
-            f"A red and a blue image give the same embeddings (relative distance {apart:.2g}): the model is blind."
+            f"A red and a blue image give the same embeddings (relative distance {distance:.2g}): the model is blind."
         )
-        return Result("fail", summary, evidence, _CONVERT)
-    if drift > apart / 4:
+        return Result("fail", summary, evidence, _FETCH_AGAIN)
+    if drift > _MOST_DRIFT * distance:
         summary = f"One image gives other embeddings after another has been encoded (relative distance {drift:.2g})."
         return Result("fail", summary, evidence, "State leaks between images in the encoder. Report it.")
-    return Result("pass", f"Different images give different embeddings (relative distance {apart:.2g}).", evidence)
+    return Result("pass", f"Different images give different embeddings (relative distance {distance:.2g}).", evidence)
 
 
 def state(exam: Exam) -> Result:
-    first = [showing(picture("red")), Message("assistant", "Red."), Message("user", "Name a fruit of that colour.")]
-    chats = first[:1], first, [showing(picture("blue"))], [Message("user", "Name three rivers, and the sea of each.")]
-    if not np.isfinite(_rows(exam, picture("red"))).all():
-        raise Inconclusive("The rows are not finite.")
+    """Serves an image and a text, resets, and serves another of each. Fails if one differs from a new context's."""
+    _require_finite(_encode(exam, picture("red")))
+    red_question = showing(picture("red"))
+    chats_before_reset = [
+        [red_question],
+        [red_question, Message("assistant", "Red."), Message("user", "Name a fruit of that colour.")],
+    ]
+    chats_after_reset = [
+        [showing(picture("blue"))],
+        [Message("user", "Name three rivers, and the sea of each.")],
+    ]
     with exam.lab.sequence(exam.settings) as sequence:
-        prompter = Prompter(sequence.vocab, exam.header.metadata, sequence.see)
-        settings = exam.settings.changed(raw="tokenizer.chat_template" not in exam.header.metadata, template=None)
-        requests = [prompter.build(chat, settings).ids + sequence.vocab.encode(" It is a plain one.") for chat in chats]
-    turns = count()
-    return judge(
-        exam, "image, text, reset, image and text", requests, [], lambda s: s.reset() if next(turns) == 1 else None
-    )
+        metadata = exam.header.metadata
+        prompter = Prompter(sequence.vocab, metadata, sequence.see)
+        settings = exam.settings.changed(raw="tokenizer.chat_template" not in metadata, template=None)
+        reply = sequence.vocab.encode(" It is a plain one.")
+        requests = [prompter.build(chat, settings).ids + reply for chat in chats_before_reset + chats_after_reset]
+
+    def reset_halfway(sequence: Sequence) -> None:
+        if sequence.requests == len(chats_before_reset):
+            sequence.reset()
+
+    return compare_with_new_context(exam, "image, text, reset, image and text", requests, between=reset_halfway)
 
 
 CHECKS = group("vision", projector, finite, embeddings, state)
