@@ -1,13 +1,17 @@
-"""The markers that give a reply its parts: those that any model may use, and those of one template."""
+"""The markers that give a reply its parts: those that any model may use, and those of one template.
+
+A marker is a text, such as `<think>`, that says what follows it. These types are stored in traces by their fields'
+names. `engine/text/framing.py` and `engine/text/call_format.py` fill them in from a chat template.
+"""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Literal
 
-THINK = "<think>", "</think>"
+THINK = ("<think>", "</think>")
+# The start and end of reasoning, in the forms that are recognised under any template.
 MARKERS = (
     THINK,
     ("<thinking>", "</thinking>"),
@@ -19,83 +23,131 @@ MARKERS = (
     ("<|channel>thought", "<channel|>"),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 )
-_PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+
+NEVER_MATCHES = "(?!)"
+SHORTEST_TAG = len("<a>")
+_PIECE = re.compile(
+    r"""
+      <[^<>\s]*>        # a tag, such as <|end|>
+    | \[[^\[\]\s]*\]    # or such as [INST]
+    | \w+
+    | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+CallSyntax = Literal["object", "json", "python", "gemma", "tags"]
 
 
 def pieces(text: str) -> list[str]:
-    """A text in tags, words and single characters."""
+    """Split a text into tags, words and single characters."""
     return _PIECE.findall(text)
+
+
+def any_literal(texts: Iterable[str]) -> str:
+    """A regular expression for any one of these texts. Where several match at one place, it takes the longest."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or NEVER_MATCHES
+
+
+def first_tag_end(marker: str) -> int | None:
+    """The index at which the marker's first tag ends, or None if it has no tag."""
+    end = 0
+    for piece in pieces(marker):
+        end += len(piece)
+        if piece.endswith((">", "]")) and end >= SHORTEST_TAG:
+            return end
+    return None
+
+
+def marker_prefixes(marker: str) -> list[str]:
+    """The prefixes of a marker that hold at least its first tag, from the whole marker down."""
+    shortest = first_tag_end(marker)
+    if shortest is None:
+        return []
+    return [marker[:length] for length in range(len(marker), shortest - 1, -1)]
 
 
 @dataclass(frozen=True)
 class Calling:
-    """How a model writes tool calls. In its texts, {name}, {id}, {key} and {any} stand for what varies.
+    """The format in which a model writes tool calls.
 
-    A call's body is a JSON `object` that holds its name too, or only its arguments: as `json`, in the manner of
-    `python` or of `gemma`, or each in `tags`.
+    A reply's calls are one of `firsts`, a body, one of `nexts` before each further body, and then `last`. In all these
+    markers, {name}, {id}, {key} and {any} stand for what varies. `syntax` says how a body is written:
+
+        object   {"name": "save", "arguments": {"text": "a"}}
+        json     {"text": "a"}
+        python   (text="a")
+        gemma    {text:<|"|>a<|"|>}
+        tags     <parameter=text>a</parameter>
+
+    Only an `object` holds the tool's name. With the others, the marker before the body has a {name}.
     """
 
-    syntax: Literal["object", "json", "python", "gemma", "tags"]
-    firsts: tuple[str, ...]  # each can come before the first body; the model is made to write the first of them
-    nexts: tuple[str, ...] = ()  # between two bodies
-    last: str = ""  # after the last one
-    string: tuple[str, str] = ("", "")  # the tags around an argument that is a string
-    other: tuple[str, str] = ("", "")  # around any other
-    keys: tuple[str, str] = ("name", "arguments")  # of an object; empty where the name itself is the key
-    tools: str = "[]"  # those that were offered, whose schemas say which text in tags is a string
-    salt: int = 0  # for the ids of calls that bring none
+    syntax: CallSyntax
+    firsts: tuple[str, ...]  # each can come before the first body; a grammar makes the model write the first of them
+    nexts: tuple[str, ...] = ()  # each can come between two bodies
+    last: str = ""  # comes after the last body
+    string: tuple[str, str] = ("", "")  # for `tags`: what opens and closes an argument that is a string
+    other: tuple[str, str] = ("", "")  # for `tags`: what opens and closes any other argument
+    keys: tuple[str, str] = ("name", "arguments")  # of an `object`; both empty where the tool's name is its only key
+    tools: str = "[]"  # the offered tools as JSON, whose schemas say which text in tags is a string
+    salt: int = 0  # goes into the ids that are made for calls that bring none
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What a model writes around its reasoning and its answer, beyond the MARKERS that any reply may use."""
+    """What a model writes around its reasoning and its answer, beyond the MARKERS that any reply may use.
+
+    Command R7B writes `<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Yes.<|END_RESPONSE|>`. The first two
+    markers are a pair, the third is a lead, and the fourth begins the tail.
+    """
 
     pairs: tuple[tuple[str, str], ...] = ()  # the start and the end of reasoning
     leads: tuple[str, ...] = ()  # each can open the answer
-    tail: str = ""  # it closes the answer, and runs on through the token that ends the turn
-    calling: Calling | None = None  # if tools were offered
+    tail: str = ""  # closes the answer, and runs on through the token that ends the turn
+    calling: Calling | None = None  # the format of calls, if tools were offered
 
     @cached_property
     def ends(self) -> dict[str, str]:
+        """For each marker that can start reasoning, the marker that ends it."""
         return dict(MARKERS) | dict(self.pairs)
 
     @cached_property
     def lead(self) -> str:
         """What comes between the end of the reasoning and the answer."""
-        return next((lead for lead in self.leads if lead not in self.ends.values()), "")
+        for lead in self.leads:
+            if lead not in self.ends.values():
+                return lead
+        return ""
 
     @cached_property
-    def opening(self) -> re.Pattern[str]:
-        return _any_of(self.ends)
+    def reasoning_start_pattern(self) -> re.Pattern[str]:
+        """Matches any whitespace and then, as group 1, a marker that starts reasoning."""
+        return re.compile(rf"\s*({any_literal(self.ends)})")
 
     @cached_property
-    def leading(self) -> re.Pattern[str]:
-        return _any_of(self.leads)
+    def lead_pattern(self) -> re.Pattern[str]:
+        """Matches any whitespace and then one of the leads."""
+        return re.compile(rf"\s*(?:{any_literal(self.leads)})")
 
     @cached_property
-    def tails(self) -> list[str]:
-        return starts_of(self.tail)
+    def tail_prefixes(self) -> list[str]:
+        """As much of the tail as a reply may end with, longest first."""
+        return marker_prefixes(self.tail)
 
     @cached_property
-    def unfinished(self) -> set[str]:
-        """The starts of the openings that are several tags long, which are no text though the reply may end there."""
-        markers = (*(start for start, _ in self.pairs), *self.leads)
-        return {start for marker in markers for start in starts_of(marker)[1:]}
+    def unfinished_openings(self) -> set[str]:
+        """The incomplete forms of the markers that open reasoning or an answer and are several tags long.
+
+        A reply that ends after one of these has written markup, and no text.
+        """
+        openings = [start for start, _ in self.pairs]
+        openings += self.leads
+        unfinished = set()
+        for opening in openings:
+            unfinished.update(marker_prefixes(opening)[1:])
+        return unfinished
 
 
-def _any_of(markers: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(rf"\s*({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
-
-
-def first_tag(marker: str) -> int | None:
-    """Where the marker's first tag ends."""
-    return next((len(start) for start in accumulate(pieces(marker)) if start[-1] in ">]" and len(start) > 2), None)
-
-
-def starts_of(marker: str) -> list[str]:
-    """The starts of a marker that hold at least its first tag, longest first."""
-    first = first_tag(marker)
-    return [marker[:end] for end in range(len(marker), first - 1, -1)] if first else []
-
-
-PLAIN = Framing()
+PLAIN = Framing()  # for a template that has no markers of its own, or one that is not known

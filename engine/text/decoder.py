@@ -22,16 +22,20 @@ class StreamDecoder:
         text, used = codecs.utf_8_decode(data, "replace", final)
         self.pending = data[used:]
         self.invalid = "\ufffd" in text and text.encode() != data[:used]
-        text, self.held = self.held + text, ""
-        if found := [at for stop in self.stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self.pending = True, b""
-            return text[: min(found)]
+
+        text = self.held + text
+        self.held = ""
+        stop_positions = [text.find(stop) for stop in self.stops if stop in text]
+        if stop_positions:
+            self.stopped = True
+            self.pending = b""
+            return text[: min(stop_positions)]
         if self.stops and not final:
             first = max(0, len(text) - max(map(len, self.stops)) + 1)
             for at in range(first, len(text)):
                 if any(stop.startswith(text[at:]) for stop in self.stops):
-                    text, self.held = text[:at], text[at:]
-                    break
+                    self.held = text[at:]
+                    return text[:at]
         return text
 
     def flush(self) -> str:

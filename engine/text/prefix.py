@@ -1,9 +1,20 @@
-"""Where two sequences part."""
+"""The common prefix of two sequences."""
 
 from collections.abc import Sequence
+
+from tokenglass.engine.markers import pieces
 
 
 def shared(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the common prefix."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))
+
+
+def common_start(first: str, second: str) -> str:
+    """The common prefix of two texts, without cutting a tag or a word: `<a><b>` and `<a><c>` have `<a>`."""
+    first_pieces = pieces(first)
+    count = shared(first_pieces, pieces(second))
+    return "".join(first_pieces[:count])

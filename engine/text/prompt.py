@@ -1,13 +1,17 @@
-"""From messages to the token ids of a prompt that fits the context."""
+"""From messages to the token ids of a prompt that fits the context.
 
-import json
-import re
-from bisect import bisect_left
+`Prompter.build` takes these steps, and `Prompter.fit` repeats them without the oldest turns (`old_turns.py`) if the
+result is too long:
+
+    the messages          [Message("user", "Hi")]
+    are escaped           so that a special token's text in them stays text (`special_tokens.py`)
+    and rendered          <|im_start|>user\\nHi<|im_end|>\\n<|im_start|>assistant\\n (`template.py`)
+    and tokenised         with each image's ids at its marker, and with BOS if the model wants one and there is none
+"""
+
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from itertools import accumulate, pairwise
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,193 +20,170 @@ from tokenglass.engine import structured
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
-from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.conventions import MEDIA, MEDIA_FOUND, conventions
+from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.media import MEDIA_MARKER, SHOWN_MEDIA_MARKER, media_marker
 from tokenglass.engine.text.message import Message
-from tokenglass.engine.text.parser import Markup, Part, is_apart, opener
+from tokenglass.engine.text.old_turns import MARKUP_TOKENS, TurnDropper, count_system_messages
+from tokenglass.engine.text.parser import is_apart, opener
 from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.special_tokens import SpecialTokenEscaper, restore_escapes
 from tokenglass.engine.text.template_file import read_template
 from tokenglass.engine.text.tooling import tooling
 
 if TYPE_CHECKING:
     from tokenglass.engine.native.vocab import Vocab
 
-_MARKUP = 8  # about the tokens that a template puts around a message
 _REPLY_ROOM = 1024  # tokens kept free for the reply when old turns are dropped; at most a quarter of the context
+_UNKNOWN_TEXT = "§"  # stands for a message that has not been written yet
+_CONTROL_TOKEN_REACH = 4  # how many tokens back a checkpoint looks for a control token to follow
 
 
 @dataclass
 class Rendered:
+    """A prompt, as text and as tokens."""
+
     text: str
     ids: list[int]
-    dropped: int = 0
-
-
-def _arguments(call: ToolCall) -> str:
-    """Without the escapes in which a control token could hide."""
-    return call.arguments if call.values is None else dumped(call.values)
-
-
-def _said(part: Part) -> str:
-    return f"{part.name} {_arguments(part)}" if isinstance(part, ToolCall) else part.text
-
-
-def _counted(message: Message) -> str:
-    return message.content + "".join(call.arguments for call in message.calls if not call.text)
+    dropped: int = 0  # the oldest messages after the system prompt that were left out
 
 
 class Prompter:
-    """`see` gives the ids that stand for an image."""
+    """Makes the prompts of one model. `image_ids` gives the ids that stand for an image, if the model can see one."""
 
     def __init__(
-        self, vocab: "Vocab", metadata: dict[str, Any], see: Callable[[Image], list[int]] | None = None
+        self, vocab: "Vocab", metadata: dict[str, Any], image_ids: Callable[[Image], list[int]] | None = None
     ) -> None:
-        self.vocab, self._see = vocab, see
-        self._own = metadata.get("tokenizer.chat_template")
-        self._counts: dict[str, int] = {}  # the tokens in each message of the last conversation that was too long
+        self.vocab = vocab
+        self._image_ids = image_ids
+        self._model_template = metadata.get("tokenizer.chat_template")
+        self._escaper = SpecialTokenEscaper(vocab)
+        self._turn_dropper = TurnDropper(vocab)
+
+    # The template, and what it says about a reply
 
     def source(self, settings: Settings) -> str:
+        """The source of the chat template: that of --chat-template-file, or else the model's own."""
         if settings.template:
-            return read_template(Path(settings.template).expanduser(), bool(structured.offered(settings)))
-        if not self._own or not isinstance(self._own, str):
+            return read_template(Path(settings.template).expanduser(), with_tools=bool(structured.offered(settings)))
+        if not self._model_template or not isinstance(self._model_template, str):
             raise InputError("the model has no chat template: use --raw, or give one with --chat-template-file")
-        return self._own
+        return self._model_template
 
-    def _shown(self, settings: Settings) -> str:
-        return self.source(settings) if settings.template and not settings.raw else str(self._own or "")
+    def _source_or_empty(self, settings: Settings) -> str:
+        """The template to look for markers in. Under --raw it is the model's own, and a model may have none."""
+        if settings.template and not settings.raw:
+            return self.source(settings)
+        return str(self._model_template or "")
 
     def markers(self, settings: Settings) -> list[str]:
-        """The special tokens that structure a chat with this model."""
-        source, ends = self._shown(settings), {self.vocab.bos, *self.vocab.end_tokens}
-        return [text for text, token in self.vocab.specials.items() if token in ends or text in source]
+        """The special tokens that structure a chat with this model: BOS, the end tokens and those in the template."""
+        source = self._source_or_empty(settings)
+        boundary_tokens = {self.vocab.bos, *self.vocab.end_tokens}
+        return [text for text, token in self.vocab.specials.items() if token in boundary_tokens or text in source]
 
     def framing(self, settings: Settings) -> Framing:
+        """The markers of a reply under these settings, with the format of calls if tools are offered."""
         if settings.raw:
             return PLAIN
-        framing = derive(found := conventions(self._shown(settings)), settings.reasoning_effort)
-        return tooling(found).framing(framing, tools) if (tools := structured.offered(settings)) else framing
+        template_conventions = conventions(self._source_or_empty(settings))
+        framing = derive(template_conventions, settings.reasoning_effort)
+        tools = structured.offered(settings)
+        if tools:
+            return tooling(template_conventions).framing(framing, tools)
+        return framing
 
     def openers(self, settings: Settings, prompt: str) -> list[str]:
         """The markers with which the model may begin to reason after this prompt."""
-        framing, source = self.framing(settings), "" if settings.raw else self._shown(settings)
-        closed = prompt.rstrip().endswith((*framing.ends.values(), *framing.leads))
-        own = [start for start, end in framing.ends.items() if (start, end) in framing.pairs or end in source]
-        return [] if closed else own
-
-    def answering(self, question: str, settings: Settings) -> list[int]:
-        """The tokens before the first word of an answer that is given without reasoning."""
-        settings = settings.changed(thinking="off", raw=False)
-        rendered, framing = self.build([Message("user", question)], settings), self.framing(settings)
-        rest = framing.ends.get(opener(rendered.text, framing), "")
-        rest += "" if rendered.text.endswith(framing.lead) and not rest else framing.lead
-        return rendered.ids + (self.vocab.continuation(rest) if rest else [])
-
-    def tails(self, messages: list[Message], settings: Settings, rendered: Rendered) -> list[int]:
-        """How many tokens at the end of a prompt the next turn would not share, and how many an edit would not."""
-        head = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
-        kept = messages[:head] + messages[head + rendered.dropped :]
-        special, found = set(self.vocab.specials.values()), []
-        for other in ([*kept, Message("assistant", "§"), Message("user", "§")], [*kept[:-1], Message("user", "§")]):
-            with suppress(InputError):
-                common = min(shared(rendered.ids, self.build(other, settings).ids), len(rendered.ids) - 1)
-                # Text can merge with what follows it, so the boundary goes back to a control token if one is near.
-                near = range(common, max(0, common - 4), -1)
-                at = next((at for at in near if rendered.ids[at - 1] in special), common - 1)
-                found += [len(rendered.ids) - at] if at > _MARKUP else []
-        return found
+        framing = self.framing(settings)
+        reasoning_is_over = prompt.rstrip().endswith((*framing.ends.values(), *framing.leads))
+        if reasoning_is_over:
+            return []
+        source = "" if settings.raw else self._source_or_empty(settings)
+        return [start for start, end in framing.ends.items() if (start, end) in framing.pairs or end in source]
 
     def idle_settings(self, settings: Settings, messages: Sequence[Message] = ()) -> list[str]:
-        """What to say about prompt settings, and parts of messages, that do nothing here."""
-        idle = []
-        if settings.special and not settings.raw:
-            idle.append("--special has no effect without --raw.")
-        if settings.raw:
-            if settings.template or settings.thinking != "auto":
-                idle.append("--chat-template-file and --thinking have no effect with --raw.")
-            if settings.reasoning_effort or settings.chat_template_kwargs:
-                idle.append("--reasoning-effort and --chat-template-kwargs have no effect with --raw.")
-            if settings.tools:
-                idle.append("--tools has no effect with --raw.")
-        else:
-            idle += (found := conventions(self._shown(settings))).idle(settings)
-            if (offered := bool(structured.offered(settings))) or template.uses_tools(messages):
-                idle += tooling(found).unshown(offered, messages)
-        if any(is_apart(p) for m in messages for p in m.parts) and not conventions(self._shown(settings)).field:
-            idle.append("Earlier reasoning is left out: this template has no place for it.")
-        return idle
+        """A notice for each prompt setting, and each kind of part in the messages, that does nothing here."""
+        notices = _raw_notices(settings) if settings.raw else self._chat_notices(settings, messages)
+        has_field_reasoning = any(any(map(is_apart, message.parts)) for message in messages)
+        if has_field_reasoning and not conventions(self._source_or_empty(settings)).reasoning_field:
+            notices.append("Earlier reasoning is left out: this template has no place for it.")
+        return notices
 
-    def _plain(self, text: str) -> list[int]:
-        """llama.cpp matches user-defined tokens even when told not to parse special ones, so those are cut in two."""
-        found = re.finditer(self._special, text)
-        cuts = [m.start() + 1 for m in found if self.vocab.attribute(self.vocab.specials[m[0]], "USER_DEFINED")]
-        return [token for a, b in pairwise([0, *cuts, len(text)]) for token in self.vocab.encode(text[a:b])]
+    def _chat_notices(self, settings: Settings, messages: Sequence[Message]) -> list[str]:
+        """A notice for each setting, and each use of tools, that the template has no place for."""
+        notices = []
+        if settings.special:
+            notices.append("--special has no effect without --raw.")
+        template_conventions = conventions(self._source_or_empty(settings))
+        notices += template_conventions.idle(settings)
+        tools_offered = bool(structured.offered(settings))
+        if tools_offered or template.uses_tools(messages):
+            notices += tooling(template_conventions).notices(messages, tools_offered=tools_offered)
+        return notices
 
-    @cached_property
-    def _special(self) -> str:
-        return "|".join(map(re.escape, sorted(self.vocab.specials, key=len, reverse=True))) or "(?!)"
+    # Building a prompt
 
     def build(self, messages: list[Message], settings: Settings) -> Rendered:
-        vocab = self.vocab
+        """Make the prompt for all these messages, however long it is."""
+        escape = ""
+        encode: Callable[[str], list[int]]
         if settings.raw:
-            text = "".join(template.marked(m) if m.images else m.content for m in messages)
-            encode = partial(vocab.encode, parse_special=True) if settings.special else self._plain
+            text = "".join(map(_raw_text, messages))
+            encode = partial(self.vocab.encode, parse_special=True) if settings.special else self._escaper.encode_plain
         else:
-            text, mark = self._chat(messages, settings)
-            encode = partial(self._marked, mark=mark) if mark else partial(vocab.encode, parse_special=True)
-        images = {MEDIA.format(image.digest): image for message in messages for image in message.images}
-        if lost := [image for marker, image in images.items() if marker not in text or not self._see]:
-            raise InputError(f"the chat template leaves out {lost[0].name}" if self._see else "no image can go here")
-        ids: list[int] = []
-        for piece in filter(None, MEDIA_FOUND.split(text)):
-            ids += self._see(images[piece]) if self._see and piece in images else encode(piece)
-        text = MEDIA_FOUND.sub("<__media__>", text if settings.raw else text.replace(mark, ""))
-        if vocab.add_bos and vocab.bos >= 0 and ids[:1] != [vocab.bos]:
-            ids.insert(0, vocab.bos)
+            text, escape = self._render_chat(messages, settings)
+            encode = partial(self._escaper.encode, escape=escape)
+
+        ids = self._encode_with_images(text, encode, messages)
+        wants_bos = self.vocab.add_bos and self.vocab.bos >= 0
+        if wants_bos and ids[:1] != [self.vocab.bos]:
+            ids.insert(0, self.vocab.bos)
         if not ids:
             raise InputError("the prompt is empty")
-        return Rendered(text, ids)
+        return Rendered(MEDIA_MARKER.sub(SHOWN_MEDIA_MARKER, text.replace(escape, "")), ids)
 
-    def _chat(self, messages: list[Message], settings: Settings) -> tuple[str, str]:
-        """The text, and the character that marks special-token text from inside a message, if there is any."""
-        vocab = self.vocab
-        bos, eos = (vocab.piece(token) if token >= 0 else "" for token in (vocab.bos, vocab.eos))
-        source, render = self.source(settings), partial(template.render, bos=bos, eos=eos)
+    def _render_chat(self, messages: list[Message], settings: Settings) -> tuple[str, str]:
+        """Render the template. Return the text and the escape character in it, which is "" if none was needed."""
+        source = self.source(settings)
         framing = self.framing(settings)
-        messages = [template.reread(message, framing) for message in messages]
-        own = (part for message in messages for part in message.parts if not isinstance(part, Markup))
-        said = "\n".join([settings.tools or "", *map(_said, own)])
-        if not re.search(self._special, said):
-            return render(source, messages, settings=settings), ""
+        messages = [template.reparsed(message, framing) for message in messages]
 
-        taken = set(said + source)
-        mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in taken)
-        marking = partial(re.sub, f"(?={self._special})", mark)
+        escape = self._escaper.choose_escape(messages, settings.tools or "", source)
+        if escape:
+            if settings.tools:
+                settings = settings.changed(tools=self._escaper.escape_text(settings.tools, escape))
+            messages = [self._escaper.escape_message(message, escape) for message in messages]
 
-        def marked(part: Part) -> Part:
-            if isinstance(part, ToolCall):
-                return replace(part, name=marking(part.name), arguments=marking(_arguments(part)))
-            return part if isinstance(part, Markup | Image) else replace(part, text=marking(part.text))
+        bos = self._piece_or_empty(self.vocab.bos)
+        eos = self._piece_or_empty(self.vocab.eos)
+        text = template.render(source, messages, bos=bos, eos=eos, settings=settings)
+        if escape:
+            text = restore_escapes(text, escape)
+        return text, escape
 
-        settings = settings.changed(tools=marking(settings.tools)) if settings.tools else settings
-        text = render(source, [Message(m.role, [*map(marked, m.parts)]) for m in messages], settings=settings)
-        for escaped in (repr(mark), json.dumps(mark)):  # as a template writes it inside a table
-            text = text.replace(escaped[1:-1], mark)
-        return text, mark
+    def _piece_or_empty(self, token: int) -> str:
+        """A token's text. llama.cpp gives a negative id for a token that the vocabulary does not have."""
+        return self.vocab.piece(token) if token >= 0 else ""
 
-    def _marked(self, text: str, mark: str) -> list[int]:
-        """Special-token text after the mark is tokenised as plain text."""
-        vocab, parts = self.vocab, re.split(f"(?<!{mark})({self._special})", text)
-        specials = [vocab.specials[part] for part in parts[1::2]]
-        ids: list[int] = []
-        for index, plain in enumerate(parts[::2]):
-            if index and vocab.attribute(specials[index - 1], "RSTRIP"):
-                plain = plain.lstrip()
-            if index < len(specials) and vocab.attribute(specials[index], "LSTRIP"):
-                plain = plain.rstrip()
-            ids += self._plain(plain.replace(mark, "")) + specials[index : index + 1]
+    def _encode_with_images(self, text: str, encode: Callable[[str], list[int]], messages: list[Message]) -> list[int]:
+        """Tokenise the text with `encode`, and put the ids of the messages' images where their markers stand."""
+        images: dict[str, Image] = {}
+        for message in messages:
+            images |= {media_marker(image): image for image in message.images}
+        if images and not self._image_ids:
+            raise InputError("no image can go here")
+        for marker, image in images.items():
+            if marker not in text:
+                raise InputError(f"the chat template leaves out {image.name}")
+
+        ids = []
+        for segment in MEDIA_MARKER.split(text):
+            if self._image_ids and segment in images:
+                ids += self._image_ids(images[segment])
+            elif segment:
+                ids += encode(segment)
         return ids
 
     def fit(
@@ -213,78 +194,162 @@ class Prompter:
         taken: int = 0,
         more_room: str = "raise the context (-c)",
     ) -> Rendered:
-        """Drop the oldest whole turns until the prompt, `taken` more tokens and a reply have room.
+        """Make the prompt, without as many of the oldest turns as it takes for `taken` more tokens and a reply to fit.
 
-        `more_room` is the advice for a last turn that does not fit by itself.
+        If the last turn does not fit by itself, this raises ContextFull, with `more_room` as its advice.
         """
-        head = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
-        wanted = settings.max_tokens if settings.max_tokens > 0 else _REPLY_ROOM
-        room = context - taken - min(wanted, _REPLY_ROOM, context // 4)
-        turns = [head, *(index for index in range(head + 1, len(messages)) if messages[index].role == "user")]
-        characters = [0, *accumulate(len(message.content) for message in messages)]
+        system_count = count_system_messages(messages)
 
         @cache
-        def from_cut(cut: int) -> Rendered:
-            return replace(self.build(messages[:head] + messages[cut:], settings), dropped=cut - head)
+        def build_from(cut: int) -> Rendered:
+            rendered = self.build(messages[:system_count] + messages[cut:], settings)
+            return replace(rendered, dropped=cut - system_count)
 
-        def fits(cut: int) -> bool:
-            hopeless = characters[-1] - characters[cut] > 64 * context  # spares rendering a very long history
-            return not hopeless and len(from_cut(cut).ids) <= room
+        def tokens_from(cut: int) -> int:
+            return len(build_from(cut).ids) + taken
 
-        cut = head
-        if len(turns) > 1 and not fits(head):
-            # The cut goes on to the next of some marks, which are counted in tokens from the start of the conversation.
-            # So it stays where it is for several turns, and those turns reuse the cache.
-            first, known = bisect_left(turns, True, lo=1, hi=len(turns) - 1, key=fits), self._counts
-            texts = [_counted(message)[: 64 * context] for message in messages]
-            self._counts = {text: known.get(text) or len(self.vocab.encode(text)) for text in texts}
-            before = [0, *accumulate(self._counts[text] + _MARKUP for text in texts)]
-            stretch = max(1, context // 5)
-            marks = (b for a, b in pairwise(turns[first - 1 :]) if before[a] // stretch < before[b] // stretch)
-            cut = next(marks, turns[first])
-            cut = cut if len(from_cut(cut).ids) + taken >= context // 2 else turns[first]
-        rendered = from_cut(cut)
-        if (needed := len(rendered.ids) + taken) >= context:
-            rows = sum(token < 0 for token in rendered.ids)
-            share, remedy = (
-                (f", {rows} of them for images,", "lower --image-max-tokens") if rows else ("", "shorten it")
-            )
-            raise ContextFull(
-                f"the prompt needs {needed} tokens{share} and the context holds {context}, which leaves none for a "
-                f"reply: {remedy} or {more_room}"
-            )
-        return rendered
+        reply_room = min(_REPLY_ROOM, context // 4)
+        if settings.max_tokens > 0:
+            reply_room = min(reply_room, settings.max_tokens)
+        cut = self._turn_dropper.choose_cut(messages, tokens_from, room=context - reply_room, context=context)
+        if tokens_from(cut) >= context:
+            raise _context_full(build_from(cut), tokens_from(cut), context, more_room)
+        return build_from(cut)
+
+    def answering(self, question: str, settings: Settings) -> list[int]:
+        """The tokens up to the first word of an answer that is given without reasoning."""
+        settings = settings.changed(thinking="off", raw=False)
+        rendered = self.build([Message("user", question)], settings)
+        framing = self.framing(settings)
+
+        open_marker = opener(rendered.text, framing)
+        reasoning_end = framing.ends.get(open_marker, "")
+        prompt_wrote_lead = not reasoning_end and rendered.text.endswith(framing.lead)
+        before_answer = "" if prompt_wrote_lead else reasoning_end + framing.lead
+        if not before_answer:
+            return rendered.ids
+        return rendered.ids + self.vocab.continuation(before_answer)
 
     def unspellable(self, text: str) -> list[str]:
-        """Characters whose bytes the vocabulary lacks. The tokenizer drops those bytes without a word."""
+        """The characters whose bytes the vocabulary lacks. The tokenizer drops those bytes silently."""
         lost = []
-        for char in sorted(char for char in set(text) if not " " <= char <= "~" and not char.isspace()):
-            spelt = b"".join(map(self.vocab.bytes_of, self.vocab.encode(char))).strip(b" ")
-            if not spelt or (len(spelt) < len(char.encode()) and not spelt.decode(errors="ignore")):
-                lost.append(char)
+        for character in sorted(set(text)):
+            is_printable_ascii = " " <= character <= "~"
+            if is_printable_ascii or character.isspace():
+                continue
+            spelling = b"".join(map(self.vocab.bytes_of, self.vocab.encode(character))).strip(b" ")
+            only_fragments = len(spelling) < len(character.encode()) and not spelling.decode(errors="ignore")
+            if not spelling or only_fragments:
+                lost.append(character)
         return lost
 
-    def aligned(self, ids: list[int], cached: list[int]) -> list[int]:
-        """The same text, spelt with the cache's tokens where it can be.
+    # Keeping the cache usable
 
-        A sampled reply need not be split the way the tokenizer would split it, and that would cost its whole cache.
+    def tails(self, messages: list[Message], settings: Settings, rendered: Rendered) -> list[int]:
+        """How many tokens at the end of a prompt the next turn would not share, and how many an edit would not.
+
+        A cache that cannot rewind gets a checkpoint before each such tail. One that is too near the start is left out.
+        """
+        system_count = count_system_messages(messages)
+        kept = messages[:system_count] + messages[system_count + rendered.dropped :]
+        next_turn = [*kept, Message("assistant", _UNKNOWN_TEXT), Message("user", _UNKNOWN_TEXT)]
+        edited = [*kept[:-1], Message("user", _UNKNOWN_TEXT)]
+
+        tails = []
+        for later_messages in (next_turn, edited):
+            try:
+                later_ids = self.build(later_messages, settings).ids
+            except InputError:
+                continue
+            boundary = self._stable_prefix_length(rendered.ids, later_ids)
+            if boundary > MARKUP_TOKENS:
+                tails.append(len(rendered.ids) - boundary)
+        return tails
+
+    def _stable_prefix_length(self, ids: list[int], later_ids: list[int]) -> int:
+        """How many tokens a later prompt shares with this one, whatever its new message says.
+
+        Text can merge with what follows it, so the prefix goes back to a control token if one is near, or else by one.
+        """
+        common = min(shared(ids, later_ids), len(ids) - 1)
+        special = set(self.vocab.specials.values())
+        for length in range(common, max(0, common - _CONTROL_TOKEN_REACH), -1):
+            if ids[length - 1] in special:
+                return length
+        return common - 1
+
+    def aligned(self, ids: list[int], cached: list[int]) -> list[int]:
+        """The same text as `ids`, spelt with the cache's tokens for as far as they have the same bytes.
+
+        A model may sample "a", "b" where the tokenizer gives "ab". Such a difference in a past reply would otherwise
+        cost all the cache after it.
         """
         special = set(self.vocab.specials.values())
-        new = old = 0
-        agreed = (0, 0)
-        ours = theirs = b""
-        while ours.startswith(theirs) or theirs.startswith(ours):
-            if ours == theirs:
-                while new < len(ids) and old < len(cached) and ids[new] == cached[old]:
-                    new, old = new + 1, old + 1
-                agreed, ours, theirs = (new, old), b"", b""
-            tokens, at = (ids, new) if len(ours) <= len(theirs) else (cached, old)
-            if at == len(tokens) or tokens[at] < 0 or tokens[at] in special:
-                break
-            if not (data := self.vocab.bytes_of(tokens[at])):
-                break
-            if tokens is ids:
-                ours, new = ours + data, new + 1
+        at = 0
+        cached_at = 0
+        while True:
+            while at < len(ids) and cached_at < len(cached) and ids[at] == cached[cached_at]:
+                at += 1
+                cached_at += 1
+            rejoined = self._rejoin(ids, at, cached, cached_at, special)
+            if rejoined is None:
+                return cached[:cached_at] + ids[at:]
+            at, cached_at = rejoined
+
+    def _rejoin(
+        self, ids: list[int], at: int, cached: list[int], cached_at: int, special: set[int]
+    ) -> tuple[int, int] | None:
+        """From where two lists of tokens differ, find the indices at which both have spelt the same bytes, if any."""
+        spelt = b""
+        cached_spelt = b""
+        while spelt.startswith(cached_spelt) or cached_spelt.startswith(spelt):
+            if len(spelt) <= len(cached_spelt):
+                data = self._text_bytes(ids, at, special)
+                spelt += data
+                at += 1
             else:
-                theirs, old = theirs + data, old + 1
-        return cached[: agreed[1]] + ids[agreed[0] :]
+                data = self._text_bytes(cached, cached_at, special)
+                cached_spelt += data
+                cached_at += 1
+            if not data:
+                return None
+            if spelt == cached_spelt:
+                return at, cached_at
+        return None
+
+    def _text_bytes(self, ids: list[int], at: int, special: set[int]) -> bytes:
+        """The bytes of an ordinary token. There are none past the end, for an image's row or for a special token."""
+        if at == len(ids) or ids[at] < 0 or ids[at] in special:
+            return b""
+        return self.vocab.bytes_of(ids[at])
+
+
+def _raw_text(message: Message) -> str:
+    return template.content_with_media_markers(message) if message.images else message.content
+
+
+def _raw_notices(settings: Settings) -> list[str]:
+    """A notice for the settings that only a template would read."""
+    notices = []
+    if settings.template or settings.thinking != "auto":
+        notices.append("--chat-template-file and --thinking have no effect with --raw.")
+    if settings.reasoning_effort or settings.chat_template_kwargs:
+        notices.append("--reasoning-effort and --chat-template-kwargs have no effect with --raw.")
+    if settings.tools:
+        notices.append("--tools has no effect with --raw.")
+    return notices
+
+
+def _context_full(rendered: Rendered, needed: int, context: int, more_room: str) -> ContextFull:
+    """The error for a prompt that leaves no room for a reply."""
+    image_rows = sum(1 for token in rendered.ids if token < 0)
+    if image_rows:
+        size = f"{needed} tokens, {image_rows} of them for images,"
+        remedy = "lower --image-max-tokens"
+    else:
+        size = f"{needed} tokens"
+        remedy = "shorten it"
+    return ContextFull(
+        f"the prompt needs {size} and the context holds {context}, which leaves none for a reply: "
+        f"{remedy} or {more_room}"
+    )

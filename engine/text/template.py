@@ -1,4 +1,4 @@
-"""Messages as a model's chat template wants them, and the prompt that it makes of them."""
+"""Messages as a model's chat template wants them, and the prompt's text that it makes of them."""
 
 from collections.abc import Sequence
 
@@ -6,52 +6,14 @@ from tokenglass.configs import Settings
 from tokenglass.engine import structured
 from tokenglass.engine.markers import Framing
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.conventions import MEDIA, Conventions, Record, conventions
-from tokenglass.engine.text.exchanges import with_exchanges
-from tokenglass.engine.text.framing import derive, written
+from tokenglass.engine.text.conventions import Conventions, Record, conventions
+from tokenglass.engine.text.framing import derive, past_turn_framing
 from tokenglass.engine.text.images import Image
+from tokenglass.engine.text.media import media_marker
 from tokenglass.engine.text.message import Message
-from tokenglass.engine.text.parser import Markup, Reasoning, is_apart, parse, spell, split
-from tokenglass.engine.text.sandbox import SECONDS_LIMIT, SIZE_LIMIT
+from tokenglass.engine.text.parser import Markup, Part, Reasoning, is_apart, parse, spell, split
+from tokenglass.engine.text.tool_history import with_tool_history
 from tokenglass.engine.text.tooling import tooling
-
-__all__ = ["SECONDS_LIMIT", "SIZE_LIMIT", "marked", "render", "reread", "uses_tools"]
-
-
-def reread(message: Message, framing: Framing) -> Message:
-    """A reply that came as bare text, from a file or an older conversation, may hold this model's markers."""
-    if message.role != "assistant" or message.parts != parse(message.content):
-        return message
-    return Message(message.role, parse(message.content, framing=framing))
-
-
-def marked(message: Message) -> str:
-    """The content, with a marker for each image."""
-    parts = (Markup(MEDIA.format(part.digest)) if isinstance(part, Image) else part for part in message.parts)
-    return spell([part for part in parts if not is_apart(part)])
-
-
-def _record(message: Message, template: Conventions) -> Record:
-    """Past reasoning goes in the template's field for it. Without one, it stays in the text, as it was written.
-
-    A template that puts markers of its own around an answer gets the answer alone.
-    """
-    if message.role != "assistant":
-        return {"role": message.role, "content": marked(message)}
-    framing = derive(template)
-    parts = tuple(part for part in reread(message, framing).parts if not isinstance(part, ToolCall))
-    thought, answer, _ = split(parts)
-    if template.field and any(isinstance(part, Reasoning) for part in parts):
-        return {"role": message.role, "content": answer, template.field: thought}
-    if written(template).leads:
-        return {"role": message.role, "content": answer}
-    own = *framing.leads, framing.tail  # another model's markup would be control tokens or noise to this one
-    ours = (part for part in parts if not isinstance(part, Markup) or part.text.strip() in own)
-    return {"role": message.role, "content": spell([part for part in ours if not is_apart(part)])}
-
-
-def uses_tools(messages: Sequence[Message]) -> bool:
-    return any(message.calls or message.role == "tool" for message in messages)
 
 
 def render(
@@ -63,11 +25,76 @@ def render(
     thinking: str = "auto",
     settings: Settings | None = None,
 ) -> str:
-    """The prompt for the next reply. `settings` gives `thinking` and the template's other variables."""
-    template, settings = conventions(source), settings or Settings().changed(thinking=thinking)
+    """Render the prompt for the next reply with the template that has this source.
+
+    `settings` gives the tools and the template's variables. Without it, `thinking` is the only one.
+    """
+    template = conventions(source)
+    settings = settings or Settings().changed(thinking=thinking)
+
     records = [_record(message, template) for message in messages]
-    records = with_exchanges(messages, records, tooling(template)) if uses_tools(messages) else records
-    for record in records[-1:] if template.soft_switch(settings) else ():
-        record["content"] = (record["content"] or "") + template.soft_switch(settings)
-    offer = tooling(template).offer(tools) if (tools := structured.offered(settings)) else {}
-    return template.render(records, {"bos_token": bos, "eos_token": eos, **offer, **template.variables(settings)})
+    if uses_tools(messages):
+        records = with_tool_history(messages, records, tooling(template))
+    soft_switch = template.soft_switch(settings)
+    if soft_switch and records:
+        records[-1]["content"] = (records[-1]["content"] or "") + soft_switch
+
+    variables: Record = {"bos_token": bos, "eos_token": eos}
+    tools = structured.offered(settings)
+    if tools:
+        variables |= tooling(template).offer(tools)
+    variables |= template.variables(settings)
+    return template.render(records, variables)
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    """Whether the conversation has a tool call or a result."""
+    return any(message.calls or message.role == "tool" for message in messages)
+
+
+def reparsed(message: Message, framing: Framing) -> Message:
+    """Parse a reply that came as bare text, from a file or an older conversation, for this model's own markers."""
+    is_bare_reply = message.role == "assistant" and message.parts == parse(message.content)
+    if not is_bare_reply:
+        return message
+    return Message(message.role, parse(message.content, framing=framing))
+
+
+def content_with_media_markers(message: Message) -> str:
+    """The message's content with a marker for each image, and without reasoning that came in a field of its own."""
+    parts: list[Part] = []
+    for part in message.parts:
+        if isinstance(part, Image):
+            parts.append(Markup(media_marker(part)))
+        elif not is_apart(part):
+            parts.append(part)
+    return spell(parts)
+
+
+def _record(message: Message, template: Conventions) -> Record:
+    """A message as the template takes it, without its tool calls."""
+    if message.role == "assistant":
+        return _reply_record(message, template)
+    return {"role": message.role, "content": content_with_media_markers(message)}
+
+
+def _reply_record(message: Message, template: Conventions) -> Record:
+    """A past reply as the template takes it.
+
+    Its reasoning goes in the template's field for that. Without such a field it stays in the text as it was written,
+    unless the template puts markers of its own around an answer, and so must get the answer alone.
+    """
+    framing = derive(template)
+    parts = [part for part in reparsed(message, framing).parts if not isinstance(part, ToolCall)]
+    reply = split(parts)
+    if template.reasoning_field and any(isinstance(part, Reasoning) for part in parts):
+        return {"role": "assistant", "content": reply.answer, template.reasoning_field: reply.reasoning}
+    if past_turn_framing(template).leads:
+        return {"role": "assistant", "content": reply.answer}
+    kept = [part for part in parts if not is_apart(part) and not _is_foreign_markup(part, framing)]
+    return {"role": "assistant", "content": spell(kept)}
+
+
+def _is_foreign_markup(part: Part, framing: Framing) -> bool:
+    """Whether the part is another model's markup, which would be control tokens or noise to this one."""
+    return isinstance(part, Markup) and part.text.strip() not in (*framing.leads, framing.tail)

@@ -9,22 +9,31 @@ from tokenglass.configs import InputError, read_text
 
 
 def read_template(path: Path, with_tools: bool) -> str:
-    """Of several named templates, this takes the one that transformers would: `tool_use` with tools, or `default`."""
+    """Read the source of the template in this file. `with_tools` chooses among several named templates."""
     text = read_text(path)
     config = _json_object(text)
     if config is None:
         if path.suffix.lower() == ".json":
             raise InputError(f"{path} is not a JSON object, as a tokenizer_config.json is")
         return text
+
     template = config.get("chat_template")
-    if template is None and (beside := path.with_name("chat_template.jinja")).is_file():
-        return read_text(beside)  # where transformers now saves it
+    separate_file = path.with_name("chat_template.jinja")  # where newer versions of transformers save it
+    if template is None and separate_file.is_file():
+        return read_text(separate_file)
     if isinstance(template, list):
-        by_name = {str(each.get("name")): each.get("template") for each in template if isinstance(each, dict)}
-        template = by_name["tool_use"] if with_tools and "tool_use" in by_name else by_name.get("default")
+        template = _choose_named_template(template, with_tools)
     if not isinstance(template, str):
         raise InputError(f"{path} has no default chat_template, and there is no chat_template.jinja beside it")
     return template
+
+
+def _choose_named_template(entries: list[Any], with_tools: bool) -> Any:
+    """Take the template that transformers would: `tool_use` if there are tools, and otherwise `default`."""
+    by_name = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    if with_tools and "tool_use" in by_name:
+        return by_name["tool_use"]
+    return by_name.get("default")
 
 
 @lru_cache(maxsize=1)  # each request asks several times, and such a file can have a megabyte

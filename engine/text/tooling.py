@@ -1,219 +1,228 @@
-"""How a chat template takes tools, calls and results, and how its model writes a call: all found by rendering."""
+"""How a chat template takes tools, calls and results, found by rendering made-up ones with it.
+
+The method is that of `conventions.py`. A tool named FUNA is offered, a turn calls it with {"KEYA": "VALA", ...}, and
+the tool answers RESULT0. If the rendered text has no VALA, the template has no place for calls. If it has `\\"KEYA\\"`,
+it encoded the arguments a second time, and wants them as an object. `call_format.py` reads the model's own format for
+calls off the same renderings.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import product
-from typing import Any
 
-from tokenglass.engine.markers import Calling, Framing, pieces
-from tokenglass.engine.text.calls import ToolCall, short_id
-from tokenglass.engine.text.conventions import ANSWER, ANSWERED, ASKED, QUESTION, THOUGHT, Conventions, Record
-from tokenglass.engine.text.framing import common, derive
-from tokenglass.engine.text.literals import DECODER, dumped, kinds, literal
+from tokenglass.engine.markers import Calling, Framing
+from tokenglass.engine.text.call_format import (
+    SAMPLE_ARGUMENTS,
+    SAMPLE_IDS,
+    SAMPLE_NAMES,
+    SAMPLE_NUMBER,
+    SampleTurns,
+    assumed_call_format,
+    derive_call_format,
+    remark_leads,
+)
+from tokenglass.engine.text.calls import SHORT_ID_PATTERN, ToolCall, short_id
+from tokenglass.engine.text.conventions import ANSWER, ANSWERED, ASKED, THOUGHT, Conventions, Record, after_question
+from tokenglass.engine.text.framing import derive
+from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import split
+from tokenglass.engine.text.schema_types import json_types
 
-RESULT = "RESULT0"
-_NAMES, _IDS = ("FUNA", "FUNB", "FUNC"), ("IDENTITYA", "IDENTITYB", "IDENTITYC")
-_STRINGS = {"KEYA": "VALA", "KEYB": "VALB"}
-_SCHEMA: Record = {"type": "object", "properties": {key: {"type": "string", "description": "A"} for key in _STRINGS}}
-TOOLS: list[Record] = [
-    {"type": "function", "function": {"name": name, "description": "A", "parameters": _SCHEMA | {"required": []}}}
-    for name in _NAMES
-]
-HERMES = Calling("object", ("<tool_call>\n",), ("\n</tool_call>\n<tool_call>\n",), "\n</tool_call>")
-_PYTHONIC = Calling("python", ("<|tool_call_start|>[{name}",), (", {name}",), "]<|tool_call_end|>")
-# For templates that show the tools and no past call. The key is in the source: LFM2's, and Granite 3's.
-_UNWRITTEN = {"List of tools": _PYTHONIC, "<|tool_call|>": Calling("object", ("<|tool_call|>[",), (", ",), "]")}
-# What models write beside their template's own form: gpt-oss puts the channel first, and Llama 3 may add a tag.
-_TO, _CHANNEL = " to=functions.{name}", "<|channel|>commentary"
-_HARMONY = product(
-    ("", "<|end|><|start|>assistant"), (_CHANNEL + _TO, _TO + _CHANNEL), (" <|constrain|>json", " json", "")
+_RESULT = "RESULT0"
+_SAMPLE_VALUE = SAMPLE_ARGUMENTS["KEYA"]
+_MISPRINTED_CALL = re.compile(
+    r"""
+      \\"KEYA   # JSON text that was encoded again
+    | 'KEYA'    # a dict, as Python prints it
+    | None      # a missing content, as Python prints it
+    """,
+    re.VERBOSE,
 )
-_CHANNELS = tuple(f"{''.join(each)}<|message|>" for each in _HARMONY)
 
 
-def _placed(text: str) -> str:
-    for kind, words in {"name": _NAMES, "id": _IDS, "key": _STRINGS, "any": [r'(?<=[:"])\d(?!\w)']}.items():
-        text = re.sub("|".join(words), f"{{{kind}}}", text)
-    return text
-
-
-def _bodies(text: str) -> Iterator[tuple[Any, int, int, Any]]:
-    """Each place where the probe's arguments parse: its syntax, its span and its value."""
-    end = 0
-    for start in (found.start() for found in re.finditer("[{(]", text)):
-        readers = {"json": DECODER.raw_decode, "python" if text[start] == "(" else "gemma": literal}
-        for syntax, read in readers.items() if start >= end else ():
-            with suppress(ValueError):
-                value, stop = read(text, start)
-                if value == _STRINGS or (syntax == "json" and _STRINGS in value.values()):
-                    yield syntax if value == _STRINGS else "object", start, (end := stop), value
-                    break
-
-
-def _described(tool: Record) -> Record:
-    parameters = tool["function"]["parameters"]
-    given = ((key, each if isinstance(each, dict) else {}) for key, each in parameters["properties"].items())
-    whole = {
-        key: {"type": min(kinds(each) - {"null"}, default="string"), "description": ""} | each for key, each in given
+def _sample_tool(name: str, parameters: Record) -> Record:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "A", "parameters": {"type": "object", **parameters}},
     }
-    return tool | {"function": tool["function"] | {"parameters": {"required": []} | parameters | {"properties": whole}}}
+
+
+_SAMPLE_PROPERTIES = {key: {"type": "string", "description": "A"} for key in SAMPLE_ARGUMENTS}
+_SAMPLE_TOOLS = [_sample_tool(name, {"properties": _SAMPLE_PROPERTIES, "required": []}) for name in SAMPLE_NAMES]
+_UNDESCRIBED_TOOL = _sample_tool(SAMPLE_NAMES[0], {"properties": {"a": {}}})
 
 
 class Tooling:
-    """`encoded` says that arguments go as JSON text, and `blank` is the content of a turn that only calls."""
+    """What one template can show of tools, and in which shape it takes them. Get it from `tooling`, which caches it."""
 
     def __init__(self, template: Conventions) -> None:
-        self.template, self.short_ids = template, False
-        offers = ({"tools": TOOLS}, {"xml_tools": TOOLS}, {"functions": dumped(TOOLS)})
-        shown = (name for each in offers for name in each if _NAMES[0] in (template.probe([ASKED], each) or ""))
-        self.variable: str | None = next(shown, None)  # the one that shows the tools
-        self._exacting = False  # it fails on a parameter that has no description or no type
-        bare = TOOLS[0]["function"] | {"parameters": _SCHEMA | {"properties": {"a": {}}}}
-        self._exacting = template.probe([ASKED], self.offer([TOOLS[0] | {"function": bare}])) is None
-        for self.encoded, self.blank in product((False, True), (None, "")):
-            text = self._probe([ASKED, self._calling(_STRINGS), self._result(_IDS[0])], True) and self._turn(_STRINGS)
-            if "VALA" in text and not re.search(r"""\\"KEYA|'KEYA'|None""", text):
-                break
-        else:
-            self.encoded, self.blank = False, ""
-        self.shows_calls = "VALA" in self._turn(_STRINGS)
-        self.parallel = self._turn(_STRINGS, _STRINGS).count("VALA") > 1
-        beside = self._answered(_IDS[0])
-        self.shows_both = ANSWER in beside and "VALA" in beside  # a turn's text, and its calls
-        # gpt-oss refuses a turn that has reasoning, a text and calls.
-        self.either = bool(beside and template.field and not self._answered(_IDS[0], {template.field: THOUGHT}))
-        self.shows_results = RESULT in beside
-        self.short_ids = self.shows_results and RESULT not in self._answered("call_" + _IDS[0])
+        self.template = template
+
+        # The shape that the template takes. Each probe renders with what is known so far.
+        self._needs_described_parameters = False
+        self._needs_short_ids = False
+        self._arguments_as_text = False  # JSON text, and not an object
+        self.no_content: str | None = ""  # the content of a turn that only calls
+        self.variable = self._probe_variable()  # the one that shows the tools, or None if none does
+        self._needs_described_parameters = template.probe([ASKED], self.offer([_UNDESCRIBED_TOOL])) is None
+        self._probe_call_shape()
+
+        # What it shows.
+        exchange = self._render_exchange()
+        self.shows_results = _RESULT in exchange
+        self.shows_text_with_calls = ANSWER in exchange and _SAMPLE_VALUE in exchange
+        self.shows_parallel_calls = self._render_calls([SAMPLE_ARGUMENTS] * 2).count(_SAMPLE_VALUE) > 1
+
+        # What it refuses. gpt-oss's fails on a turn that has reasoning, a text and calls.
+        self.refuses_reasoning_with_text = False
+        if exchange and template.reasoning_field:
+            self.refuses_reasoning_with_text = not self._render_exchange(more={template.reasoning_field: THOUGHT})
+        if self.shows_results:
+            self._needs_short_ids = _RESULT not in self._render_exchange(call_id=f"call_{SAMPLE_IDS[0]}")
+
+    def _probe_variable(self) -> str | None:
+        """Find the variable through which the template shows the tools."""
+        for name in ("tools", "xml_tools", "functions"):
+            prompt = self.template.probe([ASKED], {name: _variable_value(name, _SAMPLE_TOOLS)}) or ""
+            if SAMPLE_NAMES[0] in prompt:
+                return name
+        return None
+
+    def _probe_call_shape(self) -> None:
+        """Settle on the first form of arguments and of missing content with which a call comes out well."""
+        for as_text, no_content in product((False, True), (None, "")):
+            self._arguments_as_text = as_text
+            self.no_content = no_content
+            exchange = [ASKED, self._sample_turn([SAMPLE_ARGUMENTS]), _sample_result(SAMPLE_IDS[0])]
+            if not self._render(exchange, add_generation_prompt=True):
+                continue
+            text = self._render_calls([SAMPLE_ARGUMENTS])
+            if _SAMPLE_VALUE in text and not _MISPRINTED_CALL.search(text):
+                return
+        self._arguments_as_text = False
+        self.no_content = ""
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Whether the template has a place for a past turn's calls."""
+        return _SAMPLE_VALUE in self._render_calls([SAMPLE_ARGUMENTS])
+
+    # Tools and calls in the template's shape
 
     def offer(self, tools: list[Record]) -> Record:
         """The variables that show these tools."""
-        tools = [_described(each) for each in tools] if self._exacting else tools
-        return {"tools": tools, self.variable or "tools": dumped(tools) if self.variable == "functions" else tools}
+        if self._needs_described_parameters:
+            tools = [_with_described_parameters(tool) for tool in tools]
+        variables = {"tools": tools}
+        if self.variable:
+            return variables | {self.variable: _variable_value(self.variable, tools)}
+        return variables
 
-    def record(self, call: ToolCall) -> Record:
-        """A template may go through the arguments, so those that do not parse stand under a key of their own."""
-        values = {"unparsed": call.arguments} if call.values is None else call.values
-        function = {"name": call.name, "arguments": (call.arguments or "{}") if self.encoded else values}
-        return {"id": self.id(call.id), "type": "function", "function": function}
+    def call_record(self, call: ToolCall) -> Record:
+        """A past call, as an item of its message's `tool_calls`."""
+        arguments: str | Record | None = call.values
+        if self._arguments_as_text:
+            arguments = call.arguments or "{}"
+        elif arguments is None:  # a template may loop over the arguments, so they must be an object
+            arguments = {"unparsed": call.arguments}
+        return {
+            "id": self.call_id(call.id),
+            "type": "function",
+            "function": {"name": call.name, "arguments": arguments},
+        }
 
-    def id(self, given: str) -> str:
-        return short_id(given) if self.short_ids and not re.fullmatch("[a-zA-Z0-9]{9}", given) else given
+    def call_id(self, given: str) -> str:
+        """A call's id in a form that the template takes."""
+        if self._needs_short_ids and not re.fullmatch(SHORT_ID_PATTERN, given):
+            return short_id(given)
+        return given
 
-    def _probe(self, records: list[Record], prompt: bool) -> str:
-        variables = self.offer(TOOLS) | self.template.switch["off"]
-        return (self.template.probe(records, variables, add_generation_prompt=prompt) or "").partition(QUESTION)[2]
+    # Probes
 
-    def _calling(self, *arguments: Record, content: str | None = None, id: str = "") -> Record:
-        given = zip(_NAMES, arguments, _IDS, strict=False)
-        calls = [self.record(ToolCall(name, dumped(values), id or own)) for name, values, own in given]
-        return {"role": "assistant", "content": content or self.blank, "tool_calls": calls}
+    def _render(self, records: list[Record], *, add_generation_prompt: bool) -> str:
+        """What follows the question, with the sample tools offered and reasoning off. Empty if the template fails."""
+        variables = self.offer(_SAMPLE_TOOLS) | self.template.switch["off"]
+        return after_question(self.template.probe(records, variables, add_generation_prompt=add_generation_prompt))
 
-    def _turn(self, *arguments: Record, content: str | None = None) -> str:
-        return self._probe([ASKED, self._calling(*arguments, content=content)], False)
+    def _sample_turn(self, arguments: list[Record], content: str = "", call_id: str = "") -> Record:
+        """An assistant's message with one call for each set of arguments."""
+        calls = []
+        for name, sample_id, values in zip(SAMPLE_NAMES, SAMPLE_IDS, arguments, strict=False):
+            calls.append(self.call_record(ToolCall(name, dumped(values), call_id or sample_id)))
+        return {"role": "assistant", "content": content or self.no_content, "tool_calls": calls}
 
-    @staticmethod
-    def _result(id: str) -> Record:
-        return {"role": "tool", "content": RESULT, "tool_call_id": id, "name": _NAMES[0]}
+    def _render_calls(self, arguments: list[Record], content: str = "") -> str:
+        """Render a finished turn with one call for each set of arguments."""
+        return self._render([ASKED, self._sample_turn(arguments, content)], add_generation_prompt=False)
 
-    def _answered(self, id: str, more: Record | None = None) -> str:
-        turn = self._calling(_STRINGS, content=ANSWER, id=id) if self.shows_calls else ANSWERED
-        return self._probe([ASKED, turn | (more or {}), self._result(id)], True)
+    def _render_exchange(self, call_id: str = SAMPLE_IDS[0], more: Record | None = None) -> str:
+        """Render a turn with a text and a call, and then its result. `more` holds further keys for that turn."""
+        turn = self._sample_turn([SAMPLE_ARGUMENTS], ANSWER, call_id) if self.shows_calls else ANSWERED
+        return self._render([ASKED, turn | (more or {}), _sample_result(call_id)], add_generation_prompt=True)
 
-    @cached_property
-    def derived(self) -> Calling | None:
-        """The format in which the template writes a past call."""
-        plain, _, ending = self._probe([ASKED, ANSWERED], False).partition(ANSWER)
-        text = self._turn(*[_STRINGS] * (3 if self.parallel else 1))
-        shape, spans = self._shape(text)
-        if not shape or not spans:
-            return None
-        framing, (head, *between, last) = derive(self.template), self._around(text, spans)
-        first = head[len(common(head, plain.rstrip().removesuffix(framing.lead.rstrip()))) :]
-        skipped = "|".join(
-            map(re.escape, sorted({*framing.ends, *framing.ends.values(), *framing.leads}, key=len)[::-1])
-        )
-        firsts = [re.sub(rf"\A(\s*({skipped}))+", "", first)]
-        if ANSWER in (after_text := self._turn(_STRINGS, content=ANSWER)) and (own := self._shape(after_text)[1]):
-            firsts += self._around(after_text, own)[0].split(ANSWER)[1:2]
-        if _TO in firsts[0]:
-            firsts = [*_CHANNELS, *firsts]
-        elif not firsts[0].strip():
-            firsts, between = [*firsts, "<|python_tag|>"], between or ["; "]
-        tail, usual = pieces(last), [] if framing.tail else pieces(ending)
-        while tail and usual and tail[-1] == usual[-1]:
-            del tail[-1], usual[-1]
-        return replace(
-            shape, firsts=tuple(dict.fromkeys(firsts)), nexts=tuple(dict.fromkeys(between)), last="".join(tail)
-        )
-
-    @staticmethod
-    def _around(text: str, spans: list[tuple[int, int]]) -> list[str]:
-        cuts = [0, *(at for span in spans for at in span), len(text)]
-        return [_placed(text[start:end]) for start, end in zip(cuts[::2], cuts[1::2], strict=True)]
-
-    def _shape(self, text: str) -> tuple[Calling | None, list[tuple[int, int]]]:
-        """The syntax of the bodies in a rendered turn, and where they lie."""
-        if bodies := list(_bodies(text)):
-            (syntax, *_, value), spans = bodies[0], [body[1:3] for body in bodies]
-            if syntax != "object":
-                return Calling(syntax, ()), spans
-            name, arguments = (next((key for key in value if value[key] == v), "") for v in (_NAMES[0], _STRINGS))
-            return Calling(syntax, (), keys=(name, arguments if name else "")), spans
-        numbers, tables = (self._tags(self._turn(dict.fromkeys(_STRINGS, v)), str(v)) for v in (4242, True))
-        if not (string := self._tags(text, "VAL[AB]")) or not numbers:
-            return None, []
-        pairs = zip(pieces(numbers[0]), pieces((tables or numbers)[0]), strict=False)
-        other = "".join(ours if ours == theirs else "{any}" for ours, theirs in pairs), numbers[1]
-        whole = "".join(
-            re.escape(f"{string[0]}{value}{string[1]}".replace("{key}", key)) for key, value in _STRINGS.items()
-        )
-        return Calling("tags", (), string=string, other=other), [found.span() for found in re.finditer(whole, text)]
-
-    @staticmethod
-    def _tags(text: str, value: str) -> tuple[str, str] | None:
-        """What opens and closes the second of two arguments. Its end is what the first one's has in common with it."""
-        parts = re.split(f"(?i:{value})", text[max(0, text.find("KEYA")) :])
-        if len(parts) < 3:
-            return None
-        between, after = (re.sub("KEY[AB]", "{key}", part) for part in parts[1:3])
-        close = common(between, after)
-        return between[len(close) :], close
+    # How the model writes calls
 
     @cached_property
-    def calling(self) -> Calling:
-        unwritten = (each for sign, each in _UNWRITTEN.items() if sign in self.template.source)
-        return self.derived or next(unwritten, HERMES)
+    def derived_format(self) -> Calling | None:
+        """The format in which the template writes a past call, or None if it writes none."""
+        call_count = len(SAMPLE_NAMES) if self.shows_parallel_calls else 1
+        samples = SampleTurns(
+            answer=self._render([ASKED, ANSWERED], add_generation_prompt=False),
+            calls=self._render_calls([SAMPLE_ARGUMENTS] * call_count),
+            answer_and_call=self._render_calls([SAMPLE_ARGUMENTS], content=ANSWER),
+            numbers=self._render_calls([dict.fromkeys(SAMPLE_ARGUMENTS, SAMPLE_NUMBER)]),
+            booleans=self._render_calls([dict.fromkeys(SAMPLE_ARGUMENTS, True)]),
+        )
+        return derive_call_format(samples, derive(self.template))
+
+    @cached_property
+    def call_format(self) -> Calling:
+        """The format in which the model is expected to write calls."""
+        return self.derived_format or assumed_call_format(self.template.source)
 
     def framing(self, plain: Framing, tools: list[Record]) -> Framing:
-        """With the calls of these tools. In channels, a remark may come before them."""
-        remark = [f"{_CHANNEL}<|message|>"] * (self.calling.firsts[0] in _CHANNELS)
-        return replace(plain, leads=(*plain.leads, *remark), calling=replace(self.calling, tools=dumped(tools)))
+        """Extend the framing of a reply without tools, so that it also has the calls of these tools."""
+        leads = plain.leads + remark_leads(self.call_format)
+        return replace(plain, leads=leads, calling=replace(self.call_format, tools=dumped(tools)))
 
-    def written(self, calls: list[ToolCall]) -> str:
-        """Calls as the model would write them, for a template that shows only a message's text."""
-        calling, parts = self.calling, []
-        for marker, call in zip([calling.firsts[0], *calling.nexts[:1] * len(calls)], calls, strict=False):
-            listed = ", ".join(f"{key}={dumped(value)}" for key, value in (call.values or {}).items())
-            whole = f'{{"name": {dumped(call.name)}, "arguments": {call.arguments or "{}"}}}'
-            parts += [marker.replace("{name}", call.name), whole if calling.syntax == "object" else f"({listed})"]
-        return "".join(parts) + calling.last
-
-    def unshown(self, offered: bool, messages: Sequence[Message]) -> Iterator[str]:
-        """What to say about the tools, calls and results that this template has no place for."""
-        if offered and not self.variable:
+    def notices(self, messages: Sequence[Message], *, tools_offered: bool) -> Iterator[str]:
+        """A notice for each of the tools, calls and results that this template has no place for."""
+        if tools_offered and not self.variable:
             yield "This template does not show the tools, so the model knows of them only if a message describes them."
         turns = [message for message in messages if message.calls]
         if turns and not self.shows_calls:
             yield "This template has no place for tool calls, so earlier ones go in as the text of their replies."
-        elif not self.shows_both and any(split(message.parts).answer.strip() for message in turns):
+        elif not self.shows_text_with_calls and any(split(message.parts).answer.strip() for message in turns):
             yield "This template shows a reply's tool calls without the text that came with them."
         if not self.shows_results and any(message.role == "tool" for message in messages):
             yield "This template has no place for tool results, so they go in as the user's messages."
 
 
-tooling = lru_cache(maxsize=4)(Tooling)
+@lru_cache(maxsize=4)
+def tooling(template: Conventions) -> Tooling:
+    """What this template can show of tools."""
+    return Tooling(template)
+
+
+def _variable_value(variable: str, tools: list[Record]) -> str | list[Record]:
+    """The tools as this variable holds them. `functions` is JSON text."""
+    return dumped(tools) if variable == "functions" else tools
+
+
+def _sample_result(call_id: str) -> Record:
+    return {"role": "tool", "content": _RESULT, "tool_call_id": call_id, "name": SAMPLE_NAMES[0]}
+
+
+def _with_described_parameters(tool: Record) -> Record:
+    """The tool with a `required` list, and a type and a description for each parameter. Some templates need them."""
+    function = tool["function"]
+    properties = {}
+    for key, given in function["parameters"]["properties"].items():
+        schema = given if isinstance(given, dict) else {}
+        json_type = min(json_types(schema) - {"null"}, default="string")
+        properties[key] = {"type": json_type, "description": ""} | schema
+    parameters = {"required": []} | function["parameters"] | {"properties": properties}
+    return tool | {"function": function | {"parameters": parameters}}

@@ -5,7 +5,7 @@ from support.scripted import PAUSE
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.events import Done, Prompt
 from tokenglass.engine.markers import Framing
-from tokenglass.engine.text.tooling import HERMES
+from tokenglass.engine.text.call_format import HERMES
 
 
 def calling(*cities):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tokenglass.configs import Settings
 from tokenglass.engine import Message, structured
 from tokenglass.engine.text import template
+from tokenglass.engine.text.call_format import write_calls
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.framing import derive
@@ -45,7 +46,7 @@ def rendered(source, *calls):
     """What the template writes for these calls, from the end of the prompt to the token that ends the turn."""
     tools, asked = tooling(conventions(source)), {"role": "user", "content": "Question"}
     variables = tools.offer(structured.offered(SETTINGS)) | tools.template.switch["off"]
-    turn = {"role": "assistant", "content": tools.blank, "tool_calls": [*map(tools.record, calls)]}
+    turn = {"role": "assistant", "content": tools.no_content, "tool_calls": [*map(tools.call_record, calls)]}
     texts = (
         tools.template.probe([asked, each], variables, add_generation_prompt=False).partition("Question")[2]
         for each in (turn, {"role": "assistant", "content": "Answer"})
@@ -74,16 +75,16 @@ def test_a_rendered_call_parses_back_at_any_split(templates):
         tools, framing = tooling(conventions(source)), framing_of(source)
         if not tools.variable and not tools.shows_calls:
             continue
-        assert bool(tools.derived) == tools.shows_calls, name
-        counts["derived" if tools.derived else "by table"] += 1
-        counts["parallel"] += tools.parallel
+        assert bool(tools.derived_format) == tools.shows_calls, name
+        counts["derived" if tools.derived_format else "by table"] += 1
+        counts["parallel"] += tools.shows_parallel_calls
         cases = [[call(NESTED)], [call({}, "get-time")]]
         cases += [[call({"text": text, "count": 1})] for text in AWKWARD[bool(re.search(UNESCAPED, name)) :]]
         cases += [[call(NESTED), call({}, "get-time", "abcdefgh2"), call({"text": "c"})]] * (
-            tools.parallel or not tools.derived
+            tools.shows_parallel_calls or not tools.derived_format
         )
         for calls in cases:
-            text = rendered(source, *calls) if tools.derived else tools.written(calls)
+            text = rendered(source, *calls) if tools.derived_format else write_calls(calls, tools.call_format)
             text = text.replace("< |end|>", "<|end|>")  # muse-spark defuses it
             parts = parse(text, framing=framing)
             found = [(each.name, each.values, each.closed) for each in calls_in(parts)]
@@ -101,7 +102,7 @@ def test_every_template_shows_an_exchange_or_says_what_it_lacks(templates):
         if "ASR" in name:  # it shows no text but the system's
             continue
         prompt = template.render(source, chat, settings=SETTINGS)
-        notices = " ".join(tooling(conventions(source)).unshown(True, chat))
+        notices = " ".join(tooling(conventions(source)).notices(chat, tools_offered=True))
         assert re.search("FIRST.*ONE.*TWO", prompt, re.DOTALL) and re.search("SECOND.*TWO", prompt, re.DOTALL), name
         assert '\\"FIRST' not in prompt, name
         assert ("get-time" in prompt) != ("does not show the tools" in notices), name

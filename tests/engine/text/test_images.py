@@ -12,7 +12,7 @@ from support import seeing
 from tokenglass.engine import InputError, Message, Text, read_image
 from tokenglass.engine.request import read_messages
 from tokenglass.engine.text import template
-from tokenglass.engine.text.conventions import MEDIA_FOUND
+from tokenglass.engine.text.media import MEDIA_MARKER
 
 
 @pytest.fixture
@@ -124,5 +124,5 @@ def test_every_public_template_keeps_an_image_once_and_loses_its_own_placeholder
     asked = seeing.asking(seeing.noise(tmp_path / "a.png"), "QUESTION")
     for name, source in templates.items():
         plain, text = (template.render(source, [each]) for each in (Message("user", "QUESTION"), asked))
-        assert len(MEDIA_FOUND.findall(text)) == plain.count("QUESTION"), name
-        assert "".join(MEDIA_FOUND.sub("", text).split()) == "".join(plain.split()), name
+        assert len(MEDIA_MARKER.findall(text)) == plain.count("QUESTION"), name
+        assert "".join(MEDIA_MARKER.sub("", text).split()) == "".join(plain.split()), name
