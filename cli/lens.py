@@ -11,8 +11,8 @@ from tokenglass.cli.prompt import Files, Images, Messages, PromptArgument, read_
 from tokenglass.configs import InputError, one_line
 from tokenglass.configs.flags import side
 from tokenglass.configs.schema import named
+from tokenglass.diagnostics.compare.handles import lens_report
 from tokenglass.diagnostics.compare.prediction import Guess
-from tokenglass.diagnostics.handles import lens
 from tokenglass.diagnostics.render.charts import grid
 from tokenglass.engine import Engine, Request
 
@@ -50,7 +50,7 @@ def command(
     with Engine() as engine, Status() as status:
         engine.load(status, settings)  # for its notices
         second_side = settings.changed(changes) if b else None
-        result = engine.call(lens.through, request, top, original, second_side, listener=status)
+        result = engine.call(lens_report.report, request, top, original, second_side, listener=status)
     if as_json:
         print_json(result)
         return

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.job import JobModule
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.bench import fidelity, jobs
+    from tokenglass.diagnostics.bench import jobs, kl_divergence
 else:
-    fidelity = JobModule("tokenglass.diagnostics.bench.fidelity")
+    kl_divergence = JobModule("tokenglass.diagnostics.bench.kl_divergence")
     jobs = JobModule("tokenglass.diagnostics.bench.jobs")
 
-__all__ = ["fidelity", "jobs"]
+__all__ = ["jobs", "kl_divergence"]

@@ -13,7 +13,7 @@ import psutil
 
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.bench import measure
-from tokenglass.diagnostics.bench.handles import fidelity, jobs
+from tokenglass.diagnostics.bench.handles import jobs, kl_divergence
 from tokenglass.diagnostics.bench.plan import Configuration, Test
 from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.compare.divergence import figure
@@ -84,11 +84,11 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder, Engine() as engine:
             first = groups[0][0].configuration.settings()
             arguments = reference, first, text, windows, Path(folder, "reference")
-            scored = engine.call(fidelity.score_reference, *arguments, listener=self._notices)
+            scored = engine.call(kl_divergence.score_reference, *arguments, listener=self._notices)
 
             def compare(row: Row) -> None:
                 row.fidelity = engine.call(
-                    fidelity.against, row.configuration.settings(), scored, listener=self._notices
+                    kl_divergence.compare, row.configuration.settings(), scored, listener=self._notices
                 )
                 if row.fidelity["kl"] is None:
                     row.check(measure.Sample(findings=["non_finite"], garbage=True))

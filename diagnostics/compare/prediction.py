@@ -1,19 +1,21 @@
-"""What the logit lens gives."""
+"""What the logit lens gives. The parent process reads these types, so they stand apart from the lens's jobs."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Guess:
+    """A token that might come next."""
+
     id: int
-    piece: str
+    piece: str  # as the vocabulary spells it
     text: str
     probability: float
 
 
 @dataclass
 class Prediction:
-    """One layer's, at one position."""
+    """What one layer predicts at one position."""
 
-    top: list[Guess]
-    rank: int | None = None  # of the token that came next, from 1
+    top: list[Guess]  # the likeliest first
+    rank: int | None = None  # of the token that did come next, counted from 1

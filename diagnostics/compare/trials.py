@@ -1,85 +1,104 @@
-"""Jobs that make given calls on a new context and compare the outcome, for `why` and `diff`."""
+"""Jobs that make given calls on a new context and compare the outcome, for `why`, `diff` and `lens`."""
 
-from collections import deque
-from typing import Any, cast
+import math
 
 import numpy as np
 
 from tokenglass.configs import Settings
-from tokenglass.diagnostics.compare import forcing, layers
+from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, Divergence, Run
-from tokenglass.diagnostics.compare.layers import Layers, Parting
+from tokenglass.diagnostics.compare.layers import Departure, LayerSketcher, first_departure, relative_errors
 from tokenglass.diagnostics.compare.reference import Rows, Scores
-from tokenglass.engine.events import Token
+from tokenglass.engine.events import Step, Token
 from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.sequence import Floats, Sequence
 
-
-def _rows(lab: Lab, sequence: Sequence, run: Run, sketch: Layers | None = None) -> Rows:
-    calls = [
-        step if step.outputs == len(step.tokens) else step._replace(outputs=min(step.outputs, 1))
-        for step in run.history
-    ]
-    for index, step in enumerate(calls + run.plan):
-        if index % 8 == 0:
-            lab.progress("Replaying", index, len(calls) + len(run.plan))
-        rows = list(forcing.run(sequence, [step], sketch))
-        yield from rows if index >= len(calls) else ()
+_NOISE_TOKENS = 24
+_CURED_ERROR_SHARE = 0.5  # of what a cured run still differs by, this much counts as noise
 
 
-def reference(lab: Lab, run: Run, ids: list[int]) -> Scores:
+def score_reference(lab: Lab, run: Run, ids: list[int]) -> Scores:
+    """Make the run's calls, and keep their distributions as those of the CPU reference."""
     return forcing.score(lab, forcing.Local(PLAIN_CPU, run.settings), ids, run.plan)
 
 
-def trial(lab: Lab, run: Run, against: Scores) -> Divergence:
+def trial(lab: Lab, run: Run, reference: Scores) -> Divergence:
+    """Make the run's calls, and compare their distributions with the reference's."""
     with lab.sequence(run.settings) as sequence:
-        return forcing.compare(against, _rows(lab, sequence, run))
+        return forcing.compare(reference, _replay(lab, sequence, run))
 
 
-def at_least(first: dict[Any, float], second: dict[Any, float]) -> float:
-    """A lower bound on KL from only the likeliest tokens of each: what `second` lacks gets the most it could."""
-    least = min(second.values())
-    other = [second.get(token, min(logprob, least)) for token, logprob in first.items()]
-    return forcing.kl_terms(np.array([*first.values()], np.float32), np.array(other, np.float32))
+def compare_trace(lab: Lab, tokens: list[Token], first: int, reference: Scores, broke_at: int | None) -> Divergence:
+    """Compare the probabilities that a trace recorded with the reference's, in whichever direction differs more.
 
-
-def recorded(lab: Lab, tokens: list[Token], first: int, against: Scores, broke_at: int | None = None) -> Divergence:
-    """How far the probabilities in the trace are from the reference, in whichever direction shows it more.
-
-    `broke_at` is the position at which no logit was finite.
+    `first` is the position whose logits gave the first token, and `broke_at` the one at which no logit was finite.
     """
-    kl, same_top = {}, {}
+    kl = {}
+    same_top = {}
     for position, token in enumerate(tokens, first):
-        if top := against.tops.get(position):
-            ours = dict(zip(top.ids.tolist(), top.logprobs.tolist(), strict=True))
-            theirs = {alternative.id: alternative.logprob for alternative in token.top}
-            kl[position] = np.inf if token.non_finite else max(at_least(ours, theirs), at_least(theirs, ours))
-            same_top[position] = bool(token.top[0].id == top.ids[0])
+        top = reference.tops.get(position)
+        if top is None:
+            continue
+        if token.non_finite:
+            kl[position] = math.inf
+        else:
+            expected = dict(zip(top.ids.tolist(), top.logprobs.tolist(), strict=True))
+            recorded = {alternative.id: alternative.logprob for alternative in token.top}
+            kl[position] = forcing.kl_lower_bound(expected, recorded)
+        same_top[position] = bool(token.top[0].id == top.ids[0])
     if broke_at is not None:
-        kl[broke_at], same_top[broke_at] = np.inf, False
-    return Divergence(against.name, kl, same_top)
+        kl[broke_at] = math.inf
+        same_top[broke_at] = False
+    return Divergence(reference.name, kl, same_top)
+
+
+def locate_departure(lab: Lab, good: Run, bad: Run, cured: Run | None, tokens: list[int]) -> Departure:
+    """Find the first layer and position at which the bad run departs from the good one.
+
+    `cured` is the bad run without its fault. It shows what the rest of that run's settings cost each layer.
+    """
+    good_sketches = _sketch(lab, good, len(tokens))
+    noise = layer_noise(lab, good.settings, tokens)
+    if cured:
+        cured_errors = relative_errors(good_sketches, _sketch(lab, cured, len(tokens)))
+        noise = np.maximum(noise, _CURED_ERROR_SHARE * cured_errors.mean(axis=1))
+    errors = relative_errors(good_sketches, _sketch(lab, bad, len(tokens)))
+    return first_departure(errors, noise)
+
+
+def layer_noise(lab: Lab, settings: Settings, tokens: list[int]) -> Floats:
+    """Measure each layer's mean error between one batch and single tokens, under settings that are taken as healthy."""
+    sample = text_only(tokens)[:_NOISE_TOKENS]
+    in_one_batch = Run(settings, history=[], plan=forcing.steps(sample, size=_NOISE_TOKENS))
+    one_at_a_time = Run(settings, history=[], plan=forcing.steps(sample, size=1))
+    errors = relative_errors(_sketch(lab, in_one_batch, len(sample)), _sketch(lab, one_at_a_time, len(sample)))
+    noise: Floats = errors.mean(axis=1)
+    return noise
 
 
 def _sketch(lab: Lab, run: Run, length: int) -> Floats:
+    """Make the run's calls, and give the sketches of its first `length` positions."""
     with lab.sequence(run.settings, read_graph=True) as sequence:
-        deque(_rows(lab, sequence, run, sketch := Layers(sequence, length)), 0)
-    return sketch.sketches
+        sketcher = LayerSketcher(sequence, length)
+        for _ in _replay(lab, sequence, run, sketcher):
+            pass
+    return sketcher.sketches
 
 
-def parting(lab: Lab, good: Run, bad: Run, cured: Run | None, tokens: list[int]) -> Parting:
-    """The first layer and position at which the bad run leaves the good one.
+def _replay(lab: Lab, sequence: Sequence, run: Run, sketcher: LayerSketcher | None = None) -> Rows:
+    """Make the calls of the run's history and then those of its plan. Only the plan's rows are yielded."""
+    calls = [_history_call(step) for step in run.history] + run.plan
+    for done, step in enumerate(calls):
+        if done % forcing.STEPS_PER_PROGRESS == 0:
+            lab.progress("Replaying", done, len(calls))
+        rows = list(forcing.run(sequence, [step], sketcher))
+        if done >= len(run.history):
+            yield from rows
 
-    `cured` is the bad run without its fault: it shows what the rest of its settings cost each layer.
-    """
-    sketch, floor = _sketch(lab, good, len(tokens)), noise(lab, good.settings, tokens)
-    if cured:
-        floor = np.maximum(floor, layers.errors(sketch, _sketch(lab, cured, len(tokens))).mean(axis=1) / 2)
-    return layers.parting(layers.errors(sketch, _sketch(lab, bad, len(tokens))), floor)
 
-
-def noise(lab: Lab, settings: Settings, tokens: list[int]) -> Floats:
-    """Layer by layer, the distance between batches and single tokens under healthy settings."""
-    start = text_only(tokens)[:24]
-    batched, single = (_sketch(lab, Run(settings, [], forcing.steps(start, size)), len(start)) for size in (24, 1))
-    return cast(Floats, layers.errors(batched, single).mean(axis=1))
+def _history_call(step: Step) -> Step:
+    """Limit a call of the history to one output, unless it gave logits at every position."""
+    if step.outputs == len(step.tokens):
+        return step
+    return step._replace(outputs=min(step.outputs, 1))

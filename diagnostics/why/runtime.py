@@ -87,11 +87,11 @@ class Runtime:
             self.size, case.reference = 1, case.reference.changed(threads=threads - 1 or min(2, usable_cores()))
         case.doing("Running the CPU reference")
         run, done = Run(case.reference, [], case.plainly(self.last, self.size)), case.recording.done
-        self.reference = case.call(trials.reference, run, case.tokens[: self.last + 1])
+        self.reference = case.call(trials.score_reference, run, case.tokens[: self.last + 1])
         broke_at = case.last if done and done.non_finite else None
         if not case.recording.tokens and broke_at is None:  # it crashed before its first token
             return None
-        found: Divergence = case.call(trials.recorded, case.recording.tokens, case.first, self.reference, broke_at)
+        found: Divergence = case.call(trials.compare_trace, case.recording.tokens, case.first, self.reference, broke_at)
         return found
 
     def _run(self, change: _Change) -> Run:
@@ -218,7 +218,7 @@ class Runtime:
         words = "" if found.first_token is None else f" from token {found.first_token} of the reply"
         try:
             bad, cured = self._run(_AS_RECORDED), self._run(cures[0]) if cures else None
-            parting = case.call(trials.parting, good, bad, cured, case.tokens[: self.last + 1])
+            parting = case.call(trials.locate_departure, good, bad, cured, case.tokens[: self.last + 1])
         except Crashed:
             return words
         found.error_by_layer, found.first_layer = parting.by_layer, parting.layer

@@ -1,1 +1,1 @@
-"""A GGUF against the checkpoint that it was converted from."""
+"""The `original` group of checks: a GGUF against the checkpoint that it was converted from."""

@@ -1,141 +1,247 @@
-"""The GGUF's hyperparameters against config.json."""
+"""The GGUF's hyperparameters against the original's config.json."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result
-from tokenglass.diagnostics.doctor.original.source import Original
+from tokenglass.diagnostics.compare.original.source import Original
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine.models.convert.llama import Rope, llama3_divisors
+from tokenglass.engine.worker.sequence import Floats
 
-# Each key of the GGUF, with its names in config.json, and what llama.cpp takes without it (None: not judged).
-Table = dict[str, tuple[str, int | None]]
-_SIZES: Table = {
-    "block_count": ("num_hidden_layers n_layer", None),
-    "embedding_length": ("hidden_size n_embd", None),
-    "feed_forward_length": ("intermediate_size n_inner", None),
-    "attention.head_count": ("num_attention_heads n_head", None),
-    "attention.head_count_kv": ("num_key_value_heads", None),
-    "attention.key_length": ("head_dim", None),
-    "attention.value_length": ("head_dim", None),
-    "expert_count": ("num_local_experts num_experts", None),
+# Each key of the GGUF, with the names that config.json may give it.
+_SIZES = {
+    "block_count": ["num_hidden_layers", "n_layer"],
+    "embedding_length": ["hidden_size", "n_embd"],
+    "feed_forward_length": ["intermediate_size", "n_inner"],
+    "attention.head_count": ["num_attention_heads", "n_head"],
+    "attention.head_count_kv": ["num_key_value_heads"],
+    "attention.key_length": ["head_dim"],
+    "attention.value_length": ["head_dim"],
+    "expert_count": ["num_local_experts", "num_experts"],
 }
-_CONSTANTS: Table = {
-    "attention.layer_norm_rms_epsilon": ("rms_norm_eps", None),
-    "attention.layer_norm_epsilon": ("layer_norm_eps layer_norm_epsilon", None),
-    "expert_used_count": ("num_experts_per_tok", None),
-    "attn_logit_softcapping": ("attn_logit_softcapping", None),
-    "final_logit_softcapping": ("final_logit_softcapping", 0),
-    "logit_scale": ("logits_scaling logit_scale", None),
-    "embedding_scale": ("embedding_multiplier", None),
-    "residual_scale": ("residual_multiplier", None),
-    "attention.scale": ("attention_multiplier", None),
-    "attention.sliding_window": ("sliding_window", None),
+_CONSTANTS = {
+    "attention.layer_norm_rms_epsilon": ["rms_norm_eps"],
+    "attention.layer_norm_epsilon": ["layer_norm_eps", "layer_norm_epsilon"],
+    "expert_used_count": ["num_experts_per_tok"],
+    "attn_logit_softcapping": ["attn_logit_softcapping"],
+    "final_logit_softcapping": ["final_logit_softcapping"],
+    "logit_scale": ["logits_scaling", "logit_scale"],
+    "embedding_scale": ["embedding_multiplier"],
+    "residual_scale": ["residual_multiplier"],
+    "attention.scale": ["attention_multiplier"],
 }
-Row = tuple[str, Any, str, Any]  # the GGUF's key and value, then the original's
+_SLIDING_WINDOW = {"attention.sliding_window": ["sliding_window"]}
+_CONTEXT_LENGTH = {"context_length": ["max_position_embeddings", "n_positions"]}
+# What llama.cpp takes for a key of those tables that the GGUF lacks. Any other absent key is not judged.
+_WHEN_ABSENT = {"final_logit_softcapping": 0}
+_DEFAULT_ROPE_BASE = 10000.0
+
+_NUMBER_TOLERANCE = 1e-4
+_ROPE_TENSOR_TOLERANCE = 1e-3
+_MOST_OVERRIDES = 2  # that the advice spells out
+_OVERRIDE_TYPES = {int: "int", float: "float", str: "str"}
 
 
-def _table(original: Original, table: Table) -> Iterator[Row]:
-    for key, (names, absent) in table.items():
-        for name in [name for name in names.split() if original.number(name) is not None][:1]:
-            yield key, original.header.get(key, absent), name, original.config[name]
+class _Hyperparameter(NamedTuple):
+    """One value, as the GGUF and as the original give it. None stands for a value that is not given."""
 
+    key: str  # in the GGUF, without the architecture's prefix
+    value: Any
+    original_name: str
+    original_value: Any
 
-def _rope_settings(original: Original) -> dict[str, Any]:
-    given = original.config.get("rope_parameters") or original.config.get("rope_scaling")
-    given = given if isinstance(given, dict) else {}
-    return dict(given.get("full_attention") or given)
+    @property
+    def comparable(self) -> bool:
+        return self.value is not None and self.original_value is not None
 
-
-def _rope(original: Original) -> Iterator[Row]:
-    get, rope = original.header.get, _rope_settings(original)
-    if not (base := rope.get("rope_theta") or original.number("rope_theta", "rotary_emb_base")):
-        return
-    yield "rope.freq_base", get("rope.freq_base", 10000.0), "rope_theta", base
-    width, heads = original.number("hidden_size"), original.number("num_attention_heads")
-    if original.known and width and heads:
-        share = rope.get("partial_rotary_factor") or original.number("partial_rotary_factor") or 1
-        head = original.number("head_dim") or width // heads
-        yield "rope.dimension_count", get("rope.dimension_count"), "rotated part of a head", int(head * share)
-    kind, factor = rope.get("rope_type") or rope.get("type"), get("rope.scaling.factor", get("rope.scale_linear")) or 1
-    ours = get("rope.scaling.type", "linear")
-    key = "rope.scale_linear" if get("rope.scale_linear") and not get("rope.scaling.factor") else "rope.scaling.factor"
-    if kind in ("linear", "yarn"):
-        yield key, factor if ours != "none" else 1, "scaling factor", rope.get("factor")
-        yield "rope.scaling.type", ours, "rope_type", kind
-        trained = "original_max_position_embeddings"
-        yield (
-            "rope.scaling.original_context_length",
-            get("rope.scaling.original_context_length"),
-            trained,
-            rope.get(trained),
-        )
-    elif kind in (None, "default", "llama3"):
-        yield key, factor if ours != "none" else 1, "scaling factor", 1
-        yield "rope.scaling.attn_factor", get("rope.scaling.attn_factor"), "attention factor", 1
-
-
-def _tables(exam: Exam, original: Original) -> str | None:
-    """Llama 3's scaling is a tensor in a GGUF, and so are Phi-3's."""
-    rope, tensors = _rope_settings(original), {each.name: each for each in exam.header.tensors}
-    for reach in ("long", "short") if original.known else ():
-        if isinstance(factors := rope.get(f"{reach}_factor"), list):
-            held = tensors.get(name := f"rope_factors_{reach}.weight")
-            if not held or held.shape[0] != len(factors) or not np.allclose(exam.lab.weights(held).rows([0]), factors):
-                return f"{name} is {'not' if held else 'missing, which holds'} the original's {reach}_factor"
-    if (kind := rope.get("rope_type") or rope.get("type")) != "llama3":
-        stray = original.known and kind in (None, "default", "linear", "yarn") and tensors.get("rope_freqs.weight")
-        scales = stray and not np.allclose(exam.lab.weights(stray).rows([0]), 1)
-        return "rope_freqs.weight scales RoPE, and the original has no such scaling" if scales else None
-    if not (tensor := tensors.get("rope_freqs.weight")):
-        return "rope_freqs.weight is missing, which holds the original's llama3 RoPE scaling"
-    settings = Rope.model_validate({key: value for key, value in rope.items() if key in Rope.model_fields})
-    wanted = llama3_divisors(settings, settings.rope_theta or original.number("rope_theta") or 1e4, 2 * tensor.shape[0])
-    same = np.allclose(exam.lab.weights(tensor).rows([0]), wanted, rtol=1e-3)
-    return None if same else "rope_freqs.weight is not the original's llama3 RoPE scaling"
-
-
-def _differs(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return not math.isclose(ours, theirs, rel_tol=1e-4)
-    return isinstance(ours, str) and isinstance(theirs, str) and ours != theirs
+    @property
+    def differs(self) -> bool:
+        """Whether they are different numbers or different strings. Anything else, such as a list, is not judged."""
+        if isinstance(self.value, int | float) and isinstance(self.original_value, int | float):
+            return not math.isclose(self.value, self.original_value, rel_tol=_NUMBER_TOLERANCE)
+        if isinstance(self.value, str) and isinstance(self.original_value, str):
+            return self.value != self.original_value
+        return False
 
 
 def config(exam: Exam, original: Original) -> Result:
-    # Other converters count and size things in their own ways, and a wrong size does not load anyway.
-    rows = [*_table(original, _SIZES if original.known else {}), *_table(original, _CONSTANTS), *_rope(original)]
-    if original.config.get("use_sliding_window") is False:
-        rows = [row for row in rows if row[0] != "attention.sliding_window"]
-    lengths = list(_table(original, {"context_length": ("max_position_embeddings n_positions", None)}))
-    lengths = [(*row[:3], row[3] - original.offset) for row in lengths]
-    rows = [(f"{exam.header.architecture}.{row[0]}", *row[1:]) for row in rows + lengths if None not in row]
-    wrong = [row for row in rows if _differs(row[1], row[3])]
-    said = [
-        f"{key} is {_shown(ours)}, and the original's {name} is {_shown(theirs)}" for key, ours, name, theirs in wrong
-    ]
-    said += filter(None, [table := _tables(exam, original)])
-    keys = {key: {"gguf": _shown(ours), "original": _shown(theirs)} for key, ours, _, theirs in wrong}
-    evidence = {"compared": len(rows), "keys": keys}
-    if not said:
-        return Result("pass", f"All {len(rows)} hyperparameters equal those in config.json.", evidence)
-    if not table and all(key.endswith(".context_length") for key in keys):
-        return Result("warn", f"{said[0]}.", evidence, "This changes no logit, but the length that is offered.")
-    if not original.known:
+    """Check sizes, epsilons, scales, the sliding window, RoPE and the context length against config.json."""
+    architecture = exam.header.architecture
+    compared = [parameter for parameter in _hyperparameters(original) if parameter.comparable]
+    wrong = [parameter for parameter in compared if parameter.differs]
+
+    problems = []
+    wrong_keys = {}
+    for parameter in wrong:
+        key = f"{architecture}.{parameter.key}"
+        value = _format_value(parameter.value)
+        original_value = _format_value(parameter.original_value)
+        problems.append(f"{key} is {value}, and the original's {parameter.original_name} is {original_value}")
+        wrong_keys[key] = {"gguf": value, "original": original_value}
+    tensor_problem = _long_rope_problem(exam, original) or _rope_freqs_problem(exam, original)
+    if tensor_problem:
+        problems.append(tensor_problem)
+
+    evidence = {"compared": len(compared), "keys": wrong_keys}
+    if not problems:
+        return Result("pass", f"All {len(compared)} hyperparameters equal those in config.json.", evidence)
+    summary = "; ".join(problems) + "."
+    if not tensor_problem and all(parameter.key == "context_length" for parameter in wrong):
+        return Result("warn", summary, evidence, "This changes no logit, but the length that is offered.")
+    if not original.known_family:
         advice = "This family's converter may derive it on purpose; original.layers shows whether it matters."
-        return Result("warn", f"{'; '.join(said)}.", evidence, advice)
-    kinds = {int: "int", float: "float", str: "str"}
-    fixes = [f"--override-kv {key}={kinds[type(ours)]}:{_shown(theirs)}" for key, ours, _, theirs in wrong[:2]]
-    advice = f"Convert the model again{'; until then, use ' * bool(fixes)}{' '.join(fixes)}."
-    return Result("fail", f"{'; '.join(said)}.", evidence, advice)
+        return Result("warn", summary, evidence, advice)
+    return Result("fail", summary, evidence, _repair_advice(architecture, wrong))
 
 
-def _shown(value: Any) -> str:
-    return (
-        f"{value:.0f}"
-        if isinstance(value, float) and value.is_integer()
-        else f"{value:.6g}"
-        if type(value) is float
-        else str(value)
-    )
+def _repair_advice(architecture: str, wrong: list[_Hyperparameter]) -> str:
+    overrides = []
+    for parameter in wrong[:_MOST_OVERRIDES]:
+        value_type = _OVERRIDE_TYPES[type(parameter.value)]
+        value = _format_value(parameter.original_value)
+        overrides.append(f"--override-kv {architecture}.{parameter.key}={value_type}:{value}")
+    if not overrides:
+        return "Convert the model again."
+    return f"Convert the model again; until then, use {' '.join(overrides)}."
+
+
+def _format_value(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value.is_integer() else f"{value:.6g}"
+
+
+def _hyperparameters(original: Original) -> Iterator[_Hyperparameter]:
+    """Every hyperparameter that can be judged for this family."""
+    # Other converters count and size things in their own ways, and a wrong size does not load anyway.
+    if original.known_family:
+        yield from _from_table(original, _SIZES)
+    yield from _from_table(original, _CONSTANTS)
+    if original.config.get("use_sliding_window") is not False:
+        yield from _from_table(original, _SLIDING_WINDOW)
+    yield from _rope_hyperparameters(original)
+    for length in _from_table(original, _CONTEXT_LENGTH):
+        yield length._replace(original_value=length.original_value - original.position_offset)
+
+
+def _from_table(original: Original, table: dict[str, list[str]]) -> Iterator[_Hyperparameter]:
+    """Pair each key with the first of its names that holds a number in config.json."""
+    for key, names in table.items():
+        name = next((name for name in names if original.number(name) is not None), None)
+        if name:
+            value = original.header.get(key, _WHEN_ABSENT.get(key))
+            yield _Hyperparameter(key, value, name, original.config[name])
+
+
+def _rope_section(original: Original) -> dict[str, Any]:
+    """config.json's section on RoPE. Where it has one for each kind of layer, it is that of full attention."""
+    section = original.config.get("rope_parameters") or original.config.get("rope_scaling")
+    if not isinstance(section, dict):
+        return {}
+    return dict(section.get("full_attention") or section)
+
+
+def _rope_type(original: Original) -> Any:
+    rope = _rope_section(original)
+    return rope.get("rope_type") or rope.get("type")
+
+
+def _rope_hyperparameters(original: Original) -> Iterator[_Hyperparameter]:
+    """RoPE's base, the part of a head that it rotates, and its scaling. There are none if the original has no base."""
+    header = original.header
+    rope = _rope_section(original)
+    base = rope.get("rope_theta") or original.number("rope_theta", "rotary_emb_base")
+    if not base:
+        return
+    yield _Hyperparameter("rope.freq_base", header.get("rope.freq_base", _DEFAULT_ROPE_BASE), "rope_theta", base)
+
+    width = original.number("hidden_size")
+    heads = original.number("num_attention_heads")
+    if original.known_family and width and heads:
+        rotated_share = rope.get("partial_rotary_factor") or original.number("partial_rotary_factor") or 1
+        head_size = original.number("head_dim") or width // heads
+        key = "rope.dimension_count"
+        yield _Hyperparameter(key, header.get(key), "rotated part of a head", int(head_size * rotated_share))
+    yield from _rope_scaling(original)
+
+
+def _rope_scaling(original: Original) -> Iterator[_Hyperparameter]:
+    """The keys that scale RoPE. Llama 3's scaling is in a tensor, so with that the keys must scale nothing."""
+    header = original.header
+    scaling_type = header.get("rope.scaling.type", "linear")
+    factor = header.get("rope.scaling.factor", header.get("rope.scale_linear")) or 1
+    if scaling_type == "none":
+        factor = 1
+    factor_key = "rope.scaling.factor"
+    if header.get("rope.scale_linear") and not header.get(factor_key):
+        factor_key = "rope.scale_linear"
+
+    rope = _rope_section(original)
+    original_type = _rope_type(original)
+    if original_type in ("linear", "yarn"):
+        yield _Hyperparameter(factor_key, factor, "scaling factor", rope.get("factor"))
+        yield _Hyperparameter("rope.scaling.type", scaling_type, "rope_type", original_type)
+        key = "rope.scaling.original_context_length"
+        name = "original_max_position_embeddings"
+        yield _Hyperparameter(key, header.get(key), name, rope.get(name))
+    elif original_type in (None, "default", "llama3"):
+        yield _Hyperparameter(factor_key, factor, "scaling factor", original_value=1)
+        key = "rope.scaling.attn_factor"
+        yield _Hyperparameter(key, header.get(key), "attention factor", original_value=1)
+
+
+def _vector(exam: Exam, name: str) -> Floats | None:
+    """Read the GGUF's one-dimensional tensor of this name, if it has one."""
+    for tensor in exam.header.tensors:
+        if tensor.name == name:
+            vector: Floats = exam.lab.weights(tensor).rows([0])[0]
+            return vector
+    return None
+
+
+def _long_rope_problem(exam: Exam, original: Original) -> str | None:
+    """Check Phi-3's two lists of RoPE factors, which a GGUF holds as tensors."""
+    if not original.known_family:
+        return None
+    rope = _rope_section(original)
+    for reach in ("long", "short"):
+        expected = rope.get(f"{reach}_factor")
+        if not isinstance(expected, list):
+            continue
+        name = f"rope_factors_{reach}.weight"
+        factors = _vector(exam, name)
+        if factors is None:
+            return f"{name} is missing, which holds the original's {reach}_factor"
+        if len(factors) != len(expected) or not np.allclose(factors, expected):
+            return f"{name} is not the original's {reach}_factor"
+    return None
+
+
+def _rope_freqs_problem(exam: Exam, original: Original) -> str | None:
+    """Check the tensor that holds Llama 3's RoPE scaling, or that it scales nothing if the original has none."""
+    rope_type = _rope_type(original)
+    if rope_type == "llama3":
+        return _llama3_scaling_problem(exam, original)
+    if original.known_family and rope_type in (None, "default", "linear", "yarn"):
+        divisors = _vector(exam, "rope_freqs.weight")
+        if divisors is not None and not np.allclose(divisors, 1):
+            return "rope_freqs.weight scales RoPE, and the original has no such scaling"
+    return None
+
+
+def _llama3_scaling_problem(exam: Exam, original: Original) -> str | None:
+    """Compare the GGUF's tensor with the one that the original's settings give."""
+    divisors = _vector(exam, "rope_freqs.weight")
+    if divisors is None:
+        return "rope_freqs.weight is missing, which holds the original's llama3 RoPE scaling"
+    section = _rope_section(original)
+    rope = Rope.model_validate({key: value for key, value in section.items() if key in Rope.model_fields})
+    base = rope.rope_theta or original.number("rope_theta") or _DEFAULT_ROPE_BASE
+    expected = llama3_divisors(rope, base, 2 * len(divisors))
+    if np.allclose(divisors, expected, rtol=_ROPE_TENSOR_TOLERANCE):
+        return None
+    return "rope_freqs.weight is not the original's llama3 RoPE scaling"

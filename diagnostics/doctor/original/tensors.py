@@ -1,125 +1,178 @@
-"""Every tensor against its source, and whether the two are the same model at all."""
+"""Every tensor of the GGUF against its source in the original."""
 
 import re
 from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 
-from tokenglass.configs import InputError
 from tokenglass.diagnostics.compare.divergence import figure
-from tokenglass.diagnostics.doctor.local.exam import Exam, Result
-from tokenglass.diagnostics.doctor.original import rounding
-from tokenglass.diagnostics.doctor.original.source import FORMS, Original, Pair
+from tokenglass.diagnostics.compare.original.quantisation_error import (
+    Extent,
+    Measurement,
+    matching_transform,
+    measure_every_row,
+    readable_pairs,
+)
+from tokenglass.diagnostics.compare.original.source import Original
+from tokenglass.diagnostics.compare.original.tensor_pair import TensorPair, Transform, tensor_kind
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine.worker.lab import Lab
 
-AGAIN = "Convert the model again from this checkpoint."
-_MOST = 0.8  # of the tensors: a fault stays within some kinds of them, and another model differs in nearly all
-_AS_IF = {
-    ("paired", "as it is"): "was left in transformers' row order, unpermuted",
-    ("as it is", "paired"): "was permuted, which this family must not be",
-    ("plus one", "as it is"): "lacks the 1 that this family's norms have added",
+_MOST_EXPLAINED = 8  # wrong tensors for which a cause is sought; with more, the difference is widespread
+_MOST_IN_EVIDENCE = 40
+_MOST_IN_SUMMARY = 3
+_MOST_KINDS_IN_SUMMARY = 9
+
+# The usual mistakes of a converter, by the transform that was due and the one that the tensor shows.
+_MISTAKES = {
+    (Transform.ROPE_PERMUTED, Transform.UNCHANGED): "was left in transformers' row order, unpermuted",
+    (Transform.UNCHANGED, Transform.ROPE_PERMUTED): "was permuted, which this family must not be",
+    (Transform.PLUS_ONE, Transform.UNCHANGED): "lacks the 1 that this family's norms have added",
 }
 
 
-def _readable(lab: Lab, original: Original) -> list[Pair]:
-    return [pair for pair in original.pairs if lab.weights(pair.tensor).readable]
+def tensors(exam: Exam, original: Original) -> Result:
+    """Check that every tensor is its source within the error of its type, and that none is missing or stray."""
+    lab = exam.lab
+    readable = readable_pairs(lab, original)
+    transforms = _transforms_by_kind(lab, original, readable)
+    pairs = [pair for pair in readable if pair.kind in transforms]
+    if not pairs:
+        return Result("skip", "None of the original's tensors can be read: it is quantised, or not in safetensors.")
+
+    measurements = _measure(lab, pairs, transforms)
+    faults, widespread = _describe_mismatches(lab, pairs, transforms, measurements)
+    if original.known_family:
+        faults |= dict.fromkeys(_missing_tensors(original), "is missing from the GGUF")
+        faults |= dict.fromkeys(_stray_biases(original), "is not in the original")
+
+    names = [tensor.name for tensor in exam.header.tensors]
+    not_compared = [name for name in names if name not in measurements and "rope_" not in name]
+    evidence = {
+        "compared": len(pairs),
+        "not_compared": not_compared,
+        "tensors": dict(list(faults.items())[:_MOST_IN_EVIDENCE]),
+        "median_error": _median_error_by_type(pairs, measurements),
+    }
+    if not faults:
+        summary = f"All {len(pairs)} tensors are within the error of their type."
+        if not_compared:
+            summary += f" {len(not_compared)} more have no source that could be matched, such as {not_compared[0]}."
+        return Result("pass", summary, evidence)
+    advice = "Convert the model again from this checkpoint."
+    if widespread:
+        advice += " If it is a merged LoRA of this checkpoint, or was quantised twice, that explains it."
+    return Result("fail", _summarise(faults), evidence, advice)
 
 
-def _form(lab: Lab, pair: Pair) -> str | None:
-    """How the source becomes this tensor, if it does in any usual way."""
-    return next((form for form in FORMS if pair.fits(form) and not rounding.sampled(lab, pair, form).fault), None)
+def _transforms_by_kind(lab: Lab, original: Original, pairs: list[TensorPair]) -> dict[str, Transform]:
+    """Find what the conversion does to each kind of tensor.
 
-
-def require_same_model(lab: Lab, original: Original) -> None:
-    refusal = f"{original.name} is a different model from {original.header.name}"
-    blocks = {found[1] for tensor in original.header.tensors if (found := re.match(r"blk\.(\d+)\.", tensor.name))}
-    widths = [tensor.shape[0] for tensor in original.header.tensors if tensor.name == "token_embd.weight"]
-    if (width := original.number("hidden_size", "n_embd")) and widths and widths[0] != width and original.known:
-        raise InputError(f"{refusal}: it is {width} wide, and the GGUF {widths[0]}")
-    pairs, layers = _readable(lab, original), original.number("num_hidden_layers", "n_layer")
-    depth = f"it has {layers} layers, and the GGUF {len(blocks)}" if layers and layers != len(blocks) else None
-    if not pairs and original.known and depth:
-        raise InputError(f"{refusal}: {depth}")
-    if not pairs and original.known and original.sources.keys() - {each.name for each in original.header.tensors}:
-        raise InputError(f"{refusal}: they have no tensor in common")
-    groups = [[p for p in pairs if p.shape[0] > 1], [p for p in pairs if p.shape[0] == 1 and "norm" in p.kind]]
-    matrices, norms = (group[:: max(1, len(group) // 23)] for group in groups)
-    lab.progress("Comparing with the original")
-    shares = [sum(not _form(lab, pair) for pair in group) / len(group) if group else 0 for group in (matrices, norms)]
-    # Norms are never quantised, so they show even a light fine-tune. Equal norms leave only a rough requantisation.
-    errors = [rounding.sampled(lab, pair, original.form(pair)).error for pair in matrices]
-    drifted = shares[1] > _MOST and median(rounding.sampled(lab, p, original.form(p)).error for p in norms) < 0.2
-    if drifted or (shares[0] > _MOST and (shares[1] > _MOST or median(errors) > 0.5)):
-        kin = "their weights are unrelated" if not errors or median(errors) > 0.7 else _related(median(errors))
-        raise InputError(f"{refusal}: {depth or kin}")
-
-
-def _related(error: float) -> str:
-    return f"nearly every tensor differs, by about {error:.0%}, as between a model and its fine-tune"
-
-
-def _forms(lab: Lab, original: Original, pairs: list[Pair]) -> dict[str, str | None]:
-    """For each kind of tensor. In a family that is not known, it is what most of the layers agree on."""
-    if original.known:
-        return {pair.kind: original.form(pair) for pair in pairs}
-    seen = defaultdict(list)
+    In a family that is not known, that is what most of the layers show. A kind that no transform fits is left out.
+    """
+    if original.known_family:
+        return {pair.kind: original.transform(pair) for pair in pairs}
+    matches_by_kind = defaultdict(list)
     for pair in pairs:
-        seen[pair.kind].append(_form(lab, pair))
-    return {kind: max(filter(None, forms), key=forms.count, default=None) for kind, forms in seen.items()}
+        transform = matching_transform(lab, pair)
+        if transform is not None:
+            matches_by_kind[pair.kind].append(transform)
+    return {kind: max(matches, key=matches.count) for kind, matches in matches_by_kind.items()}
 
 
-def _explained(lab: Lab, pair: Pair, form: str, others: list[Pair]) -> str | None:
-    if found := _form(lab, pair):
-        return _AS_IF.get((form, found), f"is the original's {found}, not {form}") if found != form else None
-    for other in others:
-        if other is not pair and other.shape == pair.shape and _form(lab, replace(other, tensor=pair.tensor)):
+def _measure(lab: Lab, pairs: list[TensorPair], transforms: dict[str, Transform]) -> dict[str, Measurement]:
+    """Compare every row of each pair. The result is by the name of the GGUF's tensor."""
+    total_bytes = sum(pair.tensor.nbytes for pair in pairs)
+    done_bytes = 0
+    measurements = {}
+    for pair in pairs:
+        lab.progress("Comparing the tensors", done_bytes, total_bytes)
+        measurements[pair.tensor.name] = measure_every_row(lab, pair, transforms[pair.kind])
+        done_bytes += pair.tensor.nbytes
+    return measurements
+
+
+def _median_error_by_type(pairs: list[TensorPair], measurements: dict[str, Measurement]) -> dict[str, float | None]:
+    errors_by_type = defaultdict(list)
+    for pair in pairs:
+        errors_by_type[pair.tensor.type].append(measurements[pair.tensor.name].error)
+    return {tensor_type: figure(median(errors)) for tensor_type, errors in errors_by_type.items()}
+
+
+def _describe_mismatches(
+    lab: Lab, pairs: list[TensorPair], transforms: dict[str, Transform], measurements: dict[str, Measurement]
+) -> tuple[dict[str, str], bool]:
+    """Say what is wrong with each tensor that differs, by its cause where one is found.
+
+    The second value is whether the difference is widespread: many tensors differ throughout, and no cause was found.
+    """
+    faults: dict[str, str] = {}
+    all_differ_throughout = True
+    for pair in pairs:
+        mismatch = measurements[pair.tensor.name].mismatch
+        if mismatch is None:
+            continue
+        cause = None
+        if len(faults) < _MOST_EXPLAINED and mismatch.extent is not Extent.SOME_ROWS:
+            cause = _find_cause(lab, pair, transforms[pair.kind], pairs)
+        faults[pair.tensor.name] = cause or mismatch.description
+        if cause or mismatch.extent is not Extent.THROUGHOUT:
+            all_differ_throughout = False
+    return faults, all_differ_throughout and len(faults) > _MOST_EXPLAINED
+
+
+def _find_cause(lab: Lab, pair: TensorPair, due: Transform, all_pairs: list[TensorPair]) -> str | None:
+    """Explain a wrong tensor as its own source after the wrong transform, or as another tensor's source."""
+    applied = matching_transform(lab, pair)
+    if applied is due:
+        return None
+    if applied is not None:
+        return _MISTAKES.get((due, applied), f"is the original's {applied.value}, not {due.value}")
+    for other in all_pairs:
+        if other is pair or (other.row_count, other.width) != (pair.row_count, pair.width):
+            continue
+        with_other_source = replace(other, tensor=pair.tensor)
+        if matching_transform(lab, with_other_source) is not None:
             return f"holds the weights of {other.tensor.name}"
     return None
 
 
-def _missing(original: Original) -> list[str]:
-    present, tied = {tensor.name for tensor in original.header.tensors}, original.config.get("tie_word_embeddings")
-    absent = [name for name in original.sources if name not in present and not name.startswith(("cls", "rope"))]
-    own_head = tied is False and original.sources.get("output.weight") is not original.sources.get("token_embd.weight")
-    absent = [name for name in absent if re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name) not in present]
-    return [name for name in absent if (name != "output.weight" or own_head) and "rot_embd" not in name]
+def _missing_tensors(original: Original) -> list[str]:
+    """The original's tensors that the GGUF should have and does not."""
+    present = {tensor.name for tensor in original.header.tensors}
+    missing = []
+    for name in original.sources:
+        fused_name = re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
+        if name in present or fused_name in present:
+            continue
+        may_be_left_out = name.startswith(("cls", "rope")) or "rot_embd" in name
+        if name == "output.weight":
+            may_be_left_out = not _has_untied_output(original)
+        if not may_be_left_out:
+            missing.append(name)
+    return missing
 
 
-def _stray(original: Original) -> list[str]:
-    """Biases, which llama.cpp applies wherever it finds one."""
-    names = [each.name for each in original.header.tensors if re.fullmatch(r"blk\..*\.bias", each.name)]
-    return [name for name in names if name not in original.sources and not original.unmatched]
+def _has_untied_output(original: Original) -> bool:
+    """Whether the original says that its output matrix is not its embeddings, and stores one."""
+    declared_untied = original.config.get("tie_word_embeddings") is False
+    return declared_untied and original.sources.get("output.weight") is not original.sources.get("token_embd.weight")
 
 
-def tensors(exam: Exam, original: Original) -> Result:
-    lab, faults, errors = exam.lab, dict[str, str](), defaultdict(list)
-    forms = _forms(lab, original, pairs := _readable(lab, original))
-    if not (pairs := [pair for pair in pairs if forms[pair.kind]]):
-        return Result("skip", "None of the original's tensors can be read: it is quantised, or not in safetensors.")
-    total, done = sum(pair.tensor.nbytes for pair in pairs), 0
-    for pair in pairs:
-        lab.progress("Comparing the tensors", done, total)
-        verdict, done = rounding.whole(lab, pair, forms[pair.kind] or ""), done + pair.tensor.nbytes
-        errors[pair.tensor.type].append(verdict.error)
-        faults |= {pair.tensor.name: verdict.fault} if verdict.fault else {}
-    wrong = [pair for pair in pairs if pair.tensor.name in faults]
-    for pair in wrong[:8]:
-        if not faults[pair.tensor.name].startswith("differs in"):
-            faults[pair.tensor.name] = _explained(lab, pair, forms[pair.kind] or "", pairs) or faults[pair.tensor.name]
-    faults |= dict.fromkeys(_missing(original) if original.known else (), "is missing from the GGUF")
-    faults |= dict.fromkeys(_stray(original) if original.known else (), "is not in the original")
+def _stray_biases(original: Original) -> list[str]:
+    """The biases in the GGUF's layers that the original lacks. llama.cpp applies a bias wherever it finds one."""
+    if original.has_unmatched_layer_tensors:  # any of those might be the source
+        return []
+    biases = [tensor.name for tensor in original.header.tensors if re.fullmatch(r"blk\..*\.bias", tensor.name)]
+    return [name for name in biases if name not in original.sources]
 
-    compared = {pair.tensor.name for pair in pairs}
-    left = [tensor.name for tensor in exam.header.tensors if tensor.name not in compared and "rope_" not in tensor.name]
-    evidence = {"compared": len(pairs), "not_compared": left, "tensors": dict(list(faults.items())[:40])}
-    evidence["median_error"] = {kind: figure(median(values)) for kind, values in errors.items()}
-    if not faults:
-        rest = f" {len(left)} more have no source that could be matched, such as {left[0]}." if left else ""
-        return Result("pass", f"All {len(pairs)} tensors are within the error of their type.{rest}", evidence)
-    summary = "; ".join(f"{name} {fault}" for name, fault in list(faults.items())[: 2 if len(faults) > 3 else 3])
-    if len(faults) > 3:
-        kinds = dict.fromkeys(re.sub(r"^blk\.\d+\.", "", name) for name in faults)
-        summary += f". In all, {len(faults)} tensors differ: {', '.join(list(kinds)[:9])}"
-    widespread = " If it is a merged LoRA of this checkpoint, or was quantised twice, that explains it."
-    small = len(wrong) > 8 and all(faults[pair.tensor.name].startswith("differs by") for pair in wrong)
-    return Result("fail", f"{summary}.", evidence, AGAIN + widespread * small)
+
+def _summarise(faults: dict[str, str]) -> str:
+    """Name a few faults. Of many, the last place goes to their number and the kinds of tensor that have them."""
+    clauses = [f"{name} {fault}" for name, fault in faults.items()]
+    if len(clauses) <= _MOST_IN_SUMMARY:
+        return "; ".join(clauses) + "."
+    examples = "; ".join(clauses[: _MOST_IN_SUMMARY - 1])
+    kinds = list(dict.fromkeys(tensor_kind(name) for name in faults))
+    return f"{examples}. In all, {len(faults)} tensors differ: {', '.join(kinds[:_MOST_KINDS_IN_SUMMARY])}."

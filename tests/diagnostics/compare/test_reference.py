@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tokenglass.diagnostics.compare import forcing
-from tokenglass.diagnostics.compare.layers import Layers
+from tokenglass.diagnostics.compare.layers import LayerSketcher
 from tokenglass.engine import ContextFull, InternalError, Settings
 from tokenglass.engine.worker.lab import Lab
 
@@ -47,12 +47,12 @@ def test_comparing_nothing_is_an_error(lab, settings):
 def test_the_input_check_and_other_readers_share_the_graph(lab, settings):
     seen = []
     with lab.sequence(settings, watch="layers") as sequence:
-        sketch = Layers(sequence, len(IDS))
+        sketcher = LayerSketcher(sequence, len(IDS))
         sequence.subscribe(["l_out-1"], lambda name, rows: seen.append((name, rows.shape)))
         (batch,) = sequence.submit(IDS, 1, "prefill")()
-        sketch.place(0, len(IDS), 1)
+        sketcher.store_call(0, len(IDS), 1)
     assert (seen, len(batch.layer_norms), batch.readings[0].matches) == ([("l_out-1", (40, 64))], 4, True)
-    assert np.isfinite(sketch.sketches[:-1]).all()
+    assert np.isfinite(sketcher.sketches[:-1]).all()
 
 
 def test_a_readers_error_is_not_lost_in_the_callback(lab, settings):

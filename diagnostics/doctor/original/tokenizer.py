@@ -1,0 +1,181 @@
+"""The GGUF's tokenizer against the original's tokenizer.json: first its tables, then the ids that it gives."""
+
+import re
+from typing import Any, NamedTuple
+
+from tokenglass.configs import InputError
+from tokenglass.diagnostics.compare.original.source import Original
+from tokenglass.diagnostics.doctor.local.exam import Exam
+from tokenglass.diagnostics.doctor.local.splitting import KEY, listed
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.diagnostics.tokens.texts import AWKWARD, PROSE, SCRIPTS
+from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
+from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.worker.lab import Vocab
+
+_CONVERT_AGAIN = "Convert the model again."
+_TEXTS = {**AWKWARD, "prose": PROSE, **SCRIPTS}
+_ORDINARY_TEXTS = ("English", "prose")
+_EXCERPT_TOKENS = 5
+# One name for each way of cutting that is in wide use.
+_PRE_TOKENIZERS = (
+    "smollm",
+    "llama-bpe",
+    "gpt-2",
+    "qwen2",
+    "qwen35",
+    "smaug-bpe",
+    "tekken",
+    "gpt-4o",
+    "deepseek-v3",
+    "deepseek-llm",
+    "deepseek-coder",
+    "falcon",
+)
+_NORMAL_TOKEN_TYPE = 1
+_WORD_PIECE = re.compile("Ġ?[A-Za-z]+")
+_MEDIA_TOKEN = re.compile("image|audio|video|vision")
+
+
+class _TableDifference(NamedTuple):
+    """The first place at which one of the GGUF's lists is not the original's."""
+
+    table: str  # its key, after "tokenizer.ggml."
+    description: str
+
+
+def original_vocab(exam: Exam, original: Original) -> JsonVocab:
+    """The original's tokenizer, which is loaded once for all checks."""
+    if not (original.folder / "tokenizer.json").is_file():
+        raise Inconclusive("The original has no tokenizer.json.")
+    return exam.once(("tokenizer", original.folder), lambda: JsonVocab(original.folder))
+
+
+def tokenizer(exam: Exam, original: Original) -> Result:
+    """Check the tokens, their types and the merges, and then that texts of many kinds get the original's ids."""
+    vocab = exam.model.vocab
+    reference = original_vocab(exam, original)
+    difference = _table_difference(exam, original)
+    if difference:
+        key = f"tokenizer.ggml.{difference.table}"
+        return Result("fail", f"{key} differs: {difference.description}.", {"key": key}, _CONVERT_AGAIN)
+
+    expected_ids = {name: reference.encode(text) for name, text in _TEXTS.items()}
+    wrong_texts = _texts_with_other_ids(vocab, expected_ids)
+    if not wrong_texts:
+        count = sum(len(ids) for ids in expected_ids.values())
+        summary = f"The ids equal the original's on {len(expected_ids)} texts, {count} tokens."
+        return Result("pass", summary, {"tokens": count})
+
+    example = wrong_texts[0]
+    ids = vocab.encode(_TEXTS[example])
+    start = max(0, shared(ids, expected_ids[example]) - 1)
+    ours = _excerpt(vocab, ids, start)
+    theirs = _excerpt(reference, expected_ids[example], start)
+    evidence = {"texts": wrong_texts, "gguf": ours, "original": theirs}
+    symptom = f"{len(wrong_texts)} of {len(expected_ids)} texts get other ids: {ours} where the original has {theirs}."
+
+    better = _better_pre_tokenizer(exam, expected_ids, len(wrong_texts))
+    if better:
+        current = exam.header.metadata.get(KEY) or "missing"
+        summary = f"{KEY} is {current}, and {better} fits the original: {symptom}"
+        advice = f"Convert the model again; until then, use --override-kv {KEY}=str:{better}."
+        return Result("fail", summary, evidence | {"key": KEY, "fits": better}, advice)
+    if any(name in _ORDINARY_TEXTS for name in wrong_texts):
+        advice = f"Suspect tokenizer.ggml.add_space_prefix, the scores or the tokenizer's type. {_CONVERT_AGAIN}"
+        return Result("fail", symptom, evidence, advice)
+    advice = "Ordinary text agrees, and no setting of the file cures this: llama.cpp's tokenizer differs here."
+    return Result("warn", symptom, evidence, advice)
+
+
+def _texts_with_other_ids(vocab: Vocab, expected_ids: dict[str, list[int]]) -> list[str]:
+    return [name for name, ids in expected_ids.items() if vocab.encode(_TEXTS[name]) != ids]
+
+
+def _excerpt(vocab: Vocab | JsonVocab, ids: list[int], start: int) -> list[str]:
+    return [vocab.bytes_of(token).decode(errors="replace") for token in ids[start : start + _EXCERPT_TOKENS]]
+
+
+def _is_byte_level_bpe(exam: Exam) -> bool:
+    return exam.header.metadata.get("tokenizer.ggml.model") == "gpt2"
+
+
+def _better_pre_tokenizer(exam: Exam, expected_ids: dict[str, list[int]], wrong_count: int) -> str | None:
+    """Find the pre-tokenizer that gets the fewest texts wrong, if any gets fewer wrong than the file's own."""
+    if not _is_byte_level_bpe(exam):
+        return None
+    best = None
+    fewest_wrong = wrong_count
+    for name in _PRE_TOKENIZERS:
+        exam.lab.progress("Trying other pre-tokenizers")
+        settings = exam.settings.changed(override_kv=(*exam.settings.override_kv, f"{KEY}=str:{name}"))
+        try:
+            with exam.lab.vocabulary(settings) as vocab:
+                wrong = len(_texts_with_other_ids(vocab, expected_ids))
+        except InputError:
+            continue
+        if wrong == 0:
+            return name
+        if wrong < fewest_wrong:
+            best = name
+            fewest_wrong = wrong
+    return best
+
+
+def _table_difference(exam: Exam, original: Original) -> _TableDifference | None:
+    """Compare the added tokens and, in a byte-level BPE, all the other tokens and the merges."""
+    tokenizer_json = original.json("tokenizer.json")
+    added_tokens = {token["id"]: token["content"] for token in tokenizer_json.get("added_tokens", ())}
+    for token, text in added_tokens.items():
+        difference = _added_token_difference(exam.model.vocab, original, token, text)
+        if difference:
+            return difference
+    if not _is_byte_level_bpe(exam):
+        return None
+    bpe = tokenizer_json["model"]
+    if not isinstance(bpe.get("vocab"), dict):
+        return None
+    ordinary_tokens = {piece: token for piece, token in bpe["vocab"].items() if token not in added_tokens}
+    return _ordinary_token_difference(exam, ordinary_tokens) or _merge_difference(exam, bpe.get("merges", []))
+
+
+def _added_token_difference(vocab: Vocab, original: Original, token: int, text: str) -> _TableDifference | None:
+    """Check that the text of one of the original's added tokens gives that token."""
+    subject = f"the original's added token {text!r}, id {token},"
+    if token >= vocab.size:
+        # The image token, for one, is rightly absent from a model that was converted without its vision tower.
+        is_needed = text in (original.template or "") and not _MEDIA_TOKEN.search(text)
+        return _TableDifference("tokens", f"{subject} is missing") if is_needed else None
+    piece = vocab.piece(token)
+    if piece != text and piece == text.replace("▁", " "):  # Gemma's runs of spaces
+        return None
+    if text.strip() != text or token in vocab.encode(text, parse_special=True):
+        return None
+    table = "token_type" if piece == text else "tokens"
+    return _TableDifference(table, f"{subject} is not produced")
+
+
+def _ordinary_token_difference(exam: Exam, original_tokens: dict[str, int]) -> _TableDifference | None:
+    """Check that each id has the original's piece, and that a piece of a word is not typed as a special token."""
+    pieces = listed(exam.header, "tokens")
+    token_types = listed(exam.header, "token_type")
+    for original_piece, token in original_tokens.items():
+        piece = pieces[token] if token < len(pieces) else None
+        if piece != original_piece:
+            return _TableDifference("tokens", f"id {token} is {piece or ''!r}, and the original's {original_piece!r}")
+        is_special = token < len(token_types) and token_types[token] != _NORMAL_TOKEN_TYPE
+        if is_special and _WORD_PIECE.fullmatch(piece):
+            return _TableDifference("token_type", f"{piece!r}, id {token}, is an ordinary token in the original")
+    return None
+
+
+def _merge_difference(exam: Exam, original_merges: list[Any]) -> _TableDifference | None:
+    """Compare the merges. tokenizer.json writes each as "a b" or as ["a", "b"]."""
+    expected = [merge if isinstance(merge, str) else " ".join(merge) for merge in original_merges]
+    merges = listed(exam.header, "merges")
+    if merges == expected:
+        return None
+    description = f"the merges part at number {shared(merges, expected)}"
+    if len(merges) != len(expected):
+        description += f", of {len(merges)} to the original's {len(expected)}"
+    return _TableDifference("merges", description)
