@@ -56,7 +56,7 @@ def test_the_input_check_and_other_readers_share_the_graph(lab, settings):
 
 
 def test_a_readers_error_is_not_lost_in_the_callback(lab, settings):
-    with lab.sequence(settings, tap=True) as sequence, pytest.raises(ZeroDivisionError):
+    with lab.sequence(settings, read_graph=True) as sequence, pytest.raises(ZeroDivisionError):
         sequence.subscribe(["l_out-1"], lambda *_: 1 / 0)
         sequence.decode(IDS)
 
