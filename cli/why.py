@@ -15,8 +15,8 @@ from tokenglass.diagnostics.traces import bug_report, redacted
 from tokenglass.diagnostics.why import Explanation, explain
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Settings, connect
+from tokenglass.engine.remote.addresses import is_local
 from tokenglass.engine.remote.launch import Launched
-from tokenglass.engine.remote.served import is_local
 
 _LONGEST_CURL_LINE = 1200
 

@@ -1,4 +1,8 @@
-"""A server under load. The client only notes bytes and times while it runs, and reads the replies afterwards."""
+"""A server under load. The client only notes bytes and times while it runs, and reads the replies afterwards.
+
+Each request carries a ticket number of its own. That keeps caches from answering, and shows a reply that has taken
+text from another request.
+"""
 
 import asyncio
 import copy
@@ -7,41 +11,34 @@ import random
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
-from tokenglass.configs import EngineError, InputError, Settings
+from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench.measure import Sample, keep_trace
 from tokenglass.diagnostics.bench.plan import Load, Test
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Listener, Message, Request
-from tokenglass.engine.events import Event, Exchange, Failed, Loaded, Progress, Prompt
-from tokenglass.engine.remote import bodies, reading, wire
-from tokenglass.engine.remote.apis import EMBEDDINGS, listed
-from tokenglass.engine.remote.chunks import Assembler
+from tokenglass.engine.events import Event, Exchange, Loaded, Progress, Prompt
+from tokenglass.engine.remote import bodies, wire
+from tokenglass.engine.remote.addresses import is_local
+from tokenglass.engine.remote.apis import api_of
+from tokenglass.engine.remote.apis.api import Api, Record, records_in
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.errors import refusal, stalled, words
+from tokenglass.engine.remote.errors import stalled
+from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, RawResponse, ReplyReader
 from tokenglass.engine.remote.secret import Secret
-from tokenglass.engine.remote.served import is_local
 from tokenglass.engine.remote.transport import BODY_LIMIT
 
-_MARK = re.compile(r"\d{4}-\d{4}")  # digits, which even a small model can copy
-
-
-@dataclass
-class _Flight:
-    mark: str
-    exchange: Exchange
-    reads: list[wire.Read] = field(default_factory=list)
-    status: int = 0
-    error: str | None = None
-    ms: float = 0.0
+_TICKET = re.compile(r"\d{4}-\d{4}")  # digits, which even a small model can copy
+_FRAME_TOKENS = 30  # of a made-up prompt, set aside for what surrounds its prose
+_PROSE_STRIDE = 37  # words between the starts of two requests' prose
+_MOST_TRACES = 5  # of replies that hold another request's ticket
 
 
 @dataclass
@@ -51,137 +48,221 @@ class Loading(Sample):
     seconds: float = 0.0
     whole_ms: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
-    crossed: list[dict[str, Any]] = field(default_factory=list)
-    echoed: int = 0  # replies that hold their own mark; only such a model would show another's
+    crossed: list[dict[str, Any]] = field(default_factory=list)  # replies that hold another request's ticket
+    echoed: int = 0  # replies that hold their own ticket; only such a model would show another's
+
+
+@dataclass
+class _LoadRequest:
+    """One request of a run, and what came back for it."""
+
+    ticket: str
+    exchange: Exchange
+    reads: list[wire.Read] = field(default_factory=list)
+    status: int = 0
+    error: str | None = None
+    elapsed_ms: float = 0.0
+
+    def response(self) -> RawResponse:
+        """What to read. A request whose connection failed counts as failed, however much of its reply had come."""
+        if self.error and self.status < FIRST_ERROR_STATUS:
+            return RawResponse([], self.status, self.error)
+        return RawResponse(self.reads, self.status)
 
 
 def tapped(names: list[str]) -> list[Exchange]:
     """The requests in these traces, or for `all` in every trace of the tap, oldest first."""
-    paths = (
-        [p for p in reversed(traces.stored()) if traces.kind(p) == "reply"]
-        if names == ["all"]
-        else [*map(traces.find, names)]
-    )
-    prompts = (traces.load(path).prompt for path in paths)
-    found = [p.exchange for p in prompts if p and p.exchange and (p.exchange.tapped or names != ["all"])]
-    if not (found := [each for each in found if bodies.api_of(each) is not EMBEDDINGS]):
-        raise InputError("--replay needs traces of requests to a server: record a session with `tokenglass tap`")
-    if any(each.missing_images for each in found):
-        raise InputError("--replay needs the images of its traces, in `images/` beside them")
-    return found
-
-
-def _marked(exchange: Exchange, mark: str, model: str) -> Exchange:
-    """With the mark before its first text, so that two passes over a session share no cache."""
-    body, key = copy.deepcopy(exchange.body) | {"model": model}, bodies.api_of(exchange).turns
-    first = next(iter(listed(body.get(key))), {})
-    holders = [body, first, *listed(body.get("system"))[:1], *listed(first.get("content"))[:1]]
-    places = ((each, name) for each in holders for name in ("system", "instructions", key, "content", "text"))
-    for holder, name in [place for place in places if isinstance(place[0].get(place[1]), str)][:1]:
-        holder[name] = f"Ticket {mark}. {holder[name]}"
-    if exchange.streamed and exchange.path.endswith("completions"):
-        body["stream_options"] = {"include_usage": True}
-    return Exchange(exchange.path, body, exchange.streamed)
-
-
-def _flights(endpoint: Endpoint, test: Test, load: Load, settings: Settings, model: str) -> Iterator[_Flight]:
-    """The marks are new each run, so that no earlier run's cache answers."""
-    marks = [f"{n // 10**4}-{n % 10**4:04}" for n in random.SystemRandom().sample(range(10**7, 10**8), load.requests)]
-    forced, prose = settings.changed(max_tokens=test.n_gen or -1, ignore_eos=True, stop=()), PROSE.split()
-    for number in range(load.requests):
-        if load.replayed:
-            mark = marks[number // len(load.replayed)]
-            yield _Flight(mark, _marked(load.replayed[number % len(load.replayed)], mark, model))
+    everything = names == ["all"]
+    if everything:
+        paths = [path for path in reversed(traces.stored()) if traces.kind(path) == "reply"]
+    else:
+        paths = [traces.find(name) for name in names]
+    exchanges = []
+    for path in paths:
+        prompt = traces.load(path).prompt
+        exchange = prompt.exchange if prompt else None
+        if exchange is None or (everything and not exchange.tapped):
             continue
-        filler = " ".join(prose[(37 * number + at) % len(prose)] for at in range(max(0, test.n_prompt - 30) * 6 // 7))
-        text = f"Ticket {marks[number]}. {filler}\n\nRepeat the ticket number, then go on with the story."
-        seeded = forced.changed(seed=number) if forced.seed in (None, -1) else forced
-        yield _Flight(marks[number], endpoint.prepare(Request([Message("user", text)], seeded, scored=False)))
-
-
-async def _fly(flights: list[_Flight], load: Load, root: str, settings: Settings, listener: Listener) -> None:
-    """Arrivals are a Poisson process. As in vLLM, a request's clock starts when it gets its turn."""
-    gate, arrivals, done = (
-        asyncio.Semaphore(load.concurrency) if load.concurrency else nullcontext(),
-        random.Random(0),
-        0,
-    )
-    headers = {
-        **Secret(settings.api_key_env).headers,
-        "Accept-Encoding": "identity",
-        "Content-Type": "application/json",
-    }
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=settings.timeout, sock_read=settings.timeout)
-
-    async def one(flight: _Flight, session: aiohttp.ClientSession) -> None:
-        nonlocal done
-        data, size, last = json.dumps(flight.exchange.body).encode(), 0, 0.0
-        async with gate:
-            began = time.perf_counter()
-            try:
-                async with session.post(root + flight.exchange.path, data=data, allow_redirects=False) as answer:
-                    flight.status = answer.status
-                    async for read in answer.content.iter_any():
-                        flight.reads.append((read, now := (time.perf_counter() - began) * 1000))
-                        last = now if b"{" in read else last  # a keep-alive is no progress
-                        if (size := size + len(read)) > BODY_LIMIT or now - last > 1000 * settings.timeout:
-                            raise TimeoutError
-            except (aiohttp.ClientError, OSError) as error:
-                unreached = isinstance(error, aiohttp.ClientConnectorError)
-                flight.error = (
-                    str(stalled(settings.timeout))
-                    if isinstance(error, TimeoutError)
-                    else "cannot connect"
-                    if unreached
-                    else wire.CUT
-                )
-            flight.ms, done = (time.perf_counter() - began) * 1000, done + 1
-        listener(Progress("Loading the server", done, len(flights)))
-
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, headers=headers, timeout=timeout, trust_env=not is_local(root)
-    ) as session:
-        tasks: list[asyncio.Task[None]] = []
-        for flight in flights:
-            await asyncio.sleep(arrivals.expovariate(load.rate) if load.rate and tasks else 0)
-            tasks.append(asyncio.create_task(one(flight, session)))
-        await asyncio.gather(*tasks)
-
-
-def _events(flight: _Flight, loaded: Loaded, secret: Secret) -> Iterator[Event]:
-    yield from (loaded, Prompt(1, None, exchange=flight.exchange))
-    assembler, exchange = Assembler(), flight.exchange
-    try:
-        if flight.status >= 300:
-            data = b"".join(read for read, _ in flight.reads)
-            raise refusal(flight.status, secret.mask(words(wire.loaded(data) or data.decode(errors="replace"))))
-        if flight.error:
-            raise EngineError(flight.error)
-        yield from reading.events(flight.reads, bodies.api_of(exchange), exchange.streamed, secret, assembler)
-        yield from reading.conclude(assembler, loaded.context)
-        yield assembler.end()
-    except EngineError as error:
-        yield Failed(str(error), "other")
+        if not api_of(exchange).embeds:
+            exchanges.append(exchange)
+    if not exchanges:
+        raise InputError("--replay needs traces of requests to a server: record a session with `tokenglass tap`")
+    if any(exchange.missing_images for exchange in exchanges):
+        raise InputError("--replay needs the images of its traces, in `images/` beside them")
+    return exchanges
 
 
 def take(endpoint: Endpoint, test: Test, settings: Settings, listener: Listener) -> Loading:
-    assert test.load
-    loaded, found, secret = endpoint.load(settings=settings), Loading(), Secret(settings.api_key_env)
-    flights, began = [*_flights(endpoint, test, test.load, settings, loaded.name)], time.perf_counter()
-    asyncio.run(_fly(flights, test.load, loaded.source.removesuffix("/v1"), settings, listener))
-    found.seconds, marks = time.perf_counter() - began, {flight.mark for flight in flights}
-    for flight in flights:
-        reply = Recording(request=bodies.read(flight.exchange, settings))
-        for event in (events := [*_events(flight, loaded, secret)]):
+    """Send all the requests of a load test, and then read and measure their replies."""
+    load = test.load
+    assert load
+    loaded = endpoint.load(settings=settings)
+    if load.replayed:
+        requests = _replayed_requests(load, loaded.name)
+    else:
+        requests = _made_up_requests(endpoint, test, load, settings)
+
+    began = time.perf_counter()
+    client = _LoadClient(loaded.source.removesuffix("/v1"), load, settings, listener)
+    asyncio.run(client.send_all(requests))
+    run = Loading(seconds=time.perf_counter() - began)
+
+    tickets = {request.ticket for request in requests}
+    for request in requests:
+        events = _events(request, loaded, settings)
+        reply = Recording(request=bodies.read(request.exchange, settings))
+        for event in events:
             reply.add(event)
         if reply.error:
-            found.failures[f"{flight.exchange.path}: " * bool(test.load.replayed) + reply.error[:200]] += 1
+            place = f"{request.exchange.path}: " if load.replayed else ""
+            run.failures[place + reply.error[:200]] += 1
             continue
-        found.add(reply, forced=not test.load.replayed)
-        found.whole_ms.append(flight.ms)
-        found.echoed += flight.mark in (said := {*_MARK.findall(reply.text)})
-        for other in sorted(said & marks - {flight.mark}):
-            trace = None if found.crossed[4:] else keep_trace(reply.request, events)
-            found.crossed.append({"mark": flight.mark, "other": other, "reply": reply.text[:300], "trace": trace})
-    return found
+        run.add(reply, forced=not load.replayed)
+        run.whole_ms.append(request.elapsed_ms)
+        _note_tickets(run, request.ticket, tickets, reply, events)
+    return run
+
+
+def _events(request: _LoadRequest, loaded: Loaded, settings: Settings) -> list[Event]:
+    exchange = request.exchange
+    reader = ReplyReader(api_of(exchange), Secret(settings.api_key_env), streamed=exchange.streamed)
+    return [loaded, Prompt(1, None, exchange=exchange), *reader.events(request.response(), loaded.context)]
+
+
+def _note_tickets(run: Loading, ticket: str, tickets: set[str], reply: Recording, events: list[Event]) -> None:
+    """Add to a run whether the reply to `ticket` holds that, and which of the run's other `tickets` it holds."""
+    quoted = tickets.intersection(_TICKET.findall(reply.text))
+    if ticket in quoted:
+        run.echoed += 1
+    for other in sorted(quoted - {ticket}):
+        trace = keep_trace(reply.request, events) if len(run.crossed) < _MOST_TRACES else None
+        run.crossed.append({"mark": ticket, "other": other, "reply": reply.text[:300], "trace": trace})
+
+
+def _new_tickets(count: int) -> list[str]:
+    """Different tickets, which are also new each run, so that no earlier run's cache answers."""
+    numbers = random.SystemRandom().sample(range(10**7, 10**8), count)
+    return [f"{number // 10**4}-{number % 10**4:04}" for number in numbers]
+
+
+def _made_up_requests(endpoint: Endpoint, test: Test, load: Load, settings: Settings) -> list[_LoadRequest]:
+    """Requests with about the test's prompt length, each of which must write the test's number of tokens."""
+    forced = settings.changed(max_tokens=test.n_gen or -1, ignore_eos=True, stop=())
+    prose = PROSE.split()
+    word_count = max(0, test.n_prompt - _FRAME_TOKENS) * 6 // 7  # at six words to seven tokens
+    requests = []
+    for number, ticket in enumerate(_new_tickets(load.requests)):
+        start = _PROSE_STRIDE * number
+        filler = " ".join(prose[index % len(prose)] for index in range(start, start + word_count))
+        text = f"Ticket {ticket}. {filler}\n\nRepeat the ticket number, then go on with the story."
+        seeded = forced.changed(seed=number) if forced.seed in (None, -1) else forced
+        exchange = endpoint.prepare(Request([Message("user", text)], seeded, scored=False))
+        requests.append(_LoadRequest(ticket, exchange))
+    return requests
+
+
+def _replayed_requests(load: Load, model: str) -> list[_LoadRequest]:
+    """The recorded session, over and over. One pass has one ticket, so only its own requests share a cache."""
+    tickets = _new_tickets(load.requests)
+    requests = []
+    for number in range(load.requests):
+        pass_number, position = divmod(number, len(load.replayed))
+        ticket = tickets[pass_number]
+        requests.append(_LoadRequest(ticket, _with_ticket(load.replayed[position], ticket, model)))
+    return requests
+
+
+def _with_ticket(exchange: Exchange, ticket: str, model: str) -> Exchange:
+    """A recorded request for this model, with the ticket before its first text."""
+    api = api_of(exchange)
+    body = copy.deepcopy(exchange.body) | {"model": model}
+    for holder, key in _places_of_first_text(api, body):
+        if isinstance(holder.get(key), str):
+            holder[key] = f"Ticket {ticket}. {holder[key]}"
+            break
+    if exchange.streamed:
+        body = api.asking_for_usage(body)
+    return Exchange(exchange.path, body, exchange.streamed)
+
+
+def _places_of_first_text(api: Api, body: Record) -> list[tuple[Record, str]]:
+    """Where a request's first text may be, as objects and their keys, in the order in which to look."""
+    places = []
+    system_blocks = []
+    if api.system_key:
+        places.append((body, api.system_key))
+        system_blocks = records_in(body.get(api.system_key))
+    places.append((body, api.turns_key))
+    first_turns = records_in(body.get(api.turns_key))[:1]
+    places += [(first_turn, "content") for first_turn in first_turns]
+    places += [(block, "text") for block in system_blocks[:1]]
+    for first_turn in first_turns:
+        places += [(block, "text") for block in records_in(first_turn.get("content"))[:1]]
+    return places
+
+
+class _LoadClient:
+    """Sends the requests of one run to the server at `root`, and notes in each what comes back."""
+
+    def __init__(self, root: str, load: Load, settings: Settings, listener: Listener) -> None:
+        self._root = root
+        self._load = load
+        self._settings = settings
+        self._listener = listener
+        self._slots = asyncio.Semaphore(load.concurrency) if load.concurrency else nullcontext()
+        self._finished = 0
+
+    async def send_all(self, requests: list[_LoadRequest]) -> None:
+        """With a rate, the requests arrive as a Poisson process. Without one, they all arrive at once."""
+        arrivals = random.Random(0)
+        rate = self._load.rate
+        async with self._session() as session:
+            tasks: list[asyncio.Task[None]] = []
+            for request in requests:
+                gap = arrivals.expovariate(rate) if rate and tasks else 0
+                await asyncio.sleep(gap)
+                tasks.append(asyncio.create_task(self._send(session, request, len(requests))))
+            await asyncio.gather(*tasks)
+
+    def _session(self) -> aiohttp.ClientSession:
+        secret = Secret(self._settings.api_key_env)
+        seconds = self._settings.timeout
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={**secret.headers, "Accept-Encoding": "identity", "Content-Type": "application/json"},
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds),
+            trust_env=not is_local(self._root),
+        )
+
+    async def _send(self, session: aiohttp.ClientSession, request: _LoadRequest, total: int) -> None:
+        """Send one request. As in vLLM's benchmark, its clock starts when it gets a slot."""
+        url = self._root + request.exchange.path
+        data = json.dumps(request.exchange.body).encode()
+        async with self._slots:
+            began = time.perf_counter()
+            try:
+                async with session.post(url, data=data, allow_redirects=False) as response:
+                    await self._receive(response, request, began)
+            except TimeoutError:
+                request.error = str(stalled(self._settings.timeout))
+            except aiohttp.ClientConnectorError:
+                request.error = "cannot connect"
+            except (aiohttp.ClientError, OSError):
+                request.error = wire.CUT
+            request.elapsed_ms = (time.perf_counter() - began) * 1000
+            self._finished += 1
+        self._listener(Progress("Loading the server", self._finished, total))
+
+    async def _receive(self, response: aiohttp.ClientResponse, request: _LoadRequest, began: float) -> None:
+        """Note each read with its time. Raises TimeoutError for a response that makes no progress, or never ends."""
+        request.status = response.status
+        size = 0
+        progress_ms = 0.0
+        async for data in response.content.iter_any():
+            now_ms = (time.perf_counter() - began) * 1000
+            request.reads.append((data, now_ms))
+            size += len(data)
+            if b"{" in data:  # a keep-alive is no progress
+                progress_ms = now_ms
+            if size > BODY_LIMIT or now_ms - progress_ms > 1000 * self._settings.timeout:
+                raise TimeoutError

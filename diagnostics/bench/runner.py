@@ -19,7 +19,6 @@ from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.compare.divergence import figure
 from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener, Settings, connect, ignore
 from tokenglass.engine.events import Event, Notice, Progress
-from tokenglass.engine.remote import ollama
 
 if TYPE_CHECKING:
     from tokenglass.engine.remote.endpoint import Endpoint
@@ -121,7 +120,7 @@ class Bench:
             self._backend, self._serving = connect(self._settings(row)), row.configuration
         loaded = self._backend.load(self._notices, self._settings(row))
         if loaded.remote:
-            sent = ollama.LOADING if (loaded.build or "").startswith("Ollama") else ()
+            sent = cast("Endpoint", self._backend).server.load_settings
             if own := [
                 n for n in row.configuration.swept if n in named("Runtime", "Offload", "watch") and n not in sent
             ]:

@@ -13,9 +13,9 @@ from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, mer
 from tokenglass.diagnostics.detectors.reply.truncation import truncated
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.engine import Message, Request
-from tokenglass.engine.remote.shapes import Delta
+from tokenglass.engine.remote.checkable import checkable
+from tokenglass.engine.remote.schemas import MessageDelta
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.lenient import readable
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.parser import Reasoning, Text, spell
 from tokenglass.engine.text.requests import asked_for, read_json
@@ -48,7 +48,7 @@ def saved_reply(text: str) -> str | None:
         return found
     if member(message := _message(response), "role") != "assistant":
         return None
-    delta = Delta.model_validate(message)
+    delta = MessageDelta.model_validate(message)
     return delta.content or delta.refusal
 
 
@@ -64,10 +64,10 @@ def scan_response(text: str, request: Request | None, schemas: Schemas | None = 
     finish = _at(response, "choices", 0, "finish_reason") or response.get("done_reason") or response.get("stop_type")
     older = [{"function": message["function_call"]}] if message.get("function_call") else []
     delta, cut = (
-        Delta.model_validate({"tool_calls": older} | {k: v for k, v in message.items() if v}),
+        MessageDelta.model_validate({"tool_calls": older} | {k: v for k, v in message.items() if v}),
         finish in ("length", "limit"),
     )
-    calls = [ToolCall(each.name, each.text, each.id, closed=not cut) for each in delta.tool_calls]
+    calls = [ToolCall(each.name, each.arguments_text, each.id, closed=not cut) for each in delta.tool_calls]
     thought = delta.reasoning_content or delta.reasoning or message.get("thinking")
     before = [Reasoning(thought)] if thought and isinstance(thought, str) else []
     asked = None if delta.refusal else request
@@ -89,7 +89,7 @@ def read_request(path: Path) -> Request:
         raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
     if isinstance(body.get("tools"), list):  # a server's built-in tools have no name
         body["tools"] = [each for each in body["tools"] if member(each, "function") or member(each, "name")]
-    values, unchecked = readable(asked_for(body))
+    values, unchecked = checkable(asked_for(body))
     try:
         settings = Settings(**values)
     except InputError as error:

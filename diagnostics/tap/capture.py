@@ -1,34 +1,48 @@
-"""The copy of one exchange, and the line that sums it up once it is recorded."""
+"""The proxy's copy of one exchange."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 
 
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
 @dataclass
 class Capture:
+    """The bytes of a request and its response, as they passed. The copy is given up if either outgrows `limit`."""
+
     path: str
     headers: list[tuple[str, str]]  # never recorded; they and the query tell which secrets to mask
     query: list[tuple[str, str]]
-    room: int = 0  # the most bytes to copy in each direction; negative once the copy is given up
+    limit: int  # the most bytes to copy in each direction
+    given_up: bool = False
     request: bytearray = field(default_factory=bytearray)
-    reads: list[tuple[bytes, float]] = field(default_factory=list)
-    received: int = 0
-    status: int = 0
-    encoding: str = ""
-    error: str | None = None
+    reads: list[tuple[bytes, float]] = field(default_factory=list)  # of the response, each with its time
+    response_size: int = 0
+    status: int = 0  # 0 until a response comes
+    encoding: str = ""  # the response's Content-Encoding
+    error: str | None = None  # how the connection to the server failed
     hung_up: bool = False  # the client did
-    began: str = field(default_factory=lambda: datetime.now().astimezone().isoformat(timespec="seconds"))
+    began: str = field(default_factory=_now)
 
-    def sending(self, data: bytes) -> None:
-        if self._holds(len(self.request) + len(data)):
+    @property
+    def size(self) -> int:
+        return len(self.request) + self.response_size
+
+    def add_request_bytes(self, data: bytes) -> None:
+        self._give_up_if_over(len(self.request) + len(data))
+        if not self.given_up:
             self.request += data
 
-    def receiving(self, data: bytes, time: float) -> None:
-        if self._holds(self.received + len(data)):
-            self.received += len(data)
+    def add_response_bytes(self, data: bytes, time: float) -> None:
+        self._give_up_if_over(self.response_size + len(data))
+        if not self.given_up:
+            self.response_size += len(data)
             self.reads.append((data, time))
 
-    def _holds(self, size: int) -> bool:
-        if size > self.room:
-            self.room, self.request, self.reads = -1, bytearray(), []
-        return self.room >= 0
+    def _give_up_if_over(self, size: int) -> None:
+        if size > self.limit:
+            self.given_up = True
+            self.request.clear()
+            self.reads.clear()

@@ -1,186 +1,208 @@
 """Making a trace of a captured exchange. It runs in a process of its own, so it never holds up the proxy."""
 
-import base64
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
-import numpy as np
 
-from tokenglass.configs import MIB, EngineError, InputError, Settings, one_line
+from tokenglass.configs import MIB, InputError, Settings, one_line
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.capture import Capture
+from tokenglass.diagnostics.tap.credentials import credentials_of, masked_bytes, without_secret_fields
+from tokenglass.diagnostics.tap.history import HistoryEvidence, RequestHistory
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
-from tokenglass.diagnostics.tap.turns import Compared, Turns
 from tokenglass.diagnostics.traces.writing import TraceWriter
-from tokenglass.engine import Interrupted
-from tokenglass.engine.events import Done, Event, Exchange, Failed, Loaded, Notice, Prompt, Token
-from tokenglass.engine.remote import bodies, reading, wire
-from tokenglass.engine.remote.apis import EMBEDDINGS, Api, listed
-from tokenglass.engine.remote.chunks import Assembler
-from tokenglass.engine.remote.errors import refusal, words
-from tokenglass.engine.remote.secret import MASK, SHORTEST, Secret, is_placeholder, masked, masked_error
-from tokenglass.engine.remote.transport import base_url
+from tokenglass.engine import Request
+from tokenglass.engine.events import Done, Event, Exchange, Loaded, Notice, Prompt, Token
+from tokenglass.engine.remote import bodies, wire
+from tokenglass.engine.remote.addresses import base_url
+from tokenglass.engine.remote.apis import api_of
+from tokenglass.engine.remote.apis.api import Api
+from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, SERVER_PROBABILITIES, RawResponse, ReplyReader
+from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
+from tokenglass.engine.remote.servers.server import Server
 
-_SECRET = re.compile(
-    "authoriz|cookie|secret|password|(api|access|auth|subscription)[-_]?(key|token)|-(key|token)$", re.IGNORECASE
-)
-_PREFERENCE = re.compile(r"[a-z/_ .-]{,19}")  # the value of a cookie such as theme=dark-mode
-_SHOWN = 2000  # characters of an answer of vectors
-_turns = Turns()
+# A response of vectors is long, so its trace keeps only the start of it.
+_VECTOR_LINES_KEPT = 40
+_VECTOR_CHARACTERS_KEPT = 2000  # of each of those lines
+_INFLATE_STEP = 4096  # compressed bytes at a time, so that the limit is met before memory runs out
 
-
-def _secrets(copy: Capture) -> list[str]:
-    """The keys and cookies that came with the request, the longest first."""
-    values = [value for name, value in copy.headers if _SECRET.search(name) and name.lower() != "cookie"]
-    jars = [value for name, value in copy.headers if name.lower() == "cookie"]
-    crumbs = (value for jar in jars for value in re.findall("=([^;]+)", jar))
-    cookies = [value.strip('"') for value in crumbs if not _PREFERENCE.fullmatch(value)]
-    query = [
-        value for name, value in copy.query if _SECRET.search(f"-{name}".replace("_", "-")) or name in ("sig", "code")
-    ]
-    found = (part.strip('"') for value in values for part in (value.split(" ")[-1], *re.findall("=([^;]+)", value)))
-    usable = {
-        each for each in (*found, *cookies, *query) if len(each) >= SHORTEST and each.isascii() and each.isprintable()
-    }
-    return sorted(usable, key=len, reverse=True)
+_history = RequestHistory()  # of every request that this process records
 
 
-def _masked(data: bytes, keys: list[str], mask: Callable[[str, str], str] = masked) -> bytes:
-    text = data.decode("latin-1")  # every byte comes back as it was
-    for key in keys:
-        text = mask(text, key)
-    return text.encode("latin-1")
+@dataclass
+class _ReadReply:
+    """What the reader made of a response."""
+
+    events: list[Event]
+    server: Server | None  # if the response gives it away
+
+    @property
+    def text(self) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, Token))
 
 
-def _decoded(reads: list[wire.Read], encoding: str, limit: int) -> list[wire.Read]:
-    if encoding.lower() in ("", "identity"):
-        return reads
-    if encoding.lower() not in ("gzip", "deflate"):
-        raise InputError(f"it is compressed with {encoding!r:.20}")
-    times, found, size = [0.0], list[wire.Read](), 0
+def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | None:
+    """Write the trace of an exchange, and sum it up. Raises InputError for one that cannot be recorded.
 
-    def pieces() -> Iterator[bytes]:
-        for data, times[0] in reads:
-            yield from (data[at : at + 4096] for at in range(0, len(data), 4096))
+    Returns None for a request that only loads or unloads a model.
+    """
+    keys = credentials_of(capture)
+    exchange = Exchange(capture.path, _request_body(capture, keys), streamed=False, tapped=True)
+    api = api_of(exchange)
+    if not api.asks_for_reply(exchange.body):
+        return None
+    exchange.streamed = api.is_streamed(exchange.body)
 
-    for data in httpx.Response(200, headers={"Content-Encoding": encoding}, content=pieces()).iter_bytes():
-        found.append((data, times[0]))
-        if (size := size + len(data)) > limit:
-            raise InputError(f"it is over the limit of {limit // MIB} MiB")
-    return found
+    lines = _response_lines(capture, keys)
+    response = RawResponse(
+        [(line + b"\n", time) for line, time in lines], capture.status, capture.error, capture.hung_up
+    )
+    reply = _read_without_keys(response, api, exchange, keys)
+    key_in_reply = MASK in reply.text
+    if not key_in_reply:  # otherwise the chunks could spell the key between them
+        exchange.chunks = _stored_chunks(lines, api)
+    if key_in_reply or masked_bytes(bytes(capture.request), keys) != capture.request:
+        reply.events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
+
+    request = bodies.read(exchange, settings)
+    evidence = HistoryEvidence()
+    last_event = reply.events[-1]
+    if isinstance(last_event, Done) and not api.embeds:
+        evidence = _history.add(capture.path, request, last_event)
+        last_event.unread = evidence.unread
+
+    loaded = _loaded(request, reply.server, settings)
+    prompt = Prompt(1, request.settings.seed, miss=evidence.miss, probabilities=SERVER_PROBABILITIES, exchange=exchange)
+    recording = _write_trace(request, [loaded, prompt, *reply.events])
+    return _summary(capture, recording, evidence)
 
 
-def _body(copy: Capture, keys: list[str]) -> dict[str, Any]:
-    encoding = next((value for name, value in copy.headers if name.lower() == "content-encoding"), "")
-    data = b"".join(data for data, _ in _decoded([(bytes(copy.request), 0)], encoding, copy.room))
+def _request_body(capture: Capture, keys: list[str]) -> dict[str, Any]:
+    """The request's JSON, without its secrets."""
+    encoding = next((value for name, value in capture.headers if name.lower() == "content-encoding"), "")
+    pieces = _decompressed([(bytes(capture.request), 0)], encoding, capture.limit)
+    data = b"".join(piece for piece, _ in pieces)
     try:
-        body = json.loads(_masked(data, keys))
+        body = json.loads(masked_bytes(data, keys))
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict):
         raise InputError("its body is not a JSON object")
-    texts = "messages", "input", "contents", "parameters", "input_schema", "properties"  # what the model reads
-    return dict(bodies.rewritten(body, lambda key, text: MASK if _SECRET.search(key) else text, but=texts))
+    return without_secret_fields(body)
 
 
-def _reply(copy: Capture, lines: list[wire.Read], api: Api, streamed: bool, secret: Secret) -> Iterator[Event]:
-    def reads() -> Iterator[wire.Read]:
-        yield from ((line + b"\n", time) for line, time in lines)
-        if copy.hung_up or copy.error:
-            raise EngineError(copy.error) if copy.error else Interrupted
-
-    assembler = Assembler()
-    try:
-        if copy.status >= 300:
-            text = b" ".join(line for line, _ in lines)
-            raise refusal(copy.status, words(wire.loaded(text) or text.decode(errors="replace")))
-        yield from reading.events(reads(), api, streamed, secret, assembler)
-        yield from reading.conclude(assembler, None)
-    except Interrupted:
-        yield Notice("The client hung up.")
-    except EngineError as error:
-        yield Failed(str(error), "other", copy.status or None)
-        return
-    if api is EMBEDDINGS and not copy.hung_up:
-        vectors = [
-            each.get("embedding") for each in listed(wire.loaded(b"".join(line for line, _ in lines)).get("data"))
-        ]
-        rows = (
-            np.frombuffer(base64.b64decode(v), np.float32) if isinstance(v, str) else np.array(v, float)
-            for v in vectors
-        )
-        assembler.done.non_finite = not all(np.isfinite(row).all() for row in rows)
-    yield assembler.end()
+def _response_lines(capture: Capture, keys: list[str]) -> list[wire.Read]:
+    """The whole lines of the response, without any key that stands in one of them."""
+    mask = masked_error if capture.status >= FIRST_ERROR_STATUS else masked
+    reads = _decompressed(capture.reads, capture.encoding, capture.limit)
+    lines = [(masked_bytes(line, keys, mask), time) for line, time in wire.split_lines(reads, capture.limit)]
+    if lines and (capture.hung_up or capture.error):
+        last_line, _ = lines[-1]
+        if not wire.json_or_none(last_line.removeprefix(b"data:")):  # it was cut in the middle
+            lines.pop()
+    return lines
 
 
-def trace(copy: Capture, settings: Settings) -> ExchangeSummary | None:
-    """None for a request that only loads or unloads a model. Raises InputError for one that cannot be recorded."""
-    keys, exchange = _secrets(copy), Exchange(copy.path, {}, False, tapped=True)
-    api, exchange.body = bodies.api_of(exchange), _body(copy, keys)
-    if api.ollama and not exchange.body.get(api.turns):
-        return None
-    exchange.streamed = bool(api.ollama if exchange.body.get("stream") is None else exchange.body["stream"])
-    mask = masked_error if copy.status >= 300 else masked
-    lines = [
-        (_masked(line, keys, mask), time)
-        for line, time in wire.split_lines(_decoded(copy.reads, copy.encoding, copy.room), copy.room)
-    ]
-    if (copy.hung_up or copy.error) and lines and not wire.loaded(lines[-1][0].removeprefix(b"data:")):
-        lines.pop()  # half a line
-    key_in_request = _masked(bytes(copy.request), keys) != copy.request
-    keys = [key for key in keys if not is_placeholder(key)]
-    said = ""
-    for _ in range(2):  # the second time masks a secret that came in pieces
-        events = list(_reply(copy, lines, api, exchange.streamed, Secret("", next((k for k in keys if k in said), ""))))
-        said = "".join(each.text for each in events if isinstance(each, Token))
-        if not any(key in said for key in keys):
-            break
-    else:
-        raise InputError("its reply spells several keys or cookies")
-    if MASK not in said:  # otherwise the chunks could spell the key between them
-        exchange.chunks = [(time, line.decode(errors="backslashreplace")) for line, time in lines if line]
-        exchange.chunks = (
-            [(t, text[:_SHOWN]) for t, text in exchange.chunks[:40]] if api is EMBEDDINGS else exchange.chunks
-        )
+def _decompressed(reads: list[wire.Read], encoding: str, limit: int) -> list[wire.Read]:
+    """The reads without their Content-Encoding. Each piece keeps the time of the read that completed it."""
+    if encoding.lower() in ("", "identity"):
+        return reads
+    if encoding.lower() not in ("gzip", "deflate"):
+        raise InputError(f"it is compressed with {encoding!r:.20}")
+    current_time = 0.0
 
-    if MASK in said or key_in_request:
-        events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
-    request, done = bodies.read(exchange, settings), events[-1]
-    compared = Compared()
-    if isinstance(done, Done) and api is not EMBEDDINGS:
-        compared = _turns.compare(copy.path, request, done)
-        done.unread = compared.unread
-    ollama = api.ollama or any("fp_ollama" in text for _, text in exchange.chunks[:1])
-    context = request.settings.context if ollama else None
-    loaded = Loaded(
-        request.settings.model or "",
-        base_url(settings.url or ""),
-        True,
-        context=context,
-        build="Ollama" if ollama else None,
-    )
-    prompt = Prompt(
-        1, request.settings.seed, miss=compared.miss, probabilities="as the server reports them", exchange=exchange
-    )
-    miss = compared.miss and f"{compared.miss}{compared.excerpt}"
+    def compressed_pieces() -> Iterator[bytes]:
+        nonlocal current_time
+        for data, time in reads:
+            current_time = time
+            for start in range(0, len(data), _INFLATE_STEP):
+                yield data[start : start + _INFLATE_STEP]
+
+    decompressed: list[wire.Read] = []
+    size = 0
+    response = httpx.Response(200, headers={"Content-Encoding": encoding}, content=compressed_pieces())
+    for data in response.iter_bytes():
+        size += len(data)
+        if size > limit:
+            raise InputError(f"it is over the limit of {limit // MIB} MiB")
+        decompressed.append((data, current_time))
+    return decompressed
+
+
+def _read_without_keys(response: RawResponse, api: Api, exchange: Exchange, keys: list[str]) -> _ReadReply:
+    """Read a response; and if its chunks spell a key between them, read it again with that key masked."""
+
+    def read(key: str) -> _ReadReply:
+        reader = ReplyReader(api, Secret("", key), streamed=exchange.streamed)
+        events = list(reader.events(response))
+        return _ReadReply(events, reader.server)
+
+    def keys_in(reply: _ReadReply) -> list[str]:
+        text = reply.text
+        return [key for key in keys if key in text and not is_placeholder(key)]
+
+    reply = read("")
+    spelt_keys = keys_in(reply)
+    if spelt_keys:
+        reply = read(spelt_keys[0])
+        if keys_in(reply):
+            raise InputError("its reply spells several keys or cookies")
+    return reply
+
+
+def _stored_chunks(lines: list[wire.Read], api: Api) -> list[tuple[float, str]]:
+    """The lines of a response as its trace keeps them."""
+    chunks = [(time, line.decode(errors="backslashreplace")) for line, time in lines if line]
+    if api.embeds:
+        return [(time, text[:_VECTOR_CHARACTERS_KEPT]) for time, text in chunks[:_VECTOR_LINES_KEPT]]
+    return chunks
+
+
+def _loaded(request: Request, server: Server | None, settings: Settings) -> Loaded:
+    """As much as one exchange tells about the model and the server. The tap asks the server nothing."""
+    loaded = Loaded(request.settings.model or "", base_url(settings.url or ""), remote=True)
+    if server:
+        loaded.build = server.name
+        if "context" in server.load_settings:
+            loaded.context = request.settings.context
+    return loaded
+
+
+def _write_trace(request: Request, events: list[Event]) -> Recording:
     recording = Recording(request=request)
     with closing(TraceWriter(recording)) as writer:
-        for event in (loaded, prompt, *events):
+        for event in events:
             recording.add(event)
-            recording.notices += filter(None, [writer.write(event)])
-    if miss:  # it quotes the request before, so it is shown and not stored
-        recording.notices.insert(0, f"The cache cannot be reused: {miss}.")
-    figures, asked = recording.figures(), request.messages[-1].content[:400] if request.messages else ""
-    found = ExchangeSummary(
-        copy.began, copy.path, copy.status or None, loaded.name, str(recording.trace) if recording.trace else None
+            problem = writer.write(event)
+            if problem:
+                recording.notices.append(problem)
+    return recording
+
+
+def _summary(capture: Capture, recording: Recording, evidence: HistoryEvidence) -> ExchangeSummary:
+    figures = recording.figures()
+    messages = recording.request.messages
+    last_message = messages[-1].content[:400] if messages else ""
+    summary = ExchangeSummary(
+        time=capture.began,
+        path=capture.path,
+        status=capture.status or None,
+        model=figures["model"],
+        trace=str(recording.trace) if recording.trace else None,
+        prompt=one_line(" ".join(last_message.split()), 120),
+        finish_reason=figures["finish_reason"],
+        ttft_ms=figures["ttft_ms"],
+        tokens_per_second=figures["tokens_per_second"],
+        usage=figures["usage"],
+        findings=[vars(finding) for finding in recording.findings],
+        notices=figures["notices"],
+        error=figures["error"],
     )
-    vars(found).update(
-        {key: figures[key] for key in ("finish_reason", "ttft_ms", "tokens_per_second", "usage", "notices", "error")}
-    )
-    found.prompt, found.cache_miss = one_line(" ".join(asked.split()), 120), miss
-    found.findings = [vars(each) for each in recording.findings]
-    return found
+    if evidence.miss:  # the excerpt quotes the request before, so it is shown and not stored
+        summary.cache_miss = evidence.miss + evidence.excerpt
+        summary.notices.insert(0, f"The cache cannot be reused: {summary.cache_miss}.")
+    return summary

@@ -1,6 +1,7 @@
 """The proxy on a thread, and the process that records for it."""
 
 import asyncio
+import importlib
 import multiprocessing
 import os
 import signal
@@ -8,43 +9,26 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.diagnostics.tap.capture import Capture
+from tokenglass.diagnostics.tap.guard import Guard
 from tokenglass.diagnostics.tap.proxy import BODY_LIMIT, Proxy
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
-from tokenglass.engine.remote.transport import base_url
+from tokenglass.engine.remote.addresses import base_url
 
 BACKLOG_LIMIT = 256 * MIB  # of exchanges that wait to be recorded
-
-
-def _begin() -> None:
-    """The recorder yields the cores to the server, outlasts Ctrl+C to finish its work, and ends with its parent."""
-
-    def follow() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(0)
-
-    with suppress(AttributeError):  # Windows
-        os.setsid()
-        os.nice(19)
-    for ending in (signal.SIGINT, signal.SIGTERM):  # the tap ends it, once all that waits is recorded
-        signal.signal(ending, signal.SIG_IGN)
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    threading.Thread(target=follow, daemon=True).start()
-    __import__("tokenglass.diagnostics.tap.recorder")
-
-
-def _record(copy: Capture, settings: Settings) -> ExchangeSummary | None:
-    from tokenglass.diagnostics.tap.recorder import trace
-
-    return trace(copy, settings)
+_LOWEST_PRIORITY = 19
 
 
 class Tap:
-    """`listener` hears of each finished exchange, on a thread of the tap's. Leaving waits until all are recorded."""
+    """A recording proxy for the server at `settings.url`, which runs inside a `with`.
+
+    `listener` hears of each finished exchange, on a thread of the tap's. `names` and `origins` are the further hosts
+    and web pages to serve. Leaving the `with` waits until every exchange is recorded.
+    """
 
     def __init__(
         self,
@@ -55,74 +39,115 @@ class Tap:
         listener: Callable[[ExchangeSummary], object] = lambda _: None,
         origins: list[str] | None = None,
     ) -> None:
-        self.listener, self._settings, self._port, self._host = listener, settings, port, host
+        self.listener = listener
+        self._settings = settings
+        self._host = host
+        self._port = port
         root = base_url(settings.url or "").removesuffix("/v1")
-        self.proxy = Proxy(root, host, names or [], origins or [], self._finished)
-        self._loop, self._queued, self._done = asyncio.new_event_loop(), 0, 0  # bytes; each has one writer
+        self.proxy = Proxy(root, Guard(host, names or [], origins or []), self._on_finished)
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True, name="tap")
+        # The backlog is the difference of these two. Each has one writer, so they need no lock.
+        self._submitted_bytes = 0
+        self._recorded_bytes = 0
 
     @property
     def url(self) -> str:
-        return f"http://{f'[{self._host}]' if ':' in self._host else self._host}:{self.proxy.port}"
-
-    def _new_recorder(self) -> None:
-        self._recorder = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin)
-        self._recorder.submit(int)
+        host = f"[{self._host}]" if ":" in self._host else self._host
+        return f"http://{host}:{self.proxy.port}"
 
     def __enter__(self) -> Self:
-        self._new_recorder()
+        self._recorder = _start_recorder()
         self._thread.start()
         try:
-            asyncio.run_coroutine_threadsafe(self.proxy.start(self._port), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self.proxy.start(self._host, self._port), self._loop).result()
         except InputError:
-            self._end()
+            self._shut_down()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
         asyncio.run_coroutine_threadsafe(self.proxy.stop(), self._loop).result()
-        self._end()
+        self._shut_down()
 
-    def _end(self) -> None:
+    def _shut_down(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._recorder.shutdown()
         self._loop.close()
 
-    def _finished(self, copy: Capture) -> None:
-        size, unrecorded = (
-            len(copy.request) + copy.received,
-            ExchangeSummary(copy.began, copy.path, copy.status or None),
-        )
-
-        def tell(found: ExchangeSummary | None = unrecorded, cause: object = None) -> None:
-            unrecorded.notices = [f"Passed on, but not recorded: {cause}."]
-            with suppress(Exception):  # nothing here may reach the exchange
-                if found:
-                    self.listener(found)
-
-        def recorded(future: "Future[ExchangeSummary | None]") -> None:
-            self._done += size
-            if error := future.exception():
-                tell(
-                    cause=error
-                    if isinstance(error, InputError)
-                    else f"Tokenglass itself failed ({type(error).__name__})"
-                )
-            else:
-                tell(future.result())
-
-        if copy.room < 0:
-            return tell(cause=f"a body is over the limit of {BODY_LIMIT // MIB} MiB")
-        if self._queued - self._done > BACKLOG_LIMIT:
-            return tell(cause=f"over {BACKLOG_LIMIT // MIB} MiB are waiting to be recorded")
+    def _on_finished(self, capture: Capture) -> None:
+        """Hand an exchange to the recorder, without waiting for it."""
+        if capture.given_up:
+            self._tell_unrecorded(capture, f"a body is over the limit of {BODY_LIMIT // MIB} MiB")
+            return
+        if self._submitted_bytes - self._recorded_bytes > BACKLOG_LIMIT:
+            self._tell_unrecorded(capture, f"over {BACKLOG_LIMIT // MIB} MiB are waiting to be recorded")
+            return
         try:
-            try:
-                future = self._recorder.submit(_record, copy, self._settings)
-            except BrokenExecutor:
-                self._new_recorder()
-                future = self._recorder.submit(_record, copy, self._settings)
+            future = self._submit(capture)
         except (OSError, RuntimeError) as error:
-            return tell(cause=error)
-        self._queued += size
-        future.add_done_callback(recorded)
+            self._tell_unrecorded(capture, str(error))
+            return
+        self._submitted_bytes += capture.size
+        future.add_done_callback(partial(self._on_recorded, capture))
+
+    def _submit(self, capture: Capture) -> Future[ExchangeSummary | None]:
+        try:
+            return self._recorder.submit(_record, capture, self._settings)
+        except BrokenExecutor:  # its process has died
+            self._recorder = _start_recorder()
+            return self._recorder.submit(_record, capture, self._settings)
+
+    def _on_recorded(self, capture: Capture, future: Future[ExchangeSummary | None]) -> None:
+        self._recorded_bytes += capture.size
+        error = future.exception()
+        if isinstance(error, InputError):
+            self._tell_unrecorded(capture, str(error))
+        elif error:
+            self._tell_unrecorded(capture, f"Tokenglass itself failed ({type(error).__name__})")
+        else:
+            self._tell(future.result())
+
+    def _tell_unrecorded(self, capture: Capture, cause: str) -> None:
+        notice = f"Passed on, but not recorded: {cause}."
+        self._tell(ExchangeSummary(capture.began, capture.path, capture.status or None, notices=[notice]))
+
+    def _tell(self, summary: ExchangeSummary | None) -> None:
+        if summary:
+            with suppress(Exception):  # nothing that the listener does may reach the exchange
+                self.listener(summary)
+
+
+def _start_recorder() -> ProcessPoolExecutor:
+    recorder = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_set_up_recorder)
+    recorder.submit(int)  # any job starts the process, which is then ready for the first exchange
+    return recorder
+
+
+# The functions below run in the recorder's process. Only that one imports the detectors.
+
+
+def _set_up_recorder() -> None:
+    """Make this process yield the cores to the server, outlast Ctrl+C to finish its work, and end with its parent."""
+    with suppress(AttributeError):  # Windows has neither
+        os.setsid()
+        os.nice(_LOWEST_PRIORITY)
+    for ending in (signal.SIGINT, signal.SIGTERM):  # the tap ends it, once all that waits is recorded
+        signal.signal(ending, signal.SIG_IGN)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    importlib.import_module("tokenglass.diagnostics.tap.recorder")
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent:
+        parent.join()
+        os._exit(0)
+
+
+def _record(capture: Capture, settings: Settings) -> ExchangeSummary | None:
+    from tokenglass.diagnostics.tap.recorder import record_capture
+
+    return record_capture(capture, settings)

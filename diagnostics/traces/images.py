@@ -14,11 +14,11 @@ from tokenglass.configs import InputError
 from tokenglass.configs.files import read_bytes, replace_file
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Image, tiles
+from tokenglass.engine.remote.apis import BARE_IMAGE_KEYS
 from tokenglass.engine.text.images import BYTES_LIMIT, from_bytes
 
 FOLDER = "images"
 _DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
-_BARE_KEYS = ("data", "images")  # where Anthropic's and Ollama's requests have base64 without that start
 _SHORTEST = 1024  # characters of base64 that are worth a file
 Place = list[str | int]  # the keys and indexes that lead to a value in a request's body
 
@@ -60,7 +60,7 @@ class Detached:
     def _cut(self, text: str, place: Place) -> str:
         """What stays of the text: the start of its data: URL. It stays whole unless it can be rebuilt exactly."""
         url = _DATA_URL.match(text)
-        if not url and not any(key in _BARE_KEYS for key in place[-2:]):
+        if not url and not any(key in BARE_IMAGE_KEYS for key in place[-2:]):
             return text
         start = url[0] if url else ""
         try:

@@ -11,10 +11,11 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.shrinking import replaced
 from tokenglass.engine import EngineError, InputError, InternalError, Interrupted, Listener
 from tokenglass.engine.events import ENDED, Exchange, Progress
-from tokenglass.engine.remote import bodies, dialects
-from tokenglass.engine.remote.apis import CHAT, COMPLETIONS, EMBEDDINGS, Record
+from tokenglass.engine.remote import bodies
+from tokenglass.engine.remote.apis import api_of
+from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.errors import Refused, Unreachable
+from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, Refused, Unreachable
 from tokenglass.engine.remote.launch import Launched
 
 ERROR = "error"
@@ -52,17 +53,15 @@ class Resending:
         if given and given.missing_images:
             raise InputError("that request cannot be sent again: its images are not in `images/` beside the trace")
         self._sent = given or endpoint.prepare(replace(recording.request, settings=self.settings, scored=False))
-        self.api = bodies.api_of(self._sent)
+        self.api = api_of(self._sent)
         self.body = self._bounded(self._sent.body)
         self._known: dict[str, Recording] = {}
 
     def _bounded(self, body: Record) -> Record:
         """With a seed, and with room for the fault but not for a loop to the end of the context."""
-        recording, given = self.recording, bodies.options(self.api, body)
-        key = "max_completion_tokens" if "max_completion_tokens" in given else self.api.limit
-        if self.api is EMBEDDINGS or (
-            self.wanted == [ERROR] and (key in given or "answered 4" in str(recording.error))
-        ):
+        recording, given = self.recording, self.api.sampling(body)
+        key = "max_completion_tokens" if "max_completion_tokens" in given else self.api.limit_key
+        if self.api.embeds or (self.wanted == [ERROR] and (key in given or "answered 4" in str(recording.error))):
             return body  # what was refused may be the limit itself
         length = recording.completion_tokens or len(recording.tokens)
         room = max(256, 2 * length) if {*self.wanted} & {*STRUCTURAL} else max(64, length)
@@ -70,23 +69,22 @@ class Resending:
             room = min(room, _shown_by(recording))
         room = 1 if self.wanted == ["truncated_prompt"] else room
         body = self.setting(body, key, min(room, own) if isinstance(own := given.get(key), int) and own > 0 else room)
-        takes_seed = self.api.ollama or self.api in (CHAT, COMPLETIONS)
-        return self.setting(body, "seed", 1) if takes_seed and given.get("seed") in (None, -1) else body
+        return self.setting(body, "seed", 1) if self.api.takes_seed and given.get("seed") in (None, -1) else body
 
     def setting(self, body: Record, key: str, value: Any) -> Record:
-        return replaced(body, ("options", key) if self.api.ollama else (key,), value)
+        return replaced(body, (*self.api.sampling_place, key), value)
 
     def counted(self, body: Record) -> Record:
         """Asking for the counts of tokens."""
-        silent = self.api in (CHAT, COMPLETIONS) and body.get("stream")
-        return body | {"stream_options": {"include_usage": True}} if silent else body
+        return self.api.asking_for_usage(body) if self.api.is_streamed(body) else body
 
     def uncached(self, body: Record) -> Record:
         """A cached prompt is not prefilled, which would hide a fault of the prefill."""
-        return body | self.endpoint.dialect.fresh if self.endpoint.dialect is dialects.LLAMA else body
+        server = self.endpoint.server
+        return body | server.cache_bypass if server.is_known else body
 
     def exchange(self, body: Record) -> Exchange:
-        return Exchange(self._sent.path, body, bool(body.get("stream", self.api.ollama)))
+        return Exchange(self._sent.path, body, self.api.is_streamed(body))
 
     def send(self, body: Record, label: str, anew: bool = False) -> Recording:
         """The reply is remembered, unless it is wanted `anew`."""
@@ -99,7 +97,7 @@ class Resending:
             try:
                 record(self.endpoint, reply)
             except EngineError as error:
-                busy = isinstance(error, Refused) and error.status in (401, 403, 429, 503)
+                busy = isinstance(error, Refused) and error.status in NOT_ABOUT_THE_REQUEST
                 if busy or isinstance(error, Unreachable | InternalError):  # those say nothing about this request
                     raise
             if reply.finish_reason == "cancelled":

@@ -16,8 +16,8 @@ from tokenglass.diagnostics.why.structure import PARSER, Structure
 from tokenglass.diagnostics.why.twin import Twin
 from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener
 from tokenglass.engine.events import Progress
-from tokenglass.engine.remote import bodies, dialects
-from tokenglass.engine.remote.apis import EMBEDDINGS, Record
+from tokenglass.engine.remote import bodies
+from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.launch import Launched
@@ -52,7 +52,7 @@ class _Inquiry:
     @cached_property
     def twin(self) -> Twin | None:
         model = self._model or self.server.endpoint.file(self.server.settings)
-        if not model or self.server.api is EMBEDDINGS:
+        if not model or self.server.api.embeds:
             self.note("The server's model file is not known here; -m FILE would compare the server with it.")
             return None
         engine = self._stack.enter_context(Engine())
@@ -68,8 +68,8 @@ class _Inquiry:
         return twin
 
     def greedy(self, body: Record) -> Record:
-        """Without anything that moves the likeliest token. Ollama penalises repeats unless it is told not to."""
-        given = bodies.options(self.server.api, body) | ({"repeat_penalty": 1} if self.server.api.ollama else {})
+        """Without anything that moves the likeliest token."""
+        given = self.server.api.sampling(body) | self.server.api.neutral_sampling
         for key, value in {"temperature": 0, **{key: _NEUTRAL[key] for key in given if key in _NEUTRAL}}.items():
             body = self.server.setting(body, key, value)
         return body
@@ -101,13 +101,13 @@ class _Inquiry:
     def truncation(self) -> bool:
         """A client may have asked for no counts, and the tap cannot ask Ollama what it left out."""
         server, cut = self.server, _cut(self.server.recording)
-        unsure = server.recording.prompt_tokens is None or server.endpoint.dialect is dialects.OLLAMA
-        if not cut and unsure and server.api is not EMBEDDINGS:
-            short = server.counted(server.setting(self.body, server.api.limit, 1))
+        unsure = server.recording.prompt_tokens is None or server.endpoint.server.hides_cut_prompts
+        if not cut and unsure and not server.api.embeds:
+            short = server.counted(server.setting(self.body, server.api.limit_key, 1))
             if cut := _cut(server.send(short, "to count its prompt")):
                 self.body, self.repeats = short, True
         if cut and self.repeats:
-            self.server.wanted, self.body = [cut.kind], self.server.setting(self.body, self.server.api.limit, 1)
+            self.server.wanted, self.body = [cut.kind], self.server.setting(self.body, self.server.api.limit_key, 1)
         now = "" if self.repeats else " It does not cut the same request now."
         return cut is not None and self.blame(
             "server", f"The server cut the prompt and gave no error. {cut.message}{now}", cut.advice, "context"
@@ -183,11 +183,11 @@ class _Inquiry:
 
     def sampling(self) -> bool:
         """A setting is blamed only if changing it does better than changing the seed alone."""
-        server, given = self.server, bodies.options(self.server.api, self.body)
+        server, given = self.server, self.server.api.sampling(self.body)
         seeds = [given["seed"] + step for step in (1, 2)] if isinstance(given.get("seed"), int) else [None, None]
 
         def clean(body: Record, label: str) -> bool:
-            if bodies.options(server.api, body).get("temperature") == 0:
+            if server.api.sampling(body).get("temperature") == 0:
                 return server.is_clean(self.again(body, label))
             tries = (
                 self.again(server.setting(body, "seed", seed), f"{label}, seed {seed or 'unset'}", True)
@@ -351,7 +351,7 @@ def explain(
             found.conclude(
                 "healthy", f"No detector fires{checked}.", "This does not say that the reply is true or useful."
             )
-        if launched and server.endpoint.dialect is dialects.LLAMA:
+        if launched and server.endpoint.server.takes_runtime_flags:
             it.restart(launched)
         if it.repeats:
             it.shrink()

@@ -7,13 +7,13 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from tokenglass.engine.remote.apis import Api, Record
-from tokenglass.engine.remote.bodies import options, without_identity
+from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.remote.bodies import without_identity
 
 MOST_TRIES = 40
 _SHORTEST = 24  # characters; below that a text has lost its sense, and a model may fail for that alone
 _TEXTS = ("content", "text", "prompt", "input", "system", "instructions", "description", "output")
-_KEPT = ("model", "seed", "temperature", "options", "stream", "raw", "cache_prompt", "max_completion_tokens", "num_ctx")
+_KEPT = ("model", "seed", "temperature", "stream", "raw", "cache_prompt", "max_completion_tokens", "num_ctx")
 
 
 def size(body: Record) -> int:
@@ -67,7 +67,7 @@ class Shrinking:
         )
         if "tools" in self.body and not self._takes({k: v for k, v in self.body.items() if not k.startswith("tool")}):
             self._thin(("tools",), 0)
-        self._thin((self._api.turns,), 1)
+        self._thin((self._api.turns_key,), 1)
         self._drop_parts()
         self._drop_fields()
         for place, text in sorted(_texts(self.body), key=lambda each: -len(each[1])):
@@ -91,17 +91,18 @@ class Shrinking:
     def _drop_parts(self) -> None:
         """The images, files and further texts in the turns that are left."""
         places: list[tuple[Any, ...]] = [("images",)] if self.body.get("images") else []
-        for index, turn in enumerate(self._list_at((self._api.turns,))):
+        for index, turn in enumerate(self._list_at((self._api.turns_key,))):
             keys = [key for key in ("images", "content") if isinstance(turn, dict) and turn.get(key)]
-            places += [(self._api.turns, index, key) for key in keys]
+            places += [(self._api.turns_key, index, key) for key in keys]
         for place in places:
             if place[-1] != "images" or not self._takes(replaced(self.body, place, None)):
                 self._thin(place, 0)
 
     def _drop_fields(self) -> None:
-        kept = (*_KEPT, "tools", self._api.turns, self._api.limit)
+        kept = (*_KEPT, "tools", self._api.turns_key, self._api.limit_key, *self._api.sampling_place)
         places: list[tuple[str, ...]] = [(key,) for key in self.body if key not in kept]
-        places += [("options", key) for key in options(self._api, self.body) if self._api.ollama and key not in kept]
+        if self._api.sampling_place:
+            places += [(*self._api.sampling_place, key) for key in self._api.sampling(self.body) if key not in kept]
         bare = self.body
         for place in places:
             bare = replaced(bare, place, None)

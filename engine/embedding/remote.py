@@ -11,7 +11,8 @@ from tokenglass.engine.embedding.assembly import Assembly, Placed, packed
 from tokenglass.engine.embedding.chunker import Encode, split
 from tokenglass.engine.embedding.results import Layout, Options, Report, Vectors
 from tokenglass.engine.events import Notice, Progress
-from tokenglass.engine.remote.endpoint import Endpoint, TooLong
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.errors import TooLong
 
 WINDOW = 256  # the shortest that common embedding models have
 SPARE = 4  # for the special tokens that the server adds

@@ -1,148 +1,165 @@
-"""What another client's request asks for, in any of the APIs. What cannot be read is left, and fails nothing."""
+"""The body of another client's request, in any of the APIs: what it asks for, and how to show it to someone else."""
 
 import json
 import shlex
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings
-from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.engine.events import Exchange
-from tokenglass.engine.remote.apis import COMPLETIONS, EMBEDDINGS, Api, Record, api_at, listed
-from tokenglass.engine.request import PROMPT_LIMIT, ROLES, Message, Request
+from tokenglass.engine.remote.apis import APIS, api_of
+from tokenglass.engine.remote.apis.api import Api, Record, records_in, text_of
+from tokenglass.engine.remote.checkable import checkable
+from tokenglass.engine.request import Request
 from tokenglass.engine.text.codec import from_openai
-from tokenglass.engine.text.lenient import readable
 from tokenglass.engine.text.literals import member
+from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 from tokenglass.engine.text.requests import asked_for
 
-SAMPLERS = {name: name for name in named("Sampling") if name not in ("stop_loops", "logit_bias")}
-SAMPLERS |= dict.fromkeys(("max_completion_tokens", "max_output_tokens", "num_predict", "n_predict"), "max_tokens")
-SAMPLERS |= {"typical_p": "typical", "repetition_penalty": "repeat_penalty", "stop_sequences": "stop"}
-_IDENTITY = ("user", "user_id", "metadata", "client_metadata", "safety_identifier", "prompt_cache_key", "session_id")
-_IMAGES = ("image_url", "input_image", "image")
+ORIGIN = "the request"  # of the settings that are read from one
+
+_IDENTITY_FIELDS = (
+    "user",
+    "user_id",
+    "metadata",
+    "client_metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "session_id",
+)
+_SPEAKERS = ("user", "assistant", "system", "developer")  # a tool result's `name` is its tool's, not a person's
+_LONGEST_ARGUMENT = 100_000  # characters of a command line; Linux takes 128 KiB in one argument
+_MOST_BYTES_PER_CHARACTER = 4
 
 
-def api_of(exchange: Exchange) -> Api:
-    if not (api := api_at(exchange.path)):
-        raise InputError(f"the trace's request went to {exchange.path!r:.80}, which is no API that Tokenglass knows")
-    return api
+def _sampler_settings() -> dict[str, str]:
+    settings = {name: name for name in named("Sampling") if name not in ("stop_loops", "logit_bias")}
+    settings |= {"typical_p": "typical", "repetition_penalty": "repeat_penalty"}
+    for api in APIS:
+        settings[api.limit_key] = "max_tokens"
+        settings |= api.setting_aliases
+    return settings
 
 
-def options(api: Api, body: Record) -> Record:
-    """Where the sampling settings are."""
-    return (body["options"] if isinstance(body.get("options"), dict) else {}) if api.ollama else body
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "\n".join(str(each.get("text", f"[{each.get('type')}]")) for each in listed(content))
-    return content if isinstance(content, str) else ""
-
-
-def _function(id: Any, name: Any, arguments: Any) -> Record:
-    return {"id": id, "function": {"name": name, "arguments": arguments}}
-
-
-def _items(turn: Record) -> Iterator[Record]:
-    """One of Anthropic's messages, or an item of the Responses API, as OpenAI's chat has it."""
-    kind, blocks = turn.get("type"), listed(turn.get("content"))
-    if kind == "function_call":
-        yield {"role": "assistant", "tool_calls": [_function(*map(turn.get, ("call_id", "name", "arguments")))]}
-    elif kind == "function_call_output":
-        yield {"role": "tool", "tool_call_id": turn.get("call_id"), "content": _text(turn.get("output"))}
-    elif not blocks:
-        yield from [turn | {"reasoning": turn.get("reasoning") or turn.get("thinking")}] * ("role" in turn)
-    elif "role" in turn:
-        kinds = {name: [b for b in blocks if b.get("type") == name] for name in ("tool_result", "tool_use", "thinking")}
-        for block in kinds["tool_result"]:
-            yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": _text(block.get("content"))}
-        rest = [
-            b if b.get("type") in _IMAGES else {"text": _text([b])} for b in blocks if str(b.get("type")) not in kinds
-        ]
-        calls = [_function(*map(block.get, ("id", "name", "input"))) for block in kinds["tool_use"]]
-        thought = "".join(str(block.get("thinking", "")) for block in kinds["thinking"])
-        if rest or calls:
-            yield {"tool_calls": calls, "reasoning": thought, **turn, "content": rest}
-
-
-def _message(item: Record) -> Message:
-    with suppress(InputError, LookupError, TypeError, AttributeError):
-        return from_openai({"content": "", **item})
-    return Message(item["role"] if item["role"] in ROLES else "user", _text(item.get("content"))[: PROMPT_LIMIT // 4])
+# The setting that each sampling field stands for. Servers take one API's fields in another, so one table serves all.
+SAMPLERS = _sampler_settings()
 
 
 def read(exchange: Exchange, settings: Settings) -> Request:
-    """`settings` gives the server's address and how to record."""
-    api, body = api_of(exchange), json.loads(json.dumps(exchange.body, ensure_ascii=False).encode(errors="replace"))
-    turns, system = body.get(api.turns), _text(body.get("system") or body.get("instructions"))
-    texts = [each for each in (turns if isinstance(turns, list) else [turns]) if isinstance(each, str)]
-    items: list[Record] = [{"role": "system", "content": system}] * bool(system)
-    items += [{"role": "user", "content": text, **{k: body[k] for k in ("images",) if k in body}} for text in texts]
-    items += [item for turn in listed(turns) for item in _items(turn)]
+    """What a recorded request asks for. Whatever cannot be read is passed over, and fails nothing.
 
-    offered = body.get("tools") or body.get("functions")  # OpenAI's older name
-    body["tools"] = [tool for tool in listed(offered) if tool.get("function") or tool.get("name")]
-    shape = member(body, "text", "format") or member(body, "output_config", "format") or body.get("output_format")
-    values, unchecked = readable(asked_for({"response_format": shape} | body))
-    values |= {
-        SAMPLERS[key]: value for key, value in options(api, body).items() if key in SAMPLERS and value is not None
-    }
-    values |= {
-        "model": body.get("model"),
-        "raw": api in (COMPLETIONS, EMBEDDINGS) or bool(body.get("raw") or body.get("suffix")) or None,
-    }
-    values |= {"context": options(api, body).get("num_ctx"), "grammar": body.get("grammar")}
-    if not isinstance(values["grammar"], str) or "::=" not in values["grammar"]:  # it would be taken for a file's name
-        del values["grammar"]
-    if isinstance(variables := body.get("chat_template_kwargs"), dict):
-        values["chat_template_kwargs"] = variables
-    if isinstance(body.get("think"), bool) or body.get("reasoning_effort") == "none":
-        values["thinking"] = "on" if body.get("think") else "off"
+    `settings` gives the server's address and how to record.
+    """
+    api = api_of(exchange)
+    body = _printable_copy(exchange.body)
+    messages = [_message(record) for record in api.messages(body)]
+    structure, unchecked = structure_settings(api, body)
+    asked = _with_valid_values(_base_settings(settings), structure | _other_settings(api, body))
+    return Request(messages, asked, verbatim=exchange, unchecked=unchecked)
+
+
+def structure_settings(api: Api, body: Record) -> tuple[dict[str, Any], list[str]]:
+    """The settings for a request's tools and schema, and a sentence for each part that no check can use."""
+    offered = records_in(body.get("tools") or body.get("functions"))  # `functions` is OpenAI's older name
+    tools = [tool for tool in offered if tool.get("function") or tool.get("name")]  # a built-in tool has no name
+    return checkable(asked_for({"response_format": api.answer_format(body), **body, "tools": tools}))
+
+
+def _printable_copy(body: Record) -> Record:
+    """A deep copy, with a question mark for each lone surrogate."""
+    copy: Record = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+    return copy
+
+
+def _message(record: Record) -> Message:
+    """A chat message; or if it is malformed, as much of its text as a message can hold."""
+    with suppress(InputError, LookupError, TypeError, AttributeError):
+        return from_openai({"content": "", **record})
+    role = record["role"] if record["role"] in ROLES else "user"
+    return Message(role, text_of(record.get("content"))[: PROMPT_LIMIT // _MOST_BYTES_PER_CHARACTER])
+
+
+def _other_settings(api: Api, body: Record) -> dict[str, Any]:
+    """The unchecked values of a request's settings, other than those for its tools and schema."""
+    values: dict[str, Any] = {}
+    for field, value in api.sampling(body).items():
+        if field in SAMPLERS and value is not None:
+            values[SAMPLERS[field]] = value
+    values["model"] = body.get("model")
+    grammar = body.get("grammar")
+    if isinstance(grammar, str) and "::=" in grammar:  # any other text would be taken for a file's name
+        values["grammar"] = grammar
+    if isinstance(body.get("chat_template_kwargs"), dict):
+        values["chat_template_kwargs"] = body["chat_template_kwargs"]
+    if body.get("reasoning_effort") == "none":
+        values["thinking"] = "off"
+    return values | api.settings(body)
+
+
+def _base_settings(settings: Settings) -> Settings:
+    """The defaults, but for the server's address and how to record."""
     kept = {name: getattr(settings, name) for name in named("Model", "Recording")}
-    found = Settings().taking(kept | {"model_defaults": False}, Origin.DEFAULT)
+    return Settings().taking(kept | {"model_defaults": False}, "default")
+
+
+def _with_valid_values(settings: Settings, values: dict[str, Any]) -> Settings:
     for name, value in values.items():
-        with suppress(InputError):
-            found = found if value is None else found.taking({name: SPECS[name].check(value)}, Origin.REQUEST)
-    return Request([*map(_message, items)], found, verbatim=exchange, unchecked=unchecked)
-
-
-def _renamed(body: Record, name: str | None) -> Record:
-    """With another name for each speaker that has one, or with none. A result's name is its tool's, and stays."""
-
-    def renamed(message: Any) -> Any:
-        if member(message, "role") not in ("user", "assistant", "system", "developer") or "name" not in message:
-            return message
-        rest = {key: value for key, value in message.items() if key != "name"}
-        return rest | {"name": name} if name else rest
-
-    messages = body.get("messages")
-    return body | {"messages": [*map(renamed, messages)]} if isinstance(messages, list) else body
+        if value is not None:
+            with suppress(InputError):
+                settings = settings.taking({name: SPECS[name].check(value)}, ORIGIN)
+    return settings
 
 
 def without_identity(body: Record) -> Record:
-    """Without the fields that say who asked."""
-    return {key: value for key, value in _renamed(body, None).items() if key not in _IDENTITY}
+    """The body without the fields that say who asked."""
+    anonymous = _with_speakers_named(body, None)
+    return {key: value for key, value in anonymous.items() if key not in _IDENTITY_FIELDS}
 
 
 def with_blank_identity(body: Record) -> Record:
-    """With those fields, but none of their texts."""
-    return _renamed(body, "x") | {key: rewritten(body[key], lambda *_: "x") for key in _IDENTITY if key in body}
+    """The body with the fields that say who asked, but with x for each of their texts."""
+    blanked = {key: rewritten(body[key], lambda _key, _text: "x") for key in _IDENTITY_FIELDS if key in body}
+    return _with_speakers_named(body, "x") | blanked
+
+
+def _with_speakers_named(body: Record, name: str | None) -> Record:
+    """The body with another name for each speaker that has one. None takes the names out."""
+    messages = body.get("messages")
+    if not isinstance(messages, list):
+        return body
+    return body | {"messages": [_renamed(message, name) for message in messages]}
+
+
+def _renamed(message: Any, name: str | None) -> Any:
+    if member(message, "role") not in _SPEAKERS or "name" not in message:
+        return message
+    renamed = {key: value for key, value in message.items() if key != "name"}
+    if name:
+        renamed["name"] = name
+    return renamed
+
+
+def rewritten(value: Any, change: Callable[[str, str], str], *, key: str = "", but: Container[str] = ()) -> Any:
+    """A copy of a JSON value with `change(key, text)` for each text. What is under the keys in `but` stays as it is."""
+    if isinstance(value, dict):
+        return {
+            name: inner if name in but else rewritten(inner, change, key=name, but=but) for name, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [rewritten(item, change, key=key, but=but) for item in value]
+    if isinstance(value, str):
+        return change(key, value)
+    return value
 
 
 def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:
-    """`variable` holds the key. The JSON is ASCII, so nothing in it can drive a terminal."""
-    key = f' -H "Authorization: Bearer ${variable}"' if variable and variable.isidentifier() else ""
-    body = shlex.quote(json.dumps(exchange.body, separators=(",", ":")))
-    line = f"curl -N {shlex.quote(root + exchange.path)} -H 'Content-Type: application/json'{key}"
-    return f"{line} -d {body}" if len(body) < 100_000 else f"printf %s {body} | {line} -d @-"  # Linux takes 128 KiB
-
-
-def rewritten(value: Any, change: Callable[[str, str], str], key: str = "", but: Container[str] = ()) -> Any:
-    """With each text as `change` gives it, from its key and itself. What is under the keys in `but` is left."""
-    if isinstance(value, dict):
-        return {name: each if name in but else rewritten(each, change, name, but) for name, each in value.items()}
-    if isinstance(value, list):
-        return [rewritten(each, change, key, but) for each in value]
-    return change(key, value) if isinstance(value, str) else value
+    """A shell command that sends the request again. `variable` is the environment variable that holds the key."""
+    command = f"curl -N {shlex.quote(root + exchange.path)} -H 'Content-Type: application/json'"
+    if variable and variable.isidentifier():
+        command += f' -H "Authorization: Bearer ${variable}"'
+    body = shlex.quote(json.dumps(exchange.body, separators=(",", ":")))  # ASCII, so it cannot drive a terminal
+    if len(body) < _LONGEST_ARGUMENT:
+        return f"{command} -d {body}"
+    return f"printf %s {body} | {command} -d @-"

@@ -5,11 +5,23 @@ from typing import Any
 
 from tokenglass.configs import EngineError
 
+# Statuses that are about the key or the server's load, and so say nothing about the request.
+NOT_ABOUT_THE_REQUEST = (401, 403, 429, 503)
+
+_CONTENT_TOO_LARGE = 413
+_DETAIL_SHOWN = 300  # characters
+
+# The ways in which servers say that an input does not fit.
 _TOO_LONG = re.compile(
-    r"too (?:long|large|many tokens)|more tokens than|(?:context|batch)[ _](?:size|length|window|limit)"
-    r"|exceed.{0,40}(?:context|length|tokens)|max(?:imum)?[ _](?:model|sequence|input)[ _]len"
-    r"|(?:less|fewer) than \d+ tok",
-    re.IGNORECASE,
+    r"""
+      too\ (?:long|large|many\ tokens)
+    | more\ tokens\ than
+    | (?:context|batch) [ _] (?:size|length|window|limit)
+    | exceed .{0,40} (?:context|length|tokens)
+    | max(?:imum)? [ _] (?:model|sequence|input) [ _] len
+    | (?:less|fewer)\ than\ \d+\ tok
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -22,26 +34,43 @@ class Refused(EngineError):
 
     def __init__(self, message: str, status: int = 200, detail: str = "") -> None:
         super().__init__(message)
-        self.status, self.detail = status, detail
+        self.status = status
+        self.detail = detail
 
 
 class TooLong(Refused):
     """The server says that the input does not fit."""
 
 
-def words(body: Any) -> str:
-    """The message in any of the servers' error shapes."""
-    while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
+def is_client_error(status: int | None) -> bool:
+    """Whether an HTTP status lays the fault on the request."""
+    return status is not None and 400 <= status < 500
+
+
+def error_text(body: Any) -> str:
+    """The message in an error body, on one line. Servers nest it in different ways."""
+    while isinstance(body, dict):
+        inner = body.get("error") or body.get("message") or body.get("detail")
+        if not inner:
+            break
         body = inner
-    return " ".join(str(body).encode(errors="replace").decode().split())
+    printable = str(body).encode(errors="replace").decode()
+    return " ".join(printable.split())
 
 
 def refusal(status: int, detail: str, hint: str = "") -> Refused:
-    lead = "the server reported an error" if status == 200 else f"the server answered {status}"
-    message = lead + (f": {detail[:300]}" if detail else "") + (f" ({hint})" if hint else "")
-    too_long = status == 413 or (status not in (401, 403, 429, 503) and _TOO_LONG.search(detail))
-    return (TooLong if too_long else Refused)(message, status, detail)
+    """The error for a server's answer: TooLong if it says that the input does not fit, and otherwise Refused."""
+    message = "the server reported an error" if status == 200 else f"the server answered {status}"
+    if detail:
+        message += f": {detail[:_DETAIL_SHOWN]}"
+    if hint:
+        message += f" ({hint})"
+    says_too_long = status not in NOT_ABOUT_THE_REQUEST and _TOO_LONG.search(detail)
+    if status == _CONTENT_TOO_LARGE or says_too_long:
+        return TooLong(message, status, detail)
+    return Refused(message, status, detail)
 
 
 def stalled(seconds: float, what: str = "nothing") -> EngineError:
+    """The error for a server that sent only `what` for this long."""
     return EngineError(f"the server stalled: {what} came for {seconds:g} s (--timeout)")

@@ -1,51 +1,80 @@
 """What a server has refused, and the request that it may take instead."""
 
 import re
-from typing import Any
 
-from tokenglass.engine.remote.errors import Refused, TooLong
+from tokenglass.engine.remote.apis.api import Record
+from tokenglass.engine.remote.errors import Refused, TooLong, is_client_error
 
-_BY_NAME = ("temperature", "top_p", "presence_penalty", "frequency_penalty")  # left out only if called unsupported
-_REASONING = ("reasoning_content", "reasoning")
-_VAGUE = re.compile("unknown|unrecogni|unexpected|unsupported|not support|extra|additional", re.IGNORECASE)
+_STATUSES_ABOUT_FIELDS = (200, 400, 422, 500, 501)
+# These fields are required, and are left out only if an error both names them and calls them unsupported.
+_STANDARD_SAMPLERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_LOGPROB_FIELDS = {"logprobs", "top_logprobs"}
+_REASONING_FIELDS = {"reasoning_content", "reasoning"}
+_UNSUPPORTED = re.compile("unknown|unrecogni|unexpected|unsupported|not support|extra|additional", re.IGNORECASE)
 
 
 class Refusals:
+    """Learns from one server's errors which fields to leave out of later requests."""
+
     def __init__(self) -> None:
-        self.fields: list[tuple[str, Any]] = []  # with the value that was refused
-        self._renames, self._forgets = False, False
+        self.fields: list[tuple[str, object]] = []  # each with the value that was refused
+        self._renames_limit = False  # OpenAI's reasoning models take only max_completion_tokens
+        self._drops_reasoning = False
 
-    def body(self, required: dict[str, Any], optional: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """The fields to send, and the names of those that are left out."""
-        body = {key: value for key, value in (required | optional).items() if (key, value) not in self.fields}
-        dropped = [key for key in required | optional if key not in body]
-        if self._renames and "max_tokens" in body:  # OpenAI's reasoning models
+    def has_refused(self, field: str, value: object) -> bool:
+        return (field, value) in self.fields
+
+    def acceptable(self, fields: Record) -> tuple[Record, list[str]]:
+        """The body to send in place of these fields, and the names of what it leaves out."""
+        body = {key: value for key, value in fields.items() if not self.has_refused(key, value)}
+        left_out = [key for key in fields if key not in body]
+        if self._renames_limit and "max_tokens" in body:
             body["max_completion_tokens"] = body.pop("max_tokens")
-        if self._forgets and _reasons(body):
-            body["messages"] = [{k: v for k, v in each.items() if k not in _REASONING} for each in body["messages"]]
-            dropped.append("earlier reasoning")
-        return body, dropped
+        if self._drops_reasoning and _has_reasoning(body):
+            body["messages"] = [_without_reasoning(message) for message in body["messages"]]
+            left_out.append("earlier reasoning")
+        return body, left_out
 
-    def learn(self, error: Refused, body: dict[str, Any], optional: dict[str, Any], extra: dict[str, Any]) -> bool:
-        """Whether another try would differ: by the fields that the error names, or all that are optional if by none."""
-        if isinstance(error, TooLong) or error.status not in (200, 400, 422, 500, 501):
+    def learn(self, error: Refused, body: Record, optional: Record, extra: Record) -> bool:
+        """Note what an error refuses in `body`, and return whether another try would differ.
+
+        `optional` has the fields that may be left out. `extra` has the caller's own, which never are.
+        """
+        if isinstance(error, TooLong) or error.status not in _STATUSES_ABOUT_FIELDS:
             return False
-        said, vague = set(re.findall(r"\w+", error.detail)), _VAGUE.search(error.detail)
-        said |= {"logprobs", "top_logprobs"} if said & {"logprobs", "top_logprobs"} else set()
-        said |= {"think"} if "thinking" in said else set()
-        if {"max_tokens", "max_completion_tokens"} <= said and "max_tokens" in body and not self._renames:
-            self._renames = True
-        elif said & {*_REASONING} and vague and _reasons(body) and not self._forgets:
-            self._forgets = True
-        else:
-            sent = [key for key in body if key not in extra]
-            blamed = [key for key in sent if key in said and (key in optional or (vague and key in _BY_NAME))]
-            everything = vague and 400 <= error.status < 500 and not said & {*extra, "tools"}
-            blamed = blamed or [key for key in sent if key in optional and everything]
-            self.fields += [(key, body[key]) for key in blamed]
-            return bool(blamed)
-        return True
+        named = _named_fields(error)
+        unsupported = _UNSUPPORTED.search(error.detail) is not None
+
+        if {"max_tokens", "max_completion_tokens"} <= named and "max_tokens" in body and not self._renames_limit:
+            self._renames_limit = True
+            return True
+        if unsupported and named & _REASONING_FIELDS and _has_reasoning(body) and not self._drops_reasoning:
+            self._drops_reasoning = True
+            return True
+
+        sent = [key for key in body if key not in extra]
+        dispensable = {*optional, *_STANDARD_SAMPLERS} if unsupported else set(optional)
+        blamed = [key for key in sent if key in named and key in dispensable]
+        blames_the_caller = named & {*extra, "tools"}
+        if not blamed and unsupported and is_client_error(error.status) and not blames_the_caller:
+            blamed = [key for key in sent if key in optional]  # it does not say which, so all of them go
+        self.fields += [(key, body[key]) for key in blamed]
+        return bool(blamed)
 
 
-def _reasons(body: dict[str, Any]) -> bool:
-    return any(key in each for each in body.get("messages", ()) for key in _REASONING)
+def _named_fields(error: Refused) -> set[str]:
+    """The words of an error, with the fields that they stand for or that go with them."""
+    words = set(re.findall(r"\w+", error.detail))
+    if words & _LOGPROB_FIELDS:
+        words |= _LOGPROB_FIELDS
+    if "thinking" in words:
+        words.add("think")
+    return words
+
+
+def _has_reasoning(body: Record) -> bool:
+    return any(message.keys() & _REASONING_FIELDS for message in body.get("messages", ()))
+
+
+def _without_reasoning(message: Record) -> Record:
+    return {key: value for key, value in message.items() if key not in _REASONING_FIELDS}

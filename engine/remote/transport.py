@@ -5,58 +5,42 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from queue import Empty, Queue
 from typing import Any
 
 import httpx
 
-from tokenglass.configs import MIB, EngineError, InputError, Settings
+from tokenglass.configs import MIB, EngineError, Settings
 from tokenglass.engine.remote import wire
-from tokenglass.engine.remote.errors import Refused, Unreachable, refusal, stalled, words
+from tokenglass.engine.remote.addresses import LOOPBACK_HOSTS, base_url
+from tokenglass.engine.remote.errors import Refused, Unreachable, error_text, refusal, stalled
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.request import Cancellation
 
 BODY_LIMIT = 256 * MIB
-_ERROR_LIMIT = 64 * 1024
+_ERROR_BODY_LIMIT = 64 * 1024
 _CONNECT_SECONDS = 10
-
-
-def base_url(given: str) -> str:
-    """The URL that /chat/completions goes after. No message repeats a URL that may hold a key."""
-    if "@" in given or "?" in given:
-        raise InputError("the URL must not hold credentials or a query; put the key in the --api-key-env variable")
-    try:
-        url = httpx.URL(given.strip() if "://" in given else f"http://{given.strip()}")
-        valid = url.scheme in ("http", "https") and url.host.encode("idna") and (url.port or 0) < 1 << 16
-    except (httpx.InvalidURL, ValueError):
-        valid = False
-    if not valid:
-        raise InputError(f"--url must look like http://localhost:8080, not {given!r:.80}")
-    path = re.sub(r"/(?:(?:chat/)?completions|embeddings|models)$", "", url.path.rstrip("/"))
-    return str(url.copy_with(path=path if re.search(r"/v\d\w*(?:/|$)", path) else f"{path}/v1", fragment=None))
-
-
-def _take(inbox: Queue[Any], cancellation: Cancellation) -> Any:
-    """Waits in short steps: a signal that comes just before a wait, or to another thread, does not end it."""
-    while True:
-        cancellation.check()
-        with suppress(Empty):
-            return inbox.get(timeout=0.05)
+# A signal that comes just before a wait, or to another thread, does not end that wait. So waits are short.
+_WAIT_SECONDS = 0.05
 
 
 class Transport:
+    """Requests to one server. `base` is the URL of its OpenAI-compatible APIs, and `root` is that without /v1."""
+
     def __init__(self, settings: Settings, cancellation: Cancellation) -> None:
-        self.base, self.secret = base_url(settings.url or ""), Secret(settings.api_key_env)
+        self.base = base_url(settings.url or "")
         self.root = self.base.removesuffix("/v1")
-        self.cancellation, self._timeout = cancellation, settings.timeout  # each call brings its own cancellation
+        self.secret = Secret(settings.api_key_env)
+        self.cancellation = cancellation  # each call of the endpoint puts its own here
+        self._timeout = settings.timeout
         self._client = httpx.Client(
             headers={**self.secret.headers, "Accept-Encoding": "identity"},
             timeout=httpx.Timeout(settings.timeout, connect=min(settings.timeout, _CONNECT_SECONDS)),
             limits=httpx.Limits(max_keepalive_connections=0),  # each request has its own socket to shut down
             verify=not self.base.startswith("http://"),  # plain HTTP is spared loading the certificates
-            trust_env=httpx.URL(self.base).host not in ("localhost", "127.0.0.1", "::1"),  # no proxy reaches these
+            trust_env=httpx.URL(self.base).host not in LOOPBACK_HOSTS,  # no proxy reaches those
         )
 
     def close(self) -> None:
@@ -70,53 +54,16 @@ class Transport:
     @contextmanager
     def open(self, url: str, body: dict[str, Any] | None) -> Iterator[Iterator[wire.Read]]:
         """The reads of a successful response. Leaving hangs up, which is what stops a server generating."""
-        with closing(self._receive(url, body)) as items:
-            response: httpx.Response = next(items)
+        cancellation = self.cancellation
+        cancellation.check()
+        with closing(_BackgroundRequest(self._client, cancellation, self._explained)) as request:
+            response = request.send(url, body)
             if not response.is_success:
-                raise self._refusal(url, response, items)
-            yield items
-
-    def _receive(self, url: str, body: dict[str, Any] | None) -> Generator[Any, None, None]:
-        inbox: Queue[Any] = Queue()
-        (cancellation := self.cancellation).check()
-        sockets: list[socket.socket] = []
-        abandoned = threading.Event()
-
-        def hang_up() -> None:
-            for each in sockets:
-                with suppress(OSError):
-                    each.shutdown(socket.SHUT_RDWR)
-
-        def note_socket(step: str, info: dict[str, Any]) -> None:
-            if step.endswith(("connect_tcp.complete", "start_tls.complete")):
-                sockets.append(info["return_value"].get_extra_info("socket"))
-                if abandoned.is_set():
-                    hang_up()
-
-        def read() -> None:
-            began, size, method = time.perf_counter(), 0, "GET" if body is None else "POST"
-            try:
-                with self._client.stream(method, url, json=body, extensions={"trace": note_socket}) as response:
-                    inbox.put(response)
-                    for data in response.iter_raw():
-                        if (size := size + len(data)) > BODY_LIMIT:
-                            raise EngineError(f"the server's answer is over the limit of {BODY_LIMIT // MIB} MiB")
-                        inbox.put((data, round((time.perf_counter() - began) * 1000, 3)))
-                inbox.put(None)
-            except Exception as error:
-                inbox.put(self._explained(error))
-
-        threading.Thread(target=read, daemon=True, name="endpoint").start()
-        try:
-            while (item := _take(inbox, cancellation)) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-        finally:
-            abandoned.set()
-            hang_up()
+                raise self._refusal(url, response, request.reads())
+            yield request.reads()
 
     def _explained(self, error: Exception) -> Exception:
+        """An error of httpx as one of Tokenglass's own. Any other stays as it is."""
         cause = self.secret.mask(str(error))[:200] or type(error).__name__
         match error:
             case httpx.ConnectError() | httpx.ConnectTimeout() | httpx.ProxyError():
@@ -128,17 +75,101 @@ class Transport:
         return error
 
     def _refusal(self, url: str, response: httpx.Response, reads: Iterator[wire.Read]) -> Refused:
+        """The error for a response that is no success, in the server's own words."""
         body = b""
         with suppress(EngineError):
-            while len(body) < _ERROR_LIMIT and (read := next(reads, None)):
-                body += read[0]
+            for data, _ in reads:
+                body += data
+                if len(body) >= _ERROR_BODY_LIMIT:
+                    break
         detail = body.decode(errors="replace")
         with suppress(ValueError, RecursionError):
             detail = json.loads(detail, object_hook=self.secret.mask_values)
-        key = f"{'check' if self.secret.headers else 'put'} the key in ${self.secret.variable}"
-        wait = response.headers.get("Retry-After", "")
-        later = f"try again in {wait} s" if re.fullmatch(r"\d{1,6}", wait) else "try again shortly"
-        hints = {401: key, 403: key, 404: f"asked for {url}", 429: f"rate limited; {later}"}
-        hints[503] = f"it is loading or busy; {later}"
-        hint = "redirects are not followed" if response.is_redirect else hints.get(response.status_code, "")
-        return refusal(response.status_code, self.secret.mask(words(detail)), hint)
+        return refusal(response.status_code, self.secret.mask(error_text(detail)), self._hint(url, response))
+
+    def _hint(self, url: str, response: httpx.Response) -> str:
+        """What the user should know about this status, if anything."""
+        if response.is_redirect:
+            return "redirects are not followed"
+        match response.status_code:
+            case 401 | 403:
+                verb = "check" if self.secret.headers else "put"
+                return f"{verb} the key in ${self.secret.variable}"
+            case 404:
+                return f"asked for {url}"
+            case 429:
+                return f"rate limited; {_when_to_retry(response)}"
+            case 503:
+                return f"it is loading or busy; {_when_to_retry(response)}"
+        return ""
+
+
+def _when_to_retry(response: httpx.Response) -> str:
+    seconds = response.headers.get("Retry-After", "")
+    return f"try again in {seconds} s" if re.fullmatch(r"\d{1,6}", seconds) else "try again shortly"
+
+
+class _BackgroundRequest:
+    """One request, read on a thread of its own, so that the caller can give up in the middle of any read."""
+
+    def __init__(
+        self, client: httpx.Client, cancellation: Cancellation, explain: Callable[[Exception], Exception]
+    ) -> None:
+        self._client = client
+        self._cancellation = cancellation
+        self._explain = explain
+        self._inbox: Queue[Any] = Queue()  # the response, each read, and None; or at any point an exception
+        self._sockets: list[socket.socket] = []
+        self._closed = threading.Event()
+
+    def send(self, url: str, body: dict[str, Any] | None) -> httpx.Response:
+        """Start the request, and wait for the status and headers of its response."""
+        threading.Thread(target=self._receive, args=(url, body), daemon=True, name="endpoint").start()
+        response: httpx.Response = self._next()
+        return response
+
+    def reads(self) -> Iterator[wire.Read]:
+        while read := self._next():
+            yield read
+
+    def close(self) -> None:
+        """Hang up, which also ends the thread."""
+        self._closed.set()
+        for connection in self._sockets:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _next(self) -> Any:
+        while True:
+            self._cancellation.check()
+            try:
+                item = self._inbox.get(timeout=_WAIT_SECONDS)
+            except Empty:
+                continue
+            if isinstance(item, Exception):
+                raise item
+            return item
+
+    def _receive(self, url: str, body: dict[str, Any] | None) -> None:
+        method = "GET" if body is None else "POST"
+        began = time.perf_counter()
+        size = 0
+        try:
+            with self._client.stream(method, url, json=body, extensions={"trace": self._note_socket}) as response:
+                self._inbox.put(response)
+                for data in response.iter_raw():
+                    size += len(data)
+                    if size > BODY_LIMIT:
+                        raise EngineError(f"the server's answer is over the limit of {BODY_LIMIT // MIB} MiB")
+                    elapsed_ms = round((time.perf_counter() - began) * 1000, 3)
+                    self._inbox.put((data, elapsed_ms))
+            self._inbox.put(None)
+        except Exception as error:
+            self._inbox.put(self._explain(error))
+
+    def _note_socket(self, step: str, info: dict[str, Any]) -> None:
+        """Keep each socket that httpx opens. It calls this at every step of a request."""
+        if step.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._sockets.append(info["return_value"].get_extra_info("socket"))
+            if self._closed.is_set():  # the caller gave up while it was connecting
+                self.close()

@@ -9,8 +9,6 @@ from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE, SONG_TOPIC
 from tokenglass.engine import Request, structured
 from tokenglass.engine.events import Done, Token
 
-_SERVER_LOOP_TOKENS = 30  # copies of one token after which a server ends a reply
-
 _TAIL_TOKENS = 32
 _MAX_DISTINCT_PIECES = 5
 _MIN_MEAN_PROBABILITY = 0.8  # coin tosses and DNA use as few pieces, but the model is unsure of each
@@ -56,7 +54,9 @@ def token_loop(tokens: list[Token], done: Done, length: int, request: Request) -
 
 
 def _ended_by_server(tokens: list[Token], length: int) -> Finding:
-    loop_length = sum(len(token.text) for token in tokens[-_SERVER_LOOP_TOKENS:])
+    from tokenglass.engine.remote.servers import repeat_limit  # slow to import, and a local reply never needs it
+
+    loop_length = sum(len(token.text) for token in tokens[-repeat_limit() :])
     return Finding(
         "repetition",
         start=length - loop_length,

@@ -22,7 +22,6 @@ _TRUSTED_SHARE = 0.85  # of the bound
 _MIN_JUDGED_TOKENS = 64
 
 _CAUSE = "The prompt does not fit the server's context, and the server cut it instead of refusing it."
-_ADVICE = "Raise its context (for Ollama: -c, num_ctx or OLLAMA_CONTEXT_LENGTH), or shorten the conversation."
 
 
 def least_tokens(messages: Sequence[Message]) -> int:
@@ -46,7 +45,10 @@ def truncated(
     evidence = _evidence_in_count(messages, read, context) or unread
     if not evidence:
         return []
-    return [Finding("truncated_prompt", 0, 0, f"{evidence}.", _CAUSE, _ADVICE)]
+    from tokenglass.engine.remote.servers import context_advice  # slow to import, and a local reply never needs it
+
+    advice = f"Raise its context ({context_advice()}), or shorten the conversation."
+    return [Finding("truncated_prompt", 0, 0, f"{evidence}.", _CAUSE, advice)]
 
 
 def _evidence_in_count(messages: Sequence[Message], read: int | None, context: int | None) -> str | None:

@@ -12,7 +12,8 @@ from tokenglass.diagnostics.doctor.endpoint.prompts import user
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Engine, EngineError, Listener, Message, Reply, Request, Settings
 from tokenglass.engine.events import Progress
-from tokenglass.engine.remote.chunks import Assembler
+from tokenglass.engine.remote import servers
+from tokenglass.engine.remote.assembler import Assembler
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.request import Cancellation
@@ -21,7 +22,6 @@ __all__ = ["UNSURE", "Inconclusive", "Probe", "Result"]
 T = TypeVar("T")
 WAITS = (1.0, 2.0, 4.0)  # seconds before each new try at a server that is busy
 UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."
-_INVALID_BYTES = re.compile("Failed to parse.*\ufffd")  # llama-server, when the model writes invalid UTF-8
 _EMBEDS_ONLY = re.compile("logits|embedding|not support", re.IGNORECASE)
 
 
@@ -81,18 +81,18 @@ class Probe:
 
     def _gather(self, request: Request) -> Answer:
         reply, assembler = Reply(), Assembler()
-        with closing(self.endpoint.exchange(request, assembler)) as events:
+        with closing(self.endpoint.generate_into(request, assembler)) as events:
             try:
                 for event in events:
                     reply.add(event)
                     if len(reply.tokens) > 16 * request.settings.max_tokens + 64:  # the server ignores the limit
                         break
             except Refused as error:
-                if not _INVALID_BYTES.match(error.detail):
+                if not servers.reports_invalid_text(error):
                     raise
                 reply.error = str(error)
         self._stop.check()
-        return Answer(request.messages, reply, bytes(assembler.spelt))
+        return Answer(request.messages, reply, bytes(assembler.logprob_bytes))
 
     def _patiently(self, call: Callable[[], T]) -> T:
         waits = iter(WAITS)

@@ -7,7 +7,6 @@ from typing import Any
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
 from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
-from tokenglass.engine.remote.dialects import UNKNOWN
 
 _PENALTY = 2.0  # the most that OpenAI's API allows
 _PASS_IT_ON = "Check that the server, and any gateway before it, passes the field to its sampler."
@@ -101,8 +100,8 @@ def stop(probe: Probe) -> Result:
 
 
 def penalties(probe: Probe) -> Result:
-    dialect = probe.endpoint.dialect
-    names = ["frequency_penalty", "presence_penalty", *(["repeat_penalty"] * ("repeat_penalty" in dialect.fields))]
+    server = probe.endpoint.server
+    names = ["frequency_penalty", "presence_penalty", *(["repeat_penalty"] * ("repeat_penalty" in server.fields))]
     outcome: dict[str, Any] = dict.fromkeys(names, "unknown")
     baselines = []
     for prompt in (prompts.APPLE, prompts.SEA, prompts.STORY):
@@ -113,7 +112,7 @@ def penalties(probe: Probe) -> Result:
         for name in undecided:
             values: dict[str, Any] = {name: _PENALTY}
             answer = probe.ask(prompt, **values)
-            if any("rejected" in text and dialect.fields.get(name, name) in text for text in answer.reply.notices):
+            if probe.endpoint.refusals.has_refused(server.fields.get(name, name), _PENALTY):
                 outcome[name] = "rejected"
             elif answer.whole != plain.whole:
                 outcome[name] = "honoured"
@@ -122,7 +121,7 @@ def penalties(probe: Probe) -> Result:
 
     ignored, honoured = ([name for name in names if outcome[name] == state] for state in ("ignored", "honoured"))
     if ignored:
-        optional = dialect is UNKNOWN and ignored == ["repeat_penalty"]  # it is not part of OpenAI's API
+        optional = not server.is_known and ignored == ["repeat_penalty"]  # it is not part of OpenAI's API
         summary = f"A value of {_PENALTY:g} leaves a repetitive reply unchanged for {', '.join(ignored)}."
         return Result("warn" if optional else "fail", summary, outcome, _PASS_IT_ON)
     if not honoured:

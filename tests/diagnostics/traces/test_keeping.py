@@ -16,7 +16,7 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.capture import Capture
-from tokenglass.diagnostics.tap.recorder import trace
+from tokenglass.diagnostics.tap.recorder import record_capture
 from tokenglass.diagnostics.traces.folder import outline
 from tokenglass.diagnostics.traces.replay import replay
 from tokenglass.diagnostics.traces.writing import keep_verdict
@@ -38,10 +38,10 @@ def showing(*seeds):
 
 def tapped(body, reply="Fine.", path="/v1/chat/completions", **values):
     """As the tap's recorder makes a trace. Returns its path."""
-    copy = Capture(path, [], [], room=1 << 25, status=200)
-    copy.sending(json.dumps({"model": "m", "stream": True, **body}).encode())
-    copy.receiving(b"".join(stream(reply)), 1.0)
-    return Path(trace(copy, Settings(url="http://127.0.0.1:1", **values)).trace)
+    copy = Capture(path, [], [], limit=1 << 25, status=200)
+    copy.add_request_bytes(json.dumps({"model": "m", "stream": True, **body}).encode())
+    copy.add_response_bytes(b"".join(stream(reply)), 1.0)
+    return Path(record_capture(copy, Settings(url="http://127.0.0.1:1", **values)).trace)
 
 
 def on_disk(home):

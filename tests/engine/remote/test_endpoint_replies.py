@@ -5,10 +5,10 @@ import pytest
 from support.server import DONE, Response, chunk, event, scripted, serve, stream
 from tokenglass.engine import EngineError, InputError, Message, Request, Settings
 from tokenglass.engine.events import Loaded
-from tokenglass.engine.remote.dialects import LLAMA
-from tokenglass.engine.remote.endpoint import Endpoint, TooLong
-from tokenglass.engine.remote.served import Served
-from tokenglass.engine.remote.transport import base_url
+from tokenglass.engine.remote.addresses import base_url
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.errors import TooLong
+from tokenglass.engine.remote.models import ServedModel
 from tokenglass.engine.text.parser import Reasoning, Text
 
 
@@ -170,5 +170,5 @@ def test_the_further_sampling_and_reasoning_settings_are_sent_or_named():
 
 
 def test_thinking_sets_the_variable_of_the_template_that_the_server_shows():
-    served = Served(Loaded("m", ""), LLAMA, template="{{ messages[0].content }}{% if thinking %}<think>{% endif %}")
+    served = ServedModel(Loaded("m", ""), template="{{ messages[0].content }}{% if thinking %}<think>{% endif %}")
     assert served.variables(Settings(thinking="on")) == ({"enable_thinking": True, "thinking": True}, [])

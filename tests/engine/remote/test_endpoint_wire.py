@@ -10,7 +10,7 @@ import pytest
 from support.server import DONE, chunk, event
 from tokenglass.configs.errors import EngineError
 from tokenglass.engine.remote import wire
-from tokenglass.engine.remote.chunks import Assembler
+from tokenglass.engine.remote.assembler import Assembler
 from tokenglass.engine.remote.secret import Secret
 
 TEXT = 'The 埼玉県 "news"\n💀 é\u2028\\ 🦙'

@@ -1,0 +1,161 @@
+"""What Tokenglass needs to know about a wire format.
+
+OpenAI's chat format is the common ground: every API turns its requests into that format's messages, and its responses
+into that format's chunks. Either may hold anything, so what has the wrong shape is passed over and fails nothing.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Record = dict[str, Any]  # a JSON object
+Translate = Callable[[Record], Iterable[Record]]  # from one object of a response to chat chunks
+
+_PATH_PREFIX = r"(/[\w-][\w.-]*)*"  # a gateway may serve an API under folders of its own
+_IMAGE_BLOCKS = ("image_url", "input_image", "image")
+
+
+class Api(ABC):
+    """One wire format: how to read a request in it, how to change one, and how to read the response."""
+
+    path: str | None  # a pattern for the end of its path; None if only saved responses are read
+    turns_key: str  # where a request has its conversation or its text
+    system_key: str | None = None  # where it has its system prompt, if that is not one of the turns
+    limit_key = "max_tokens"
+    sampling_place: tuple[str, ...] = ()  # the keys that lead to the object with the sampling settings
+    setting_aliases: dict[str, str] = {}  # the setting that a sampling field stands for, where their names differ
+    neutral_sampling: Record = {}  # what a request must say so that no default moves the likeliest token
+    bare_image_keys: tuple[str, ...] = ()  # the keys under which an image is base64 without a data: URL
+    takes_seed = False
+    embeds = False  # it answers with vectors, not with text
+    streams_by_default = False
+    streams_lines = False  # its stream is lines of JSON, not server-sent events
+
+    def is_at(self, path: str) -> bool:
+        if self.path is None:
+            return False
+        return re.fullmatch(rf"{_PATH_PREFIX}{self.path}/?", path, re.ASCII) is not None
+
+    # The request
+
+    def is_streamed(self, body: Record) -> bool:
+        stream = body.get("stream")
+        return self.streams_by_default if stream is None else bool(stream)
+
+    def asks_for_reply(self, body: Record) -> bool:
+        """False for a request that only loads or unloads a model."""
+        return True
+
+    def asking_for_usage(self, body: Record) -> Record:
+        """The body of a streamed request, with whatever makes the server report its counts of tokens."""
+        return body
+
+    def sampling(self, body: Record) -> Record:
+        """The object in a request that holds its sampling settings."""
+        holder: Any = body
+        for key in self.sampling_place:
+            holder = holder.get(key)
+            if not isinstance(holder, dict):
+                return {}
+        return dict(holder)
+
+    def settings(self, body: Record) -> dict[str, Any]:
+        """The settings that a request gives in this API's own way. The values are unchecked, and None is not given."""
+        return {}
+
+    def answer_format(self, body: Record) -> Any:
+        """The format that a request wants for the answer, if this API has a place of its own for that."""
+        return None
+
+    def messages(self, body: Record) -> list[Record]:
+        """A request's system prompt and conversation, as chat messages."""
+        messages: list[Record] = []
+        system = text_of(body.get(self.system_key)) if self.system_key else ""
+        if system:
+            messages.append({"role": "system", "content": system})
+        turns = body.get(self.turns_key)
+        for text in turns if isinstance(turns, list) else [turns]:
+            if isinstance(text, str):
+                messages.append(self.text_message(text, body))
+        for turn in records_in(turns):
+            messages += self.turn_messages(turn)
+        return messages
+
+    def text_message(self, text: str, body: Record) -> Record:
+        """The chat message for a turn that is a bare text."""
+        return {"role": "user", "content": text}
+
+    def turn_messages(self, turn: Record) -> list[Record]:
+        """The chat messages for a turn that is an object."""
+        if "role" not in turn:
+            return []
+        blocks = records_in(turn.get("content"))
+        if blocks:
+            return [turn | {"content": content_parts(blocks)}]
+        return [turn | {"reasoning": turn.get("reasoning") or turn.get("thinking")}]
+
+    # The response
+
+    @abstractmethod
+    def recognises(self, record: Record) -> bool:
+        """Whether an object has the shape of this API's response, or of a piece of its stream."""
+
+    def is_envelope(self, record: Record) -> bool:
+        """Whether an object that it `recognises` is surely a server's. A model's own JSON can have a `content` too."""
+        return True
+
+    @abstractmethod
+    def translator(self) -> Translate:
+        """A function to be given each object of one response, in order."""
+
+    def holds_non_finite(self, response: Record) -> bool:
+        """Whether a whole response has a vector with NaN or infinity in it."""
+        return False
+
+
+@dataclass
+class Outgoing:
+    """A request that Tokenglass itself is about to send."""
+
+    api: Api
+    path: str  # after the server's address
+    required: Record
+    optional: Record  # a reply is still worth having without these
+
+
+@dataclass(frozen=True)
+class SendOptions:
+    """What goes into an outgoing request besides the Request itself."""
+
+    model: str
+    base_path: str  # where the server has its OpenAI-compatible APIs, such as /v1
+    seed: int
+    logprobs: int  # alternatives to ask for with each token; 0 asks for none
+    variables: dict[str, Any]  # for the chat template
+    context: int | None  # the server's, if it is known
+
+
+def records_in(value: Any) -> list[Record]:
+    """The objects in a JSON list. Anything but a list holds none."""
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
+
+
+def text_of(content: Any) -> str:
+    """Content as one text, whether it is a string or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(_block_text(block) for block in records_in(content))
+    return content if isinstance(content, str) else ""
+
+
+def content_parts(blocks: list[Record]) -> list[Record]:
+    """Blocks as the parts of a chat message: images as they are, and everything else as text."""
+    return [block if block.get("type") in _IMAGE_BLOCKS else {"text": _block_text(block)} for block in blocks]
+
+
+def _block_text(block: Record) -> str:
+    """A block's text, or its type in brackets if it has none."""
+    return str(block.get("text", f"[{block.get('type')}]"))

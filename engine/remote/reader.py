@@ -1,0 +1,168 @@
+"""From the bytes of a response to the events of a reply: for an endpoint, the tap, `bench` and `scan` alike."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tokenglass.configs import EngineError
+from tokenglass.engine.errors import Interrupted
+from tokenglass.engine.events import Call, Event, Failed, FinishReason, Notice, Token
+from tokenglass.engine.remote import servers, wire
+from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.remote.assembler import Assembler
+from tokenglass.engine.remote.errors import Refused, error_text, refusal, stalled
+from tokenglass.engine.remote.secret import Secret
+
+SERVER_PROBABILITIES = "as the server reports them"  # for Prompt.probabilities
+FIRST_ERROR_STATUS = 300  # redirects are not followed
+_LONGEST_REPEATED_TOKEN = 39  # characters, in a reply that came whole and so does not show its tokens
+
+
+@dataclass
+class RawResponse:
+    """A response that is over, as it came from the network."""
+
+    reads: list[wire.Read]
+    status: int  # 0 if none came
+    error: str | None = None  # how the connection failed, after the reads
+    hung_up: bool = False  # the client left, after the reads
+
+    def body(self) -> bytes:
+        return b"".join(data for data, _ in self.reads)
+
+    def replay(self) -> Iterator[wire.Read]:
+        """The reads, ending in the way that the connection ended."""
+        yield from self.reads
+        if self.error:
+            raise EngineError(self.error)
+        if self.hung_up:
+            raise Interrupted
+
+
+class ReplyReader:
+    """Reads one response. Call `events` for one that is over; or `stream` and then `conclude` while it arrives."""
+
+    def __init__(self, api: Api, secret: Secret, *, streamed: bool, assembler: Assembler | None = None) -> None:
+        self.assembler = assembler or Assembler()
+        self.server = servers.author_of(api, {})  # if the API, or later the response, gives it away
+        self._api = api
+        self._secret = secret
+        self._streamed = streamed
+        self._translate = api.translator()
+        self._held: list[Token] = []  # those that could be the start of the key
+        self._calls: list[Call] = []  # of the object being read
+        self._texts: list[str] = []  # of every token so far
+        self._progress_ms = 0.0  # when the last object came
+
+    def events(self, response: RawResponse, context: int | None = None) -> Iterator[Event]:
+        """All the events that follow a reply's Prompt. The last is Done or Failed."""
+        try:
+            if response.status >= FIRST_ERROR_STATUS:
+                detail = error_text(wire.json_or_text(response.body()))
+                raise refusal(response.status, self._secret.mask(detail))
+            yield from self.stream(response.replay())
+            yield from self.conclude(context)
+        except Interrupted:
+            yield Notice("The client hung up.")
+        except EngineError as error:
+            yield Failed(str(error), "other", response.status or None)
+            return
+        if self._api.embeds and not response.hung_up:
+            self.assembler.done.non_finite = self._api.holds_non_finite(wire.json_or_none(response.body()))
+        yield self.assembler.end()
+
+    def stream(self, reads: Iterable[wire.Read], timeout: float = math.inf) -> Iterator[Token | Call | Notice]:
+        """The events in these reads, as they come. `timeout` is the seconds for which keep-alives alone may come."""
+        is_lines = self._streamed and self._api.streams_lines
+        marked_end = False
+        try:
+            for record, time in wire.records(self._until_stalled(reads, timeout), self._secret, lines=is_lines):
+                marked_end = record is None
+                self._take(record, time)
+                yield from self._secret.release(self._held)
+                yield from self._calls
+                self._calls.clear()
+            yield from self._check_ending(marked_end)
+        except (EngineError, Interrupted) as error:
+            # After its finish reason a reply is whole, and a cut can only have cost its usage.
+            if self.assembler.finish_reason is None or isinstance(error, Refused):
+                yield from self._held
+                yield from self._calls
+                raise
+        yield from self._held
+
+    def conclude(self, context: int | None) -> Iterator[Notice]:
+        """Settle why the reply ended, and say so if the server's own reason differs. `context` is the server's."""
+        assembler = self.assembler
+        if not assembler.has_choice:
+            raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
+        assembler.done.finish_reason = self._finish_reason(context)
+        reported = assembler.finish_reason
+        if reported in ("length", assembler.done.finish_reason):
+            return
+        reason = f"finish_reason {reported!r}" if reported else "no reason"
+        if assembler.calls:
+            reason += ", after its tool calls"
+        elif reported == "tool_calls":
+            reason += ", and sent no call"
+        yield Notice(f"The server ended the reply with {reason}.")
+
+    def _until_stalled(self, reads: Iterable[wire.Read], timeout: float) -> Iterator[wire.Read]:
+        for data, time in reads:
+            yield data, time
+            if time - self._progress_ms > timeout * 1000:
+                raise stalled(timeout, "nothing but keep-alives")
+
+    def _take(self, record: Record | None, time: float) -> None:
+        """Turn one object of the response into tokens and calls, which wait to be yielded."""
+        self._progress_ms = time
+        if not record:
+            self.assembler.done.time = time
+            return
+        self.server = self.server or servers.author_of(self._api, record)
+        for chunk in self._translate(record):
+            for event in self.assembler.take(chunk, time):
+                if isinstance(event, Token):
+                    self._held.append(event)
+                    self._texts.append(event.text)
+                else:
+                    self._calls.append(event)
+
+    def _check_ending(self, marked_end: bool) -> Iterator[Notice]:
+        """Raise EngineError for a response that ran out before its reply ended, unless the server meant that."""
+        server = self.server
+        if server and self.assembler.finish_reason is None:
+            if server.repeat_limit and self._ends_in_repeats(server.repeat_limit):
+                self.assembler.finish_reason = "loop"
+                yield Notice(f"{server.name} ended the reply itself, after {server.repeat_limit} equal tokens.")
+                return
+            if server.unexplained_end:
+                raise EngineError(server.unexplained_end)
+        if not marked_end:
+            raise EngineError(wire.CUT)
+
+    def _ends_in_repeats(self, count: int) -> bool:
+        """Whether the last `count` tokens are equal, leaving their spaces aside as the server does."""
+        texts = self._texts
+        if not self._streamed and len(texts) == 1:
+            return _text_ends_in_repeats(texts[0], count)
+        return len(texts) >= count and len({text.strip() for text in texts[-count:]}) == 1
+
+    def _finish_reason(self, context: int | None) -> FinishReason:
+        assembler = self.assembler
+        if assembler.finish_reason == "loop":
+            return "loop"
+        if assembler.finish_reason == "length":
+            used = (assembler.done.prompt_tokens or 0) + (assembler.done.completion_tokens or 0)
+            return "context" if context and used >= context else "length"
+        return "tool_calls" if assembler.calls else "stop"
+
+
+def _text_ends_in_repeats(text: str, count: int) -> bool:
+    """Whether a whole reply ends in `count` copies of something that could be one token."""
+    if len(text) < count:
+        return False
+    if text[-count:].isspace():
+        return True
+    unspaced = "".join(text.split())
+    return any(unspaced.endswith(unspaced[-size:] * count) for size in range(1, _LONGEST_REPEATED_TOKEN + 1))

@@ -1,0 +1,207 @@
+"""Ollama: through its own APIs, or through its OpenAI-compatible ones where a gateway passes on no others."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import AliasPath, Field
+
+from tokenglass.configs import EngineError, InputError, Settings
+from tokenglass.engine import structured
+from tokenglass.engine.events import Done, Exchange, Loaded
+from tokenglass.engine.remote.apis import api_of
+from tokenglass.engine.remote.apis.api import Api, Outgoing, Record, SendOptions, records_in
+from tokenglass.engine.remote.apis.ollama import LOAD_OPTIONS, SAMPLING_OPTIONS, OllamaApi
+from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
+from tokenglass.engine.remote.apis.ollama_generate import OLLAMA_GENERATE
+from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
+from tokenglass.engine.remote.models import ModelListing, ServedModel
+from tokenglass.engine.remote.schemas import LenientSchema, Printable
+from tokenglass.engine.remote.servers.server import Server, is_raw
+from tokenglass.engine.request import Request
+from tokenglass.engine.text.literals import member
+
+if TYPE_CHECKING:
+    from tokenglass.engine.remote.transport import Transport
+
+_MODEL_FILE = re.compile("^FROM (.*)", re.MULTILINE)  # in a Modelfile
+_SOUGHT_CHARACTERS = 200  # of a message's start, to be looked for in a prompt
+
+
+class _ModelDetails(LenientSchema):
+    """The answer of /api/show."""
+
+    modelfile: str = ""
+    capabilities: list[str] = []
+    architecture: Printable | None = Field(default=None, validation_alias=AliasPath("details", "family"))
+    quantisation: Printable | None = Field(default=None, validation_alias=AliasPath("details", "quantization_level"))
+
+
+class _AnyOllama(Server):
+    """What holds for Ollama however it is reached."""
+
+    name = "Ollama"
+    owner = "library"  # the namespace of its official models
+
+    def ignored_settings(self, settings: Settings) -> list[str]:
+        names = super().ignored_settings(settings)
+        if structured.must_call(settings):
+            names.append("tool_choice")
+        if settings.logit_bias:
+            names.append("logit_bias")
+        return names
+
+
+class Ollama(_AnyOllama):
+    """Ollama with its own APIs in reach."""
+
+    fields = SAMPLING_OPTIONS | {"thinking": "think"}
+    load_settings = tuple(LOAD_OPTIONS)
+    hides_cut_prompts = True
+    context_advice = "-c, num_ctx or OLLAMA_CONTEXT_LENGTH"
+    repeat_limit = 30
+    unexplained_end = "Ollama ended the reply without a reason, which is how it reports an error here: see its log"
+
+    def recognise(self, transport: Transport, listing: ModelListing) -> ServedModel | None:
+        """Its `owned_by` is a model's namespace, which can be anything. But the names of its models all have a tag."""
+        has_tags = any(":" in name for name in listing.models)
+        if listing.owner != self.owner and not has_tags:
+            return None
+        version = _version(transport)
+        if version is None:
+            return None
+        details = _details(transport, listing.chosen)
+        loaded = Loaded(
+            listing.chosen,
+            transport.base,
+            remote=True,
+            build=f"{self.name} {version:.40}",
+            architecture=details.architecture,
+            quantisation=details.quantisation,
+            sees="vision" in details.capabilities if details.capabilities else None,
+        )
+        model_file = _MODEL_FILE.search(details.modelfile)
+        return ServedModel(loaded, file=model_file[1] if model_file else "")
+
+    def wrote(self, api: Api, record: Record) -> bool:
+        return isinstance(api, OllamaApi) or record.get("system_fingerprint") == "fp_ollama"
+
+    def rendered_prompt(
+        self, transport: Transport, verbatim: Exchange | None, prepare: Callable[[], Exchange]
+    ) -> str | None:
+        return _render(transport, verbatim or prepare())
+
+    def after_reply(self, transport: Transport, model: ServedModel, sent: Exchange, done: Done) -> Iterator[Loaded]:
+        """It tells its context only while a model is loaded, and drops the oldest messages without a word."""
+        with suppress(EngineError):
+            context = _running_context(transport, model.loaded.name)
+            if context is not None and context != model.loaded.context:
+                model.loaded = replace(model.loaded, context=context)
+                yield model.loaded
+            done.unread = _dropped_messages(transport, sent, model.loaded.context)
+
+    def outgoing(self, request: Request, options: SendOptions) -> Outgoing:
+        self.require_possible(request)
+        if request.prompt_ids is not None:
+            raise InputError("Ollama takes no token ids")
+        if request.settings.raw:
+            return OLLAMA_GENERATE.outgoing(request, options)
+        return OLLAMA_CHAT.outgoing(request, options)
+
+
+class OllamaBehindGateway(_AnyOllama):
+    """Ollama behind a gateway that passes on only /v1."""
+
+    fields = {"thinking": "reasoning_effort"}
+    reasoning_field = "reasoning"
+
+    def require_possible(self, request: Request) -> None:
+        super().require_possible(request)
+        if is_raw(request):
+            raise InputError(
+                "Ollama's /v1/completions applies the template: --raw needs its /api/generate, "
+                "which is not reachable here"
+            )
+
+    def reasoning_fields(self, settings: Settings) -> Record:
+        if settings.thinking == "off":
+            return {"reasoning_effort": "none"}
+        return super().reasoning_fields(settings)
+
+
+def _version(transport: Transport) -> str | None:
+    try:
+        version = transport.fetch(f"{transport.root}/api/version").get("version")
+    except EngineError:
+        return None
+    return version if isinstance(version, str) else None
+
+
+def _details(transport: Transport, model: str) -> _ModelDetails:
+    try:
+        return _ModelDetails.model_validate(transport.fetch(f"{transport.root}/api/show", {"model": model}))
+    except EngineError:  # the request itself will say that there is no such model
+        return _ModelDetails()
+
+
+def _running_context(transport: Transport, model: str) -> int | None:
+    """The context that a model is loaded with now."""
+    for running in records_in(transport.fetch(f"{transport.root}/api/ps").get("models")):
+        if running.get("name") == model:
+            context = running.get("context_length")
+            return context if isinstance(context, int) else None
+    return None
+
+
+def _render(transport: Transport, sent: Exchange, **extra_fields: Any) -> str | None:
+    """The prompt that Ollama makes of a request. A version that cannot only render writes one token."""
+    body = sent.body | {"_debug_render_only": True, "stream": False, "max_tokens": 1, **extra_fields}
+    body["options"] = api_of(sent).sampling(sent.body) | {"num_predict": 1}
+    answer = transport.fetch(transport.root + sent.path, body)
+    prompt = member(answer, "_debug_info", "rendered_template")
+    return prompt if isinstance(prompt, str) else None
+
+
+def _dropped_messages(transport: Transport, sent: Exchange, context: int | None) -> str | None:
+    """The evidence, as a sentence, that Ollama left the oldest messages of a request out of its prompt."""
+    messages = records_in(sent.body.get("messages"))
+    surely_fits = len(str(messages)) <= (context or 0)  # even at a token for each character
+    if len(messages) < 2 or surely_fits:
+        return None
+    if OPENAI_CHAT.is_at(sent.path):
+        return _first_message_missing(transport, sent, messages)
+    if sent.path == OLLAMA_CHAT.path:
+        return _prompt_shorter_than_whole(transport, sent)
+    return None
+
+
+def _first_message_missing(transport: Transport, sent: Exchange, messages: list[Record]) -> str | None:
+    """Look for the user's first and last messages in the prompt. OpenAI's API cannot turn the cutting off."""
+    starts = [
+        message["content"].strip()[:_SOUGHT_CHARACTERS]
+        for message in messages
+        if message.get("role") == "user" and isinstance(message.get("content"), str)
+    ]
+    if not starts:
+        return None
+    prompt = _render(transport, sent) or ""
+    if starts[-1] in prompt and starts[0] not in prompt:
+        return "Ollama left out the oldest messages: the first is not in the prompt that it made"
+    return None
+
+
+def _prompt_shorter_than_whole(transport: Transport, sent: Exchange) -> str | None:
+    """Compare the prompt with the one that Ollama makes when its cutting is turned off."""
+    cut = _render(transport, sent, truncate=True) or ""
+    whole = _render(transport, sent, truncate=False) or ""
+    if 0 < len(cut) < len(whole):
+        return f"Ollama left out the oldest messages: it read {len(cut):,} of {len(whole):,} characters"
+    return None
+
+
+OLLAMA = Ollama()
+OLLAMA_BEHIND_GATEWAY = OllamaBehindGateway()
