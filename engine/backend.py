@@ -8,10 +8,12 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.events import Event, Loaded
 from tokenglass.engine.reply import Reply
-from tokenglass.engine.request import Cancellation, Image, Message, Request
+from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.text.images import Image
+from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.preview import Preview
 
-Listener = Callable[[Event], object]
+Listener = Callable[[Event], object]  # is given each event of a call as it comes
 Events = Generator[Event, None, None]
 Arguments = TypeVarTuple("Arguments")
 Value = TypeVar("Value")
@@ -22,25 +24,26 @@ def ignore(event: Event) -> None:
 
 
 class Backend(ABC):
-    """One call runs at a time. Only `cancel`, `kill` and `close` may come from another thread.
+    """A model that answers requests: a local Engine, or an Endpoint for a server.
 
-    `settings` is for the calls that bring none. A cancelled call that is not a reply raises Interrupted.
+    One call runs at a time. Only `cancel`, `kill` and `close` may come from another thread. A cancelled call that is
+    not a reply raises Interrupted. `settings`, changed by any keyword arguments, is for the calls that bring none.
     """
 
-    remote = False
-    interval = 0.1  # most seconds between groups of events; the times inside them are exact
+    remote = False  # the model runs on a server
+    interval = 0.1  # the most seconds between two groups of events; the times inside a group are exact
 
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         self.settings = (settings or Settings()).changed(values)
-        self._running: list[Cancellation] = []
+        self._cancellations: list[Cancellation] = []  # of the work that is under way
 
     @abstractmethod
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
-        """Get ready now. Requests do this by themselves when they need to."""
+        """Load the model, or connect to the server, now. A request does this by itself when it needs to."""
 
     @abstractmethod
     def reset(self) -> None:
-        """Forget everything cached."""
+        """Forget everything that is cached."""
 
     @abstractmethod
     def close(self) -> None:
@@ -48,17 +51,17 @@ class Backend(ABC):
 
     @abstractmethod
     def generate(self, request: Request) -> Events:
-        """The events of one reply, ending with Done."""
+        """Yield the events of one reply, ending with Done."""
 
     def stream(self, prompt: str | Sequence[Message], **values: Any) -> Events:
-        """`generate` for one user message or a conversation, with settings changed for this reply."""
+        """Like `generate`, for one user's message or a conversation. `values` changes settings for this reply."""
         messages = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(message, Message) for message in messages):
             raise InputError("a prompt is a text or a list of Message(role, content)")
         return self.generate(Request(messages, self.settings.changed(values)))
 
     def chat(self, prompt: str | Sequence[Message], **values: Any) -> Reply:
-        """`stream`, gathered into a whole reply."""
+        """Like `stream`, but wait for the whole reply and return it."""
         reply = Reply()
         with closing(self.stream(prompt, **values)) as events:
             for event in events:
@@ -66,7 +69,7 @@ class Backend(ABC):
         return reply
 
     def count(self, text: str, settings: Settings | None = None) -> int | None:
-        """Tokens in a text, without the template's. None if that cannot be known."""
+        """Count the tokens in a text, without the template's. The result is None if that cannot be known."""
         return None
 
     def show(self, images: Iterable[Image]) -> None:
@@ -74,6 +77,7 @@ class Backend(ABC):
         return None
 
     def preview(self, request: Request) -> Preview:
+        """The exact prompt that this request would send, with its special and cached parts."""
         raise InputError("the prompt is unavailable: an endpoint renders it itself")
 
     def call(
@@ -88,22 +92,23 @@ class Backend(ABC):
         return None
 
     def device_memory(self) -> dict[str, tuple[int, int]]:
-        """Free and total bytes, now, of each device in use."""
+        """The free and the total bytes that each device in use has at this moment."""
         return {}
 
     @contextmanager
     def cancellable(self) -> Iterator[Cancellation]:
-        """For one call, or for work that spans several: `cancel` sets what this yields."""
-        self._running.append(own := Cancellation())
+        """Yield a Cancellation that `cancel` sets during the block, which may be one call or span several."""
+        cancellation = Cancellation()
+        self._cancellations.append(cancellation)
         try:
-            yield own
+            yield cancellation
         finally:
-            self._running.remove(own)
+            self._cancellations.remove(cancellation)
 
     def cancel(self) -> None:
         """Stop the running call, and no later one. A reply then ends with finish_reason "cancelled"."""
-        for each in self._running[:]:
-            each.cancel()
+        for cancellation in self._cancellations.copy():  # the work may end on its own thread meanwhile
+            cancellation.cancel()
 
     def kill(self) -> None:
         """End a call that does not answer `cancel`, at the price of loading the model again."""

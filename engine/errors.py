@@ -5,8 +5,17 @@ from pathlib import Path
 
 from tokenglass.configs.errors import EngineError, InputError
 
-__all__ = ["ContextFull", "Crashed", "EngineError", "InputError", "InternalError", "Interrupted", "OutOfMemory"]
-__all__ += ["NeverCameUp", "Unsupported"]
+__all__ = [
+    "ContextFull",
+    "Crashed",
+    "EngineError",
+    "InputError",
+    "InternalError",
+    "Interrupted",
+    "NeverCameUp",
+    "OutOfMemory",
+    "Unsupported",
+]
 
 
 class ContextFull(InputError):
@@ -14,7 +23,7 @@ class ContextFull(InputError):
 
 
 class Unsupported(InputError):
-    """The file is for another runtime. It says nothing about whether the file is sound."""
+    """The model's file is for another runtime. This says nothing about whether the file is sound."""
 
 
 class Crashed(EngineError):
@@ -26,7 +35,7 @@ class OutOfMemory(EngineError):
 
 
 class NeverCameUp(EngineError):
-    """A server that was launched ended, or did not answer in time."""
+    """A server that --launch started has ended, or did not answer in time."""
 
 
 class InternalError(EngineError):
@@ -37,6 +46,7 @@ class InternalError(EngineError):
 
     @classmethod
     def of(cls, error: Exception) -> "InternalError":
+        """Wrap an exception that Tokenglass did not mean to raise, with the place that raised it."""
         place = traceback.extract_tb(error.__traceback__)[-1]
         return cls(f"{error!r:.300} in {place.name} ({Path(place.filename).name}:{place.lineno})")
 

@@ -154,9 +154,11 @@ class Grammar:
             return self._bare_string_argument(calling, key, resolved)
 
         if calling.syntax == "python":
-            opening, closing = ("{key}=", "")
+            opening = "{key}="
+            closing = ""
         elif calling.syntax == "gemma":
-            opening, closing = ("{key}:", "")
+            opening = "{key}:"
+            closing = ""
         else:
             opening, closing = calling.other
         type_name = min(types, default="object").replace("integer", "number")

@@ -18,7 +18,7 @@ from tokenglass.diagnostics.tokens.ids import parse_groups
 from tokenglass.engine import InputError
 from tokenglass.engine.models.sources.locate import tokenizer_json
 from tokenglass.engine.models.sources.stores import STARTER
-from tokenglass.engine.request import read_messages
+from tokenglass.engine.text.requests import read_messages
 
 ROOT = Path(__file__).parents[2]
 SPLIT = [[176, 249], [137, 40072, 227, 178], [246, 230]]  # 埼玉県 in the starter's vocabulary

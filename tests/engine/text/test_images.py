@@ -10,9 +10,9 @@ from PIL import Image as pillow
 
 from support import seeing
 from tokenglass.engine import InputError, Message, Text, read_image
-from tokenglass.engine.request import read_messages
 from tokenglass.engine.text import template
 from tokenglass.engine.text.media import MEDIA_MARKER
+from tokenglass.engine.text.requests import read_messages
 
 
 @pytest.fixture
