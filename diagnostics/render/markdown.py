@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from tokenglass.configs import one_line, visible
+from tokenglass.engine.text.fences import code_block
 
 
 def text(value: object) -> str:
@@ -11,8 +12,7 @@ def text(value: object) -> str:
 
 
 def code(value: str, language: str = "text") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", value))])
-    return f"{fence}{language}\n{visible(value)}\n{fence}"
+    return code_block(visible(value), language)
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
