@@ -2,11 +2,11 @@
 
 from pathlib import PurePath
 
+from tokenglass.engine.text.fences import code_block
+
 
 def named_block(name: str, text: str) -> str:
-    """The file's name, then its text in a code fence that nothing in the text can close."""
-    fence = "```"
-    while fence in text:
-        fence *= 2
-    body = text.rstrip("\n")
-    return f"{name}:\n{fence}{PurePath(name).suffix[1:]}\n{body}\n{fence}\n"
+    """The file's name, and then its text as a block of code in the language that the name's suffix gives."""
+    language = PurePath(name).suffix.removeprefix(".")
+    block = code_block(text.rstrip("\n"), language)
+    return f"{name}:\n{block}\n"

@@ -46,7 +46,7 @@ def test_several_files_come_with_their_names(server, tmp_path):
     (tmp_path / "a.py").write_text("one\n")
     (tmp_path / "b.md").write_text("```two```")
     cli("run", "--url", server.url, "-f", "a.py", "-f", tmp_path / "b.md", "Compare.", cwd=tmp_path)
-    assert server.asked() == "a.py:\n```py\none\n```\n\nb.md:\n``````md\n```two```\n``````\n\nCompare."
+    assert server.asked() == "a.py:\n```py\none\n```\n\nb.md:\n````md\n```two```\n````\n\nCompare."
     assert "give -f before each" in cli("run", "--url", server.url, "-f", "a.py", "b.md", cwd=tmp_path).stderr
 
 
