@@ -67,7 +67,7 @@ async def shoot(session: Session) -> None:
         async def say(text: str) -> None:
             app.chat.composer.put(text)
             await pilot.press("enter")
-            await until(lambda: not session.live)
+            await until(lambda: not session.live_reply)
 
         await until(lambda: session.runner.loaded)
         session.notes.clear()
@@ -82,7 +82,7 @@ async def shoot(session: Session) -> None:
         save(app, "inspector")
         await pilot.resize_terminal(110, 36)
         await pilot.press("L")
-        await until(lambda: not getattr(app.screen, "running", True))
+        await until(lambda: not getattr(app.screen, "job_running", True))
         save(app, "lens")
         await pilot.press("escape", "escape", "ctrl+n", "f3")
         await pilot.resize_terminal(128, 38)
@@ -106,7 +106,7 @@ async def shoot_image(session: Session, file: Path) -> None:
             await pilot.pause(5)
             app.chat.composer.put(app.chat.composer.text + text)
             await pilot.press("enter")
-        while session.live:
+        while session.live_reply:
             await pilot.pause(0.5)
         await pilot.pause(1)
         save(app, "image")

@@ -1,167 +1,251 @@
-"""Every command, once. Keys, completion, the palette and the help screen derive from this table."""
+"""Every slash command, declared once. Keys, completion, the palette and the help page derive from this table."""
 
 import difflib
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from tokenglass.configs import SPECS, InputError
-from tokenglass.configs.schema import find
-from tokenglass.tui.actions import conversations, images, insight, messages, settings, view
-from tokenglass.tui.paths import files
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.configs.schema import Spec, find
+from tokenglass.tui.actions import conversations, images, inspection, messages, models, settings, view
+from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import options
+from tokenglass.tui.setting_values import choices_for
 from tokenglass.tui.widgets.completions import Completion
-from tokenglass.tui.widgets.composer import COMMAND
+from tokenglass.tui.widgets.composer import COMMAND_SYNTAX
+
+_KEY_SYMBOLS = {"left": "←", "right": "→", "question_mark": "?"}
 
 
 @dataclass(frozen=True)
-class Command:
-    usage: str  # the name, then any argument: in brackets if it may be left out
+class SlashCommand:
+    """A command with its keys. Those are spelt as Textual spells them, with commas between alternatives."""
+
+    usage: str  # the name, then any argument in capitals: in brackets if it may be left out
     help: str
-    run: Callable[[Chat, str], Awaitable[None] | None]
+    run: Callable[[ChatScreen, str], Awaitable[None] | None]
     key: str = ""  # works anywhere in the chat
-    letter: str = ""  # works on the selected message
-    values: Callable[[str, Session], Iterable[tuple[str, str]]] | None = None  # arguments to offer, with their help
+    message_key: str = ""  # works on the selected message
+    suggest: Callable[[str, Session], Iterable[tuple[str, str]]] | None = None  # arguments to offer, with their help
 
     @property
     def name(self) -> str:
         return self.usage.partition(" ")[0]
 
     @property
-    def keys(self) -> str:
-        return f"{key_label(self.key):<7}" * bool(self.key) + key_label(self.letter)
+    def takes_argument(self) -> bool:
+        return self.usage != self.name
 
     @property
     def needs_argument(self) -> bool:
-        return self.usage.partition(" ")[2][:1].isupper()
+        argument = self.usage.partition(" ")[2]
+        return self.takes_argument and not argument.startswith("[")
+
+    @property
+    def key_labels(self) -> str:
+        """Both keys, as the help page shows them."""
+        if self.key:
+            return f"{key_label(self.key):<7}{key_label(self.message_key)}"
+        return key_label(self.message_key)
 
 
-def _help(chat: Chat, _: str) -> None:
-    from tokenglass.tui.screens.help import Help
+def _show_help(chat: ChatScreen, _: str) -> None:
+    from tokenglass.tui.screens.help import CommandHelp, HelpPage
 
-    listed = {title: [(c.keys, c.usage, c.help) for c in group] for title, group in GROUPS.items()}
-    chat.app.push_screen(Help(chat.session, listed))
+    groups = {}
+    for title, group in _GROUPS.items():
+        groups[title] = [CommandHelp(command.key_labels, command.usage, command.help) for command in group]
+    chat.app.push_screen(HelpPage(chat.session, groups))
 
 
-GROUPS = {
+_GROUPS = {
     "Messages": (
-        Command("regen", "Write the reply again, as a new version", messages.regenerate, "ctrl+r", "r"),
-        Command("continue", "Let the reply go on from where it ended", messages.resume, letter="c"),
-        Command("edit", "Change your message, as a new version", messages.edit, letter="e"),
-        Command("prev", "Show the previous version of a message", messages.previous, letter="left,h"),
-        Command("next", "Show the next version of a message", messages.following, letter="right,l"),
-        Command("copy", "Copy the message", messages.copy, letter="y"),
-        Command("code [N]", "Copy a code block of the reply", messages.copy_code, letter="Y"),
-        Command("file PATH", "Attach a text file to your message", messages.attach, values=files),
-        Command(
-            "image PATH", "Show the model an image; or paste or drop its path", images.command, values=images.candidates
+        SlashCommand(
+            "regen", "Write the reply again, as a new version", messages.regenerate, key="ctrl+r", message_key="r"
         ),
-        Command("say TEXT", "Write to the model instead of giving a tool's result", messages.say),
-        Command("editor", "Write your message in $EDITOR", messages.editor, "ctrl+g"),
+        SlashCommand("continue", "Let the reply go on from where it ended", messages.continue_reply, message_key="c"),
+        SlashCommand("edit", "Change your message, as a new version", messages.edit, message_key="e"),
+        SlashCommand("prev", "Show the previous version of a message", messages.previous_version, message_key="left,h"),
+        SlashCommand("next", "Show the next version of a message", messages.next_version, message_key="right,l"),
+        SlashCommand("copy", "Copy the message", messages.copy, message_key="y"),
+        SlashCommand("code [N]", "Copy a code block of the reply", messages.copy_code, message_key="Y"),
+        SlashCommand(
+            "file PATH", "Attach a text file to your message", messages.attach_file, suggest=messages.suggest_files
+        ),
+        SlashCommand(
+            "image PATH",
+            "Show the model an image; or paste or drop its path",
+            images.attach_named,
+            suggest=images.suggest_images,
+        ),
+        SlashCommand("say TEXT", "Write to the model instead of giving a tool's result", messages.say),
+        SlashCommand("editor", "Write your message in $EDITOR", messages.open_editor, key="ctrl+g"),
     ),
     "Inside the model": (
-        Command("tokens", "Inspect the reply's tokens, and branch from one", insight.tokens, "ctrl+t", "t"),
-        Command("prompt", "Show the exact prompt", insight.prompt, letter="p"),
-        Command("why [--original SOURCE]", "Explain the reply", insight.why, "f5", "w"),
-        Command("doctor [FLAGS]", "Check this model, with the flags of `tokenglass doctor`", insight.doctor),
-        Command("diagnostics", "Show or hide the decode buffers and embedding path", view.diagnostics, "f3"),
-        Command("watch [LEVEL]", "Choose what is read from the graph", settings.watch, "f6", values=settings.levels),
-        Command("log", "Show llama.cpp's log", insight.log),
+        SlashCommand(
+            "tokens",
+            "Inspect the reply's tokens, and branch from one",
+            inspection.inspect_tokens,
+            key="ctrl+t",
+            message_key="t",
+        ),
+        SlashCommand("prompt", "Show the exact prompt", inspection.show_prompt, message_key="p"),
+        SlashCommand("why [--original SOURCE]", "Explain the reply", inspection.explain, key="f5", message_key="w"),
+        SlashCommand(
+            "doctor [FLAGS]", "Check this model, with the flags of `tokenglass doctor`", inspection.run_doctor
+        ),
+        SlashCommand(
+            "diagnostics", "Show or hide the decode buffers and embedding path", view.cycle_diagnostics, key="f3"
+        ),
+        SlashCommand(
+            "watch [LEVEL]",
+            "Choose what is read from the graph",
+            settings.set_watch_level,
+            key="f6",
+            suggest=settings.suggest_watch_levels,
+        ),
+        SlashCommand("log", "Show llama.cpp's log", inspection.show_log),
     ),
     "Model and settings": (
-        Command("model [MODEL]", "Switch model", settings.model, "ctrl+l"),
-        Command("set NAME VALUE", "Change a setting", settings.change, values=settings.assignments),
-        Command("show [NAME]", "Show the model and the settings", settings.show, values=settings.names),
-        Command("settings", "Open the settings form", settings.form, "f4"),
-        Command("system [TEXT|off]", "Show or set the system prompt", settings.system),
-        Command("tools [FILE|off]", "List the tools, or offer those in a file", settings.tools, values=files),
-        Command("preset NAME", "Use a preset", settings.preset, values=settings.presets),
-        Command("reload", "Start the engine again", settings.reload),
+        SlashCommand("model [MODEL]", "Switch model", models.choose_model, key="ctrl+l"),
+        SlashCommand("set NAME VALUE", "Change a setting", settings.change, suggest=settings.suggest_assignments),
+        SlashCommand("show [NAME]", "Show the model and the settings", settings.show, suggest=settings.suggest_names),
+        SlashCommand("settings", "Open the settings form", settings.open_form, key="f4"),
+        SlashCommand("system [TEXT|off]", "Show or set the system prompt", settings.system_prompt),
+        SlashCommand(
+            "tools [FILE|off]",
+            "List the tools, or offer those in a file",
+            settings.offer_tools,
+            suggest=messages.suggest_files,
+        ),
+        SlashCommand("preset NAME", "Use a preset", settings.use_preset, suggest=settings.suggest_presets),
+        SlashCommand("reload", "Start the engine again", models.reload),
     ),
     "Conversations": (
-        Command("clear", "Start a new conversation with an empty cache", conversations.clear, "ctrl+n"),
-        Command("open [WORDS]", "Search, resume, rename and delete conversations", conversations.browse, "ctrl+o"),
-        Command("rename TITLE", "Name this conversation", conversations.rename),
-        Command("export [FILE]", "Write it as Markdown, or as messages to a .json file", conversations.export),
+        SlashCommand("clear", "Start a new conversation with an empty cache", conversations.clear, key="ctrl+n"),
+        SlashCommand(
+            "open [WORDS]", "Search, resume, rename and delete conversations", conversations.browse, key="ctrl+o"
+        ),
+        SlashCommand("rename TITLE", "Name this conversation", conversations.rename),
+        SlashCommand("export [FILE]", "Write it as Markdown, or as messages to a .json file", conversations.export),
     ),
     "View": (
-        Command("panels", "Show or hide the panels", view.panels, "f2"),
-        Command("raw", "Switch between Markdown and the raw text", view.raw, letter="m"),
-        Command("fold", "Unfold or fold reasoning, or a long message", view.fold, letter="space"),
-        Command("theme [NAME]", "Switch between dark and light", view.theme),
-        Command("help", "List the keys and commands", _help, "f1", "question_mark"),
-        Command("bye", "Quit", view.leave, "ctrl+q"),
+        SlashCommand("panels", "Show or hide the panels", view.toggle_panels, key="f2"),
+        SlashCommand("raw", "Switch between Markdown and the raw text", view.toggle_raw, message_key="m"),
+        SlashCommand("fold", "Unfold or fold reasoning, or a long message", view.toggle_fold, message_key="space"),
+        SlashCommand("theme [NAME]", "Switch between dark and light", view.switch_theme),
+        SlashCommand("help", "List the keys and commands", _show_help, key="f1", message_key="question_mark"),
+        SlashCommand("bye", "Quit", view.quit_chat, key="ctrl+q"),
     ),
 }
-TABLE = [command for group in GROUPS.values() for command in group]
-BY_NAME = {command.name: command for command in TABLE}
+COMMANDS = {command.name: command for command in chain.from_iterable(_GROUPS.values())}
 _ALIASES = {"quit": "bye", "exit": "bye", "new": "clear", "resume": "open", "retry": "regen"}
 
 
-def key_label(key: str) -> str:
-    key = key.partition(",")[0]
-    return {"left": "←", "right": "→", "question_mark": "?"}.get(key, key.title() if len(key) > 1 else key)
+def key_label(keys: str) -> str:
+    """The first of a binding's keys as the user reads it, such as Ctrl+R. A single letter keeps its case."""
+    key = keys.partition(",")[0]
+    if key in _KEY_SYMBOLS:
+        return _KEY_SYMBOLS[key]
+    return key.title() if len(key) > 1 else key
 
 
-def is_command(text: str) -> bool:
-    return COMMAND.fullmatch(text) is not None
+def find_command(text: str) -> SlashCommand | None:
+    """The command that an input names, by its own name, an alias, or a setting's name or flag."""
+    match = COMMAND_SYNTAX.fullmatch(text)
+    if not match:
+        return None
+    word = match["name"]
+    return COMMANDS.get(_ALIASES.get(word, word)) or _setting_command(word)
 
 
-def _setting(word: str) -> Command | None:
-    """Any setting's name or flag works as a command. A switch that is spelt as a flag needs no value."""
-    switch = next(
-        ((s, on) for s in SPECS.values() for flag, on in s.switches.items() if flag in (word, f"--{word}")), None
-    )
+def _setting_command(word: str) -> SlashCommand | None:
+    """A command that changes the setting with this name or flag, as in `/temp 0.5`."""
     try:
-        spec = switch[0] if switch else find(word)
+        spec, implied_value = _find_setting(word)
     except InputError:
         return None
-    bare = str(switch[1]) if switch and (word.startswith("-") or not switch[1]) else ""
-    return Command(
-        f"{word} [VALUE]",
-        spec.help,
-        lambda chat, value: settings.change(chat, f"{spec.name} {value or bare}"),
-        values=lambda *_: ((each, "") for each in options(spec)),
-    )
+
+    def change(chat: ChatScreen, value: str) -> Awaitable[None]:
+        return settings.change(chat, f"{spec.name} {value or implied_value}")
+
+    def suggest_choices(_typed: str, _session: Session) -> list[tuple[str, str]]:
+        return [(choice, "") for choice in choices_for(spec)]
+
+    return SlashCommand(f"{word} [VALUE]", spec.help, change, suggest=suggest_choices)
 
 
-def named(text: str) -> Command | None:
-    match = COMMAND.fullmatch(text)
-    return (BY_NAME.get(_ALIASES.get(match[1], match[1])) or _setting(match[1])) if match else None
+def _find_setting(word: str) -> tuple[Spec, str]:
+    """The setting that a word names, and the value that the word implies, if any. Raises InputError.
 
-
-def is_partial(text: str) -> bool:
-    """Whether a completion leaves more to type."""
-    return text.endswith((" ", "/"))
+    A switch needs no value if it is spelt with its dashes, as `--ignore-eos`, or in the negative, as `no-ignore-eos`.
+    """
+    for spec in SPECS.values():
+        for flag, turns_on in spec.switches.items():
+            if flag in (word, f"--{word}"):
+                implies_value = word.startswith("-") or not turns_on
+                return spec, str(turns_on) if implies_value else ""
+    return find(word), ""
 
 
 def complete(text: str, session: Session) -> list[Completion]:
-    if not (match := COMMAND.fullmatch(text)) or "\n" in text:
+    """How an input could go on: to a command's name, or after the name, to one of its arguments."""
+    match = COMMAND_SYNTAX.fullmatch(text)
+    if not match or "\n" in text:
         return []
-    if match[2] is None:
-        found = [command for command in TABLE if command.name.startswith(match[1])]
-        others = (name for name in SPECS if not found and name.startswith(match[1].replace("-", "_")))
-        found += filter(None, map(_setting, list(others))) if not named(text) else []
-        return [Completion(f"/{c.name}{' ' * c.needs_argument}", f"/{c.usage}", c.help) for c in found]
-    if not (command := named(text)) or not command.values:
+    typed_argument = match["argument"]
+    if typed_argument is None:
+        return [_name_completion(command) for command in _commands_starting_with(match["name"])]
+    command = find_command(text)
+    if not command or not command.suggest:
         return []
-    values = command.values(match[2], session)
-    return [Completion(f"/{command.name} {v}", v.strip(), help) for v, help in values if v.startswith(match[2])]
+    return [
+        Completion(text=f"/{command.name} {argument}", label=argument.strip(), help=help)
+        for argument, help in command.suggest(typed_argument, session)
+        if argument.startswith(typed_argument)
+    ]
 
 
-def execute(chat: Chat, text: str) -> Awaitable[None] | None:
+def _commands_starting_with(start: str) -> list[SlashCommand]:
+    """The commands with such a name. If there is none, and `start` is no whole alias or flag either, the settings."""
+    commands = [command for command in COMMANDS.values() if command.name.startswith(start)]
+    if commands or find_command(f"/{start}"):
+        return commands
+    setting_start = start.replace("-", "_")
+    setting_commands = [_setting_command(name) for name in SPECS if name.startswith(setting_start)]
+    return [command for command in setting_commands if command]
+
+
+def _name_completion(command: SlashCommand) -> Completion:
+    text = f"/{command.name} " if command.needs_argument else f"/{command.name}"
+    return Completion(text, label=f"/{command.usage}", help=command.help)
+
+
+def execute(chat: ChatScreen, text: str) -> Awaitable[None] | None:
+    """Run the command in the input, and return what is left to await of it. Raises InputError.
+
+    A command that lacks its argument stays in the input.
+    """
     word, *rest = text.split(maxsplit=1)
-    if not (command := named(text)):
-        flags = (flag.lstrip("-") for spec in SPECS.values() for flag in spec.flags)
-        close = difflib.get_close_matches(word[1:], [*BY_NAME, *SPECS, *flags], 1)
-        advice = f"did you mean /{close[0]}?" if close else "F1 lists them, and // starts a message with a slash"
-        raise InputError(f"there is no command {word}; {advice}")
-    if command.needs_argument and not rest:
-        chat.write(f"{word} ")
+    argument = "".join(rest).strip()
+    command = find_command(text)
+    if not command:
+        raise InputError(f"there is no command {word}; {_advice_for_unknown(word.removeprefix('/'))}")
+    if command.needs_argument and not argument:
+        chat.focus_input(f"{word} ")
         return None
-    if rest and command.usage == command.name:
+    if argument and not command.takes_argument:
         raise InputError(f"{word} takes nothing after it")
     chat.composer.accept()
-    chat.write()
-    return command.run(chat, "".join(rest).strip())
+    chat.focus_input()
+    return command.run(chat, argument)
+
+
+def _advice_for_unknown(name: str) -> str:
+    known_names = [*COMMANDS, *SPECS]
+    for spec in SPECS.values():
+        known_names += [flag.lstrip("-") for flag in spec.flags]
+    close_names = difflib.get_close_matches(name, known_names, n=1)
+    if close_names:
+        return f"did you mean /{close_names[0]}?"
+    return "F1 lists them, and // starts a message with a slash"

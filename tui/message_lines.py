@@ -1,7 +1,7 @@
 """How one message looks in the transcript."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.engine import Image
@@ -10,16 +10,27 @@ from tokenglass.engine.events import Seen
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import dumped
 from tokenglass.engine.text.parser import split
-from tokenglass.tui.lines import Line, Part, cells, counted, duration, fit, hang, line, wrap
-from tokenglass.tui.session import sentence
-from tokenglass.tui.theme import Ink
+from tokenglass.tui.formatting import counted, duration, sentence
+from tokenglass.tui.lines import BLANK, Fragment, Line, hanging_indent, line, prefixed, side_by_side, width_of, wrap
+from tokenglass.tui.theme import ColourScheme
 from tokenglass.tui.thumbnail import thumbnail
 
 if TYPE_CHECKING:
-    from tokenglass.tui.markdown import Markdown
+    from tokenglass.tui.markdown import MarkdownRenderer
 
-_FOLD_LINES, _FOLD_CHARACTERS = 14, 4000  # a longer message of the user's is folded
-_ENDINGS = {
+# A user's message or a tool call that is longer than this is folded.
+_FOLD_ABOVE_ROWS = 14
+_FOLD_ABOVE_CHARACTERS = 4000
+_FOLDED_ROWS = 10  # what is left of it
+_STREAMING_ROWS = 3  # the end of folded reasoning, or of a folded tool call, while it is being written
+
+_CAPTION_WIDTH = 26  # kept free beside a thumbnail
+_MIN_THUMBNAIL_WIDTH = 4
+_FOLDED_THUMBNAIL = (32, 6)  # columns and rows
+_UNFOLDED_THUMBNAIL = (80, 20)
+
+_ROLE_NAMES = {"user": "You", "tool": "Tool result"}
+_ENDINGS = {  # by finish reason; a reply that is whole needs no remark
     "length": "reached the token limit · /continue",
     "context": "the context is full",
     "loop": "stopped: it was looping",
@@ -28,148 +39,273 @@ _ENDINGS = {
 }
 
 
-class Look(NamedTuple):
-    raw: bool
-    unfolded: bool
-    live: bool
-    version: tuple[int, int]  # which of how many
-    seen: tuple[dict[str, Any], ...] = ()  # how the model took the message's images
+class DisplayState(NamedTuple):
+    """All that decides how a message is drawn, besides the message itself."""
+
+    raw: bool = False  # the text as it was written, not as Markdown
+    unfolded: bool = False
+    live: bool = False  # it is still being written
+    version: int = 1  # its place among the versions that regenerating or editing made
+    version_count: int = 1
+    seen_images: tuple[dict[str, Any], ...] = ()  # how the model took its images: the fields of a `Seen` for each
 
 
 class MessageLines:
-    def __init__(self, entry: Entry, width: int, ink: Ink) -> None:
-        self._entry, self._width, self._ink = entry, width, ink
-        self._markdown: Markdown | None = None
-        self._drawn: object = None
+    """Lays out one message at one width, and does so again only when the message or its display state has changed."""
+
+    def __init__(self, entry: Entry, width: int, colours: ColourScheme) -> None:
+        self._entry = entry
+        self._width = width
+        self._colours = colours
+        self._markdown: MarkdownRenderer | None = None
         self._rows: list[Line] = []
+        self._rows_made_from: object = None
 
-    def rows(self, look: Look) -> list[Line]:
+    def rows(self, state: DisplayState) -> list[Line]:
+        """The message's heading, its images and then its text."""
         entry = self._entry
-        if (state := (look, entry.content, entry.details, entry.calls)) != self._drawn:
-            body = self._reply(look) if entry.role == "assistant" else self._typed(look)
-            body = [*(row for image in entry.images for row in self._image(image, look)), *body]
-            self._drawn, self._rows = state, [self._heading(look), *body]
-        return self._rows
-
-    def _heading(self, look: Look) -> Line:
-        entry, ink = self._entry, self._ink
+        inputs = (state, entry.content, entry.details, entry.calls)
+        if inputs == self._rows_made_from:
+            return self._rows
+        rows = [self._heading(state)]
+        for image in entry.images:
+            rows += self._image(image, state)
         if entry.role == "assistant":
-            name = entry.details.get("label") or entry.details.get("model") or "Assistant", ink.title
+            rows += self._reply(state)
         else:
-            name = (
-                {"user": "You", "tool": "Tool result"}.get(entry.role, entry.role.title()),
-                ink.user + ink.strong.without_color,
-            )
-        return line(name, ("  ‹ {}/{} ›".format(*look.version) if look.version[1] > 1 else "", ink.muted))
-
-    def _image(self, image: Image, look: Look) -> Iterator[Line]:
-        ink, room = self._ink, self._width - 26
-        picture = thumbnail(image, *((min(room, 80), 20) if look.unfolded else (min(room, 32), 6))) if room > 3 else []
-        edge = cells(picture[0]) + 2 if picture else 0
-        seen = (
-            str(Seen(**each)).split(" · ", 1 if each["seen"] else 0)
-            for each in look.seen
-            if each["digest"] == image.digest
-        )
-        facts = [(text, ink.muted) for text in ("{}×{}".format(*image.size), *next(seen, ()))]
-        caption = [row for part in (image.name, *facts) for row in wrap(self._width - edge, part)]
-        yield from (fit(left, edge) + right for left, right in zip_longest(picture, caption, fillvalue=()))
-
-    def _typed(self, look: Look) -> Sequence[Line]:
-        text = self._entry.content
-        rows = self._plain(text if look.unfolded else text[:_FOLD_CHARACTERS])
-        if look.unfolded or (len(rows) <= _FOLD_LINES and len(text) <= _FOLD_CHARACTERS):
-            return rows
-        more = line((f"▸ {counted(len(text), 'character')} in all · /fold", self._ink.muted))
-        return [*rows[: _FOLD_LINES - 4], more]
-
-    def _reply(self, look: Look) -> Iterator[Line]:
-        text, details, ink = self._entry.content, self._entry.details, self._ink
-        findings, shift = details.get("findings", []), len(details.get("opener", ""))
-        if look.raw or findings:  # a finding's span counts the characters as they were written
-            yield from self._plain(text, [(each["start"] + shift, each["end"] + shift) for each in findings])
-            for call in (call for call in self._entry.calls if not call.text):
-                yield from self._plain(dumped(call.as_openai()))
-        else:
-            thought, answer, thinking = split(self._entry.parts)
-            if thought or thinking:
-                unfolded = look.unfolded or (thinking and not look.live)
-                yield from self._reasoning(thought, unfolded, thinking and look.live)
-            if answer:
-                from tokenglass.tui.markdown import Markdown
-
-                self._markdown = self._markdown or Markdown(self._width, ink)
-                yield from self._markdown.render(answer, look.live)
-            for number, call in enumerate(self._entry.calls):
-                yield from [()] * bool(answer or number)
-                yield from self._call(call, look)
-        for each in findings:
-            parts = (f"{each['kind']}  ", ink.bad), each["message"], (f" {each['cause']} {each['advice']}", ink.muted)
-            yield from hang(line(("▲ ", ink.bad)), wrap(self._width - 2, *parts))
-        if found := details.get("verdict"):
-            style = ink.good if found["verdict"] == "healthy" else ink.bad
-            verdict = (f"{found['verdict'].replace('_', ' ')}  ", style), (found["summary"], ink.muted)
-            yield from hang(line(("◆ ", style)), wrap(self._width - 2, *verdict))
-        for notice in details.get("notices", []):
-            yield from note_lines(notice, False, self._width, ink)
-        if error := details.get("error"):
-            yield from note_lines(f"{sentence(error)} Ctrl+R tries again.", True, self._width, ink)
-        if not look.live and details:
-            yield from wrap(self._width, *_figures(details, ink))
-
-    def _call(self, call: ToolCall, look: Look) -> Iterator[Line]:
-        """An argument to a row. While it is not whole, what there is of it."""
-        ink, width, rows = self._ink, self._width - 2, list[Line]()
-        state = "" if call.closed else " · being written" if look.live else " · cut short"
-        yield from wrap(self._width, ("▸ Tool call  ", ink.keyword), (call.name, ink.strong), (state, ink.muted))
-        values = call.values if call.values is not None else {"": call.arguments}
-        for key, value in values.items():
-            first, *rest = (value if isinstance(value, str) and ("\n" in value or not key) else dumped(value)).split(
-                "\n"
-            )
-            rows += wrap(width, (f"{key}: " * bool(key), ink.muted), first)
-            rows += [row for each in rest for row in wrap(width, each)]
-        if len(rows) > _FOLD_LINES and not look.unfolded:
-            more = line((f"▸ {counted(len(rows), 'line')} in all · /fold", ink.muted))
-            rows = [more, *rows[-3:]] if look.live and not call.closed else [*rows[: _FOLD_LINES - 4], more]
-        yield from (line(("│ ", ink.faint)) + row for row in rows)
-
-    def _reasoning(self, thought: str, unfolded: bool, thinking: bool) -> Iterator[Line]:
-        ink = self._ink
-        title = f"{'▾' if unfolded else '▸'} {'Thinking' if thinking else 'Reasoning'}"
-        yield line((title, ink.keyword), (f" · {counted(len(thought.split()), 'word')}", ink.muted))
-        paragraphs = thought.split("\n") if unfolded else thought.split("\n")[-3:] if thinking else []
-        rows = [row for each in paragraphs for row in wrap(self._width - 2, (each, ink.muted))]
-        yield from (line(("│ ", ink.faint)) + row for row in (rows if unfolded else rows[-3:]))
-        yield ()
-
-    def _plain(self, text: str, marks: Sequence[tuple[int, int]] = ()) -> list[Line]:
-        rows: list[Line] = []
-        at = 0
-        for source in text.split("\n") if text else ():
-            cuts = sorted({0, len(source), *(e - at for mark in marks for e in mark if 0 < e - at < len(source))})
-            parts: list[Part] = []
-            for start, end in pairwise(cuts):
-                marked = any(low <= at + start < high for low, high in marks)
-                parts.append((source[start:end], self._ink.fault) if marked else source[start:end])
-            rows += wrap(self._width, *parts)
-            at += len(source) + 1
+            rows += self._typed_message(state)
+        self._rows = rows
+        self._rows_made_from = inputs
         return rows
 
+    def _heading(self, state: DisplayState) -> Line:
+        """Who wrote the message, and which version this is if there are several."""
+        entry = self._entry
+        colours = self._colours
+        if entry.role == "assistant":
+            author = entry.details.get("label") or entry.details.get("model") or "Assistant"
+            style = colours.title
+        else:
+            author = _ROLE_NAMES.get(entry.role, entry.role.title())
+            style = colours.user + colours.strong.without_color
+        heading = line((author, style))
+        if state.version_count > 1:
+            heading += line((f"  ‹ {state.version}/{state.version_count} ›", colours.muted))
+        return heading
 
-def note_lines(text: str, error: bool, width: int, ink: Ink) -> list[Line]:
-    style = ink.bad if error else ink.muted
-    return hang(line(("✗ " if error else "· ", style)), wrap(width - 2, (text, style)))
+    def _image(self, image: Image, state: DisplayState) -> list[Line]:
+        """A thumbnail, if there is room for one, and beside it the image's name, size and cost."""
+        max_columns, max_rows = _UNFOLDED_THUMBNAIL if state.unfolded else _FOLDED_THUMBNAIL
+        columns = min(max_columns, self._width - _CAPTION_WIDTH)
+        picture = thumbnail(image, columns, max_rows) if columns >= _MIN_THUMBNAIL_WIDTH else []
+        caption_start = width_of(picture[0]) + 2 if picture else 0
+        caption_width = self._width - caption_start
+
+        caption = list(wrap(caption_width, image.name))
+        for fact in _image_facts(image, state):
+            caption += wrap(caption_width, (fact, self._colours.muted))
+        return side_by_side(picture, caption, caption_start)
+
+    def _typed_message(self, state: DisplayState) -> list[Line]:
+        """A message that the model did not write, as plain text. A long one is folded."""
+        text = self._entry.content
+        if state.unfolded:
+            return self._plain_text(text)
+        rows = self._plain_text(text[:_FOLD_ABOVE_CHARACTERS])
+        if len(rows) <= _FOLD_ABOVE_ROWS and len(text) <= _FOLD_ABOVE_CHARACTERS:
+            return rows
+        return [*rows[:_FOLDED_ROWS], self._fold_marker(len(text), "character")]
+
+    def _fold_marker(self, count: int, unit: str) -> Line:
+        return line((f"▸ {counted(count, unit)} in all · /fold", self._colours.muted))
+
+    def _reply(self, state: DisplayState) -> Iterator[Line]:
+        """A reply's text, then what was found in it or went wrong with it, then its figures."""
+        details = self._entry.details
+        findings = details.get("findings", [])
+        if state.raw or findings:  # a finding's span counts the characters as they were written
+            yield from self._raw_reply(findings)
+        else:
+            yield from self._formatted_reply(state)
+        for finding in findings:
+            yield from self._finding(finding)
+        if details.get("verdict"):
+            yield from self._verdict(details["verdict"])
+        for notice in details.get("notices", []):
+            yield from note_lines(notice, self._width, self._colours)
+        if details.get("error"):
+            advice = f"{sentence(details['error'])} Ctrl+R tries again."
+            yield from note_lines(advice, self._width, self._colours, error=True)
+        if details and not state.live:
+            yield from wrap(self._width, *_footer(details, self._colours))
+
+    def _raw_reply(self, findings: list[dict[str, Any]]) -> Iterator[Line]:
+        """The text as the model wrote it, with the span of each finding marked."""
+        entry = self._entry
+        opener_length = len(entry.details.get("opener", ""))  # the template wrote it, so spans do not count it
+        spans = [(finding["start"] + opener_length, finding["end"] + opener_length) for finding in findings]
+        yield from self._plain_text(entry.content, spans)
+        for call in entry.calls:
+            if not call.text:  # it came apart from the text, as an endpoint's does
+                yield from self._plain_text(dumped(call.as_openai()))
+
+    def _formatted_reply(self, state: DisplayState) -> Iterator[Line]:
+        """The reasoning, the answer as Markdown, and the tool calls."""
+        reasoning, answer, reasoning_open = split(self._entry.parts)
+        if reasoning or reasoning_open:
+            ended_in_reasoning = reasoning_open and not state.live
+            yield from self._reasoning(
+                reasoning, unfolded=state.unfolded or ended_in_reasoning, streaming=reasoning_open and state.live
+            )
+        if answer:
+            from tokenglass.tui.markdown import MarkdownRenderer
+
+            if self._markdown is None:
+                self._markdown = MarkdownRenderer(self._width, self._colours)
+            yield from self._markdown.render(answer, growing=state.live)
+        for index, call in enumerate(self._entry.calls):
+            if answer or index > 0:
+                yield BLANK
+            yield from self._tool_call(call, state)
+
+    def _reasoning(self, text: str, *, unfolded: bool, streaming: bool) -> Iterator[Line]:
+        """A title with the count of words. Under it, all of the text if unfolded, or else its end while it streams."""
+        colours = self._colours
+        arrow = "▾" if unfolded else "▸"
+        title = "Thinking" if streaming else "Reasoning"
+        words = counted(len(text.split()), "word")
+        yield line((f"{arrow} {title}", colours.keyword), (f" · {words}", colours.muted))
+        if unfolded:
+            yield from self._with_gutter(self._muted_paragraphs(text.split("\n")))
+        elif streaming:
+            last_paragraphs = text.split("\n")[-_STREAMING_ROWS:]
+            yield from self._with_gutter(self._muted_paragraphs(last_paragraphs)[-_STREAMING_ROWS:])
+        yield BLANK
+
+    def _muted_paragraphs(self, paragraphs: list[str]) -> list[Line]:
+        rows: list[Line] = []
+        for paragraph in paragraphs:
+            rows += wrap(self._width - 2, (paragraph, self._colours.muted))
+        return rows
+
+    def _with_gutter(self, rows: list[Line]) -> list[Line]:
+        return prefixed(line(("│ ", self._colours.faint)), rows)
+
+    def _tool_call(self, call: ToolCall, state: DisplayState) -> Iterator[Line]:
+        """The tool's name, and under it the arguments, which are folded if they are long."""
+        colours = self._colours
+        streaming = state.live and not call.closed
+        if call.closed:
+            remark = ""
+        elif streaming:
+            remark = " · being written"
+        else:
+            remark = " · cut short"
+        title = [("▸ Tool call  ", colours.keyword), (call.name, colours.strong), (remark, colours.muted)]
+        yield from wrap(self._width, *title)
+
+        rows = self._arguments(call)
+        if len(rows) > _FOLD_ABOVE_ROWS and not state.unfolded:
+            marker = self._fold_marker(len(rows), "line")
+            rows = [marker, *rows[-_STREAMING_ROWS:]] if streaming else [*rows[:_FOLDED_ROWS], marker]
+        yield from self._with_gutter(rows)
+
+    def _arguments(self, call: ToolCall) -> list[Line]:
+        """Each argument on a row of its own. Until they can be parsed, the text that there is of them."""
+        width = self._width - 2
+        arguments = {"": call.arguments} if call.values is None else call.values
+        rows: list[Line] = []
+        for name, value in arguments.items():
+            show_verbatim = isinstance(value, str) and ("\n" in value or not name)
+            text = value if show_verbatim else dumped(value)
+            first_line, *other_lines = text.split("\n")
+            label = f"{name}: " if name else ""
+            rows += wrap(width, (label, self._colours.muted), first_line)
+            for source_line in other_lines:
+                rows += wrap(width, source_line)
+        return rows
+
+    def _finding(self, finding: dict[str, Any]) -> list[Line]:
+        colours = self._colours
+        kind = (f"{finding['kind']}  ", colours.bad)
+        explanation = (f" {finding['cause']} {finding['advice']}", colours.muted)
+        rows = wrap(self._width - 2, kind, finding["message"], explanation)
+        return hanging_indent(line(("▲ ", colours.bad)), rows)
+
+    def _verdict(self, verdict: dict[str, str]) -> list[Line]:
+        """What /why concluded about this reply."""
+        colours = self._colours
+        style = colours.good if verdict["verdict"] == "healthy" else colours.bad
+        name = verdict["verdict"].replace("_", " ")
+        rows = wrap(self._width - 2, (f"{name}  ", style), (verdict["summary"], colours.muted))
+        return hanging_indent(line(("◆ ", style)), rows)
+
+    def _plain_text(self, text: str, fault_spans: Sequence[tuple[int, int]] = ()) -> list[Line]:
+        """Text with the characters in `fault_spans` marked. Each line is wrapped apart, so `wrap` finds it cached."""
+        if not text:
+            return []
+        rows: list[Line] = []
+        offset = 0
+        for source_line in text.split("\n"):
+            if fault_spans:
+                rows += wrap(self._width, *self._mark_faults(source_line, offset, fault_spans))
+            else:
+                rows += wrap(self._width, source_line)
+            offset += len(source_line) + 1
+        return rows
+
+    def _mark_faults(self, source_line: str, offset: int, spans: Sequence[tuple[int, int]]) -> list[Fragment]:
+        """A line that starts at `offset` in its text, cut wherever a span begins or ends."""
+        length = len(source_line)
+        cuts = {0, length}
+        for span in spans:
+            for edge in span:
+                if 0 < edge - offset < length:
+                    cuts.add(edge - offset)
+        fragments: list[Fragment] = []
+        for start, end in pairwise(sorted(cuts)):
+            piece = source_line[start:end]
+            in_fault = any(span_start <= offset + start < span_end for span_start, span_end in spans)
+            fragments.append((piece, self._colours.fault) if in_fault else piece)
+        return fragments
 
 
-def _figures(details: dict[str, Any], ink: Ink) -> list[Part]:
-    shown = []
-    if (count := details.get("usage", {}).get("completion_tokens")) is not None:
-        shown.append(counted(count, "token"))
-    if (speed := details.get("tokens_per_second")) is not None:
-        shown.append(f"{speed:.1f} tok/s")
+def note_lines(text: str, width: int, colours: ColourScheme, *, error: bool = False) -> list[Line]:
+    """A remark of Tokenglass's own, behind a dot, or behind a cross if it is an error."""
+    style = colours.bad if error else colours.muted
+    marker = "✗ " if error else "· "
+    return hanging_indent(line((marker, style)), wrap(width - 2, (text, style)))
+
+
+def _image_facts(image: Image, state: DisplayState) -> list[str]:
+    """The lines of a caption: the image's size and, once the model has taken it, its scaled size and its cost."""
+    width, height = image.size
+    facts = [f"{width}×{height}"]
+    for fields in state.seen_images:
+        if fields["digest"] == image.digest:
+            seen = Seen(**fields)
+            if seen.seen:  # the scaled size comes first, and gets a line of its own
+                return facts + str(seen).split(" · ", maxsplit=1)
+            return [*facts, str(seen)]
+    return facts
+
+
+def _footer(details: dict[str, Any], colours: ColourScheme) -> list[Fragment]:
+    """The line under a reply: those of its figures that were measured, and why it ended if it is not whole."""
+    figures = []
+    token_count = details.get("usage", {}).get("completion_tokens")
+    if token_count is not None:
+        figures.append(counted(token_count, "token"))
+    if details.get("tokens_per_second") is not None:
+        figures.append(f"{details['tokens_per_second']:.1f} tok/s")
     if details.get("ttft_ms") is not None:
-        share = f" (image {duration(details['image_ms'])})" if details.get("image_ms") else ""
-        shown.append(f"first in {duration(details['ttft_ms'])}{share}")
+        first_token = f"first in {duration(details['ttft_ms'])}"
+        if details.get("image_ms"):
+            first_token += f" (image {duration(details['image_ms'])})"
+        figures.append(first_token)
+
+    text = " · ".join(figures)
     ending = "" if details.get("error") else _ENDINGS.get(details.get("finish_reason"), "")
-    return [(" · ".join(shown) + " · " * bool(shown and ending), ink.muted), (ending, ink.warn)]
+    if text and ending:
+        text += " · "
+    return [(text, colours.muted), (ending, colours.warn)]

@@ -1,30 +1,69 @@
-"""The paths in a text that was typed, pasted or dropped on the terminal, and those that it could go on to."""
+"""File paths that were typed, pasted or dropped on the terminal, and how a half-typed one could go on."""
 
 import os
 import shlex
-from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from tokenglass.engine.text.images import SUFFIXES
 
+_MAX_DROP_CHARACTERS = 4000
+_MAX_COMPLETIONS = 200
 
-def split(text: str) -> list[str]:
-    """One path as it stands, or several that are quoted or escaped as for a shell."""
+
+def typed_path(text: str) -> Path:
+    """The path in a command's argument, without the quotes that a terminal puts around a dropped one."""
+    is_quoted = text[0] == text[-1] and text[0] in "'\""
+    if is_quoted:
+        text = text[1:-1]
+    return Path(os.path.expanduser(text))
+
+
+def split_paths(text: str) -> list[str]:
+    """The paths in a text: one as it stands, or several that are quoted or escaped as for a shell."""
+    whole = text.strip()
     with suppress(ValueError):
-        if not os.path.exists(os.path.expanduser(text.strip())):
-            return [each.strip("\"'") for each in shlex.split(text, posix=os.name != "nt")]
-    return [text.strip()]
+        if not os.path.exists(os.path.expanduser(whole)):
+            words = shlex.split(text, posix=os.name != "nt")
+            return [word.strip("\"'") for word in words]
+    return [whole]
 
 
-def dropped(text: str) -> list[str]:
-    """The paths, if the text is nothing but those of images."""
-    found = split(text) if len(text) < 4000 and text.strip(" \n'\"").lower().endswith(SUFFIXES) else []
-    there = (each.startswith("file:") or os.path.isfile(os.path.expanduser(each)) for each in found)
-    return found if all(there) and all(each.lower().endswith(SUFFIXES) for each in found) else []
+def dropped_images(text: str) -> list[str]:
+    """The paths in a text that holds nothing but the paths of images. For any other text there are none."""
+    if len(text) >= _MAX_DROP_CHARACTERS or not has_image_suffix(text.strip(" \n'\"")):
+        return []
+    paths = split_paths(text)
+    for path in paths:
+        is_file = path.startswith("file:") or os.path.isfile(os.path.expanduser(path))
+        if not is_file or not has_image_suffix(path):
+            return []
+    return paths
 
 
-def files(typed: str, _: object = None) -> Iterator[tuple[str, str]]:
-    folder, slash, start = typed.rpartition("/")
-    with suppress(OSError, ValueError), os.scandir(os.path.expanduser(folder + slash) or ".") as found:
-        names = sorted(each.name + "/" * each.is_dir() for each in found if each.name.startswith(start))
-        yield from ((folder + slash + name, "") for name in names[:200] if start or not name.startswith("."))
+def has_image_suffix(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES)
+
+
+def is_missing_file(model: str) -> bool:
+    """Whether a model is given as an absolute path where nothing is. Any other name may yet be found or downloaded."""
+    return os.path.isabs(model) and not os.path.exists(model)
+
+
+def complete_path(typed: str) -> list[str]:
+    """The paths that begin with what was typed. A folder's ends in a slash, and hidden files need their dot typed."""
+    parent, slash, name_start = typed.rpartition("/")
+    folder = parent + slash
+    try:
+        with os.scandir(os.path.expanduser(folder) or ".") as entries:
+            names = sorted(_listed_name(entry) for entry in entries if entry.name.startswith(name_start))
+    except (OSError, ValueError):
+        return []
+    names = names[:_MAX_COMPLETIONS]
+    if not name_start:
+        names = [name for name in names if not name.startswith(".")]
+    return [folder + name for name in names]
+
+
+def _listed_name(entry: os.DirEntry[str]) -> str:
+    return f"{entry.name}/" if entry.is_dir() else entry.name

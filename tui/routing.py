@@ -1,96 +1,142 @@
-"""The chat screen with its keys and commands."""
+"""Routes the chat's keys, and what is typed in its input, to the commands."""
 
 from functools import partial
 
 from textual.binding import Binding
 
 from tokenglass.tui import commands
-from tokenglass.tui.actions import images
-from tokenglass.tui.actions.messages import submit
-from tokenglass.tui.paths import dropped
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.actions import images, messages
+from tokenglass.tui.paths import dropped_images
+from tokenglass.tui.screens.chat import ChatScreen
+from tokenglass.tui.widgets.composer import is_command
 
-_FIRST = {"escape": "escape", "ctrl+c": "interrupt", "pageup": "page(-1)", "pagedown": "page(1)"}
-_FIRST |= {"up": "choose(-1)", "down": "choose(1)"}  # these keys are the screen's before they are a widget's
+_PAGE_OVERLAP = 2  # rows that stay in view across PgUp or PgDn
 
 
-class Routed(Chat):
+def _command_bindings() -> list[Binding]:
+    bindings = []
+    for command in commands.COMMANDS.values():
+        if command.key:
+            bindings.append(Binding(command.key, f"command('{command.name}')", priority=True))
+        if command.message_key:
+            bindings.append(Binding(command.message_key, f"message_command('{command.name}')"))
+    return bindings
+
+
+class ChatWithCommands(ChatScreen):
+    """The chat screen with its keys. It is a class apart because the commands' actions import `ChatScreen`."""
+
     BINDINGS = [
-        *(Binding(key, action, priority=True) for key, action in _FIRST.items()),
+        # With priority, a key is the screen's before it is the focused widget's.
+        Binding("escape", "escape", priority=True),
+        Binding("ctrl+c", "interrupt", priority=True),
+        Binding("pageup", "scroll_pages(-1)", priority=True),
+        Binding("pagedown", "scroll_pages(1)", priority=True),
+        Binding("up", "move_completion(-1)", priority=True),
+        Binding("down", "move_completion(1)", priority=True),
         Binding("tab,shift+tab", "tab"),
-        Binding("enter,i", "escape_messages"),
-        *(Binding(c.key, f"command('{c.name}')", priority=True) for c in commands.TABLE if c.key),
-        *(Binding(c.letter, f"message_command('{c.name}')") for c in commands.TABLE if c.letter),
+        Binding("enter,i", "leave_messages"),
+        *_command_bindings(),
     ]
 
-    _completed = ""
+    _completed_text = ""  # the input for which the completions were found
 
     def on_text_area_changed(self) -> None:
-        self._completed = self.composer.text
-        self.completions.offer([] if self.composer.browsing else commands.complete(self.composer.text, self.session))
-        self.count_soon()
+        self._input_changed()
 
-    def submitted(self) -> None:
-        if self.composer.text != self._completed:
-            self.on_text_area_changed()
-        text, offered = self.composer.message, self.completions
-        if offered.options and (offered.moved or len(offered.options) == 1 or not commands.named(text)):
-            text = offered.options[offered.index].text
-            if commands.is_partial(text):
-                return self.composer.put(text)
-        if commands.is_command(text):
+    def _input_changed(self) -> None:
+        self._completed_text = self.composer.text
+        if self.composer.showing_history:
+            self.completions.offer([])
+        else:
+            self.completions.offer(commands.complete(self.composer.text, self.session))
+        self.update_budget_soon()
+
+    def submit_input(self) -> None:
+        """Take the highlighted completion if it is meant. Then run a command, attach images or send a message."""
+        if self.composer.text != self._completed_text:  # Enter came before the message about the change
+            self._input_changed()
+        text = self.composer.expanded_text
+        if self._completion_is_meant(text):
+            completion = self.completions.current
+            if completion.is_partial:
+                self.composer.put(completion.text)
+                return
+            text = completion.text
+
+        if is_command(text):
             self.attempt(partial(commands.execute, self, text))
-        elif paths := dropped(text):  # some terminals type a dropped path
-            self.dropped(self.composer.text, paths)
+            return
+        image_paths = dropped_images(text)  # some terminals type a dropped path instead of pasting it
+        if image_paths:
+            self.attach_images(self.composer.text, image_paths)
         elif text.strip():
-            self.attempt(partial(submit, self, text[1:] if text.startswith("//") else text))
+            if text.startswith("//"):
+                text = text[1:]
+            self.attempt(partial(messages.submit, self, text))
 
-    def dropped(self, text: str, paths: list[str]) -> None:
+    def _completion_is_meant(self, text: str) -> bool:
+        """Whether Enter takes the highlighted completion. A whole command wins over a list that was left alone."""
+        completions = self.completions
+        if not completions.options:
+            return False
+        return completions.moved or len(completions.options) == 1 or not commands.find_command(text)
+
+    def attach_images(self, text: str, paths: list[str]) -> None:
         self.attempt(partial(images.attach, self, text, paths))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "choose":
+        """Turn off the bindings that do not apply now, so that their keys reach the focused widget."""
+        if action == "move_completion":
             return bool(self.completions.options) and self.composer.has_focus
-        return self.transcript.has_focus if action in ("message_command", "escape_messages") else True
+        if action in ("message_command", "leave_messages"):
+            return self.transcript.has_focus
+        return True
 
     def action_command(self, name: str) -> None:
-        self.attempt(partial(commands.BY_NAME[name].run, self, ""))
+        self.attempt(partial(commands.COMMANDS[name].run, self, ""))
 
-    action_message_command = action_command
+    def action_message_command(self, name: str) -> None:
+        """Run a command on the selected message. It has a name of its own for `check_action` to tell it by."""
+        self.action_command(name)
 
-    def action_choose(self, step: int) -> None:
-        self.completions.step(step)
+    def action_move_completion(self, step: int) -> None:
+        self.completions.move(step)
 
-    def action_page(self, step: int) -> None:
-        self.transcript.action_move(step * max(1, self.transcript.size.height - 2))
+    def action_scroll_pages(self, pages: int) -> None:
+        page_height = max(1, self.transcript.size.height - _PAGE_OVERLAP)
+        self.transcript.action_scroll_rows(pages * page_height)
 
     def action_tab(self) -> None:
+        """Complete the command, or else move between the input and the messages."""
         if self.transcript.has_focus:
-            self.write()
+            self.focus_input()
         elif self.completions.options:
-            self.composer.put(self.completions.options[self.completions.index].text)
+            self.composer.put(self.completions.current.text)
         elif self.session.conversation.entries:
             self.transcript.focus()
 
-    def action_escape_messages(self) -> None:
-        self.write()
+    def action_leave_messages(self) -> None:
+        self.focus_input()
 
     def action_escape(self) -> None:
+        """Close the completions, or else stop the backend, or else go back to the input and the conversation's end."""
         if self.completions.options:
             self.completions.offer([])
-        elif self.session.runner.jobs:
+        elif self.session.runner.busy:
             self.session.runner.stop()
         else:
-            self.write("" if self.composer.editing else None)
+            self.abandon_edit()
             self.transcript.follow()
 
     def action_interrupt(self) -> None:
-        if self.session.runner.jobs:
+        """Stop the backend, or else copy the selection, or else clear the input into its history. Never quit."""
+        if self.session.runner.busy:
             self.session.runner.stop()
         elif self.composer.selected_text:
             self.composer.action_copy()
         elif self.composer.text:
             self.composer.accept()
-            self.write()
+            self.focus_input()
         else:
-            self.tell("Ctrl+Q quits.")
+            self.toast("Ctrl+Q quits.")

@@ -1,25 +1,28 @@
-"""The state of a chat and what can be done to it. Widgets only read this, when `changed` tells them to."""
+"""The state of a chat, and what can be done to it."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, named
-from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Message, Settings
+from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Message, Settings
 from tokenglass.engine.conversations.carrying import left_behind
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.resuming import Start
 from tokenglass.engine.conversations.tree import Conversation, lasting_model
 from tokenglass.engine.conversations.turn import Turn
 from tokenglass.engine.events import Event, Grown, Loaded, Notice, Token
-from tokenglass.tui.archive import Archive
+from tokenglass.tui.background_store import BackgroundStore
+from tokenglass.tui.formatting import sentence
 from tokenglass.tui.runner import Runner
 
 if TYPE_CHECKING:
     from tokenglass.diagnostics.recording import Recording
+
+_KEPT_NOTES = 100
 
 
 @dataclass(eq=False)
@@ -27,126 +30,178 @@ class Note:
     """Something said to the user in the transcript. It is neither saved nor sent."""
 
     text: str
-    after: str | None  # a message's id
+    after: str | None  # the id of the message that it follows
     error: bool = False
 
 
+class CacheUse(NamedTuple):
+    """The tokens in the KV cache after the latest reply, and how many of them that reply reused."""
+
+    used: int | None = None
+    reused: int | None = None
+
+
+def _do_nothing() -> None:
+    pass
+
+
 class Session:
+    """A conversation with its settings, backend and database. Widgets only read it, when `on_change` tells them to."""
+
     def __init__(
         self, settings: Settings, connect: Callable[[Settings], Backend], conversation: Conversation | None = None
     ) -> None:
-        self.changed: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = _do_nothing
         self.conversation = conversation or Conversation()
-        self._before_resuming = settings
+        self._settings_before_resuming = settings
         self.settings = self.conversation.resumed(settings)
-        self.runner = Runner(connect, lambda: self.changed())
-        self.archive = Archive(self._report_saving)
+        self.runner = Runner(connect, lambda: self.on_change())  # looked up late, because the screen replaces it
+        self.archive = BackgroundStore(self._note_saving_problem)
         self.notes: list[Note] = []
+        self.recording: Recording | None = None  # of the latest reply
+        self.recorded_entry: Entry | None = None  # that reply
+        self._recorded_job = 0  # the runner's count of started jobs, as of that reply
         self._turn: Turn | None = None
-        self.recording: Recording | None = None  # of the latest reply...
-        self.recorded: Entry | None = None  # ...which is this one
-        self._job = 0
 
     @property
-    def live(self) -> Entry | None:
-        """The reply being written."""
+    def live_reply(self) -> Entry | None:
+        """The reply that is being written."""
         return self._turn.entry if self._turn else None
 
-    def advised(self, settings: Settings | None = None) -> Settings:
-        """The settings as the next reply will have them, with the loaded model's own defaults."""
-        loaded = self.runner.loaded
-        return (settings or self.settings).advised(loaded.advice if loaded else {})
-
     @property
-    def cache_use(self) -> tuple[int | None, int | None]:
-        """Tokens in the cache, and how many of them were reused. Unknown once other work has had the engine."""
-        reply = self.recording
-        if not reply or reply.error or self._job != self.runner.started:
-            return None, None
-        return reply.kv_used, reply.cached_tokens
+    def cache_use(self) -> CacheUse:
+        """What the latest reply left in the cache. That is unknown once another job has had the engine."""
+        recording = self.recording
+        if not recording or recording.error or self._recorded_job != self.runner.jobs_started:
+            return CacheUse()
+        return CacheUse(recording.kv_used, recording.cached_tokens)
+
+    def effective_settings(self, settings: Settings | None = None) -> Settings:
+        """The session's settings, or these, as a reply would have them: with the loaded model's own defaults."""
+        loaded = self.runner.loaded
+        advice = loaded.advice if loaded else {}
+        return (settings or self.settings).advised(advice)
 
     def recording_of(self, entry: Entry) -> "Recording":
+        """A reply's recording: from memory for the latest, otherwise from its trace. Raises InputError."""
         from tokenglass.diagnostics import traces
 
-        if entry is self.recorded and self.recording:
+        if entry is self.recorded_entry and self.recording:
             return self.recording
-        if not (trace := entry.details.get("trace")) or not Path(trace).exists():
+        trace = entry.details.get("trace")
+        if not trace or not Path(trace).exists():
             raise InputError("this reply has no trace: tracing was off, or newer traces have taken its room")
         return traces.load(Path(trace))
 
-    def say(self, text: str, error: bool = False) -> None:
-        self.notes = [*self.notes[-99:], Note(text, self.conversation.head, error)]
-        self.changed()
+    def require_idle(self) -> None:
+        if self.live_reply:
+            raise InputError("a reply is being written; Esc stops it")
 
-    def hear(self, event: Event) -> None:
-        """A listener for the backend's thread. Notices show at the next redraw."""
+    def add_note(self, text: str, *, error: bool = False) -> None:
+        """Say something to the user, at the end of the transcript."""
+        notes = [*self.notes, Note(text, self.conversation.head, error)]
+        self.notes = notes[-_KEPT_NOTES:]
+        self.on_change()
+
+    def note_notices(self, event: Event) -> None:
+        """A listener that makes a note of each notice. It runs on the backend's thread, so it asks for no redraw."""
         if isinstance(event, Notice):
             self.notes = [*self.notes, Note(event.text, self.conversation.head)]
 
-    def _report_saving(self, problem: str | None) -> None:
-        failing = f"Not saving: {problem}. The chat goes on in memory, and /export writes it to a file."
-        self.say(failing if problem else "Saving works again.", bool(problem))
-
-    def require_idle(self) -> None:
-        if self.live:
-            raise InputError("a reply is being written; Esc stops it")
+    def _note_saving_problem(self, problem: str | None) -> None:
+        if problem:
+            advice = "The chat goes on in memory, and /export writes it to a file."
+            self.add_note(f"Not saving: {problem}. {advice}", error=True)
+        else:
+            self.add_note("Saving works again.")
 
     async def load(self) -> bool:
-        heard: list[Event] = []
-        settings, self.runner.loaded = self.settings, None
+        """Load the model that the settings name, and return whether that worked. A failure becomes a note."""
+        settings = self.settings
+        events: list[Event] = []
+
+        def load_model(backend: Backend, listener: Listener) -> Loaded:
+            return backend.load(listener, settings)
+
+        self.runner.loaded = None
         try:
-            self.runner.loaded = await self.runner.run(settings, lambda b, hear: b.load(hear, settings), heard.append)
+            self.runner.loaded = await self.runner.run(settings, load_model, events.append)
         except Interrupted:
-            self.say("Loading was stopped. The next message starts it again.")
+            self.add_note("Loading was stopped. The next message starts it again.")
             return False
         except (InputError, EngineError) as error:
-            self.say(sentence(error), error=True)
+            self.add_note(sentence(error), error=True)
             return False
-        for text in [event.text for event in heard if isinstance(event, Notice)]:
-            self.say(text)
-        self.changed()
-        if model := lasting_model(settings):
+        for event in events:
+            if isinstance(event, Notice):
+                self.add_note(event.text)
+        self.on_change()
+        model = lasting_model(settings)
+        if model:
             await self.archive.attempt(lambda store: store.remember_model(model))
         return True
 
     async def configure(self, settings: Settings) -> bool:
-        """Use other settings from the next reply on. If they need a load and it fails, the old ones come back."""
-        before, worked = self.settings, self.runner.loaded is not None
-        reload = _loading(self.advised(before)) != _loading(self.advised(settings)) and bool(
-            settings.model or settings.url
-        )
-        if reload:
+        """Use other settings from the next reply on. Returns False if they need a load and it fails.
+
+        The earlier settings then come back, provided that a model was loaded with them.
+        """
+        earlier = self.settings
+        was_loaded = self.runner.loaded is not None
+        load_changes = self._load_settings(earlier) != self._load_settings(settings)
+        needs_load = load_changes and bool(settings.model or settings.url)
+        if needs_load:
             self.require_idle()
         self.settings = settings
-        self.changed()
-        if reload and not await self.load():
-            if worked and self.settings is settings:
-                self.settings = before
-                self.say("The earlier settings are back.")
-                await self.load()
-            return False
-        if settings.system != before.system:
+        self.on_change()
+        if needs_load:
+            load_worked = await self.load()
+            if not load_worked:
+                if was_loaded and self.settings is settings:  # they may have been changed again meanwhile
+                    await self._restore(earlier)
+                return False
+        if settings.system != earlier.system:
             self.save()
         return True
 
+    async def _restore(self, settings: Settings) -> None:
+        self.settings = settings
+        self.add_note("The earlier settings are back.")
+        await self.load()
+
+    def _load_settings(self, settings: Settings) -> dict[str, object]:
+        """The values that decide what is loaded, so that a change to one of them needs a new load."""
+        effective = self.effective_settings(settings)
+        names = named("Model", "Runtime", "Offload", "watch", "template")
+        return {name: getattr(effective, name) for name in names if name != "draft"}
+
     async def open(self, conversation: Conversation) -> None:
-        """Turn to another conversation, with its system prompt and an empty cache."""
+        """Turn to another conversation, with its system prompt and settings, and an empty cache."""
         self.require_idle()
-        loaded_with = _loading(self.advised())
-        self.conversation, self.notes, self.recording, self.recorded = conversation, [], None, None
+        loaded_with = self._load_settings(self.settings)
+        self.conversation = conversation
+        self.notes = []
+        self.recording = None
+        self.recorded_entry = None
         if conversation.entries:
-            system = DEFAULT if conversation.system is None else conversation.system or None
-            self.settings = self.settings.taking({"system": system}, Origin.SET_COMMAND)
-        self._before_resuming = left_behind(self.settings, self._before_resuming)
-        self.settings = conversation.resumed(self._before_resuming)
-        self.changed()
+            self.settings = self.settings.taking({"system": _system_setting(conversation)}, Origin.SET_COMMAND)
+        self._settings_before_resuming = left_behind(self.settings, self._settings_before_resuming)
+        self.settings = conversation.resumed(self._settings_before_resuming)
+        self.on_change()
         await self.runner.ask(lambda engine: engine.reset())
-        if self.runner.loaded and _loading(self.advised()) != loaded_with:
+        if self.runner.loaded and self._load_settings(self.settings) != loaded_with:
             await self.load()
 
     def save(self, *changed: Entry) -> None:
+        """Save the conversation in the background, with the present settings and these changed messages."""
         self.conversation.use(self.settings)
         self.archive.save(self.conversation, *changed)
+
+    def add_message(self, parent: str | None, message: Message) -> None:
+        """Add a message that gets no reply yet."""
+        self.conversation.add(*self.conversation.pending(parent, [message]))
+        self.save()
+        self.on_change()
 
     async def reply(self, parent: str | None, start: Start | None = None, question: Message | None = None) -> bool:
         """Write a reply, after adding `question`. False if it was refused, which leaves the conversation as it was."""
@@ -154,68 +209,71 @@ class Session:
         from tokenglass.diagnostics.recording import Recording
 
         self.require_idle()
-        turn = self._turn = Turn(self.conversation, parent, self.settings, [question] if question else [], start)
-        recording, loop = Recording(request=turn.request), asyncio.get_running_loop()
-        self.recorded, self.recording = turn.entry, recording
-        self._job = self.runner.started + 1
+        new_messages = [question] if question else []
+        turn = Turn(self.conversation, parent, self.settings, new_messages, start)
+        self._turn = turn
+        recording = Recording(request=turn.request)
+        self.recording = recording
+        self.recorded_entry = turn.entry
+        self._recorded_job = self.runner.jobs_started + 1
         self.save()
+        loop = asyncio.get_running_loop()
 
-        def listen(event: Event) -> None:
+        def record_reply(backend: Backend, listener: Listener) -> None:
+            record(backend, recording, listener)
+
+        def on_event(event: Event) -> None:
             if isinstance(event, Loaded | Grown):
                 self.runner.loaded = recording.loaded
             elif isinstance(event, Token) and len(recording.tokens) == 1:  # the first token waits for no timer
                 loop.call_soon_threadsafe(self.sync)
-                loop.call_soon_threadsafe(self.changed)
+                loop.call_soon_threadsafe(self.on_change)
 
         try:
-            await self.runner.run(self.settings, lambda backend, heard: record(backend, recording, heard), listen)
+            await self.runner.run(self.settings, record_reply, on_event)
         except Interrupted:
             pass
         except (InputError, EngineError) as error:
             recording.error = str(error)
-            if isinstance(error, InputError) and not recording.prompt:
-                self._turn = self.recorded = self.recording = None
-                entries = turn.retract()
-                self.save()
-                await self.archive.attempt(lambda store: store.retract(*entries))
-                self.say(sentence(error), error=True)
+            was_refused = isinstance(error, InputError) and not recording.prompt
+            if was_refused:
+                await self._retract(turn)
+                self.add_note(sentence(error), error=True)
                 return False
         finally:
             if self._turn is turn:
                 self.sync(ended=True)
                 self._turn = None
-                self.changed()
+                self.on_change()
         return True
 
-    def add(self, parent: str | None, message: Message) -> None:
-        """A message that gets no reply yet."""
-        self.conversation.add(*self.conversation.pending(parent, [message]))
+    async def _retract(self, turn: Turn) -> None:
+        """Take a turn that never began out of the conversation and the database."""
+        self._turn = None
+        self.recorded_entry = None
+        self.recording = None
+        entries = turn.retract()
         self.save()
-        self.changed()
+        await self.archive.attempt(lambda store: store.retract(*entries))
 
-    def sync(self, ended: bool = False) -> None:
-        """Bring the live reply up to date with what the backend's thread has recorded."""
-        if (turn := self._turn) and (recording := self.recording):
+    def sync(self, *, ended: bool = False) -> None:
+        """Bring the live reply up to date with what the backend's thread has recorded, and save it when that is due."""
+        turn = self._turn
+        recording = self.recording
+        if turn and recording:
             turn.sync(recording, recording.findings, recording.trace, ended)
             if ended or turn.due():
                 self.save(turn.entry)
 
     def close(self) -> list[Conversation]:
-        """Returns the conversations that could not be saved."""
-        self.changed = lambda: None
+        """End the backend and finish saving. Returns the conversations that could not be saved."""
+        self.on_change = _do_nothing
         self.runner.close()
         return self.archive.close()
 
 
-def _loading(settings: Settings) -> dict[str, object]:
-    """The settings that decide what is loaded."""
-    names = named("Model", "Runtime", "Offload", "watch", "template")
-    return {name: getattr(settings, name) for name in names if name != "draft"}
-
-
-def sentence(error: object) -> str:
-    """An error's text, to stand alone. Names of settings and files keep their case."""
-    text = str(error)
-    word = text.partition(" ")[0]
-    plain = word.isalpha() and not text.startswith(f"{word} (")
-    return (text[0].upper() + text[1:] if plain else text) + "." * (text[-1:] not in ".?!")
+def _system_setting(conversation: Conversation) -> object:
+    """The value of the `system` setting that gives a conversation its own system prompt."""
+    if conversation.system is None:
+        return DEFAULT
+    return conversation.system or None  # an empty one means that it was turned off

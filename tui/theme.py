@@ -1,30 +1,64 @@
 """The two colour schemes, for Textual's widgets and for the lines that we draw ourselves."""
 
+from typing import NamedTuple
+
 from rich.style import Style
 from textual.color import Color
 from textual.theme import Theme
 
 
-class Ink:
-    def __init__(self, name: str, colours: str) -> None:
-        back, surface, panel, faint, muted, text, accent, user, good, warn, bad, keyword = colours.split()
-        self.faint, self.muted, self.text = Style(color=faint), Style(color=muted), Style(color=text)
-        self.accent, self.user, self.keyword = Style(color=accent), Style(color=user), Style(color=keyword)
-        self.good, self.warn, self.bad = Style(color=good), Style(color=warn), Style(color=bad)
-        self.strong, self.title = Style(color=text, bold=True), Style(color=accent, bold=True)
-        self.surface, self.chip = Style(bgcolor=surface), Style(bgcolor=panel)
-        self.fault, self.marker = Style(color=bad, underline=True), Style(bold=True)
+class ProbabilityBand(NamedTuple):
+    """How tokens are drawn from the probability `lowest` up to the next band."""
 
-        def wash(colour: str, share: float) -> Style:
-            return Style(bgcolor=Color.parse(back).blend(Color.parse(colour), share).hex)
+    lowest: float
+    style: Style
 
-        # Each band's lowest probability. The underline and the bold tell the bands apart without colour.
+
+class ColourScheme:
+    """One set of colours, as Rich styles for our own lines and as a `theme` for Textual's widgets."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        background: str,
+        surface: str,
+        panel: str,
+        faint: str,
+        muted: str,
+        text: str,
+        accent: str,
+        user: str,
+        good: str,
+        warn: str,
+        bad: str,
+        keyword: str,
+    ) -> None:
+        self.faint = Style(color=faint)
+        self.muted = Style(color=muted)
+        self.text = Style(color=text)
+        self.accent = Style(color=accent)
+        self.user = Style(color=user)
+        self.keyword = Style(color=keyword)
+        self.good = Style(color=good)
+        self.warn = Style(color=warn)
+        self.bad = Style(color=bad)
+        self.strong = Style(color=text, bold=True)
+        self.title = Style(color=accent, bold=True)
+        self.surface = Style(bgcolor=surface)
+        self.highlight = Style(bgcolor=panel)
+        self.fault = Style(color=bad, underline=True)
+
+        def tinted_background(colour: str, strength: float) -> Style:
+            return Style(bgcolor=Color.parse(background).blend(Color.parse(colour), strength).hex)
+
+        # The underline and the bold tell the bands apart without colour.
         self.bands = (
-            (0.9, Style()),
-            (0.5, wash(good, 0.22)),
-            (0.2, wash(warn, 0.3)),
-            (0.05, wash(bad, 0.3) + Style(underline=True)),
-            (0.0, wash(bad, 0.55) + Style(underline=True, bold=True)),
+            ProbabilityBand(0.9, Style()),
+            ProbabilityBand(0.5, tinted_background(good, strength=0.22)),
+            ProbabilityBand(0.2, tinted_background(warn, strength=0.3)),
+            ProbabilityBand(0.05, tinted_background(bad, strength=0.3) + Style(underline=True)),
+            ProbabilityBand(0.0, tinted_background(bad, strength=0.55) + Style(underline=True, bold=True)),
         )
         self.theme = Theme(
             f"tokenglass-{name}",
@@ -35,7 +69,7 @@ class Ink:
             warning=warn,
             error=bad,
             foreground=text,
-            background=back,
+            background=background,
             surface=surface,
             panel=panel,
             dark=name == "dark",
@@ -45,19 +79,52 @@ class Ink:
                 "block-cursor-background": f"{accent} 25%",
                 "block-cursor-foreground": text,
                 "scrollbar": faint,
-                "scrollbar-background": back,
+                "scrollbar-background": background,
             },
         )
 
-    def band(self, chance: float | None) -> Style:
-        return next((style for low, style in self.bands if chance is not None and chance >= low), Style())
+    def for_probability(self, probability: float | None) -> Style:
+        """The style of a token that had this probability. An unknown probability gets no style."""
+        if probability is not None:
+            for band in self.bands:
+                if probability >= band.lowest:
+                    return band.style
+        return Style()
+
+    def for_log_level(self, level: str, ordinary: Style) -> Style:
+        """The style of a line of llama.cpp's log: warnings and errors stand out from the `ordinary` lines."""
+        return {"warn": self.warn, "error": self.bad}.get(level, ordinary)
 
 
-INKS = {
-    "dark": Ink(
-        "dark", "#14161c #1c1f29 #272b3a #3d4358 #868ea3 #dadee8 #5fd0c5 #93aaff #8bd17c #e8c170 #f27983 #c99cf5"
+SCHEMES = {
+    "dark": ColourScheme(
+        "dark",
+        background="#14161c",
+        surface="#1c1f29",
+        panel="#272b3a",
+        faint="#3d4358",
+        muted="#868ea3",
+        text="#dadee8",
+        accent="#5fd0c5",
+        user="#93aaff",
+        good="#8bd17c",
+        warn="#e8c170",
+        bad="#f27983",
+        keyword="#c99cf5",
     ),
-    "light": Ink(
-        "light", "#fbfaf7 #f0eee8 #e4e1d8 #c4c1b6 #676e7c #262a35 #087a73 #3f54c4 #2c7a30 #946200 #c62f3e #8437c0"
+    "light": ColourScheme(
+        "light",
+        background="#fbfaf7",
+        surface="#f0eee8",
+        panel="#e4e1d8",
+        faint="#c4c1b6",
+        muted="#676e7c",
+        text="#262a35",
+        accent="#087a73",
+        user="#3f54c4",
+        good="#2c7a30",
+        warn="#946200",
+        bad="#c62f3e",
+        keyword="#8437c0",
     ),
 }

@@ -1,7 +1,7 @@
 """What an empty conversation shows."""
 
-from tokenglass.tui.lines import Line, cells, line
-from tokenglass.tui.theme import Ink
+from tokenglass.tui.lines import BLANK, Line, line, prefixed, width_of
+from tokenglass.tui.theme import ColourScheme
 
 _TIPS = (
     ("/", "commands"),
@@ -13,13 +13,23 @@ _TIPS = (
 )
 
 
-def welcome(width: int, height: int, ink: Ink) -> list[Line]:
-    """Centred in `height` rows; nothing if it does not fit."""
-    pieces = zip((" Token", "glass "), (1, 2), strict=True)
-    name = line(*((piece, ink.strong + ink.bands[band][1].background_style) for piece, band in pieces))
-    rows = [name, line(("A chat that shows what the model is doing", ink.muted)), ()]
-    rows += [line((f"{key:<8}", ink.accent), (tip, ink.muted)) for key, tip in _TIPS]
-    if height < len(rows):
+def welcome(width: int, height: int, colours: ColourScheme) -> list[Line]:
+    """The name and a few tips, centred in `height` rows. There are no rows if they do not fit."""
+    rows = [_logo(colours), line(("A chat that shows what the model is doing", colours.muted)), BLANK]
+    for key, tip in _TIPS:
+        rows.append(line((f"{key:<8}", colours.accent), (tip, colours.muted)))
+    spare_rows = height - len(rows)
+    if spare_rows < 0:
         return []
-    left, above = line(" " * ((width - max(map(cells, rows))) // 2)), (height - len(rows) + 1) // 2
-    return [*[()] * above, *(left + row for row in rows), *[()] * (height - len(rows) - above)]
+    spare_columns = width - max(map(width_of, rows))
+    centred = prefixed(line(" " * (spare_columns // 2)), rows)
+    rows_below = spare_rows // 2
+    rows_above = spare_rows - rows_below
+    return [BLANK] * rows_above + centred + [BLANK] * rows_below
+
+
+def _logo(colours: ColourScheme) -> Line:
+    """The name as two tokens, shaded as the inspector shades a likely token and a less likely one."""
+    likely = colours.bands[1].style.background_style
+    less_likely = colours.bands[2].style.background_style
+    return line((" Token", colours.strong + likely), ("glass ", colours.strong + less_likely))

@@ -31,7 +31,7 @@ class User:
 
     async def settle(self):
         await self.pilot.pause()
-        await self.until(lambda: not self.session.runner.jobs or self.engine.paused.is_set())
+        await self.until(lambda: not self.session.runner.busy or self.engine.paused.is_set())
         await self.session.archive.call(lambda store: None)
         await self.pilot.pause()
 
@@ -47,5 +47,5 @@ class User:
 
     async def finish(self):
         self.engine.release()
-        await self.until(lambda: not self.session.live)
+        await self.until(lambda: not self.session.live_reply)
         await self.settle()

@@ -11,7 +11,7 @@ from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Done, Loaded, Prompt, Token
 from tokenglass.tui.message_lines import MessageLines
-from tokenglass.tui.room import next_request
+from tokenglass.tui.next_request import next_request
 
 
 def long_conversation(messages):
@@ -42,7 +42,7 @@ async def test_a_second_escape_ends_a_stuck_engine(chat):
     async with chat() as user:
         await user.say("Hello", ["One", HANG])
         await user.press("escape")
-        assert user.session.live
+        assert user.session.live_reply
         await user.press("escape")
         await user.sees("stopped")
 
@@ -128,7 +128,7 @@ async def test_reasoning_folds_and_goes_back_to_the_template_whole(chat):
 
 async def test_scrolling_up_holds_its_place_and_only_what_is_in_view_is_laid_out(chat, monkeypatch):
     laid_out, rows = set(), MessageLines.rows
-    monkeypatch.setattr(MessageLines, "rows", lambda self, look: laid_out.add(self) or rows(self, look))
+    monkeypatch.setattr(MessageLines, "rows", lambda self, state: laid_out.add(self) or rows(self, state))
     async with chat(conversation=long_conversation(500)) as user:
         assert "message 499" in user.screen and len(laid_out) < 20
         await user.say("Go", ["Start", PAUSE, "".join(f"\n\nline {n * n}" for n in range(30))])

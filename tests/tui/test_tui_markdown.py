@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenglass.tui.lines import cells
-from tokenglass.tui.markdown import Markdown
-from tokenglass.tui.theme import INKS
+from tokenglass.tui.lines import width_of
+from tokenglass.tui.markdown import MarkdownRenderer
+from tokenglass.tui.theme import SCHEMES
 
 PIECES = ["word ", "埼玉県", "\n", "\n\n", "\n- ", "\n1. ", "\n  - ", "\n> ", "\n# ", "**", "`", "\n```\n", "\n---\n"]
 PIECES += [
@@ -27,16 +27,16 @@ def plain(rows):
 @settings(max_examples=150)
 @given(st.lists(st.sampled_from(PIECES), max_size=16).map("".join), st.integers(1, 5))
 def test_a_stream_ends_as_the_whole_text_would_look(text, step):
-    streamed = Markdown(40, INKS["dark"])
+    streamed = MarkdownRenderer(40, SCHEMES["dark"])
     for end in range(0, len(text), step):
         streamed.render(text[:end], growing=True)
     rows = streamed.render(text)
-    assert plain(rows) == plain(Markdown(40, INKS["dark"]).render(text))
-    assert all(cells(row) <= 40 for row in rows)
+    assert plain(rows) == plain(MarkdownRenderer(40, SCHEMES["dark"]).render(text))
+    assert all(width_of(row) <= 40 for row in rows)
     assert not set("".join(plain(rows))) & set("\x1b\r\n\t\u202e")
 
 
 def test_nothing_that_the_model_wrote_vanishes():
     text = "<div>List<T></div>\n\n[1]: https://example.org\n\n[site](https://example.com) $2 * 3"
-    shown = "\n".join(plain(Markdown(60, INKS["dark"]).render(text)))
+    shown = "\n".join(plain(MarkdownRenderer(60, SCHEMES["dark"]).render(text)))
     assert shown == "<div>List<T></div>\n\n[1]: https://example.org\n\nsite (https://example.com) $2 * 3"

@@ -70,7 +70,7 @@ async def test_a_character_assembles_and_a_finding_is_marked(chat):
         await user.press("f3")
         await user.say("Go", ["TheĠlatestĠnewsĠisĠgoodĊĊInĠshort", *parts])
         assert user.screen.count("e5 9f") == 2 and "▲ marker_leak" in user.screen and "✓ own" in user.screen
-        assert any(s.style == user.chat.transcript.ink.fault for row in user.chat.transcript.lines for s in row)
+        assert any(s.style == user.chat.transcript.colours.fault for row in user.chat.transcript.lines for s in row)
 
 
 async def test_commands_complete_and_change_settings(chat):
@@ -121,7 +121,7 @@ async def test_every_page_opens_and_survives_a_tiny_window(chat, monkeypatch):
     monkeypatch.setattr(runner, "examine", lambda *_, **__: iter([Result("fail", "Bad [red]", id="state.reset")]))
     async with chat(trace=False) as user:
         await user.say("Go", REPLY)
-        user.session.recorded = None
+        user.session.recorded_entry = None
         await user.press("f2", "f3")
         pages = {"prompt": "4 cached", "doctor": "Bad [red]", "why": "no trace", "log": "Nothing", "help": "Ctrl+J"}
         for name, text in {**pages, "tokens": "Alternatives", "settings": "top_k", "panels": "Plan"}.items():
@@ -166,7 +166,7 @@ async def test_the_lens_maps_a_real_reply(chat, tiny):
         await user.say("Go")
         await user.press("ctrl+t", "L")
         await user.sees("each layer's guess")
-        await user.until(lambda: not user.app.screen.running)
+        await user.until(lambda: not user.app.screen.job_running)
         rows = [line.split() for line in user.screen.splitlines() if re.match(r"\s*[0-3] +\d", line)]
         assert [row[0] for row in rows] == ["3", "2", "1", "0"]
         assert rows[0][1:6] == ["1"] * 5 != rows[3][1:6]  # greedy tokens lead at the last layer

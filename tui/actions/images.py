@@ -2,38 +2,48 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
 
-from tokenglass.engine import InputError, read_image
-from tokenglass.engine.text.images import SUFFIXES
+from tokenglass.engine import Backend, InputError, Listener, read_image
 from tokenglass.engine.worker.handles import jobs
-from tokenglass.tui.paths import files, split
-from tokenglass.tui.room import next_request
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.next_request import next_request
+from tokenglass.tui.paths import complete_path, has_image_suffix, split_paths
+from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
 
 
-async def attach(chat: Chat, typed: str, paths: list[str]) -> None:
-    """`typed` stays in the input until the images are read, and then their labels take its place."""
-    session, composer = chat.session, chat.composer
+async def attach_named(chat: ChatScreen, argument: str) -> None:
+    """Attach the images after /image. The command goes back into the input, where it stays if one cannot be read."""
+    command = f"/image {argument}"
+    chat.focus_input(command)
+    await attach(chat, command, split_paths(argument))
+
+
+async def attach(chat: ChatScreen, typed: str, paths: list[str]) -> None:
+    """Read the images at `paths`. The text `typed` stays in the input until then, and their labels take its place."""
+    session = chat.session
     for path in map(os.path.expanduser, paths):
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a terminal would never end
             raise InputError(f"{path} is not a file")
-    images = await asyncio.to_thread(lambda: [*map(read_image, paths)])
-    composer.swap(typed, composer.spelt(images))
-    for notice in filter(None, (image.notice for image in images)):
-        session.say(notice)
-    if session.runner.engine and not session.runner.jobs:  # the projector is fetched now, and a refusal comes early
-        request = next_request(session, composer)
-        await session.runner.run(
-            session.settings, lambda engine, heard: engine.call(jobs.preview, request, listener=heard), session.hear
-        )
+    images = await asyncio.to_thread(lambda: [read_image(path) for path in paths])
+    labels = chat.composer.text_for(images)
+    chat.composer.replace_last(typed, labels)
+    for image in images:
+        if image.notice:
+            session.add_note(image.notice)
+    if session.runner.engine and not session.runner.busy:
+        await _prepare_projector(chat)
 
 
-async def command(chat: Chat, text: str) -> None:
-    chat.write(typed := f"/image {text}")
-    await attach(chat, typed, split(text))
+async def _prepare_projector(chat: ChatScreen) -> None:
+    """Preview the next request, so that the projector is fetched now and a refusal comes before the user sends."""
+    session = chat.session
+    request = next_request(session, chat.composer)
+
+    def preview(engine: Backend, listener: Listener) -> None:
+        engine.call(jobs.preview, request, listener=listener)
+
+    await session.runner.run(session.settings, preview, session.note_notices)
 
 
-def candidates(typed: str, session: Session) -> Iterator[tuple[str, str]]:
-    return (each for each in files(typed, session) if each[0].lower().endswith((*SUFFIXES, "/")))
+def suggest_images(typed: str, _: Session) -> list[tuple[str, str]]:
+    return [(path, "") for path in complete_path(typed) if has_image_suffix(path) or path.endswith("/")]

@@ -11,140 +11,184 @@ from tokenglass.engine.conversations import resuming
 from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.attachments import named_block
 from tokenglass.engine.text.parser import split
-from tokenglass.tui.lines import counted
-from tokenglass.tui.paths import files as files
-from tokenglass.tui.room import answering, awaited
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.formatting import counted
+from tokenglass.tui.next_request import as_result_if_awaited, awaited_calls
+from tokenglass.tui.paths import complete_path, typed_path
+from tokenglass.tui.screens.chat import ChatScreen
+from tokenglass.tui.session import Session
 
 
-def submit(chat: Chat, text: str, plain: bool = False) -> Awaitable[None]:
-    """The input is cleared at once. A message that is then refused goes back into it.
+def submit(chat: ChatScreen, text: str, *, answer_tool_call: bool = True) -> Awaitable[None]:
+    """Send a message. While tool calls are open, it is the result of the first, unless `answer_tool_call` is off.
 
-    While tool calls are open, the text is the result of the first, unless it is `plain`.
+    The input is cleared before this returns, and the sending is left to be awaited. A message that is then refused
+    goes back into the input.
     """
-    session, editing = chat.session, chat.composer.editing
-    chat.composer.require_whole_labels()
-    calls = [] if plain else awaited(session, chat.composer)
-    question = answering(calls, chat.composer.asking(text))
+    session = chat.session
+    composer = chat.composer
+    editing = composer.editing
+    composer.require_whole_labels()
+    calls = awaited_calls(session, composer) if answer_tool_call else []
+    message = as_result_if_awaited(composer.user_message(text), calls)
     session.require_idle()
-    chat.composer.accept()
-    chat.write()
+    composer.accept()
+    chat.focus_input()
     chat.transcript.follow()
 
     async def send() -> None:
         parent = editing.parent if editing else session.conversation.head
-        if calls[1:]:
-            session.add(parent, question)
-        elif (session.live or not await session.reply(parent, question=question)) and not chat.composer.text:
-            chat.write(text, editing)
+        if len(calls) > 1:  # the model replies once every call has its result
+            session.add_message(parent, message)
+            return
+        accepted = False
+        if not session.live_reply:  # another reply may have begun since the check above
+            accepted = await session.reply(parent, question=message)
+        if not accepted and not composer.text:
+            chat.focus_input(text, editing)
 
     return send()
 
 
-def say(chat: Chat, text: str) -> Awaitable[None]:
-    return submit(chat, text, plain=True)
+def say(chat: ChatScreen, text: str) -> Awaitable[None]:
+    return submit(chat, text, answer_tool_call=False)
 
 
-async def redo(chat: Chat, parent: str | None, start: resuming.Start | None = None) -> None:
+async def write_new_version(chat: ChatScreen, parent: str | None, start: resuming.Start | None = None) -> None:
+    """Have the model write another reply to `parent`, from nothing or from `start`."""
     chat.session.require_idle()
     chat.transcript.follow()
     await chat.session.reply(parent, start)
 
 
-async def regenerate(chat: Chat, _: str) -> None:
-    last = chat.message()  # a saved conversation may end with a message that got no reply
-    unanswered = last.role != "assistant" and last.id == chat.session.conversation.head
-    await redo(chat, last.id if unanswered else chat.message("assistant").parent)
+async def regenerate(chat: ChatScreen, _: str) -> None:
+    entry = chat.target_message()
+    # A saved conversation may end with a message that got no reply.
+    is_unanswered = entry.role != "assistant" and entry.id == chat.session.conversation.head
+    parent = entry.id if is_unanswered else chat.target_message("assistant").parent
+    await write_new_version(chat, parent)
 
 
-async def resume(chat: Chat, _: str) -> None:
-    session, entry = chat.session, chat.message("assistant")
+async def continue_reply(chat: ChatScreen, _: str) -> None:
+    session = chat.session
+    entry = chat.target_message("assistant")
     session.require_idle()
     tokens = await session.archive.attempt(lambda store: store.tokens(entry)) or []
-    await redo(chat, entry.parent, resuming.continuing(entry, tokens, session.runner.loaded))
+    start = resuming.continuing(entry, tokens, session.runner.loaded)
+    await write_new_version(chat, entry.parent, start)
 
 
-def edit(chat: Chat, _: str) -> None:
-    entry = chat.message("tool" if chat.transcript.selected and chat.message().role == "tool" else "user")
-    chat.write(chat.composer.spelt(entry.parts), entry)
+def edit(chat: ChatScreen, _: str) -> None:
+    """Put the user's message, or the selected result of a tool, back into the input."""
+    result_is_selected = chat.transcript.selected and chat.target_message().role == "tool"
+    entry = chat.target_message("tool" if result_is_selected else "user")
+    text = chat.composer.text_for(entry.parts)
+    chat.focus_input(text, editing=entry)
 
 
-def _switch(chat: Chat, step: int) -> None:
-    session, conversation = chat.session, chat.session.conversation
+def previous_version(chat: ChatScreen, _: str) -> None:
+    _switch_version(chat, step=-1)
+
+
+def next_version(chat: ChatScreen, _: str) -> None:
+    _switch_version(chat, step=1)
+
+
+def _switch_version(chat: ChatScreen, step: int) -> None:
+    """Show another version of the selected message, or else of the last message that has several."""
+    session = chat.session
+    conversation = session.conversation
     session.require_idle()
-    candidates = [chat.transcript.selected] if chat.transcript.selected else conversation.path[::-1]
-    if not (entry := next((each for each in candidates if len(conversation.siblings(each)) > 1), None)):
+    selected = chat.transcript.selected
+    candidates = [selected] if selected else reversed(conversation.path)
+    with_versions = (entry for entry in candidates if len(conversation.siblings(entry)) > 1)
+    target = next(with_versions, None)
+    if not target:
         raise InputError("there is no other version; regenerating or editing makes one")
-    chosen = conversation.switch(entry, step)
+    other_version = conversation.switch(target, step)
     session.save()
-    if chat.transcript.selected:
-        chat.transcript.select(chosen)
+    if selected:
+        chat.transcript.select(other_version)
 
 
-def previous(chat: Chat, _: str) -> None:
-    _switch(chat, -1)
+def copy(chat: ChatScreen, _: str) -> None:
+    """Copy a message. Of a reply, only the answer is copied, unless it has none or the raw text is on show."""
+    entry = chat.target_message()
+    text = entry.content
+    if entry.role == "assistant" and not chat.transcript.raw:
+        text = split(entry.parts).answer or entry.content
+    _copy_to_clipboard(chat, text)
 
 
-def following(chat: Chat, _: str) -> None:
-    _switch(chat, 1)
-
-
-def _copy(chat: Chat, text: str) -> None:
-    chat.app.copy_to_clipboard(text)
-    chat.tell(f"Copied {counted(len(text), 'character')}.")
-
-
-def copy(chat: Chat, _: str) -> None:
-    entry = chat.message()
-    whole = chat.transcript.raw or entry.role != "assistant"
-    _copy(chat, entry.content if whole else split(entry.parts).answer or entry.content)
-
-
-async def copy_code(chat: Chat, number: str) -> None:
+async def copy_code(chat: ChatScreen, number: str) -> None:
+    """Copy the reply's code block of this number, or its only one, or else one that the user picks."""
     from tokenglass.tui.markdown import code_blocks
     from tokenglass.tui.screens.code_picker import CodePicker
 
-    blocks = code_blocks(split(chat.message("assistant").parts).answer)
-    if not blocks or (number and number not in map(str, range(1, len(blocks) + 1))):
+    reply = chat.target_message("assistant")
+    blocks = code_blocks(split(reply.parts).answer)
+    by_number = {str(position): block for position, block in enumerate(blocks, start=1)}
+    if not blocks or (number and number not in by_number):
         raise InputError(f"the reply has {counted(len(blocks), 'code block')}")
-    if number or len(blocks) == 1:
-        _copy(chat, blocks[int(number or 1) - 1])
-    elif (code := await chat.app.push_screen_wait(CodePicker(chat.session, blocks))) is not None:
-        _copy(chat, code)
+    if number:
+        _copy_to_clipboard(chat, by_number[number])
+    elif len(blocks) == 1:
+        _copy_to_clipboard(chat, blocks[0])
+    else:
+        code = await chat.app.push_screen_wait(CodePicker(chat.session, blocks))
+        if code is not None:
+            _copy_to_clipboard(chat, code)
 
 
-def typed_path(text: str) -> Path:
-    """A terminal quotes a path that is dropped on it."""
-    return Path(os.path.expanduser(text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else text))
+def _copy_to_clipboard(chat: ChatScreen, text: str) -> None:
+    chat.app.copy_to_clipboard(text)
+    chat.toast(f"Copied {counted(len(text), 'character')}.")
 
 
-def attach(chat: Chat, name: str) -> None:
-    path = typed_path(name)
+def attach_file(chat: ChatScreen, file_name: str) -> None:
+    """Put a label into the input that stands for the text of a file."""
+    path = typed_path(file_name)
     if os.path.exists(path) and not path.is_file():  # reading a pipe or a terminal would hang the screen
         raise InputError(f"{path} is not a file")
     block = named_block(path.name, read_text(path, PROMPT_LIMIT))
-    chat.write(chat.composer.fold(block, path.name) + "\n")
+    label = chat.composer.fold(block, path.name)
+    chat.focus_input(f"{label}\n")
 
 
-def editor(chat: Chat, _: str) -> None:
-    import shlex
-    import subprocess
+def suggest_files(typed: str, _: Session) -> list[tuple[str, str]]:
+    return [(path, "") for path in complete_path(typed)]
+
+
+def open_editor(chat: ChatScreen, _: str) -> None:
+    """Hand the terminal to the user's editor, and put what they write there into the input."""
     import tempfile
 
     chat.session.require_idle()
-    program = os.environ.get("VISUAL") or os.environ.get("EDITOR") or ("notepad" if os.name == "nt" else "vi")
+    default_editor = "notepad" if os.name == "nt" else "vi"
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or default_editor
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "message.md")
-            path.write_text(chat.composer.message, encoding="utf-8")
-            command, failure = [*shlex.split(program, posix=os.name != "nt"), str(path)], None
-            with chat.app.suspend():
-                try:  # Textual takes the terminal back only if nothing is raised in here
-                    subprocess.run(command, check=True)
-                except (OSError, subprocess.CalledProcessError) as error:
-                    failure = getattr(error, "strerror", "it reported a failure")
+            path.write_text(chat.composer.expanded_text, encoding="utf-8")
+            failure = _run_editor(chat, editor, path)
             if failure:
-                raise InputError(f"cannot edit with {program}: {failure}")
-            chat.write(read_text(path, PROMPT_LIMIT).rstrip("\n"), chat.composer.editing)
+                raise InputError(f"cannot edit with {editor}: {failure}")
+            text = read_text(path, PROMPT_LIMIT).rstrip("\n")
+            chat.focus_input(text, chat.composer.editing)
     except (OSError, ValueError, SuspendNotSupported) as error:
-        raise InputError(f"cannot edit with {program}: {error}") from None
+        raise InputError(f"cannot edit with {editor}: {error}") from None
+
+
+def _run_editor(chat: ChatScreen, editor: str, path: Path) -> str | None:
+    """Run the editor on a file while the app is suspended. Returns why it failed, if it did."""
+    import shlex
+    import subprocess
+
+    command = [*shlex.split(editor, posix=os.name != "nt"), str(path)]
+    with chat.app.suspend():  # Textual takes the terminal back only if nothing is raised in here
+        try:
+            subprocess.run(command, check=True)
+        except OSError as error:
+            return error.strerror
+        except subprocess.CalledProcessError:
+            return "it reported a failure"
+    return None

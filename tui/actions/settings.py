@@ -1,186 +1,175 @@
-"""Choosing the model and the settings."""
+"""Showing and changing the settings."""
 
-import os
-from collections.abc import Iterator
-
-from tokenglass.configs import SPECS, InputError, loader, one_line, size
+from tokenglass.configs import SPECS, InputError, Settings, loader, one_line, size
 from tokenglass.configs.origins import Origin, preset_label
-from tokenglass.configs.schema import DEFAULT, MODEL_BOUND, find
+from tokenglass.configs.schema import Group, find
 from tokenglass.engine import structured
-from tokenglass.tui.actions.messages import typed_path
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.engine.events import Loaded
+from tokenglass.tui.paths import typed_path
+from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import options, parsed, sourced, spelt
+from tokenglass.tui.setting_values import choices_for, format_value, format_with_origin, origin_note, parse_value
 
-_LEVELS = {"off": "Read nothing", "embeddings": "The input embeddings", "layers": "Also every layer; about 10% slower"}
-_TINY = (
-    "This is the starter model. It is tiny: quick, but often wrong. "
-    "For better answers, try /model ggml-org/Qwen3.5-0.8B-GGUF (under 1 GB), or Ctrl+L for more."
-)
-
-
-async def change(chat: Chat, text: str) -> None:
-    name, _, value = text.removeprefix("parameter ").replace("=", " ", "=" in text.split()[0]).partition(" ")
-    spec, session = find(name), chat.session
-    if not value.strip():
-        return show(chat, name)
-    if await session.configure(session.settings.taking({spec.name: parsed(spec, value.strip())}, Origin.SET_COMMAND)):
-        session.say(f"{spec.name} = {sourced(session.advised(), spec.name).removesuffix(' (/set)')}")
+_WATCH_LEVELS = {  # in the order in which F6 goes through them
+    "off": "Read nothing",
+    "embeddings": "The input embeddings",
+    "layers": "Also every layer; about 10% slower",
+}
+_SHOWN_GROUPS: tuple[Group, ...] = ("Runtime", "Offload", "Sampling", "Prompt", "Recording")
+_MAX_SHOWN_VALUE = 60  # characters
+_MAX_SUGGESTED_VALUE = 20
+_MAX_TOOL_DESCRIPTION = 80
 
 
-def names(_: str, session: Session) -> Iterator[tuple[str, str]]:
-    for name, value in session.advised().values().items():
-        yield name, f"{spelt(value)[:20]:<9} {SPECS[name].help}"
+async def change(chat: ChatScreen, assignment: str) -> None:
+    """Change one setting. A name without a value shows the setting instead."""
+    session = chat.session
+    name, text = _split_assignment(assignment)
+    spec = find(name)
+    if not text:
+        show(chat, name)
+        return
+    applied = await _apply(session, {spec.name: parse_value(spec, text)})
+    if not applied:
+        return
+    settings = session.effective_settings()
+    note = f"{spec.name} = {format_value(getattr(settings, spec.name))}"
+    if not settings.comes_from(
+        spec.name, Origin.SET_COMMAND
+    ):  # it went back to a default, which may be the model's own
+        note += origin_note(settings, spec.name)
+    session.add_note(note)
 
 
-def assignments(typed: str, session: Session) -> Iterator[tuple[str, str]]:
-    name, space, _ = typed.partition(" ")
+def _split_assignment(assignment: str) -> tuple[str, str]:
+    """The name and the value in `NAME VALUE`, `NAME=VALUE`, or `parameter NAME VALUE`."""
+    first_word = assignment.split()[0]
+    separator = "=" if "=" in first_word else " "
+    name, _, value = assignment.removeprefix("parameter ").partition(separator)
+    return name, value.strip()
+
+
+async def _apply(session: Session, changes: dict[str, object]) -> bool:
+    return await session.configure(session.settings.taking(changes, Origin.SET_COMMAND))
+
+
+def suggest_names(_: str, session: Session) -> list[tuple[str, str]]:
+    """Every setting, with its present value before its help."""
+    suggestions = []
+    for name, value in session.effective_settings().values().items():
+        short_value = format_value(value)[:_MAX_SUGGESTED_VALUE]
+        suggestions.append((name, f"{short_value:<9} {SPECS[name].help}"))
+    return suggestions
+
+
+def suggest_assignments(typed: str, session: Session) -> list[tuple[str, str]]:
+    """The names of the settings, and after a name, the values that it takes."""
+    typed_name, space, _ = typed.partition(" ")
     if not space:
-        yield from ((f"{each} ", help) for each, help in names(typed, session))
-    elif name in SPECS:
-        yield from ((f"{name} {value}", "") for value in options(SPECS[name]))
+        return [(f"{name} ", help) for name, help in suggest_names(typed, session)]
+    if typed_name not in SPECS:
+        return []
+    return [(f"{typed_name} {choice}", "") for choice in choices_for(SPECS[typed_name])]
 
 
-def show(chat: Chat, name: str) -> None:
-    session, loaded = chat.session, chat.session.runner.loaded
+def show(chat: ChatScreen, name: str) -> None:
+    """Show one setting with its help, or else the model and all the settings."""
+    session = chat.session
+    settings = session.effective_settings()
     if name:
         spec = find(name)
-        value = sourced(session.advised(), spec.name)
-        return session.say(f"{spec.name} = {value}\n{spec.help} Takes {spec.accepts}.")
-    rows, settings = [], session.advised()
-    if loaded:
-        facts = loaded.name, loaded.architecture, loaded.quantisation, loaded.size and size(loaded.size), loaded.build
-        rows += [" · ".join(fact for fact in facts if fact), loaded.source]
-    for group in ("Runtime", "Offload", "Sampling", "Prompt", "Recording"):
-        pairs = (f"{key}={sourced(settings, key, 60)}" for key in settings.values(group))
-        rows.append(f"{group}: {'  '.join(pairs)}")
-    session.say("\n".join(rows))
+        value = format_with_origin(settings, spec.name)
+        session.add_note(f"{spec.name} = {value}\n{spec.help} Takes {spec.accepts}.")
+        return
+    loaded = session.runner.loaded
+    rows = [_model_summary(loaded), loaded.source] if loaded else []
+    rows += [_group_summary(settings, group) for group in _SHOWN_GROUPS]
+    session.add_note("\n".join(rows))
 
 
-async def form(chat: Chat, _: str) -> None:
+def _model_summary(loaded: Loaded) -> str:
+    file_size = size(loaded.size) if loaded.size else None
+    facts = [loaded.name, loaded.architecture, loaded.quantisation, file_size, loaded.build]
+    return " · ".join(fact for fact in facts if fact)
+
+
+def _group_summary(settings: Settings, group: Group) -> str:
+    assignments = [f"{name}={format_with_origin(settings, name, _MAX_SHOWN_VALUE)}" for name in settings.values(group)]
+    return f"{group}: {'  '.join(assignments)}"
+
+
+async def open_form(chat: ChatScreen, _: str) -> None:
     from tokenglass.tui.screens.settings import SettingsForm
 
-    screen = SettingsForm(chat.session)
-    await chat.app.push_screen_wait(screen)
-    await chat.session.configure(chat.session.settings.taking(screen.changes, Origin.SET_COMMAND))
+    form = SettingsForm(chat.session)
+    await chat.app.push_screen_wait(form)
+    await _apply(chat.session, form.changes)
 
 
-async def system(chat: Chat, text: str) -> None:
+async def system_prompt(chat: ChatScreen, text: str) -> None:
+    """Set the system prompt or turn it off, if a text is given. Then show the one in force."""
     session = chat.session
     if text:
-        await session.configure(
-            session.settings.taking({"system": None if text == "off" else text}, Origin.SET_COMMAND)
-        )
-    now = session.advised()
-    session.say(f"System prompt: {now.system}" if now.system else "No system prompt is set.")
+        await _apply(session, {"system": None if text == "off" else text})
+    system = session.effective_settings().system
+    session.add_note(f"System prompt: {system}" if system else "No system prompt is set.")
 
 
-async def tools(chat: Chat, text: str) -> None:
+async def offer_tools(chat: ChatScreen, argument: str) -> None:
+    """Offer the model the tools in a file or in JSON, or none, if there is an argument. Then list those on offer."""
     session = chat.session
-    if text:
-        given = None if text == "off" else text if text[0] in "[{" else str(typed_path(text))
-        await session.configure(session.settings.taking({"tools": given}, Origin.SET_COMMAND))
-    rows = [
-        f"{name}({', '.join(each['parameters']['properties'])})  {one_line(str(each['description']), 80)}"
-        for name, each in structured.functions(session.settings).items()
-    ]
-    title = f"Tools, with the choice {session.settings.tool_choice}. You give each result; none is run."
-    session.say("\n".join([title, *rows]) if rows else "No tools are offered. /tools FILE offers some.")
+    if argument:
+        await _apply(session, {"tools": _tools_setting(argument)})
+    functions = structured.functions(session.settings)
+    if not functions:
+        session.add_note("No tools are offered. /tools FILE offers some.")
+        return
+    rows = [f"Tools, with the choice {session.settings.tool_choice}. You give each result; none is run."]
+    for name, function in functions.items():
+        parameters = ", ".join(function["parameters"]["properties"])
+        description = one_line(str(function["description"]), _MAX_TOOL_DESCRIPTION)
+        rows.append(f"{name}({parameters})  {description}")
+    session.add_note("\n".join(rows))
 
 
-async def preset(chat: Chat, name: str) -> None:
+def _tools_setting(argument: str) -> str | None:
+    if argument == "off":
+        return None
+    is_json = argument.startswith(("[", "{"))
+    return argument if is_json else str(typed_path(argument))
+
+
+async def use_preset(chat: ChatScreen, name: str) -> None:
+    session = chat.session
     values = loader.read(loader.preset_file(name))
-    if await chat.session.configure(chat.session.settings.taking(values, preset_label(name))):
-        chat.session.say(f"Preset {name}: " + "  ".join(f"{key}={spelt(value)}" for key, value in values.items()))
+    applied = await session.configure(session.settings.taking(values, preset_label(name)))
+    if applied:
+        assignments = "  ".join(f"{key}={format_value(value)}" for key, value in values.items())
+        session.add_note(f"Preset {name}: {assignments}")
 
 
-def presets(typed: str, _: Session) -> Iterator[tuple[str, str]]:
-    return ((name, "") for name in loader.presets())
+def suggest_presets(_typed: str, _session: Session) -> list[tuple[str, str]]:
+    return [(name, "") for name in loader.presets()]
 
 
-async def watch(chat: Chat, level: str) -> None:
-    session, order = chat.session, list(_LEVELS)
-    if not (loaded := session.runner.loaded) or loaded.remote:
+async def set_watch_level(chat: ChatScreen, level: str) -> None:
+    """Choose how much is read from the graph: this level, or else the next one."""
+    session = chat.session
+    loaded = session.runner.loaded
+    if not loaded or loaded.remote:
         raise InputError("only a loaded local model can be watched")
-    level = level or order[(order.index(loaded.watch) + (not loaded.watch_ends)) % len(order)]
-    if await session.configure(session.settings.changed(watch=level)):
-        chat.tell(f"Watching: {level}.")
+    level = level or _next_watch_level(loaded)
+    applied = await session.configure(session.settings.changed(watch=level))
+    if applied:
+        chat.toast(f"Watching: {level}.")
 
 
-def levels(typed: str, _: Session) -> Iterator[tuple[str, str]]:
-    yield from _LEVELS.items()
+def _next_watch_level(loaded: Loaded) -> str:
+    if loaded.watch_ends:  # only the start of each reply is read, so the next step up is the same level throughout
+        return loaded.watch
+    levels = list(_WATCH_LEVELS)
+    return levels[(levels.index(loaded.watch) + 1) % len(levels)]
 
 
-async def model(chat: Chat, name: str) -> None:
-    session = chat.session
-    session.require_idle()
-    url = session.settings.url if name else None
-    if not name:
-        from tokenglass.tui.screens.models import Models
-
-        recent = await session.archive.attempt(lambda store: store.recent_models()) or []
-        choice = await chat.app.push_screen_wait(Models(session, recent))
-        name = choice.spec if choice else ""
-    if name and await _switch(session, name, url):
-        _warn_if_tiny(session)
-    elif name and not session.runner.loaded:
-        session.say("Ctrl+L chooses another model.")
-
-
-async def _switch(session: Session, name: str, url: str | None) -> bool:
-    """Load another model, without the settings that were chosen for the present one. A base model stays raw."""
-    from tokenglass.engine.models.sources.naming import same_but_for_quant
-
-    before = session.settings
-    bound = [key for key in MODEL_BOUND if getattr(before, key) != SPECS[key].default]
-    if not before.model or same_but_for_quant(before.model, name):
-        bound = []
-    if not await session.configure(before.changed(dict.fromkeys(bound, DEFAULT), model=name, url=url)):
-        return False
-    if "raw" in bound and session.runner.loaded and session.runner.loaded.has_template is False:
-        kept: dict[str, bool] = {key: True for key in ("raw", "special") if key in bound}
-        await session.configure(session.settings.taking(kept, before.origin("raw")))
-        bound = [key for key in bound if key not in kept]
-    if bound:
-        session.say(f"Unset, because they were for the other model: {', '.join(bound)}.")
-    return True
-
-
-async def reload(chat: Chat, _: str) -> None:
-    session = chat.session
-    session.require_idle()
-    if engine := session.runner.engine:
-        await session.runner.run(session.settings, lambda *_: engine.close())
-    await session.load()
-
-
-async def begin(chat: Chat, starter: bool) -> None:
-    """Load the model that was asked for, or else the last one; failing both, the starter or the user's pick."""
-    from tokenglass.engine.models.sources.stores import STARTER
-
-    session = chat.session
-    if not (session.settings.model or session.settings.url):
-        known = session.conversation.model, await session.archive.attempt(lambda store: store.last_model())
-        present = (each for each in known if each and (os.path.exists(each) or not os.path.isabs(each)))
-        if not (name := next(present, STARTER if starter else None)):
-            return await model(chat, "")
-        session.settings = session.settings.changed(model=name)
-    if await session.load():
-        _warn_if_tiny(session)
-        _mention_earlier_settings(session)
-    else:
-        session.say("/reload tries again, and Ctrl+L chooses another model.")
-
-
-def _mention_earlier_settings(session: Session) -> None:
-    """A resumed conversation does not bring back what depends on the machine, and flags given now win."""
-    path, now = session.conversation.path, session.advised().values("Runtime", "Sampling")
-    earlier = path[-1].details.get("settings", {}) if path else {}
-    same = {name: list(value) if isinstance(value, tuple) else value for name, value in now.items()}
-    if other := [f"{name} {earlier[name]}" for name in now if earlier.get(name, same[name]) != same[name]]:
-        session.say(f"The last reply here used other settings: {', '.join(other)}. /set changes them.")
-
-
-def _warn_if_tiny(session: Session) -> None:
-    if "SmolLM2-135M" in (session.settings.model or "") and not session.conversation.entries:
-        session.say(_TINY)
+def suggest_watch_levels(_typed: str, _session: Session) -> list[tuple[str, str]]:
+    return list(_WATCH_LEVELS.items())

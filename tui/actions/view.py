@@ -1,30 +1,33 @@
 """Changing what is shown."""
 
-from tokenglass.tui.screens.chat import Chat
+from tokenglass.tui.screens.chat import ChatScreen
 
 
-def panels(chat: Chat, _: str) -> None:
+def toggle_panels(chat: ChatScreen, _: str) -> None:
     chat.wants_panels = not chat.panels.display
 
 
-def diagnostics(chat: Chat, _: str) -> None:
+def cycle_diagnostics(chat: ChatScreen, _: str) -> None:
     chat.diagnostics.cycle()
 
 
-def raw(chat: Chat, _: str) -> None:
+def toggle_raw(chat: ChatScreen, _: str) -> None:
     chat.transcript.raw = not chat.transcript.raw
 
 
-def fold(chat: Chat, _: str) -> None:
-    """The selected message, or else the last turn."""
+def toggle_fold(chat: ChatScreen, _: str) -> None:
+    """Fold or unfold the selected message, or else both messages of the last turn."""
     selected = chat.transcript.selected
-    chat.transcript.unfolded ^= {selected.id} if selected else {e.id for e in chat.session.conversation.path[-2:]}
+    entries = [selected] if selected else chat.session.conversation.path[-2:]
+    chat.transcript.unfolded_ids ^= {entry.id for entry in entries}
 
 
-async def theme(chat: Chat, name: str) -> None:
+async def switch_theme(chat: ChatScreen, name: str) -> None:
+    """Use the named theme, or else the other one."""
     settings = chat.session.settings
-    await chat.session.configure(settings.changed(theme=name or ("light" if settings.theme == "dark" else "dark")))
+    other_theme = "light" if settings.theme == "dark" else "dark"
+    await chat.session.configure(settings.changed(theme=name or other_theme))
 
 
-def leave(chat: Chat, _: str) -> None:
+def quit_chat(chat: ChatScreen, _: str) -> None:
     chat.app.exit()

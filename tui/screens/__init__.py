@@ -1,1 +1,1 @@
-"""Screens that open over the chat."""
+"""The chat screen, and the full-screen pages and small dialogs that open over it."""

@@ -1,4 +1,4 @@
-"""The main screen: it lays the widgets out and tells them when to redraw. Actions work on it."""
+"""The main screen, which the actions work on."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -13,34 +13,55 @@ from textual.timer import Timer
 from tokenglass.configs import EngineError, InputError, visible
 from tokenglass.engine import Interrupted
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.tui.room import awaited, room
-from tokenglass.tui.runner import FRAME
-from tokenglass.tui.session import Session, sentence
-from tokenglass.tui.theme import INKS
+from tokenglass.tui.formatting import sentence
+from tokenglass.tui.next_request import awaited_calls
+from tokenglass.tui.runner import FRAME_SECONDS
+from tokenglass.tui.session import Session
+from tokenglass.tui.theme import SCHEMES
+from tokenglass.tui.token_budget import budget_label
 from tokenglass.tui.widgets.bars import KeyBar, StatusBar, TitleBar
 from tokenglass.tui.widgets.canvas import Canvas
 from tokenglass.tui.widgets.completions import Completions
 from tokenglass.tui.widgets.composer import Composer
-from tokenglass.tui.widgets.diagnostics import Diagnostics
+from tokenglass.tui.widgets.diagnostics import DiagnosticsPane
 from tokenglass.tui.widgets.panels import Panels
 from tokenglass.tui.widgets.transcript import Transcript
 
-_PANELS_FROM = 110  # columns
+_PANELS_FROM_WIDTH = 110
+_FRAMES_PER_DIAGNOSTICS_REDRAW = 2
+_FRAMES_PER_FIGURES_REDRAW = 5
+_BUDGET_DELAY_SECONDS = 0.25  # the input is counted once the typing has paused for this long
+_TOAST_SECONDS = 3
 
 
-class Chat(Screen[None]):
+class ChatScreen(Screen[None]):
+    """Lays out the chat's widgets and tells them when to redraw. `routing.ChatWithCommands` adds the keys."""
+
     AUTO_FOCUS = "Composer"
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
-        self.transcript, self.completions = Transcript(session), Completions(session)
-        self.composer = Composer(self.submitted, self.dropped)
-        self.panels, self.diagnostics, self.status = Panels(session), Diagnostics(session), StatusBar(session)
+        self.transcript = Transcript(session)
+        self.completions = Completions(session)
+        self.composer = Composer(self.submit_input, self.attach_images)
+        self.panels = Panels(session)
+        self.diagnostics = DiagnosticsPane(session)
+        self.status = StatusBar(session)
         self.wants_panels: bool | None = None  # None leaves it to the width
-        self._frames = 0
-        self._count: Timer | None = None
-        self._counted: object = None
+        self._frame_count = 0
+        self._budget_timer: Timer | None = None
+        self._budget_made_from: object = None
+
+    def submit_input(self) -> None:
+        """Act on Enter in the input."""
+        raise NotImplementedError
+
+    def attach_images(self, text: str, paths: list[str]) -> None:
+        """Replace a text in the input with the images that it names."""
+        raise NotImplementedError
+
+    # Layout and drawing
 
     def compose(self) -> ComposeResult:
         yield TitleBar(self.session)
@@ -51,94 +72,14 @@ class Chat(Screen[None]):
 
     def on_mount(self) -> None:
         self._canvases = list(self.query(Canvas))
-        self._clock = self.set_interval(FRAME, self.tick, pause=True)
-        self.session.changed = self.redraw
-        self._place_panels(self.app.size.width)
+        self._frame_timer = self.set_interval(FRAME_SECONDS, self._draw_frame, pause=True)
+        self.session.on_change = self.redraw
+        self._show_or_hide_panels(self.app.size.width)
 
     def on_resize(self, event: events.Resize) -> None:
-        self._place_panels(event.size.width)
-
-    def _place_panels(self, width: int) -> None:
-        self.panels.display = width >= _PANELS_FROM if self.wants_panels is None else self.wants_panels
-        self.status.figures = not self.panels.display
+        self._show_or_hide_panels(event.size.width)
 
     def on_screen_resume(self) -> None:
-        self.redraw()
-
-    def redraw(self) -> None:
-        session = self.session
-        if not self.is_attached or not self.app.is_running:
-            return
-        self.app.theme = INKS[session.settings.theme].theme.name
-        self._place_panels(self.app.size.width)
-        self._clock.resume() if session.runner.jobs else self._clock.pause()
-        self.composer.show_purpose(awaited(session, self.composer))
-        for canvas in self._canvases:
-            canvas.redraw()
-        if (state := (session.conversation.head, session.settings, session.runner.jobs)) != self._counted:
-            self._counted = state
-            self.count_soon()
-
-    def tick(self) -> None:
-        """While the backend works: the text at every frame, the figures less often."""
-        self.session.sync()
-        self._frames += 1
-        if self.is_current:
-            self.transcript.redraw()
-            if self._frames % 2 == 0:
-                self.diagnostics.redraw()
-            if self._frames % 5 == 1 or self.session.runner.progress:
-                self.status.redraw()
-                self.panels.redraw()
-
-    def count_soon(self) -> None:
-        async def count() -> None:
-            self.composer.border_subtitle = await room(self.session, self.composer)
-
-        if self._count:
-            self._count.stop()
-        self._count = self.set_timer(0.25, lambda: self.run_worker(count(), group="count", exclusive=True))
-
-    def attempt(self, work: Callable[[], Awaitable[object] | object]) -> None:
-        """Do something for the user without holding up the keys. A refusal becomes a passing message."""
-
-        async def finish(rest: Awaitable[object]) -> None:
-            with self._refusals():
-                await rest
-
-        with self._refusals():
-            if isawaitable(rest := work()):
-                self.run_worker(finish(rest))
-
-    @contextmanager
-    def _refusals(self) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, EngineError) as error:
-            self.app.notify(visible(sentence(error)), severity="warning", markup=False)
-        except Interrupted:
-            self.tell("Stopped.")
-        self.redraw()
-
-    def tell(self, text: str) -> None:
-        self.app.notify(visible(text), markup=False, timeout=3)
-
-    def message(self, role: str | None = None) -> Entry:
-        """What a command acts on: the selected message or the one of this role in its turn, or else the last."""
-        path, selected = self.session.conversation.path, self.transcript.selected
-        if selected in path:
-            path = path[: path.index(selected) + 1 + (role == "assistant" and selected.role != role)]
-        if found := next((entry for entry in reversed(path) if role in (None, entry.role)), None):
-            return found
-        raise InputError(f"there is no {'reply' if role == 'assistant' else 'message'} yet")
-
-    def write(self, text: str | None = None, editing: Entry | None = None) -> None:
-        """Turn to the input, with this text in it."""
-        if text is not None:
-            self.composer.put(text)
-            self.composer.editing = editing
-        self.transcript.selected = None
-        self.composer.focus()
         self.redraw()
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
@@ -146,8 +87,115 @@ class Chat(Screen[None]):
             self.transcript.selected = None
         self.redraw()
 
-    def submitted(self) -> None:
-        """Enter was pressed in the input."""
+    def _show_or_hide_panels(self, width: int) -> None:
+        if self.wants_panels is None:
+            self.panels.display = width >= _PANELS_FROM_WIDTH
+        else:
+            self.panels.display = self.wants_panels
+        self.status.shows_figures = not self.panels.display
 
-    def dropped(self, text: str, paths: list[str]) -> None:
-        """The input holds a text that names images."""
+    def redraw(self) -> None:
+        """Bring the whole screen up to date with the session, and run the frame timer while the backend is busy."""
+        session = self.session
+        if not self.is_attached or not self.app.is_running:
+            return
+        self.app.theme = SCHEMES[session.settings.theme].theme.name
+        self._show_or_hide_panels(self.app.size.width)
+        if session.runner.busy:
+            self._frame_timer.resume()
+        else:
+            self._frame_timer.pause()
+        self.composer.show_purpose(awaited_calls(session, self.composer))
+        for canvas in self._canvases:
+            canvas.redraw()
+        budget_inputs = (session.conversation.head, session.settings, session.runner.active_jobs)
+        if budget_inputs != self._budget_made_from:
+            self._budget_made_from = budget_inputs
+            self.update_budget_soon()
+
+    def _draw_frame(self) -> None:
+        """Show what the backend has done since the last frame: the text at every frame, and the figures less often."""
+        self.session.sync()
+        self._frame_count += 1
+        if not self.is_current:
+            return
+        self.transcript.redraw()
+        if self._frame_count % _FRAMES_PER_DIAGNOSTICS_REDRAW == 0:
+            self.diagnostics.redraw()
+        if self._frame_count % _FRAMES_PER_FIGURES_REDRAW == 1 or self.session.runner.progress:
+            self.status.redraw()
+            self.panels.redraw()
+
+    def update_budget_soon(self) -> None:
+        """Count the input's tokens after a short wait, which each further call starts again."""
+        if self._budget_timer:
+            self._budget_timer.stop()
+        self._budget_timer = self.set_timer(_BUDGET_DELAY_SECONDS, self._start_budget_update)
+
+    def _start_budget_update(self) -> None:
+        self.run_worker(self._update_budget(), group="budget", exclusive=True)
+
+    async def _update_budget(self) -> None:
+        self.composer.border_subtitle = await budget_label(self.session, self.composer)
+
+    # For the actions
+
+    def attempt(self, action: Callable[[], Awaitable[object] | object]) -> None:
+        """Run an action now, and whatever it leaves to await in the background, so that the keys are not held up."""
+
+        async def finish(remainder: Awaitable[object]) -> None:
+            with self._toasting_errors():
+                await remainder
+
+        with self._toasting_errors():
+            outcome = action()
+            if isawaitable(outcome):
+                self.run_worker(finish(outcome))
+
+    @contextmanager
+    def _toasting_errors(self) -> Iterator[None]:
+        """Show a refusal, a failure or a stop as a passing message. Then redraw, whatever the outcome."""
+        try:
+            yield
+        except (InputError, EngineError) as error:
+            self.app.notify(visible(sentence(error)), severity="warning", markup=False)
+        except Interrupted:
+            self.toast("Stopped.")
+        self.redraw()
+
+    def toast(self, text: str) -> None:
+        """Show a passing message."""
+        self.app.notify(visible(text), markup=False, timeout=_TOAST_SECONDS)
+
+    def target_message(self, role: str | None = None) -> Entry:
+        """The message that a command acts on: the selected one, or else the last. Raises InputError.
+
+        With a `role`, it is the message of that role in the same turn, or else the nearest before it.
+        """
+        path = self.session.conversation.path
+        selected = self.transcript.selected
+        if selected in path:
+            end = path.index(selected) + 1
+            if role == "assistant" and selected.role != "assistant":  # its reply comes after it
+                end += 1
+            path = path[:end]
+        for entry in reversed(path):
+            if role is None or entry.role == role:
+                return entry
+        raise InputError("there is no reply yet" if role == "assistant" else "there is no message yet")
+
+    def focus_input(self, text: str | None = None, editing: Entry | None = None) -> None:
+        """Turn to the input. A `text` replaces what it holds, as a new version of `editing` if that is given."""
+        if text is not None:
+            self.composer.put(text)
+            self.composer.editing = editing
+        self.transcript.selected = None
+        self.composer.focus()
+        self.redraw()
+
+    def abandon_edit(self) -> None:
+        """Turn to the input, and empty it if it holds a new version of a message. Any other text stays."""
+        if self.composer.editing:
+            self.focus_input("")
+        else:
+            self.focus_input()

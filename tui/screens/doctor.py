@@ -9,54 +9,66 @@ from tokenglass.configs import write_text
 from tokenglass.diagnostics.doctor import report, runner
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine import Backend, Listener, Settings
-from tokenglass.tui.lines import Line, line, rendered, wrap
-from tokenglass.tui.screens.inquiry import Inquiry
+from tokenglass.tui.doctor_options import DoctorOptions
+from tokenglass.tui.lines import Line, line, render_rich, wrap
+from tokenglass.tui.screens.job_page import JobPage
 from tokenglass.tui.session import Session
 
 
-class Doctor(Inquiry):
+class DoctorPage(JobPage):
     BINDINGS = [Binding("y", "copy")]
-    KEYS = ("↑↓", "scroll"), ("y", "copy as Markdown"), ("Esc", "stop, or back")
+    KEY_HINTS = [("↑↓", "scroll"), ("y", "copy as Markdown"), ("Esc", "stop, or back")]
+    FOLLOW_END = True
     heading = "Doctor"
-    follow = True
 
-    def __init__(
-        self,
-        session: Session,
-        only: list[str],
-        quick: bool,
-        original: str | None = None,
-        settings: Settings | None = None,
-        files: dict[str, str] | None = None,
-    ) -> None:
-        """`files` are those of --tokenizer, --reference and --report."""
+    def __init__(self, session: Session, options: DoctorOptions) -> None:
         super().__init__(session)
-        self._settings = self.settings = settings or session.settings
-        self._files = files or {}
-        self._only, self._quick, self._original = only, quick, original
-        self._results: list[Result] = []
+        self._options = options
+        self._results: list[Result] = []  # the backend's thread adds to it, so whatever reads it takes a copy
 
-    def subheading(self) -> Line:
-        ink, counts = self.ink, Counter(result.status for result in list(self._results))
-        styles = {"fail": ink.bad, "warn": ink.warn, "pass": ink.good, "skip": ink.muted}
-        return line(*((f"{count} {status}  ", styles[status]) for status, count in sorted(counts.items())))
+    def job_settings(self) -> Settings:
+        return self._options.settings
 
-    def work(self, backend: Backend, listener: Listener) -> None:
-        tokenizer, reference, settings = self._files.get("tokenizer"), self._files.get("reference"), self._settings
-        given = {"tokenizer": tokenizer, "reference": reference, "original": self._original}
-        for result in runner.examine(backend, settings, self._only, self._quick, listener, **given, ids=None):
+    def run_job(self, backend: Backend, listener: Listener) -> None:
+        """Run the checks, redrawing after each, and write the report if a file was named for it."""
+        options = self._options
+        results = runner.examine(
+            backend,
+            options.settings,
+            options.only,
+            options.quick,
+            listener,
+            tokenizer=options.tokenizer,
+            reference=options.reference,
+            original=options.original,
+        )
+        for result in results:
             self._results.append(result)
             self.call_later(self.redraw)
-        if name := self._files.get("report"):
-            write_text(Path(name).expanduser(), report.markdown(self._results, settings))
+        if options.report:
+            write_text(Path(options.report).expanduser(), self._markdown_report())
 
-    def report(self, width: int) -> list[Line]:
+    def subheading(self) -> Line:
+        """How many checks have each status."""
+        colours = self.colours
+        styles = {"fail": colours.bad, "warn": colours.warn, "pass": colours.good, "skip": colours.muted}
+        counts = Counter(result.status for result in list(self._results))
+        return line(*[(f"{count} {status}  ", styles[status]) for status, count in sorted(counts.items())])
+
+    def result_rows(self, width: int) -> list[Line]:
+        """The table of results, and once it is whole, the references that they rest on."""
         results = list(self._results)
-        bases = [
-            row for text in report.bases(results) * (not self.running) for row in wrap(width, (text, self.ink.muted))
-        ]
-        return [*rendered(report.table(results), width), *bases] if results else []
+        if not results:
+            return []
+        rows = render_rich(report.table(results), width)
+        if not self.job_running:
+            for basis in report.bases(results):
+                rows += wrap(width, (basis, self.colours.muted))
+        return rows
+
+    def _markdown_report(self) -> str:
+        return report.markdown(list(self._results), self._options.settings)
 
     def action_copy(self) -> None:
-        self.app.copy_to_clipboard(report.markdown(list(self._results), self._settings))
+        self.app.copy_to_clipboard(self._markdown_report())
         self.notify("Copied the report.")

@@ -1,72 +1,110 @@
-"""One exchange of the tap: its reply, its messages, its tools and its raw chunks."""
+"""One exchange of the tap: its reply, its messages, its tools, its request and its raw chunks."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from textual.binding import Binding
 
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import bug_report
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.tui.lines import Line, line, wrap
-from tokenglass.tui.message_lines import Look, MessageLines
+from tokenglass.tui.lines import BLANK, Line, line, wrap
+from tokenglass.tui.message_lines import DisplayState, MessageLines
 from tokenglass.tui.screens.page import Page, Pager
-from tokenglass.tui.screens.why import Why
+from tokenglass.tui.screens.why import WhyPage
 from tokenglass.tui.session import Session
 
-_TABS = ("reply", "messages", "tools", "request", "raw chunks")
-_MOST = 200_000  # characters that a tab lays out; the trace has the rest
+_MAX_TAB_CHARACTERS = 200_000  # the trace has the rest
 
 
-class ExchangeView(Page[None]):
+class ExchangePage(Page[None]):
     BINDINGS = [
-        Binding("right,l,tab", "turn(1)", priority=True),
-        Binding("left,h,shift+tab", "turn(-1)", priority=True),
+        Binding("right,l,tab", "switch_tab(1)", priority=True),
+        Binding("left,h,shift+tab", "switch_tab(-1)", priority=True),
+        Binding("w", "why"),
+        Binding("y", "copy"),
     ]
-    BINDINGS += [Binding("w", "why"), Binding("y", "copy")]
-    KEYS = ("←→", "tabs"), ("↑↓", "scroll"), ("w", "why"), ("y", "copy a report"), ("Esc", "back")
+    KEY_HINTS = [("←→", "tabs"), ("↑↓", "scroll"), ("w", "why"), ("y", "copy a report"), ("Esc", "back")]
     heading = "Exchange"
 
     def __init__(self, session: Session, recording: Recording) -> None:
         super().__init__(session)
-        self._recording, self._tab = recording, 0
+        self._recording = recording
+        self._exchange = recording.prompt.exchange if recording.prompt else None
+        self._tabs = [
+            ("reply", self._reply_tab),
+            ("messages", self._messages_tab),
+            ("tools", self._tools_tab),
+            ("request", self._request_tab),
+            ("raw chunks", self._chunks_tab),
+        ]
+        self._tab_index = 0
 
     def subheading(self) -> Line:
-        ink = self.ink
-        return line(
-            *((f" {name} ", ink.chip + ink.strong if at == self._tab else ink.muted) for at, name in enumerate(_TABS))
-        )
+        colours = self.colours
+        row = BLANK
+        for index, (name, _) in enumerate(self._tabs):
+            style = colours.highlight + colours.strong if index == self._tab_index else colours.muted
+            row += line((f" {name} ", style))
+        return row
 
     def rows(self, width: int) -> Sequence[Line]:
-        recording, ink = self._recording, self.ink
-        exchange, request = recording.prompt.exchange if recording.prompt else None, recording.request
-        if self._tab == 0:
-            (entry := Entry("assistant", "")).take(recording, request.settings, recording.findings, None)
-            return [*self._entries([entry], width)]
-        if self._tab == 1:
-            return [*self._entries([Entry(m.role, m.content, given=m.parts) for m in request.messages], width)]
-        if self._tab == 2:
-            text = json.dumps(json.loads(request.settings.tools or "[]"), indent=2, ensure_ascii=False)
-        elif self._tab == 3:
-            text = json.dumps(exchange and exchange.body, indent=2, ensure_ascii=False)
-        else:
-            text = "\n".join(f"{time:7.0f} ms  {chunk}" for time, chunk in exchange.chunks) if exchange else ""
-        rows = [row for each in text[:_MOST].split("\n") for row in wrap(width, each)] if text.strip("[]") else []
-        rest = "None." if not rows else "The rest is in the trace." if text[_MOST:] else ""
-        return [*rows, line((rest, ink.muted))]
+        _, tab_rows = self._tabs[self._tab_index]
+        return tab_rows(width)
 
-    def _entries(self, entries: list[Entry], width: int) -> Iterator[Line]:
-        for entry in entries:
-            yield from (*MessageLines(entry, width, self.ink).rows(Look(False, True, False, (1, 1))), ())
+    def _reply_tab(self, width: int) -> list[Line]:
+        recording = self._recording
+        entry = Entry("assistant", "")
+        entry.take(recording, recording.request.settings, recording.findings, trace=None)
+        return self._message_rows(entry, width)
 
-    def action_turn(self, step: int) -> None:
-        self._tab = (self._tab + step) % len(_TABS)
+    def _messages_tab(self, width: int) -> list[Line]:
+        rows = []
+        for message in self._recording.request.messages:
+            rows += self._message_rows(Entry(message.role, message.content, given=message.parts), width)
+        return rows
+
+    def _tools_tab(self, width: int) -> list[Line]:
+        tools = json.loads(self._recording.request.settings.tools or "[]")
+        text = _indented_json(tools) if tools else ""
+        return self._text_rows(text, width)
+
+    def _request_tab(self, width: int) -> list[Line]:
+        body = self._exchange.body if self._exchange else None
+        return self._text_rows(_indented_json(body), width)
+
+    def _chunks_tab(self, width: int) -> list[Line]:
+        chunks = self._exchange.chunks if self._exchange else []
+        text = "\n".join(f"{time:7.0f} ms  {chunk}" for time, chunk in chunks)
+        return self._text_rows(text, width)
+
+    def _message_rows(self, entry: Entry, width: int) -> list[Line]:
+        rows = MessageLines(entry, width, self.colours).rows(DisplayState(unfolded=True))
+        return [*rows, BLANK]
+
+    def _text_rows(self, text: str, width: int) -> list[Line]:
+        """Plain text, with a remark in its place if it is empty, or after it if it had to be cut."""
+        if not text:
+            return [line(("None.", self.colours.muted))]
+        rows: list[Line] = []
+        for source_line in text[:_MAX_TAB_CHARACTERS].split("\n"):
+            rows += wrap(width, source_line)
+        remark = "The rest is in the trace." if len(text) > _MAX_TAB_CHARACTERS else ""
+        rows.append(line((remark, self.colours.muted)))
+        return rows
+
+    def action_switch_tab(self, step: int) -> None:
+        self._tab_index = (self._tab_index + step) % len(self._tabs)
         self.query_one(Pager).scroll_home(animate=False)
         self.redraw()
 
     def action_why(self) -> None:
-        self.app.push_screen(Why(self.session, self._recording))
+        self.app.push_screen(WhyPage(self.session, self._recording))
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(bug_report.whole(self._recording))
         self.notify("Copied the report.")
+
+
+def _indented_json(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)

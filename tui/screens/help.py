@@ -1,56 +1,79 @@
-"""The keys and commands."""
+"""The page that lists the keys and commands."""
 
-from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
 
 from textual.binding import Binding
 
-from tokenglass.tui.lines import Line, fit, hang, line, rule, wrap
+from tokenglass.tui.lines import BLANK, Line, fit, hanging_indent, line, section_title, side_by_side, wrap
 from tokenglass.tui.screens.page import Page
 from tokenglass.tui.session import Session
 
-_WRITING = (
-    ("Enter", "Send"),
-    ("Ctrl+J", "New line; Shift+Enter too, in some terminals"),
-    ("Esc  Ctrl+C", "Stop the reply; again to end a stuck engine"),
-    ("↑ ↓", "Recall what you typed earlier"),
-    ("PgUp PgDn", "Scroll; the view then holds its place"),
-    ("Tab", "Complete a command, or go to the messages"),
-    ("Ctrl+P", "Open the command palette"),
-    ("//", "Start a message with a slash"),
-)
-_SELECTING = (
-    ("↑ ↓  Home End", "Select a message"),
-    ("Shift+↑ ↓", "Scroll by a line"),
-    ("Letters", "Run the commands listed here, on that message"),
-    ("Esc  Tab", "Back to the input"),
-)
-_TWO_COLUMNS = 150
+_KEYS_WITHOUT_COMMANDS = {
+    "While writing": (
+        ("Enter", "Send"),
+        ("Ctrl+J", "New line; Shift+Enter too, in some terminals"),
+        ("Esc  Ctrl+C", "Stop the reply; again to end a stuck engine"),
+        ("↑ ↓", "Recall what you typed earlier"),
+        ("PgUp PgDn", "Scroll; the view then holds its place"),
+        ("Tab", "Complete a command, or go to the messages"),
+        ("Ctrl+P", "Open the command palette"),
+        ("//", "Start a message with a slash"),
+    ),
+    "Among the messages, after Tab": (
+        ("↑ ↓  Home End", "Select a message"),
+        ("Shift+↑ ↓", "Scroll by a line"),
+        ("Letters", "Run the commands listed here, on that message"),
+        ("Esc  Tab", "Back to the input"),
+    ),
+}
+_TWO_COLUMNS_FROM_WIDTH = 150
+_SECTIONS_IN_LEFT_COLUMN = 4
+_COLUMN_GAP = 4
+_KEYS_WIDTH = 31  # for a command's keys and usage, before its help
 
 
-class Help(Page[None]):
+class CommandHelp(NamedTuple):
+    keys: str
+    usage: str
+    help: str
+
+
+class HelpPage(Page[None]):
     BINDINGS = [Binding("f1", "close")]
     heading = "Keys and commands"
 
-    def __init__(self, session: Session, commands: dict[str, list[tuple[str, str, str]]]) -> None:
+    def __init__(self, session: Session, command_groups: dict[str, list[CommandHelp]]) -> None:
         super().__init__(session)
-        self._commands = commands  # by group: keys, usage and help
-
-    def _section(self, title: str, items: Iterable[tuple[Line, str]], width: int) -> list[Line]:
-        rows = [rule(title, width, self.ink)]
-        for keys, text in items:
-            rows += hang(fit(keys, 31), wrap(width - 31, text))
-        return [*rows, ()]
+        self._command_groups = command_groups
 
     def rows(self, width: int) -> list[Line]:
-        ink, column = self.ink, width // 2 - 2 if width >= _TWO_COLUMNS else width
-        sections = [
-            self._section(title, ((line((keys, ink.accent)), text) for keys, text in items), column)
-            for title, items in (("While writing", _WRITING), ("Among the messages, after Tab", _SELECTING))
-        ]
-        for title, group in self._commands.items():
-            items = ((line((f"{keys:<10}", ink.accent), (f"/{usage}", ink.user)), text) for keys, usage, text in group)
-            sections.append(self._section(title, items, column))
-        left, right = ([row for section in half for row in section] for half in (sections[:4], sections[4:]))
-        if column == width:
-            return left + right
-        return [fit(row, column + 4) + (right[at] if at < len(right) else ()) for at, row in enumerate(left)]
+        """The sections one under another, in two columns if the page is wide."""
+        if width < _TWO_COLUMNS_FROM_WIDTH:
+            return list(chain.from_iterable(self._sections(width)))
+        column_width = (width - _COLUMN_GAP) // 2
+        sections = self._sections(column_width)
+        left = chain.from_iterable(sections[:_SECTIONS_IN_LEFT_COLUMN])
+        right = chain.from_iterable(sections[_SECTIONS_IN_LEFT_COLUMN:])
+        return side_by_side(left, right, column_width + _COLUMN_GAP)
+
+    def _sections(self, width: int) -> list[list[Line]]:
+        """The rows of each section: those of the plain keys, and then those of the commands."""
+        colours = self.colours
+        sections = []
+        for title, keys_with_help in _KEYS_WITHOUT_COMMANDS.items():
+            rows = [section_title(title, width, colours)]
+            for keys, help in keys_with_help:
+                rows += _item_rows(line((keys, colours.accent)), help, width)
+            sections.append([*rows, BLANK])
+        for title, commands in self._command_groups.items():
+            rows = [section_title(title, width, colours)]
+            for command in commands:
+                keys_and_usage = line((f"{command.keys:<10}", colours.accent), (f"/{command.usage}", colours.user))
+                rows += _item_rows(keys_and_usage, command.help, width)
+            sections.append([*rows, BLANK])
+        return sections
+
+
+def _item_rows(keys: Line, help: str, width: int) -> list[Line]:
+    return hanging_indent(fit(keys, _KEYS_WIDTH), wrap(width - _KEYS_WIDTH, help))

@@ -1,7 +1,5 @@
 """The logit lens over a reply: a heat map of layers by token, coloured by the rank of the token that was chosen."""
 
-from collections.abc import Iterator
-
 from rich.cells import set_cell_size
 from rich.style import Style
 from textual.app import ComposeResult
@@ -14,89 +12,127 @@ from tokenglass.diagnostics.traces.replay import recorded_settings
 from tokenglass.engine import Backend, Listener
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Token
-from tokenglass.tui.lines import Line, Part, fit, line, quoted, styled
-from tokenglass.tui.screens.inquiry import Inquiry
+from tokenglass.tui.formatting import show_spaces
+from tokenglass.tui.lines import Fragment, Line, fit, line, styled
+from tokenglass.tui.ranges import clamp, window_around
+from tokenglass.tui.screens.job_page import JobPage
 from tokenglass.tui.screens.page import Drawing
 from tokenglass.tui.session import Session
 
-_SPAN, _CELL, _DETAIL = 32, 6, 22  # tokens that are computed; columns
-_RANKS = (1, 3, 10, 100)  # the worst in each of the theme's bands
+_COMPUTED_TOKENS = 32  # around the inspector's cursor
+_GUESSES_PER_LAYER = 3
+_WORST_RANKS = (1, 3, 10, 100)  # in each of the colour scheme's bands but the last
+_LARGEST_FULL_RANK = 9999  # a larger one would not fit its column, and is given in thousands
+
+_LAYER_WIDTH = 4
+_TOKEN_WIDTH = 6  # a rank of four digits, a space in its colour, and a gap
+_GUESS_WIDTH = 22
+_GUESS_TEXT_WIDTH = 15
 
 
-class Lens(Inquiry):
-    BINDINGS = [Binding("left,h", "step(-1)", priority=True), Binding("right,l", "step(1)", priority=True)]
-    KEYS = ("←→", "token"), ("↑↓", "layers"), ("Esc", "stop, or back")
+class LensPage(JobPage):
+    """A row for each layer and a column for each token. Beside them, each layer's best guesses at the cursor."""
+
+    BINDINGS = [Binding("left,h", "move(-1)", priority=True), Binding("right,l", "move(1)", priority=True)]
+    KEY_HINTS = [("←→", "token"), ("↑↓", "layers"), ("Esc", "stop, or back")]
     heading = "Lens"
 
-    def __init__(self, session: Session, entry: Entry, tokens: list[Token], cursor: int) -> None:
+    def __init__(self, session: Session, entry: Entry, reply_tokens: list[Token], cursor: int) -> None:
         super().__init__(session)
-        self._entry, self._all = entry, tokens
-        self._first = max(0, min(cursor - _SPAN // 2, len(tokens) - _SPAN))
-        self._tokens, self._cursor = tokens[self._first : self._first + _SPAN], cursor - self._first
-        self._layers: list[list[Prediction]] = []
+        self._entry = entry
+        self._reply_tokens = reply_tokens
+        self._computed = window_around(cursor, _COMPUTED_TOKENS, len(reply_tokens))
+        self._tokens = reply_tokens[self._computed.start : self._computed.stop]
+        self._cursor = cursor - self._computed.start  # an index into `_tokens`
+        self._predictions_by_layer: list[list[Prediction]] = []
 
-    def work(self, backend: Backend, listener: Listener) -> None:
-        if backend.remote or any(token.id is None for token in self._all):
+    def run_job(self, backend: Backend, listener: Listener) -> None:
+        """Run the reply through the model again, as far as the last computed token, and read every layer."""
+        if backend.remote or any(token.id is None for token in self._reply_tokens):
             raise InputError("the lens needs a local model: an endpoint does not show its layers")
         recording = self.session.recording_of(self._entry)
-        settings = recorded_settings(backend, recording, None, same_file=True)
+        settings = recorded_settings(backend, recording, model=None, same_file=True)
         assert recording.prompt and recording.prompt.ids
-        whole = recording.prompt.ids + (recording.ids or [])  # the reply's tokens end it, however it was resumed
-        end = len(whole) - len(self._all) + self._first + len(self._tokens)
-        arguments = settings, whole[: end - 1], whole[end - len(self._tokens) : end], 3
-        self._layers = backend.call(lens.look, *arguments, listener=listener)
-
-    def _style(self, rank: int) -> Style:
-        bands = [style for _, style in self.ink.bands]
-        return bands[min(sum(rank > worst for worst in _RANKS), len(bands) - 1)]
+        ids = recording.prompt.ids + (recording.ids or [])
+        reply_start = len(ids) - len(self._reply_tokens)  # the reply's tokens end the ids, however it was resumed
+        start = reply_start + self._computed.start
+        end = reply_start + self._computed.stop
+        input_ids = ids[: end - 1]
+        chosen_ids = ids[start:end]
+        self._predictions_by_layer = backend.call(
+            lens.look, settings, input_ids, chosen_ids, _GUESSES_PER_LAYER, listener=listener
+        )
 
     def subheading(self) -> Line:
-        legend: list[Part] = [("the chosen token's rank at each layer  ", self.ink.muted)]
-        for worst in _RANKS[: len(self.ink.bands) - 1]:
-            legend += [(f" {'≤' * (worst > 1)}{worst} ", self._style(worst)), " "]
-        legend.append((" more ", self.ink.bands[-1][1]))
+        """The legend of the ranks' colours."""
+        legend: list[Fragment] = [("the chosen token's rank at each layer  ", self.colours.muted)]
+        for rank in _WORST_RANKS:
+            label = " 1 " if rank == 1 else f" ≤{rank} "
+            legend += [(label, self._rank_style(rank)), " "]
+        legend.append((" more ", self.colours.bands[-1].style))
         return line(*legend)
 
     def body(self) -> ComposeResult:
-        yield Drawing(self.session, lambda width: [self._header(width - 2)] if self._layers else [], "columns")
+        yield Drawing(self.session, self._header_rows, classes="columns")
         yield from super().body()
 
-    def _shown(self, width: int) -> range:
-        count = max(1, min(len(self._tokens), (width - 4 - _DETAIL) // _CELL))
-        start = max(0, min(self._cursor - count // 2, len(self._tokens) - count))
-        return range(start, start + count)
-
-    def _header(self, width: int) -> Line:
-        ink, row = self.ink, line("    ")
-        for at in self._shown(width):
-            token = self._tokens[at]
+    def _header_rows(self, width: int) -> list[Line]:
+        """The text of each token above its column, once the layers have been read."""
+        if not self._predictions_by_layer:
+            return []
+        colours = self.colours
+        row = line(" " * _LAYER_WIDTH)
+        for index in self._tokens_in_view(width - 2):  # the width that the pager under it has
+            token = self._tokens[index]
             text = one_line(token.text or token.piece or "∅").strip() or "␣"
-            label = fit(line(text.rjust(_CELL - 2)), _CELL - 1)
-            row += (styled(label, ink.chip + ink.strong) if at == self._cursor else label) + line(" ")
-        return row + line((" each layer's guess", ink.muted))
+            label = fit(line(text.rjust(_TOKEN_WIDTH - 2)), _TOKEN_WIDTH - 1)
+            if index == self._cursor:
+                label = styled(label, colours.highlight + colours.strong)
+            row += label + line(" ")
+        return [row + line((" each layer's guess", colours.muted))]
 
-    def _cells(self, predictions: list[Prediction], width: int) -> Iterator[Part]:
-        for at in self._shown(width):
-            rank = predictions[at].rank or 1
-            shown = f"{rank // 1000}k" if rank > 9999 else str(rank)
-            yield (
-                f"{shown:>{_CELL - 2}} ",
-                self._style(rank) + Style(bold=at == self._cursor, underline=at == self._cursor),
-            )
-            yield " "
-        room = (width - 4 - _CELL * len(self._shown(width))) // _DETAIL
-        for guess in predictions[self._cursor].top[:room]:
-            yield f"{guess.probability:5.0%} ", self.ink.muted
-            taken = guess.id == self._tokens[self._cursor].id
-            yield set_cell_size(quoted(guess.text), _DETAIL - 7), self.ink.accent if taken else self.ink.text
+    def result_rows(self, width: int) -> list[Line]:
+        """A row for each layer. The last layer comes first, because it is the model's real distribution."""
+        in_view = self._tokens_in_view(width)
+        guess_count = (width - _LAYER_WIDTH - _TOKEN_WIDTH * len(in_view)) // _GUESS_WIDTH
+        rows = []
+        for layer, predictions in enumerate(self._predictions_by_layer):
+            row = line((f"{layer:>{_LAYER_WIDTH - 1}} ", self.colours.muted))
+            for index in in_view:
+                row += self._rank_cell(predictions[index], under_cursor=index == self._cursor)
+            row += self._guesses(predictions[self._cursor], guess_count)
+            rows.append(fit(row, width))
+        rows.reverse()
+        return rows
 
-    def report(self, width: int) -> list[Line]:
-        """The last layer comes first: it is the model's real distribution."""
-        rows = enumerate(self._layers)
-        return [fit(line((f"{layer:>3} ", self.ink.muted), *self._cells(each, width)), width) for layer, each in rows][
-            ::-1
-        ]
+    def _tokens_in_view(self, width: int) -> range:
+        """The tokens around the cursor whose columns fit, with room left for one guess."""
+        column_count = max(1, (width - _LAYER_WIDTH - _GUESS_WIDTH) // _TOKEN_WIDTH)
+        return window_around(self._cursor, column_count, len(self._tokens))
 
-    def action_step(self, step: int) -> None:
-        self._cursor = max(0, min(len(self._tokens) - 1, self._cursor + step))
+    def _rank_cell(self, prediction: Prediction, *, under_cursor: bool) -> Line:
+        rank = prediction.rank or 1
+        text = f"{rank // 1000}k" if rank > _LARGEST_FULL_RANK else str(rank)
+        style = self._rank_style(rank) + Style(bold=under_cursor, underline=under_cursor)
+        return line((f"{text:>{_TOKEN_WIDTH - 2}} ", style), " ")
+
+    def _rank_style(self, rank: int) -> Style:
+        for worst_rank, band in zip(_WORST_RANKS, self.colours.bands, strict=False):
+            if rank <= worst_rank:
+                return band.style
+        return self.colours.bands[-1].style
+
+    def _guesses(self, prediction: Prediction, count: int) -> Line:
+        """A layer's likeliest tokens at the cursor. The one that was chosen in the end stands out."""
+        colours = self.colours
+        chosen_id = self._tokens[self._cursor].id
+        fragments: list[Fragment] = []
+        for guess in prediction.top[:count]:
+            text = set_cell_size(show_spaces(guess.text), _GUESS_TEXT_WIDTH)
+            fragments.append((f"{guess.probability:5.0%} ", colours.muted))
+            fragments.append((text, colours.accent if guess.id == chosen_id else colours.text))
+        return line(*fragments)
+
+    def action_move(self, step: int) -> None:
+        self._cursor = clamp(self._cursor + step, 0, len(self._tokens) - 1)
         self.redraw()

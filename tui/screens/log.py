@@ -1,15 +1,17 @@
-"""llama.cpp's own log."""
+"""The page that shows llama.cpp's own log."""
 
 from tokenglass.tui.lines import Line, line, wrap
 from tokenglass.tui.screens.page import Page
 
 
-class NativeLog(Page[None]):
+class LogPage(Page[None]):
+    FOLLOW_END = True
     heading = "Native log"
-    follow = True
 
     def rows(self, width: int) -> list[Line]:
-        ink, log = self.ink, list(self.session.runner.log)
-        styles = {"warn": ink.warn, "error": ink.bad}
-        rows = [row for entry in log for row in wrap(width, (entry.text, styles.get(entry.level, ink.text)))]
-        return rows or [line(("Nothing has been logged.", ink.muted))]
+        colours = self.colours
+        rows: list[Line] = []
+        for entry in list(self.session.runner.log):  # a copy, because the backend's thread adds to it
+            style = colours.for_log_level(entry.level, ordinary=colours.text)
+            rows += wrap(width, (entry.text, style))
+        return rows or [line(("Nothing has been logged.", colours.muted))]

@@ -1,8 +1,7 @@
-"""The settings form, generated from the schema. Its changes take effect together, when it closes."""
+"""The settings form, generated from the schema."""
 
 from typing import Any
 
-from rich.style import Style
 from textual.binding import Binding
 
 from tokenglass.configs import SPECS, Settings, loader, one_line
@@ -11,61 +10,84 @@ from tokenglass.configs.schema import DEFAULT, Spec
 from tokenglass.tui.lines import Line, fit, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import options, parsed, sourced, spelt
+from tokenglass.tui.setting_values import choices_for, format_value, origin_note, parse_value
 
-_FIRST = ("Sampling", "Prompt")  # the ones that change most often
+_GROUPS_LISTED_FIRST = ("Sampling", "Prompt")  # the ones that change most often
+_NAME_WIDTH = 21
 
 
 class SettingsForm(Picker[Spec]):
-    BINDINGS = [Binding("ctrl+d", "save_default", priority=True), ("ctrl+r", "save_preset"), ("f4", "dismiss")]
-    KEYS = ("Enter", "change"), ("Ctrl+D", "save as default"), ("Ctrl+R", "save as preset"), ("Esc", "apply")
+    """Gathers `changes`, which whoever opened the form applies together when it closes."""
+
+    BINDINGS = [
+        Binding("ctrl+d", "save_default", priority=True),
+        Binding("ctrl+r", "save_preset"),
+        Binding("f4", "dismiss"),
+    ]
+    KEY_HINTS = [("Enter", "change"), ("Ctrl+D", "save as default"), ("Ctrl+R", "save as preset"), ("Esc", "apply")]
     heading = "Settings"
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.changes: dict[str, Any] = {}
+        self._shown_settings = session.settings
 
-    @property
-    def settings(self) -> Settings:
+    def _changed_settings(self) -> Settings:
+        """The session's settings with the changes so far. Raises InputError if they do not go together."""
         return self.session.settings.taking(self.changes, Origin.SET_COMMAND)
 
-    async def find(self, words: str) -> list[Spec]:
-        self._shown = self.session.advised(self.settings)
-        self._values, wanted = self._shown.values(), words.lower()
-        specs = [s for s in SPECS.values() if wanted in f"{s.name} {' '.join(s.flags)} {s.group} {s.help}".lower()]
-        return sorted(specs, key=lambda spec: (wanted not in spec.name, spec.group not in _FIRST))
+    async def find(self, query: str) -> list[Spec]:
+        """The settings that mention the query anywhere. Those with it in their name come first."""
+        self._shown_settings = self.session.effective_settings(self._changed_settings())
+        wanted = query.lower()
+        matches = [spec for spec in SPECS.values() if wanted in _searchable_text(spec)]
+        return sorted(matches, key=lambda spec: (wanted not in spec.name, spec.group not in _GROUPS_LISTED_FIRST))
 
-    def label(self, item: Spec, width: int) -> Line:
-        ink, value = self.ink, self._values[item.name]
-        style = ink.muted if value == item.default else ink.accent
-        return spread(fit(line(item.name), 21) + self._value(item, style), line((item.group, ink.muted)), width)
+    def label(self, spec: Spec, width: int) -> Line:
+        colours = self.colours
+        value = getattr(self._shown_settings, spec.name)
+        value_style = colours.muted if value == spec.default else colours.accent
+        origin = origin_note(self._shown_settings, spec.name)
+        left = fit(line(spec.name), _NAME_WIDTH) + line((format_value(value), value_style), (origin, colours.muted))
+        return spread(left, line((spec.group, colours.muted)), width)
 
-    def _value(self, item: Spec, style: Style) -> Line:
-        value = spelt(self._values[item.name])
-        return line((value, style), (sourced(self._shown, item.name).removeprefix(value), self.ink.muted))
+    def describe(self, spec: Spec) -> str:
+        return spec.help
 
-    def describe(self, item: Spec) -> str:
-        return item.help
-
-    async def choose(self, item: Spec) -> None:
-        now, choices = spelt(self._values[item.name]), options(item)
-        help = f"{item.help} Takes {item.accepts}; empty restores the default."
-        text = choices[(choices.index(now) + 1) % len(choices)] if choices else await self.ask(item.name, now, help)
-        if text is not None and text != now:
-            value = parsed(item, text)
-            self.changes[item.name] = value if value is DEFAULT else item.check(value)
+    async def choose(self, spec: Spec) -> None:
+        """Change a setting: to the next of its choices if it has any, and otherwise to what the user types."""
+        present = format_value(getattr(self._shown_settings, spec.name))
+        choices = choices_for(spec)
+        text: str | None
+        if choices:
+            text = choices[(choices.index(present) + 1) % len(choices)]
+        else:
+            help = f"{spec.help} Takes {spec.accepts}; empty restores the default."
+            text = await self.ask(spec.name, present, help)
+        if text is None or text == present:
+            return
+        value = parse_value(spec, text)
+        self.changes[spec.name] = DEFAULT if value is DEFAULT else spec.check(value)
 
     def action_save_default(self) -> None:
-        async def save() -> None:
-            self.notify(one_line(f"Saved to {loader.save_default(self.settings)}"), markup=False)
-
-        self.attempt(save())
+        self.attempt(self._save_default())
 
     def action_save_preset(self) -> None:
-        async def save() -> None:
-            if name := await self.ask("Preset name", help="A preset keeps every setting in force, but not the model."):
-                sampling = self.session.advised(self.settings).values("Sampling")  # with the model's own advice
-                path = loader.save_preset(name, self.settings.changed(sampling))
-                self.notify(one_line(f"Saved to {path}"), markup=False)
+        self.attempt(self._save_preset())
 
-        self.attempt(save())
+    async def _save_default(self) -> None:
+        path = loader.save_default(self._changed_settings())
+        self.notify(one_line(f"Saved to {path}"), markup=False)
+
+    async def _save_preset(self) -> None:
+        name = await self.ask("Preset name", help="A preset keeps every setting in force, but not the model.")
+        if not name:
+            return
+        settings = self._changed_settings()
+        sampling = self.session.effective_settings(settings).values("Sampling")  # with the model's own advice
+        path = loader.save_preset(name, settings.changed(sampling))
+        self.notify(one_line(f"Saved to {path}"), markup=False)
+
+
+def _searchable_text(spec: Spec) -> str:
+    return f"{spec.name} {' '.join(spec.flags)} {spec.group} {spec.help}".lower()

@@ -1,51 +1,65 @@
-"""Why a reply came out as it did."""
+"""The page that runs `why` on a reply, and shows its verdict."""
+
+from collections.abc import Sequence
 
 from textual.binding import Binding
 
 from tokenglass.diagnostics import why
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import bug_report
-from tokenglass.diagnostics.why import report as why_report
+from tokenglass.diagnostics.why import report
 from tokenglass.engine import Backend, Listener
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.tui.lines import Line, line, rendered, wrap
-from tokenglass.tui.screens.inquiry import Inquiry
+from tokenglass.tui.lines import Line, line, render_rich, wrap
+from tokenglass.tui.screens.job_page import JobPage
 from tokenglass.tui.session import Session
 
+_SUBHEADING_CHARACTERS = 200
 
-class Why(Inquiry):
+
+class WhyPage(JobPage):
     BINDINGS = [Binding("y", "copy")]
-    KEYS = ("↑↓", "scroll"), ("y", "copy a report"), ("Esc", "stop, or back")
+    KEY_HINTS = [("↑↓", "scroll"), ("y", "copy a report"), ("Esc", "stop, or back")]
     heading = "Why"
 
-    def __init__(self, session: Session, entry: Entry | Recording, original: str | None = None) -> None:
+    def __init__(self, session: Session, reply: Entry | Recording, original: str | None = None) -> None:
+        """`reply` is an entry of the chat, or a recording of the tap's. `original` is a checkpoint to compare with."""
         super().__init__(session)
-        self._entry, self._original = entry, original
+        self._reply = reply
+        self._original = original
         self._explanation: why.Explanation | None = None
-        self._report = ""
+        self._bug_report = ""
 
     def subheading(self) -> Line:
-        text = self._entry.content if isinstance(self._entry, Entry) else self._entry.text
-        return line((" ".join(text[:200].split()), self.ink.muted))
+        """The start of the reply."""
+        text = self._reply.content if isinstance(self._reply, Entry) else self._reply.text
+        words = text[:_SUBHEADING_CHARACTERS].split()
+        return line((" ".join(words), self.colours.muted))
 
-    def work(self, backend: Backend, listener: Listener) -> None:
-        recording = self.session.recording_of(self._entry) if isinstance(self._entry, Entry) else self._entry
-        self._explanation = why.explain(backend, recording, listener, None, self._original)
-        self._report = bug_report.smallest(recording)
-        self.call_later(self._keep, self._explanation)
+    def run_job(self, backend: Backend, listener: Listener) -> None:
+        reply = self._reply
+        recording = self.session.recording_of(reply) if isinstance(reply, Entry) else reply
+        self._explanation = why.explain(backend, recording, listener, original=self._original)
+        self._bug_report = bug_report.smallest(recording)
+        if isinstance(reply, Entry):
+            self.call_later(self._save_verdict, reply, self._explanation)
 
-    def _keep(self, found: why.Explanation) -> None:
-        if isinstance(entry := self._entry, Entry):
-            entry.details = entry.details | {"verdict": {"verdict": found.verdict, "summary": found.summary}}
-            self.session.save(entry)
+    def _save_verdict(self, entry: Entry, explanation: why.Explanation) -> None:
+        """Keep the verdict with the reply, under which the transcript shows it."""
+        verdict = {"verdict": explanation.verdict, "summary": explanation.summary}
+        entry.details = entry.details | {"verdict": verdict}  # a new dict, so that the transcript sees a change
+        self.session.save(entry)
 
-    def report(self, width: int) -> list[Line]:
+    def result_rows(self, width: int) -> Sequence[Line]:
         if self._explanation:
-            return rendered(why_report.render(self._explanation, width), width)
-        waiting = "Running this reply again, with one thing changed at a time."
-        return list(wrap(width, (waiting, self.ink.muted))) if self.running else []
+            return render_rich(report.render(self._explanation, width), width)
+        if self.job_running:
+            return wrap(width, ("Running this reply again, with one thing changed at a time.", self.colours.muted))
+        return []
 
     def action_copy(self) -> None:
-        if self._report:
-            self.app.copy_to_clipboard(self._report)
-        self.notify("Copied the report." if self._report else "There is no verdict yet.")
+        if self._bug_report:
+            self.app.copy_to_clipboard(self._bug_report)
+            self.notify("Copied the report.")
+        else:
+            self.notify("There is no verdict yet.")

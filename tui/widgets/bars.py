@@ -2,77 +2,142 @@
 
 import re
 
-from tokenglass.tui.lines import Line, bar, cells, counted, duration, figure, hints, line, progress_line, spread
+from tokenglass.engine.events import Loaded
+from tokenglass.tui.formatting import counted, duration, figure
+from tokenglass.tui.lines import BLANK, Line, bar, key_hints, line, progress_line, spread, width_of
 from tokenglass.tui.widgets.canvas import Canvas
 from tokenglass.tui.widgets.composer import Composer
 from tokenglass.tui.widgets.transcript import Transcript
 
-# The most useful first: a narrow window shows only those.
-_WRITING = {"Ctrl+J": "newline", "Tab": "messages", "Ctrl+T": "tokens", "F2": "panels", "F1": "help", "Ctrl+Q": "quit"}
-_WRITING |= {"Ctrl+R": "regenerate", "F3": "diagnostics", "Ctrl+O": "conversations", "Ctrl+P": "commands"}
-_SELECTING = {"↑↓": "select", "←→": "versions", "e": "edit", "r": "regenerate", "t": "tokens", "w": "why"}
-_SELECTING |= {"Esc": "back", "y": "copy", "c": "continue", "p": "prompt", "Space": "fold", "m": "raw"}
-_WAITING = {"Esc": "stop", "PgUp": "scroll", "F2": "panels", "F3": "diagnostics", "F1": "help", "Ctrl+Q": "quit"}
-_EDITING = {"Enter": "send as a new version", "Esc": "leave it as it was"}
+# The most useful keys come first, because a narrow window shows only those.
+_KEYS_WHILE_WRITING = {
+    "Ctrl+J": "newline",
+    "Tab": "messages",
+    "Ctrl+T": "tokens",
+    "F2": "panels",
+    "F1": "help",
+    "Ctrl+Q": "quit",
+    "Ctrl+R": "regenerate",
+    "F3": "diagnostics",
+    "Ctrl+O": "conversations",
+    "Ctrl+P": "commands",
+}
+_KEYS_WHILE_SELECTING = {
+    "↑↓": "select",
+    "←→": "versions",
+    "e": "edit",
+    "r": "regenerate",
+    "t": "tokens",
+    "w": "why",
+    "Esc": "back",
+    "y": "copy",
+    "c": "continue",
+    "p": "prompt",
+    "Space": "fold",
+    "m": "raw",
+}
+_KEYS_WHILE_BUSY = {
+    "Esc": "stop",
+    "PgUp": "scroll",
+    "F2": "panels",
+    "F3": "diagnostics",
+    "F1": "help",
+    "Ctrl+Q": "quit",
+}
+_KEYS_WHILE_EDITING = {"Enter": "send as a new version", "Esc": "leave it as it was"}
+
+_MIN_MODEL_NAME_WIDTH = 8
+_CACHE_BAR_WIDTH = 6
 
 
 class TitleBar(Canvas):
+    """The conversation's title on the left, and on the right any warnings and the model."""
+
     def draw(self, width: int, height: int) -> list[Line]:
-        session, ink, loaded = self.session, self.ink, self.session.runner.loaded
-        left = line((" ◇ Tokenglass  ", ink.title), session.conversation.title)
-        right = line(("not saved  ", ink.bad)) if session.archive.problem else ()
+        session = self.session
+        colours = self.colours
+        left = line((" ◇ Tokenglass  ", colours.title), session.conversation.title)
+        right = BLANK
+        if session.archive.problem:
+            right += line(("not saved  ", colours.bad))
         if session.settings.raw:
-            right += line(("raw", ink.warn))
-        if loaded:
-            detail = "endpoint" if loaded.remote else loaded.quantisation or ""
-            name = re.sub(rf"[-_.:]{re.escape(detail)}$", "", loaded.title or loaded.name, flags=re.IGNORECASE)
-            right += line("  ", name[: max(8, width // 3)], (f" {detail} ", ink.muted))
+            right += line(("raw", colours.warn))
+        if session.runner.loaded:
+            right += self._model(session.runner.loaded, name_width=max(_MIN_MODEL_NAME_WIDTH, width // 3))
         return [spread(left, right, width)]
+
+    def _model(self, loaded: Loaded, name_width: int) -> Line:
+        """The model's name and its quantisation, which is taken off the end of the name so that it shows once."""
+        detail = "endpoint" if loaded.remote else (loaded.quantisation or "")
+        name = re.sub(rf"[-_.:]{re.escape(detail)}$", "", loaded.title or loaded.name, flags=re.IGNORECASE)
+        return line("  ", name[:name_width], (f" {detail} ", self.colours.muted))
 
 
 class StatusBar(Canvas):
-    """What the backend is doing. With the panels folded away, also their main figures."""
+    """What the backend is doing. While the panels are hidden, also their main figures."""
 
-    figures = False
+    shows_figures = False
 
     def draw(self, width: int, height: int) -> list[Line]:
-        left, right = line("  ") + self._activity(), self._figures() if self.figures else ()
-        return [spread(left, right if cells(left) + cells(right) < width else (), width)]
+        left = line("  ") + self._activity()
+        right = self._cache_figures() + self._speed_figures() if self.shows_figures else BLANK
+        if width_of(left) + width_of(right) >= width:
+            right = BLANK
+        return [spread(left, right, width)]
 
     def _activity(self) -> Line:
-        session, runner, ink = self.session, self.session.runner, self.ink
+        """The most pressing thing to say about what is going on, if anything is."""
+        runner = self.session.runner
+        colours = self.colours
         if runner.stopping:
-            return line(("Stopping", ink.warn), (" · Esc again ends the engine", ink.muted))
-        if progress := runner.progress:
-            return progress_line(progress, ink, runner.estimate.words(progress))
-        if self.screen.query_one(Transcript).place:
-            return line(("↓ more below", ink.warn), (" · PgDn", ink.muted))
-        if session.live and session.recording and session.recording.tokens:
-            unit = "chunk" if session.recording.remote else "token"
-            return line(("● ", ink.accent), (counted(len(session.recording.tokens), unit), ink.muted))
-        if runner.jobs:
-            return line(("● Waiting for the first token" if runner.loaded else "● Starting…", ink.accent))
-        return ()
+            return line(("Stopping", colours.warn), (" · Esc again ends the engine", colours.muted))
+        progress = runner.progress
+        if progress:
+            return progress_line(progress, colours, runner.estimate.words(progress))
+        if self.screen.query_one(Transcript).is_scrolled_up:
+            return line(("↓ more below", colours.warn), (" · PgDn", colours.muted))
+        recording = self.session.recording
+        if self.session.live_reply and recording and recording.tokens:
+            unit = "chunk" if recording.remote else "token"
+            return line(("● ", colours.accent), (counted(len(recording.tokens), unit), colours.muted))
+        if runner.busy:
+            return line(("● Waiting for the first token" if runner.loaded else "● Starting…", colours.accent))
+        return BLANK
 
-    def _figures(self) -> Line:
-        ink, reply, loaded = self.ink, self.session.recording, self.session.runner.loaded
-        row: Line = ()
-        if loaded and loaded.context and (used := self.session.cache_use[0]) is not None:
-            row = line(("KV ", ink.muted)) + bar(6, ink, (used / loaded.context, ink.accent))
-            growth = f"→{loaded.context_limit:,}" if loaded.can_grow else ""
-            row += line(f" {used:,}", (f"/{loaded.context:,}{growth}  ", ink.muted))
-        if reply and reply.tokens and loaded and reply.loaded and reply.loaded.label == loaded.label:
-            row += line(("first ", ink.muted), duration(reply.ttft_ms), "  ")
-            row += line(figure(reply.tokens_per_second, "{:.1f}"), (" tok/s ", ink.muted))
-        return row
+    def _cache_figures(self) -> Line:
+        """How full the KV cache is, and how far the context can grow."""
+        colours = self.colours
+        loaded = self.session.runner.loaded
+        used = self.session.cache_use.used
+        if not loaded or not loaded.context or used is None:
+            return BLANK
+        meter = bar(_CACHE_BAR_WIDTH, colours, (used / loaded.context, colours.accent))
+        growth = f"→{loaded.context_limit:,}" if loaded.can_grow else ""
+        counts = line(f" {used:,}", (f"/{loaded.context:,}{growth}  ", colours.muted))
+        return line(("KV ", colours.muted)) + meter + counts
+
+    def _speed_figures(self) -> Line:
+        """The latest reply's time to its first token and its rate, unless another model wrote it."""
+        reply = self.session.recording
+        loaded = self.session.runner.loaded
+        if not (reply and reply.tokens and reply.loaded and loaded) or reply.loaded.label != loaded.label:
+            return BLANK
+        muted = self.colours.muted
+        rate = figure(reply.tokens_per_second, "{:.1f}")
+        return line(("first ", muted), duration(reply.ttft_ms), "  ", rate, (" tok/s ", muted))
 
 
 class KeyBar(Canvas):
+    """The keys that suit what the user is doing."""
+
     def draw(self, width: int, height: int) -> list[Line]:
+        return [key_hints(self._useful_keys().items(), width - 2, self.colours)]
+
+    def _useful_keys(self) -> dict[str, str]:
         if self.screen.query_one(Transcript).has_focus:
-            keys = _SELECTING
-        elif self.session.runner.jobs:
-            keys = _WAITING
-        else:
-            keys = _EDITING if self.screen.query_one(Composer).editing else _WRITING
-        return [line(" ") + hints(self.ink, width - 2, *keys.items())]
+            return _KEYS_WHILE_SELECTING
+        if self.session.runner.busy:
+            return _KEYS_WHILE_BUSY
+        if self.screen.query_one(Composer).editing:
+            return _KEYS_WHILE_EDITING
+        return _KEYS_WHILE_WRITING

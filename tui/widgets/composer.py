@@ -1,4 +1,4 @@
-"""Where the user types: history, folded pastes and the keys that send."""
+"""The input, where the user types."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,94 +14,163 @@ from tokenglass.engine import Image, Message, Text
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Markup, Part, spell
-from tokenglass.tui.lines import counted
-from tokenglass.tui.paths import dropped
+from tokenglass.tui.formatting import counted
+from tokenglass.tui.paths import dropped_images
 
-COMMAND = re.compile(r"/([a-z_-]*)(?:\s+(.*))?", re.DOTALL)  # so a message may start with a path
-_WRITE, _ANSWER = "Write a message, or / for commands", "Type or paste what the tool returned; /say writes to the model"
-_LARGE_CHARACTERS, _LARGE_LINES = 4000, 40
+COMMAND_SYNTAX = re.compile(
+    r"""
+    /(?P<name> [a-z_-]* )  # no further slash or dot, so that a message may start with a path
+    (?: \s+ (?P<argument> .* ) )?
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_LABEL = re.compile(r"⟦[^⟦⟧]*⟧")
+_LABEL_TAIL_LENGTH = 8  # so many of a label's last characters tell what is left of one whose start was deleted
+_MAX_EDITABLE_CHARACTERS = 4000
+_MAX_EDITABLE_NEWLINES = 40
+_MAX_TOOL_NAME = 40  # characters, in the border
+
+_MESSAGE_PLACEHOLDER = "Write a message, or / for commands"
+_RESULT_PLACEHOLDER = "Type or paste what the tool returned; /say writes to the model"
+
+
+def is_command(text: str) -> bool:
+    """Whether a text has the form of a slash command, be it a known one or not."""
+    return COMMAND_SYNTAX.fullmatch(text) is not None
 
 
 class Composer(TextArea):
+    """A text area in which Enter sends, and the up and down keys go through what was sent before.
+
+    What cannot be edited in it, an image or a large text, stands in it as a label such as ⟦1: pasted, 500 lines⟧.
+    """
+
     BINDINGS = [Binding("ctrl+j,shift+enter,alt+enter", "newline")]
 
-    def __init__(self, submit: Callable[[], None], drop: Callable[[str, list[str]], None]) -> None:
-        """`submit` is called, not posted, so that it meets the text before any key typed after Enter does.
+    def __init__(self, submit: Callable[[], None], attach_images: Callable[[str, list[str]], None]) -> None:
+        """`submit` is called on Enter. It is not posted, so that it meets the text before any later key does.
 
-        `drop` is given a pasted text that names images, and their paths.
+        `attach_images` is given a pasted text that names images, and their paths.
         """
-        super().__init__(placeholder=_WRITE, highlight_cursor_line=False)
-        self._submit, self._drop = submit, drop
+        super().__init__(placeholder=_MESSAGE_PLACEHOLDER, highlight_cursor_line=False)
         self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
         self.editing: Entry | None = None  # the message of which this is a new version
-        self.sent: list[str] = []
-        self._back, self._draft = 0, ""  # how far back in the history, and what was typed before going there
-        self._folded: dict[str, str] = {}
-        self._images: dict[str, Image] = {}
+        self.sent_texts: list[str] = []  # the input's history, oldest first
+        self._submit = submit
+        self._attach_images = attach_images
+        self._history_depth = 0  # how many texts back the user has gone
+        self._unsent_text = ""  # what was typed before going there
+        self._texts_by_label: dict[str, str] = {}
+        self._images_by_label: dict[str, Image] = {}
         self._purpose = ""
 
-    @property
-    def message(self) -> str:
-        """The text, with what its labels stand for."""
-        return re.sub(r"⟦[^⟦⟧]*⟧", lambda label: self._folded.get(label[0], label[0]), self.text)
-
-    @property
-    def browsing(self) -> bool:
-        return self._back > 0 and self.text == visible(self.sent[-self._back])
-
-    def show_purpose(self, calls: list[ToolCall]) -> None:
-        """Say what Enter does. `calls` are those that wait for a result."""
-        title = (
-            f"Result of {one_line(calls[0].name, 40)}" + f" · {len(calls) - 1} more" * (len(calls) > 1) if calls else ""
-        )
-        title = "Editing: Enter makes a branch" if self.editing else title
-        if title != self._purpose:
-            self._purpose, self.border_title = title, Content(title) if title else None
-            self.placeholder = _ANSWER if calls else _WRITE
-
-    def fold(self, text: str, name: str) -> str:
-        """A short label that stands for a text until it is sent."""
-        name = re.sub("[⟦⟧]", "", one_line(name))
-        label = f"⟦{len(self._folded) + 1}: {name}, {counted(len(text.splitlines()), 'line')}⟧"
-        self._folded[label] = text
-        return label
-
-    def label(self, image: Image) -> str:
-        """It stands for an image until that is sent."""
-        known = (label for label, each in self._images.items() if each == image)
-        label = next(known, f"⟦image {len(self._images) + 1}: {re.sub('[⟦⟧]', '', image.label)}⟧")
-        self._images[label] = image
-        return label
-
-    def require_whole_labels(self) -> None:
-        """What is left of a label would go as plain text, without what it stood for."""
-        labels = [*self._images, *self._folded]
-        rest = re.sub("|".join(map(re.escape, labels)), "", self.text)
-        if cut := next((each for each in labels if each.partition(":")[0] + ":" in rest or each[-8:] in rest), None):
-            raise InputError(f"the label {cut} is no longer whole; Ctrl+Z mends it, or delete the rest of it")
-
-    def asking(self, text: str) -> Message:
-        """The user's message, with an image for each of their labels. The space beside a label goes with it."""
-        parts: list[Part] = []
-        for at, piece in enumerate(re.split(f" ?({'|'.join(map(re.escape, self._images)) or '(?!)'})\\s?", text)):
-            parts += [self._images[piece]] if at % 2 else [Text(piece)] * bool(piece)
-        return Message("user", parts)
-
-    def spelt(self, parts: Sequence[Part]) -> str:
-        """What gives these parts again."""
-        return spell([Markup(f"{self.label(part)} ") if isinstance(part, Image) else part for part in parts])
-
-    def _typable(self, text: str, name: str) -> str:
-        """The editor is slow on a large text, and would send control characters straight to the terminal."""
-        large = len(text) > _LARGE_CHARACTERS or text.count("\n") > _LARGE_LINES
-        return self.fold(text, name) if large or visible(text) != text else text
+    # The text
 
     def put(self, text: str) -> None:
-        self.text = self._typable(text, "text")
+        """Replace all of the input, and leave the cursor at its end."""
+        self.text = self._fold_if_uneditable(text, "text")
         self.move_cursor(self.document.end)
 
+    def replace_last(self, old: str, new: str) -> None:
+        """Replace the last `old` in the input, as an edit of its own, so that Ctrl+Z brings it back."""
+        index = self.text.rfind(old)
+        if index < 0:
+            return
+        document = Document(self.text)
+        start = document.get_location_from_index(index)
+        end = document.get_location_from_index(index + len(old))
+        self.history.checkpoint()
+        self.replace(new, start, end)
+
+    def accept(self) -> None:
+        """Move the text into the history, and start afresh."""
+        if not self.sent_texts or self.sent_texts[-1] != self.text:
+            self.sent_texts.append(self.text)
+        self.text = ""
+        self._history_depth = 0
+        self.editing = None
+
+    def show_purpose(self, awaited_calls: list[ToolCall]) -> None:
+        """Say in the border what Enter does, if that is anything but sending a new message."""
+        purpose = ""
+        if self.editing:
+            purpose = "Editing: Enter makes a branch"
+        elif awaited_calls:
+            first_call, *later_calls = awaited_calls
+            purpose = f"Result of {one_line(first_call.name, _MAX_TOOL_NAME)}"
+            if later_calls:
+                purpose += f" · {len(later_calls)} more"
+        if purpose != self._purpose:
+            self._purpose = purpose
+            self.border_title = Content(purpose) if purpose else None
+            self.placeholder = _RESULT_PLACEHOLDER if awaited_calls else _MESSAGE_PLACEHOLDER
+
+    # Labels
+
+    @property
+    def expanded_text(self) -> str:
+        """The input, with each folded text in the place of its label."""
+        return _LABEL.sub(lambda match: self._texts_by_label.get(match[0], match[0]), self.text)
+
+    def fold(self, text: str, name: str) -> str:
+        """Keep a text until it is sent, and return a short label that stands for it."""
+        number = len(self._texts_by_label) + 1
+        length = counted(len(text.splitlines()), "line")
+        label = f"⟦{number}: {_without_label_brackets(one_line(name))}, {length}⟧"
+        self._texts_by_label[label] = text
+        return label
+
+    def _fold_if_uneditable(self, text: str, name: str) -> str:
+        """The text, or a label for it: a TextArea is slow on a large one, and sends controls to the terminal."""
+        is_large = len(text) > _MAX_EDITABLE_CHARACTERS or text.count("\n") > _MAX_EDITABLE_NEWLINES
+        if is_large or visible(text) != text:
+            return self.fold(text, name)
+        return text
+
+    def _label_image(self, image: Image) -> str:
+        """Keep an image until it is sent, and return its label. The same image gets the same label again."""
+        known_labels = (label for label, known_image in self._images_by_label.items() if known_image == image)
+        new_label = f"⟦image {len(self._images_by_label) + 1}: {_without_label_brackets(image.label)}⟧"
+        label = next(known_labels, new_label)
+        self._images_by_label[label] = image
+        return label
+
+    def text_for(self, parts: Sequence[Part]) -> str:
+        """The input that would give a message of these parts, with a label for each image."""
+        labelled = [Markup(f"{self._label_image(part)} ") if isinstance(part, Image) else part for part in parts]
+        return spell(labelled)
+
+    def user_message(self, text: str) -> Message:
+        """A text as the user's message, with an image for each image's label. The space beside a label goes with it."""
+        pieces = [text]
+        if self._images_by_label:
+            any_label = "|".join(map(re.escape, self._images_by_label))
+            pieces = re.split(rf" ?({any_label})\s?", text)  # text and labels by turns
+        parts: list[Part] = []
+        for index, piece in enumerate(pieces):
+            if index % 2 == 1:
+                parts.append(self._images_by_label[piece])
+            elif piece:
+                parts.append(Text(piece))
+        return Message("user", parts)
+
+    def require_whole_labels(self) -> None:
+        """Refuse an input that holds part of a label, which would go as plain text without what it stood for."""
+        labels = [*self._images_by_label, *self._texts_by_label]
+        outside_labels = re.sub("|".join(map(re.escape, labels)), "", self.text)
+        for label in labels:
+            head = label.partition(":")[0] + ":"
+            tail = label[-_LABEL_TAIL_LENGTH:]
+            if head in outside_labels or tail in outside_labels:
+                raise InputError(f"the label {label} is no longer whole; Ctrl+Z mends it, or delete the rest of it")
+
+    # Keys and pastes
+
     def action_newline(self) -> None:
-        self.replace("\n", *self.selection, maintain_selection_offset=False)
+        self._type("\n")
+
+    def _type(self, text: str) -> None:
+        self.replace(text, *self.selection, maintain_selection_offset=False)
 
     async def _on_key(self, event: events.Key) -> None:
         if event.key == "enter":
@@ -110,37 +179,41 @@ class Composer(TextArea):
 
     async def _on_paste(self, event: events.Paste) -> None:
         event.stop().prevent_default()
-        text = self._typable(re.sub("\r\n?", "\n", event.text), "pasted")
-        self.replace(text, *self.selection, maintain_selection_offset=False)
-        if not COMMAND.fullmatch(self.text) and (paths := dropped(text)):
-            self._drop(text, paths)
+        pasted = re.sub("\r\n?", "\n", event.text)
+        text = self._fold_if_uneditable(pasted, "pasted")
+        self._type(text)
+        if not is_command(self.text):
+            image_paths = dropped_images(text)
+            if image_paths:
+                self._attach_images(text, image_paths)
 
-    def swap(self, old: str, new: str) -> None:
-        """As an edit of its own, so that Ctrl+Z brings the old text back."""
-        if (at := self.text.rfind(old)) >= 0:
-            whole = Document(self.text)
-            self.history.checkpoint()
-            self.replace(new, whole.get_location_from_index(at), whole.get_location_from_index(at + len(old)))
+    # History
 
-    def accept(self) -> None:
-        """The text was taken: remember it and start afresh."""
-        if self.sent[-1:] != [self.text]:
-            self.sent.append(self.text)
-        self.text, self._back, self.editing = "", 0, None
+    @property
+    def showing_history(self) -> bool:
+        """Whether the input holds an earlier text that the user has not changed."""
+        return self._history_depth > 0 and self.text == visible(self.sent_texts[-self._history_depth])
 
     def action_cursor_up(self, select: bool = False) -> None:
+        """Move the cursor up, or from the top line, go back in the history."""
         if select or not self.navigator.is_first_wrapped_line(self.cursor_location):
             super().action_cursor_up(select)
-        elif self._back < len(self.sent):
-            self._draft = self._draft if self._back else self.message
-            self._recall(1)
+        elif self._history_depth < len(self.sent_texts):
+            if self._history_depth == 0:
+                self._unsent_text = self.expanded_text
+            self._show_history(self._history_depth + 1)
 
     def action_cursor_down(self, select: bool = False) -> None:
-        if select or not self._back or not self.navigator.is_last_wrapped_line(self.cursor_location):
+        """Move the cursor down, or from the bottom line of an earlier text, go forward in the history."""
+        if select or self._history_depth == 0 or not self.navigator.is_last_wrapped_line(self.cursor_location):
             super().action_cursor_down(select)
         else:
-            self._recall(-1)
+            self._show_history(self._history_depth - 1)
 
-    def _recall(self, step: int) -> None:
-        self._back += step
-        self.put(self.sent[-self._back] if self._back else self._draft)
+    def _show_history(self, depth: int) -> None:
+        self._history_depth = depth
+        self.put(self.sent_texts[-depth] if depth > 0 else self._unsent_text)
+
+
+def _without_label_brackets(name: str) -> str:
+    return re.sub("[⟦⟧]", "", name)

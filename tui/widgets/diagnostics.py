@@ -1,129 +1,223 @@
-"""The pane that shows the decode buffers, the embedding path, findings and the native log, live."""
+"""The pane that shows the decode buffers, the embedding path, findings and the native log, live.
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
+The decode buffers are what lies between a sampled token and the text on the screen: bytes that wait for the rest of
+their character, and text that is held because it could begin a stop string. The embedding path is what really entered
+the model for each micro-batch, checked against the tokens that were submitted.
+"""
 
-from tokenglass.engine.events import Batch, Token
-from tokenglass.tui.lines import ABSENT, Line, Part, figure, fit, hex_bytes, line, probability, quoted, rule
+from collections.abc import Callable, Iterator, Sequence
+
+from tokenglass.engine.events import Batch, Loaded, Reading, Token
+from tokenglass.tui.formatting import ABSENT, figure, hex_bytes, probability_of, show_spaces
+from tokenglass.tui.lines import BLANK, Fragment, Line, fit, line, prefixed, section_title, side_by_side, table_row
 from tokenglass.tui.widgets.canvas import Canvas
 
-SECTIONS = ("buffers", "embeddings", "findings", "log")
-_WIDE = 120
+Section = Callable[[int, int, str], Iterator[Line]]  # takes its width, its height and a note for its title
+
+_ALL_SECTIONS_FROM_WIDTH = 120
+_ALL_BUFFER_COLUMNS_FROM_WIDTH = 60
+_MARGINS = 3  # two cells on the left, and one on the right
+_COLUMN_GAP = 3
+_BATCHES_SEARCHED_FOR_TILES = 200
+_HASH_DIGITS = 8
 
 
-class Diagnostics(Canvas):
-    """All four sections where there is room for them, otherwise one at a time."""
+class DiagnosticsPane(Canvas):
+    """Shows all four sections where it is wide enough for them, and otherwise one at a time."""
 
-    section = 0
+    _section_index = 0
+
+    @property
+    def _sections(self) -> tuple[Section, ...]:
+        return self._decode_buffers, self._embedding_path, self._findings, self._native_log
 
     def cycle(self) -> None:
+        """Open the pane, or turn to its next section, or close it when there is no more to see."""
         if not self.display:
-            self.display, self.section = True, 0
-        elif self.size.width >= _WIDE or self.section == len(SECTIONS) - 1:
+            self.display = True
+            self._section_index = 0
+        elif self.size.width >= _ALL_SECTIONS_FROM_WIDTH or self._section_index == len(self._sections) - 1:
             self.display = False
         else:
-            self.section += 1
+            self._section_index += 1
 
     def draw(self, width: int, height: int) -> list[Line]:
-        width -= 3
-        sections = self._buffers, self._embeddings, self._findings, self._log
-        if width + 3 < _WIDE:
-            rows = list(sections[self.section](width, height, f"{self.section + 1}/4 · F3"))
+        """Two rows of two sections, of which the lower gets a third of the height; or else the present section."""
+        inner_width = width - _MARGINS
+        if width >= _ALL_SECTIONS_FROM_WIDTH:
+            lower_height = height // 3
+            upper_height = height - lower_height - 1
+            upper = _two_sections(self._decode_buffers, self._embedding_path, inner_width, upper_height)
+            lower = _two_sections(self._findings, self._native_log, inner_width, lower_height)
+            rows = [*upper, BLANK, *lower]
         else:
-            left, rows = width // 2 + 2, []
-            for pair, room in ((sections[:2], height - height // 3 - 1), (sections[2:], height // 3)):
-                columns = pair[0](left, room, ""), pair[1](width - left - 3, room, "")
-                both = [fit(a, left + 3) + b for a, b, _ in zip_longest(*columns, range(room), fillvalue=())]
-                rows += [*both[:room], ()]
-        return [line("  ") + row for row in rows]
+            section = self._sections[self._section_index]
+            note = f"{self._section_index + 1}/{len(self._sections)} · F3"
+            rows = list(section(inner_width, height, note))
+        return prefixed(line("  "), rows)
 
-    def _columns(self, widths: Sequence[int], *parts: Part) -> Line:
-        cells = (fit(line(part), width) + line(" ") for part, width in zip(parts, widths, strict=True) if width)
-        return tuple(chain.from_iterable(cells))
+    def _column_names(self, widths: Sequence[int], *names: str) -> Line:
+        muted = self.colours.muted
+        return table_row(widths, *[(name, muted) for name in names])
 
-    def _heading(self, widths: Sequence[int], names: str) -> Line:
-        return self._columns(widths, *((name, self.ink.muted) for name in names.split(",")))
+    # Decode buffers
 
-    def _buffers(self, width: int, height: int, note: str) -> Iterator[Line]:
-        ink, reply = self.ink, self.session.recording
-        yield rule("Decode buffers", width, ink, note)
-        spare = max(0, width - 61) // 3
-        widths = (6, 9 + spare, 11 + spare, 8, 5, 10 + spare, 4) if width >= 60 else (0, 7, 8, 8, 4, width - 32, 0)
-        yield self._heading(widths, f"id,piece,{'chunk' if reply and reply.remote else 'bytes'},waiting,held,emitted,p")
-        tokens: list[Token] = reply.tokens[-max(1, height - 2) :] if reply else []
-        for token in tokens:
-            yield self._columns(
-                widths,
-                (figure(token.id, "{}"), ink.muted),
-                ABSENT if token.piece is None else token.piece,
-                (hex_bytes(token.raw), ink.muted),
-                (hex_bytes(token.pending), ink.warn),
-                (quoted(token.held), ink.warn),
-                (quoted(token.text), ink.bad if token.invalid else ink.good),
-                (figure(probability(token.logprob), "{:.0%}"), ink.muted),
-            )
+    def _decode_buffers(self, width: int, height: int, note: str) -> Iterator[Line]:
+        """A row for each of the latest tokens, with the state of the buffers after it."""
+        reply = self.session.recording
+        widths = _buffer_column_widths(width)
+        raw_name = "chunk" if reply and reply.remote else "bytes"
+        yield section_title("Decode buffers", width, self.colours, note)
+        yield self._column_names(widths, "id", "piece", raw_name, "waiting", "held", "emitted", "p")
+        if reply:
+            row_count = max(1, height - 2)
+            for token in reply.tokens[-row_count:]:
+                yield self._token_row(token, widths)
 
-    def _embeddings(self, width: int, height: int, note: str) -> Iterator[Line]:
-        ink, reply, loaded = self.ink, self.session.recording, self.session.runner.loaded
-        level = ABSENT if not loaded else "prefill and first step" if loaded.watch_ends else loaded.watch
-        yield rule("Embedding path", width, ink, f"watch {level} · F6  {note}".strip())
-        if loaded and loaded.remote:
-            yield line(("Unavailable: an endpoint does not expose its graph.", ink.muted))
-            return
-        widths = 7, 9, 10, 6, 8, max(4, width - 46)
-        yield self._heading(widths, "phase,positions,read,norm,hash,input")
-        room = max(1, height - 2)
-        batches = reply.batches if reply else []
-        if reply and reply.loaded and reply.loaded.watch_ends:  # the later steps were not read
-            batches = [batch for batch in batches if batch.readings] or batches
-        # The start of the prefill stays in view, and so do its last tiles.
-        pinned = batches[:1] + [batch for batch in batches[1:200] if batch.image][::-1][: room // 3][::-1]
-        latest = (batch for batch in batches[-room:] if all(batch is not each for each in pinned))
-        first, rest = ([row for batch in each for row in self._batch(batch, widths)] for each in (pinned, latest))
-        yield from (first := first[: max(1, room // 2)])
-        yield from rest[max(0, len(rest) - room + len(first)) :]
-
-    def _batch(self, batch: Batch, widths: Sequence[int]) -> Iterator[Line]:
-        ink, last = self.ink, batch.start + len(batch.tokens) - 1
-        submitted = (
-            (f"tile {batch.image.tile}" if batch.image else batch.phase, ink.muted),
-            f"{batch.start}-{last}" if last > batch.start else str(last),
+    def _token_row(self, token: Token, widths: Sequence[int]) -> Line:
+        """The token, its bytes, what waits in each buffer, the text that came out, and the token's probability."""
+        colours = self.colours
+        return table_row(
+            widths,
+            (figure(token.id, "{}"), colours.muted),
+            ABSENT if token.piece is None else token.piece,
+            (hex_bytes(token.raw), colours.muted),
+            (hex_bytes(token.pending), colours.warn),
+            (show_spaces(token.held), colours.warn),
+            (show_spaces(token.text), colours.bad if token.invalid else colours.good),
+            (figure(probability_of(token.logprob), "{:.0%}"), colours.muted),
         )
-        if not batch.readings:
-            yield self._columns(widths, *submitted, ("not read", ink.muted), "", "", "")
-        for reading in batch.readings:
-            if reading.fault or reading.matches is False:
-                verdict = "✗ stale", ink.bad
-            else:
-                verdict = (
-                    ("✓ as made" if batch.image else "✓ own", ink.good) if reading.matches else ("unchecked", ink.muted)
-                )
-            # llama.cpp's copy of the layer input has values but no shape, so the shape shown is the submitted one.
-            shape = "×".join(map(str, reading.shape))
-            yield self._columns(
-                widths,
-                *(submitted if reading.name == "embeddings" else (("", ink.muted), "per layer")),
-                f"({shape})" if reading.source == "layer_input" else shape,
-                ("NaN", ink.bad) if reading.norm is None else f"{reading.norm:.4g}",
-                (reading.fingerprint[:8], ink.muted),
-                verdict,
-            )
-        if norms := batch.layer_norms:
-            peak = "not finite" if None in norms else f"largest norm {max(norm or 0 for norm in norms):.4g}"
-            yield line((f"  {len(norms)} layers, {peak}", ink.bad if None in norms else ink.muted))
+
+    # Embedding path
+
+    def _embedding_path(self, width: int, height: int, note: str) -> Iterator[Line]:
+        """The rows of a few pinned micro-batches, in at most half of the height, and under them those of the latest."""
+        loaded = self.session.runner.loaded
+        yield section_title("Embedding path", width, self.colours, f"watch {_watch_level(loaded)} · F6  {note}".strip())
+        if loaded and loaded.remote:
+            yield line(("Unavailable: an endpoint does not expose its graph.", self.colours.muted))
+            return
+        widths = (7, 9, 10, 6, _HASH_DIGITS, max(4, width - 46))  # the last column takes the rest
+        yield self._column_names(widths, "phase", "positions", "read", "norm", "hash", "input")
+
+        row_count = max(1, height - 2)
+        batches = self._listed_batches()
+        pinned = _pinned_batches(batches, max_tiles=row_count // 3)
+        pinned_ids = {id(batch) for batch in pinned}
+        latest = [batch for batch in batches[-row_count:] if id(batch) not in pinned_ids]
+
+        pinned_rows = self._batch_rows(pinned, widths)[: max(1, row_count // 2)]
+        yield from pinned_rows
+        latest_rows = self._batch_rows(latest, widths)
+        overflow = len(pinned_rows) + len(latest_rows) - row_count
+        yield from latest_rows[max(0, overflow) :]
+
+    def _listed_batches(self) -> list[Batch]:
+        """The latest reply's micro-batches. If only its first steps were read from the graph, only those."""
+        reply = self.session.recording
+        if not reply:
+            return []
+        if reply.loaded and reply.loaded.watch_ends:
+            return [batch for batch in reply.batches if batch.readings] or reply.batches
+        return reply.batches
+
+    def _batch_rows(self, batches: list[Batch], widths: Sequence[int]) -> list[Line]:
+        """For each micro-batch, a row for each tensor that was read, and one for its layers if those were read."""
+        muted = self.colours.muted
+        rows = []
+        for batch in batches:
+            phase = (f"tile {batch.image.tile}" if batch.image else batch.phase, muted)
+            positions = _positions(batch)
+            if not batch.readings:
+                rows.append(table_row(widths, phase, positions, ("not read", muted), "", "", ""))
+            for reading in batch.readings:
+                columns = self._reading_columns(reading, batch)
+                if reading.name == "embeddings":
+                    rows.append(table_row(widths, phase, positions, *columns))
+                else:
+                    rows.append(table_row(widths, ("", muted), "per layer", *columns))
+            if batch.layer_norms:
+                rows.append(self._layers_row(batch.layer_norms))
+        return rows
+
+    def _reading_columns(self, reading: Reading, batch: Batch) -> list[Fragment]:
+        """The shape that was read, its norm, its hash, and whether it is what was submitted."""
+        colours = self.colours
+        shape = "×".join(map(str, reading.shape))
+        # llama.cpp's copy of the layer input has values but no shape, so the one in brackets is what was submitted.
+        if reading.source == "layer_input":
+            shape = f"({shape})"
+        norm: Fragment = ("NaN", colours.bad) if reading.norm is None else f"{reading.norm:.4g}"
+        if reading.fault or reading.matches is False:
+            verdict = ("✗ stale", colours.bad)
+        elif not reading.matches:
+            verdict = ("unchecked", colours.muted)
+        elif batch.image:
+            verdict = ("✓ as made", colours.good)
+        else:
+            verdict = ("✓ own", colours.good)
+        return [shape, norm, (reading.fingerprint[:_HASH_DIGITS], colours.muted), verdict]
+
+    def _layers_row(self, norms: list[float | None]) -> Line:
+        finite_norms = [norm for norm in norms if norm is not None]
+        if len(finite_norms) < len(norms):
+            return line((f"  {len(norms)} layers, not finite", self.colours.bad))
+        return line((f"  {len(norms)} layers, largest norm {max(finite_norms):.4g}", self.colours.muted))
+
+    # Findings and the log
 
     def _findings(self, width: int, height: int, note: str) -> Iterator[Line]:
-        ink, entry = self.ink, self.session.recorded
+        """What the detectors found in the latest reply, each with the span of characters that it covers."""
+        colours = self.colours
+        entry = self.session.recorded_entry
         findings = entry.details.get("findings", []) if entry else []
-        yield rule("Findings", width, ink, note)
+        yield section_title("Findings", width, colours, note)
         if not findings:
-            yield line(("None in this reply." if entry else "No reply yet.", ink.muted))
-        for each in findings[-max(1, height - 1) :]:
-            span = f" {each['start']}-{each['end']} "
-            yield fit(line((each["kind"], ink.bad), (span, ink.muted), each["message"]), width)
+            yield line(("None in this reply." if entry else "No reply yet.", colours.muted))
+        row_count = max(1, height - 1)
+        for finding in findings[-row_count:]:
+            span = f" {finding['start']}-{finding['end']} "
+            yield fit(line((finding["kind"], colours.bad), (span, colours.muted), finding["message"]), width)
 
-    def _log(self, width: int, height: int, note: str) -> Iterator[Line]:
-        ink, log = self.ink, self.session.runner.log
-        yield rule("Native log", width, ink, f"/log  {note}".strip())
-        for entry in list(log)[-max(1, height - 1) :]:
-            yield fit(line((entry.text, {"warn": ink.warn, "error": ink.bad}.get(entry.level, ink.muted))), width)
+    def _native_log(self, width: int, height: int, note: str) -> Iterator[Line]:
+        colours = self.colours
+        yield section_title("Native log", width, colours, f"/log  {note}".strip())
+        row_count = max(1, height - 1)
+        for entry in list(self.session.runner.log)[-row_count:]:
+            style = colours.for_log_level(entry.level, ordinary=colours.muted)
+            yield fit(line((entry.text, style)), width)
+
+
+def _two_sections(left: Section, right: Section, width: int, height: int) -> list[Line]:
+    """Two sections side by side, in exactly `height` rows."""
+    left_width = width // 2 + 2
+    right_width = width - left_width - _COLUMN_GAP
+    rows = side_by_side(left(left_width, height, ""), right(right_width, height, ""), left_width + _COLUMN_GAP)
+    padding = [BLANK] * (height - len(rows))
+    return rows[:height] + padding
+
+
+def _buffer_column_widths(width: int) -> tuple[int, ...]:
+    """The widths of id, piece, bytes, waiting, held, emitted and p. A narrow section leaves out the first and last."""
+    if width < _ALL_BUFFER_COLUMNS_FROM_WIDTH:
+        return 0, 7, 8, 8, 4, width - 32, 0
+    extra = max(0, width - _ALL_BUFFER_COLUMNS_FROM_WIDTH - 1) // 3  # piece, bytes and emitted share what is spare
+    return 6, 9 + extra, 11 + extra, 8, 5, 10 + extra, 4
+
+
+def _watch_level(loaded: Loaded | None) -> str:
+    if not loaded:
+        return ABSENT
+    return "prefill and first step" if loaded.watch_ends else loaded.watch
+
+
+def _pinned_batches(batches: list[Batch], max_tiles: int) -> list[Batch]:
+    """The micro-batches that stay in view while the reply goes on: the prefill's first, and its last image tiles."""
+    tiles = [batch for batch in batches[1:_BATCHES_SEARCHED_FOR_TILES] if batch.image]
+    last_tiles = tiles[-max_tiles:] if max_tiles > 0 else []
+    return batches[:1] + last_tiles
+
+
+def _positions(batch: Batch) -> str:
+    last = batch.start + len(batch.tokens) - 1
+    return f"{batch.start}-{last}" if last > batch.start else str(last)

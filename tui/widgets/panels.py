@@ -1,4 +1,4 @@
-"""The live figures beside the transcript."""
+"""The live figures beside the transcript: the KV cache, speed, the worker's process, offload and sampling."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,169 +8,258 @@ from typing import TYPE_CHECKING
 
 from tokenglass.configs import SPECS, size
 from tokenglass.engine import Reply
-from tokenglass.engine.events import Loaded, Token
-from tokenglass.tui.lines import ABSENT, Line, bar, duration, figure, line, rule, sparkline, spread, wrap
+from tokenglass.engine.events import Loaded, Memory, Token
+from tokenglass.tui.formatting import ABSENT, duration, figure, sparkline
+from tokenglass.tui.lines import BLANK, Fragment, Line, bar, line, prefixed, section_title, spread, wrap
+from tokenglass.tui.ranges import clamp
 from tokenglass.tui.session import Session
-from tokenglass.tui.values import spelt
+from tokenglass.tui.setting_values import format_value
 from tokenglass.tui.widgets.canvas import Canvas
 
 if TYPE_CHECKING:
     import psutil
 
-_ALWAYS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
-_SLICE_MS = 200
-_SHORT = {"temperature": "temp", "repeat_penalty": "repeat"}
+_MEASURE_EVERY_SECONDS = 1
+_GAPS_FROM_HEIGHT = 28  # a blank row above each panel
+_DETAILS_FROM_HEIGHT = 38  # a row for each figure of the process, of a device's memory, and of sampling
+_MARGIN = 2  # cells on each side
 
-
-def _rates(tokens: list[Token], most: int) -> list[int]:
-    """Tokens in equal slices of time. Drafted tokens come in bursts, so their own gaps would show only spikes."""
-    span = tokens[-1].time - tokens[0].time if tokens else 0
-    step = max(_SLICE_MS, span / most)
-    edges = [tokens[0].time + at * step for at in range(int(span / step + 1e-6) + 1)] if tokens else []
-    counts = [bisect_right(tokens, edge, key=lambda token: token.time) for edge in edges]
-    return [later - earlier for earlier, later in pairwise(counts)]
+_ALWAYS_SHOWN_SAMPLERS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
+_SHORT_NAMES = {"temperature": "temp", "repeat_penalty": "repeat"}
+_MAX_SAMPLER_VALUE = 16  # characters
+_MIN_SLICE_MS = 200  # the time that one block of the sparkline stands for
 
 
 class Panels(Canvas):
+    """A column of panels, which shows more as the window gets taller, and scrolls with the mouse wheel."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._process: psutil.Process | None = None
-        self._usage: tuple[float | None, int | None] = None, None  # the worker's CPU percent and resident bytes
-        self._devices: dict[str, tuple[int, int]] = {}
-        self._width, self._roomy, self._scrolled = 0, False, 0
+        self._worker: psutil.Process | None = None
+        self._cpu_percent: float | None = None
+        self._resident_bytes: int | None = None
+        self._device_memory: dict[str, tuple[int, int]] = {}  # free and total bytes
+        self._rows_scrolled = 0
+        # `draw` sets these for the panels.
+        self._row_width = 0
+        self._detailed = False
+        self._absent = ABSENT
 
     def on_mount(self) -> None:
-        self.set_interval(1, self.measure)
+        self.set_interval(_MEASURE_EVERY_SECONDS, self._measure)
 
-    async def measure(self) -> None:
+    async def _measure(self) -> None:
+        """Read what no event tells: the worker's CPU and memory, and while it is idle, the devices' free memory."""
         runner = self.session.runner
         if not (self.display and self.screen.is_current and runner.backend):
             return
+        self._measure_worker()
+        if runner.busy:  # the chat screen redraws the panels meanwhile
+            return
+        self.redraw()
+        if runner.loaded and runner.loaded.offload and runner.loaded.offload.layers:
+            self._device_memory = await runner.ask(lambda engine: engine.device_memory()) or {}
+
+    def _measure_worker(self) -> None:
+        """Read the worker's share of the CPU since the last call, and its resident memory."""
         import psutil
 
-        self._usage = None, None
-        if pid := runner.engine and runner.engine.pid:
-            with suppress(psutil.Error):
-                known = self._process is not None and self._process.pid == pid
-                process = self._process = self._process if self._process and known else psutil.Process(pid)
-                share = process.cpu_percent()  # the first call only starts the clock
-                self._usage = share if known else None, process.memory_info().rss
-        if not runner.jobs:
-            self.redraw()
-            if runner.loaded and runner.loaded.offload and runner.loaded.offload.layers:
-                self._devices = await runner.ask(lambda engine: engine.device_memory()) or {}
-
-    def draw(self, width: int, height: int) -> list[Line]:
-        self._width, self._roomy = width - 4, height >= 38
-        reply, loaded = self.session.recording or Reply(), self.session.runner.loaded or Loaded("", "")
-        if reply.loaded and (reply.loaded.source, reply.loaded.name) != (loaded.source, loaded.name):
-            reply = Reply()  # another model's
-        self._absent = "unavailable" if loaded.remote else ABSENT
-        rows: list[Line] = []
-        for panel in (self._cache, self._speed, self._engine, self._offload, self._sampling):
-            rows += [*[()] * (height >= 28), *panel(reply, loaded)]
-        self._scrolled = max(0, min(self._scrolled, len(rows) - height))
-        margin = line("  ")
-        return [margin + row for row in rows[self._scrolled :]]
+        self._cpu_percent = None
+        self._resident_bytes = None
+        engine = self.session.runner.engine
+        pid = engine.pid if engine else None
+        if not pid:
+            return
+        with suppress(psutil.Error):
+            if self._worker is not None and self._worker.pid == pid:
+                cpu_percent = self._worker.cpu_percent()
+            else:
+                self._worker = psutil.Process(pid)
+                self._worker.cpu_percent()  # the first call only starts the clock
+                cpu_percent = None
+            self._resident_bytes = self._worker.memory_info().rss
+            self._cpu_percent = cpu_percent
 
     def on_mouse_scroll_up(self) -> None:
-        self._scrolled -= 1
+        self._rows_scrolled -= 1
         self.redraw()
 
     def on_mouse_scroll_down(self) -> None:
-        self._scrolled += 1
+        self._rows_scrolled += 1
         self.redraw()
 
-    def _title(self, title: str, note: str = "") -> Line:
-        return rule(title, self._width, self.ink, note)
+    def draw(self, width: int, height: int) -> list[Line]:
+        """All the panels, for the loaded model and its latest reply."""
+        loaded = self.session.runner.loaded or Loaded(name="", source="")
+        reply = self.session.recording or Reply()
+        if reply.loaded and (reply.loaded.source, reply.loaded.name) != (loaded.source, loaded.name):
+            reply = Reply()  # it was another model's
+        self._row_width = width - 2 * _MARGIN
+        self._detailed = height >= _DETAILS_FROM_HEIGHT
+        self._absent = "unavailable" if loaded.remote else ABSENT
 
-    def _row(self, label: str, value: str, key: Line = ()) -> Line:
-        shown = (self._absent, self.ink.muted) if value == ABSENT else value
-        return spread(key + line((label, self.ink.muted)), line(shown), self._width)
+        panels = [
+            self._cache_panel(reply, loaded),
+            self._speed_panel(reply, loaded),
+            self._process_panel(loaded),
+            self._offload_panel(loaded),
+            self._sampling_panel(reply),
+        ]
+        rows: list[Line] = []
+        for panel in panels:
+            if height >= _GAPS_FROM_HEIGHT:
+                rows.append(BLANK)
+            rows += panel
+        self._rows_scrolled = clamp(self._rows_scrolled, 0, len(rows) - height)
+        return prefixed(line(" " * _MARGIN), rows[self._rows_scrolled :])
 
-    def _cache(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
-        ink, capacity = self.ink, loaded.context
+    def _panel_title(self, title: str, note: str = "") -> Line:
+        return section_title(title, self._row_width, self.colours, note)
+
+    def _row(self, label: str, value: str, legend: Line = BLANK) -> Line:
+        """A label on the left and its figure on the right. `legend` shows which part of a bar the row is about."""
+        muted = self.colours.muted
+        shown_value: Fragment = (self._absent, muted) if value == ABSENT else value
+        return spread(legend + line((label, muted)), line(shown_value), self._row_width)
+
+    def _cache_panel(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
+        """How much of the context is used, how much of that was reused, and what the cache takes in memory."""
+        colours = self.colours
+        capacity = loaded.context
         used, reused = self.session.cache_use
-        yield self._title("KV cache", f"{used / capacity:.0%}" if capacity and used is not None else "")
+        fullness = ""
+        remaining = None
+        if capacity and used is not None:
+            fullness = f"{used / capacity:.0%}"
+            remaining = capacity - used
+
+        yield self._panel_title("KV cache", fullness)
+        used_text = figure(used)
         if capacity:
-            old = min(reused or 0, used or 0)
-            yield bar(self._width, ink, (old / capacity, ink.user), (((used or 0) - old) / capacity, ink.accent))
-        yield self._row("used", figure(used) + (f" of {capacity:,}" if capacity else ""), line(("━ ", ink.accent)))
-        yield self._row("reused", figure(reused), line(("━ ", ink.user)))
+            yield self._cache_bar(used or 0, reused or 0, capacity)
+            used_text += f" of {capacity:,}"
+        yield self._row("used", used_text, legend=line(("━ ", colours.accent)))
+        yield self._row("reused", figure(reused), legend=line(("━ ", colours.user)))
         if used is not None and reply.image_tokens:
-            yield self._row(
-                "  images", f"{reply.image_tokens:,}" + (f" ({min(1, reply.image_tokens / used):.0%})" if used else "")
-            )
-        free = capacity - used if capacity and used is not None else None
-        yield self._row("remaining", figure(free), line(("─ ", ink.faint)))
+            image_share = f" ({min(1, reply.image_tokens / used):.0%})" if used else ""
+            yield self._row("  images", f"{reply.image_tokens:,}{image_share}")
+        yield self._row("remaining", figure(remaining), legend=line(("─ ", colours.faint)))
         if loaded.can_grow:
             yield self._row("can grow to", figure(loaded.context_limit))
         yield self._row("allocated", size(loaded.kv_bytes) if loaded.kv_bytes else ABSENT)
 
-    def _speed(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
-        read = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
-        yield self._title("Speed")
+    def _cache_bar(self, used: int, reused: int, capacity: int) -> Line:
+        colours = self.colours
+        reused = min(reused, used)
+        new = used - reused
+        return bar(self._row_width, colours, (reused / capacity, colours.user), (new / capacity, colours.accent))
+
+    def _speed_panel(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
+        """The time to the first token and the rates. For a local model, also the rate over time, and the drafts."""
+        yield self._panel_title("Speed")
         yield self._row("first token", duration(reply.ttft_ms))
         if reply.image_ms:
             yield self._row("  images", duration(reply.image_ms))
             yield self._row("    encoding", duration(reply.encode_ms) if reply.encode_ms else "reused")
-        yield self._row("prefill", figure(reply.prefill_per_second if read > 1 else None, "{:,.0f} tok/s"))
+        prefilled_tokens = (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)
+        prefill_rate = reply.prefill_per_second if prefilled_tokens > 1 else None
+        yield self._row("prefill", figure(prefill_rate, "{:,.0f} tok/s"))
         yield self._row("decode", figure(reply.tokens_per_second, "{:.1f} tok/s"))
         if not loaded.remote:
-            rates = _rates(reply.tokens, self._width)
-            yield line((sparkline(rates), self.ink.accent), ("·" * (self._width - len(rates)), self.ink.faint))
-            yield self._row("draft accepted", self._drafts(reply))
+            counts = _tokens_per_slice(reply.tokens, max_slices=self._row_width)
+            unused = "·" * (self._row_width - len(counts))
+            yield line((sparkline(counts), self.colours.accent), (unused, self.colours.faint))
+            yield self._row("draft accepted", self._draft_acceptance(reply))
 
-    def _drafts(self, reply: Reply) -> str:
+    def _draft_acceptance(self, reply: Reply) -> str:
+        """How many of the drafted tokens were accepted. Until the reply is done, they are counted from its events."""
         if reply.done:
-            drafted, accepted = reply.done.drafted, reply.done.accepted
+            drafted = reply.done.drafted
+            accepted = reply.done.accepted
         else:
+            # A draft's batch starts with one token that was sampled.
             drafted = sum([len(batch.tokens) - 1 for batch in reply.batches if batch.phase == "draft"])
-            accepted = sum([token.drafted for token in reply.tokens])
+            accepted = len([token for token in reply.tokens if token.drafted])
         if drafted:
             return f"{accepted}/{drafted} {accepted / drafted:.0%}"
         return "off" if self.session.settings.draft == "off" else ABSENT
 
-    def _engine(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
-        share, resident = self._usage
-        cpu, memory = figure(share, "{:.0f}%"), size(resident) if resident else ABSENT
-        if not self._roomy:
-            yield self._title("Process", self._absent if memory == ABSENT else f"CPU {cpu} {memory}")
+    def _process_panel(self, loaded: Loaded) -> Iterator[Line]:
+        """The worker's CPU and memory, which go into the title when rows are scarce."""
+        cpu = figure(self._cpu_percent, "{:.0f}%")
+        memory = size(self._resident_bytes) if self._resident_bytes else ABSENT
+        if not self._detailed:
+            summary = f"CPU {cpu} {memory}" if self._resident_bytes else self._absent
+            yield self._panel_title("Process", summary)
             return
-        yield self._title("Process")
+        yield self._panel_title("Process")
         yield self._row("CPU", cpu)
         yield self._row("memory", memory)
         yield self._row("threads", figure(loaded.threads))
 
-    def _offload(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
-        ink, offload = self.ink, loaded.offload
-        yield self._title("Offload", f"-ngl {offload.requested}" if offload else self._absent)
+    def _offload_panel(self, loaded: Loaded) -> Iterator[Line]:
+        """The layers that were asked for and offloaded, and what lies on each device."""
+        offload = loaded.offload
         if not offload:
+            yield self._panel_title("Offload", self._absent)
             return
+        yield self._panel_title("Offload", f"-ngl {offload.requested}")
         yield self._row("layers offloaded", f"{offload.layers} of {offload.total}")
-        spans = offload.spans()
+        layers_by_device = offload.spans()
         for memory in loaded.memory:
-            layers = f" {spans[memory.device]}" if memory.device in spans else ""
-            yield spread(line(memory.device, (layers, ink.muted)), line(size(memory.total)), self._width)
-            if self._roomy:
-                for part in ("weights", "cache", "compute"):
-                    yield self._row(f"  {part}", size(getattr(memory, part)))
-            if memory.device in self._devices:
-                yield self._row("  free", "{} of {}".format(*map(size, self._devices[memory.device])))
-        if offload.note and self._roomy:
-            yield from wrap(self._width, (offload.note, ink.warn))
+            yield from self._device_rows(memory, layers_by_device.get(memory.device))
+        if offload.note and self._detailed:
+            yield from wrap(self._row_width, (offload.note, self.colours.warn))
 
-    def _sampling(self, reply: Reply, loaded: Loaded) -> Iterator[Line]:
-        yield self._title("Sampling", "F4")
-        values = self.session.advised().values("Sampling")
-        shown: dict[str, object] = {
-            name: spelt(value) if isinstance(value, tuple) else value
-            for name, value in values.items()
-            if name in _ALWAYS or value != SPECS[name].default
-        }
-        shown.setdefault("seed", reply.prompt.seed if reply.prompt and reply.prompt.seed is not None else "random")
-        if self._roomy:
-            yield from (self._row(name, str(value)[:16]) for name, value in shown.items())
-        else:
-            pairs = (((f"{_SHORT.get(name, name)}=", self.ink.muted), f"{value} ") for name, value in shown.items())
-            yield from wrap(self._width, *(part for pair in pairs for part in pair))
+    def _device_rows(self, memory: Memory, layers: str | None) -> Iterator[Line]:
+        """A device with its layers and the memory that they take, and how much it has free if that is known."""
+        device = line(memory.device, (f" {layers}" if layers else "", self.colours.muted))
+        yield spread(device, line(size(memory.total)), self._row_width)
+        if self._detailed:
+            yield self._row("  weights", size(memory.weights))
+            yield self._row("  cache", size(memory.cache))
+            yield self._row("  compute", size(memory.compute))
+        if memory.device in self._device_memory:
+            free, total = self._device_memory[memory.device]
+            yield self._row("  free", f"{size(free)} of {size(total)}")
+
+    def _sampling_panel(self, reply: Reply) -> Iterator[Line]:
+        """The sampling settings: a row for each, or all run together when rows are scarce."""
+        yield self._panel_title("Sampling", "F4")
+        values = self._sampling_values(reply)
+        if self._detailed:
+            for name, value in values.items():
+                yield self._row(name, value[:_MAX_SAMPLER_VALUE])
+            return
+        fragments: list[Fragment] = []
+        for name, value in values.items():
+            fragments.append((f"{_SHORT_NAMES.get(name, name)}=", self.colours.muted))
+            fragments.append(f"{value} ")
+        yield from wrap(self._row_width, *fragments)
+
+    def _sampling_values(self, reply: Reply) -> dict[str, str]:
+        """The main samplers, any other that is not at its default, and the seed: as set, or else as last drawn."""
+        values = {}
+        for name, value in self.session.effective_settings().values("Sampling").items():
+            if name in _ALWAYS_SHOWN_SAMPLERS or value != SPECS[name].default:
+                values[name] = format_value(value) if isinstance(value, tuple) else str(value)
+        if "seed" not in values:
+            last_seed = reply.prompt.seed if reply.prompt else None
+            values["seed"] = "random" if last_seed is None else str(last_seed)
+        return values
+
+
+def _tokens_per_slice(tokens: list[Token], max_slices: int) -> list[int]:
+    """How many tokens came in each whole slice of time, for the sparkline.
+
+    Drafted tokens come in bursts, so the gaps between single tokens would show only spikes.
+    """
+    if not tokens:
+        return []
+    start_ms = tokens[0].time
+    span_ms = tokens[-1].time - start_ms
+    slice_ms = max(_MIN_SLICE_MS, span_ms / max_slices)
+    slice_count = int(span_ms / slice_ms + 1e-6)  # rounding must not lose the last slice
+    edges = [start_ms + index * slice_ms for index in range(slice_count + 1)]
+    totals = [bisect_right(tokens, edge, key=lambda token: token.time) for edge in edges]
+    return [later - earlier for earlier, later in pairwise(totals)]

@@ -1,104 +1,163 @@
 """A reply as tokens coloured by probability, with a cursor. Only the rows in view are drawn."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.geometry import Region, Size
+from textual.binding import Binding
+from textual.geometry import Offset, Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from tokenglass.configs import one_line
 from tokenglass.engine.events import Token
-from tokenglass.tui.lines import probability
-from tokenglass.tui.theme import Ink
+from tokenglass.tui.formatting import probability_of
+from tokenglass.tui.ranges import clamp
+from tokenglass.tui.theme import ColourScheme
 
-_CURSOR = Style(reverse=True, bold=True)
-_UNSURE = 0.5
+_CURSOR_STYLE = Style(reverse=True, bold=True)
+_UNSURE_BELOW = 0.5  # probability
+_NEWLINE = "↵"  # as `one_line` shows it
+_MIN_WIDTH = 4
 
 
-class Cell(NamedTuple):
-    token: int
+class TokenPiece(NamedTuple):
+    """The part of a token's text that lies on one row."""
+
+    token_index: int
     column: int
     text: str
 
 
+class TokenMap(ScrollView):
+    BINDINGS = [
+        Binding("left,h", "move_tokens(-1)"),
+        Binding("right,l", "move_tokens(1)"),
+        Binding("up,k", "move_rows(-1)"),
+        Binding("down,j", "move_rows(1)"),
+        Binding("pageup", "move_rows(-10)"),
+        Binding("pagedown", "move_rows(10)"),
+        Binding("n", "find_unsure(1)"),
+        Binding("N", "find_unsure(-1)"),
+        Binding("home,g", "first_token"),
+        Binding("end,G", "last_token"),
+    ]
+
+    def __init__(self, tokens: list[Token], colours: ColourScheme, cursor_moved: Callable[[], None]) -> None:
+        super().__init__()
+        self.cursor = 0  # the index of a token
+        self._tokens = tokens
+        self._colours = colours
+        self._cursor_moved = cursor_moved
+        self._rows: list[list[TokenPiece]] = []
+        self._token_starts: list[Offset] = []
+
+    def on_resize(self) -> None:
+        width = max(_MIN_WIDTH, self.size.width - 2)
+        self._flow_tokens(width)
+        self.virtual_size = Size(width, len(self._rows))
+        self._move_cursor(self.cursor)
+
+    def _flow_tokens(self, width: int) -> None:
+        """Lay the tokens out in rows. A row ends at a newline, or before a piece that would not fit."""
+        self._rows = [[]]
+        self._token_starts = []
+        column = 0
+        row_has_ended = False
+        for token_index, token in enumerate(self._tokens):
+            for piece_index, text in enumerate(_pieces(token, width)):
+                if row_has_ended or column + cell_len(text) > width:
+                    self._rows.append([])
+                    column = 0
+                if piece_index == 0:
+                    self._token_starts.append(Offset(x=column, y=len(self._rows) - 1))
+                self._rows[-1].append(TokenPiece(token_index, column, text))
+                column += cell_len(text)
+                row_has_ended = text.endswith(_NEWLINE)
+
+    def render_line(self, y: int) -> Strip:
+        row_index = y + self.scroll_offset.y
+        pieces = self._rows[row_index] if row_index < len(self._rows) else []
+        segments = [Segment(piece.text, self._piece_style(piece)) for piece in pieces]
+        return Strip(segments).apply_style(self.rich_style)
+
+    def _piece_style(self, piece: TokenPiece) -> Style:
+        token = self._tokens[piece.token_index]
+        style = self._colours.for_probability(probability_of(token.logprob))
+        is_stand_in = not token.text or piece.text == _NEWLINE
+        if is_stand_in:
+            style += self._colours.muted
+        if piece.token_index == self.cursor:
+            style += _CURSOR_STYLE
+        return style
+
+    def _move_cursor(self, token_index: int) -> None:
+        self.cursor = clamp(token_index, 0, len(self._tokens) - 1)
+        if self._token_starts:
+            row = self._token_starts[self.cursor].y
+            self.scroll_to_region(Region(x=0, y=row, width=1, height=1), animate=False, immediate=True)
+        self.refresh()
+        self._cursor_moved()
+
+    def _move_cursor_near(self, row: int, column: int) -> None:
+        """Move to the token that covers a cell, or to the nearest one."""
+        pieces = self._rows[clamp(row, 0, len(self._rows) - 1)]
+        if pieces:
+            pieces_begun = bisect_right(pieces, column, key=lambda piece: piece.column)
+            self._move_cursor(pieces[max(0, pieces_begun - 1)].token_index)
+
+    def action_move_tokens(self, step: int) -> None:
+        self._move_cursor(self.cursor + step)
+
+    def action_first_token(self) -> None:
+        self._move_cursor(0)
+
+    def action_last_token(self) -> None:
+        self._move_cursor(len(self._tokens) - 1)
+
+    def action_move_rows(self, step: int) -> None:
+        """Move up or down. Where that lands on the same token, which spans rows, move to its neighbour."""
+        cursor_before = self.cursor
+        start = self._token_starts[self.cursor]
+        target_row = start.y + step
+        self._move_cursor_near(target_row, start.x)
+        if self.cursor == cursor_before and 0 <= target_row < len(self._rows):
+            self.action_move_tokens(1 if step > 0 else -1)
+
+    def action_find_unsure(self, direction: int) -> None:
+        """Move to the next or the previous token that the model was unsure of, if there is one."""
+        index = self.cursor + direction
+        while 0 <= index < len(self._tokens):
+            probability = probability_of(self._tokens[index].logprob)
+            if probability is not None and probability < _UNSURE_BELOW:
+                self._move_cursor(index)
+                return
+            index += direction
+        self._move_cursor(self.cursor)  # brings it back into view
+
+    def on_click(self, event: events.Click) -> None:
+        self._move_cursor_near(event.y + self.scroll_offset.y, event.x)
+
+
+def _pieces(token: Token, width: int) -> Iterator[str]:
+    """A token's label, cut after each newline and wherever it is wider than a row."""
+    label = one_line(_label(token))
+    with_breaks = label.replace(_NEWLINE, f"{_NEWLINE}\n").removesuffix("\n")
+    for text in with_breaks.split("\n"):
+        if cell_len(text) <= width:
+            yield text
+        else:
+            yield from chop_cells(text, width)
+
+
 def _label(token: Token) -> str:
-    """What a token emitted; for one that emitted nothing, what it was."""
+    """What a token emitted. For one that emitted nothing, its bytes if they wait for more, or else its piece."""
     if token.text:
         return token.text
     if token.pending and token.id is not None:
         return f"‹{token.raw}›"
     return token.piece or "∅"
-
-
-class TokenMap(ScrollView):
-    BINDINGS = [("left,h", "step(-1)"), ("right,l", "step(1)"), ("up,k", "row(-1)"), ("down,j", "row(1)")]
-    BINDINGS += [("pageup", "row(-10)"), ("pagedown", "row(10)"), ("n", "unsure(1)"), ("N", "unsure(-1)")]
-    BINDINGS += [("home,g", "step(-100000000)"), ("end,G", "step(100000000)")]
-
-    def __init__(self, tokens: list[Token], ink: Ink, moved: Callable[[], None]) -> None:
-        super().__init__()
-        self._tokens, self._ink, self._moved = tokens, ink, moved
-        self._rows: list[list[Cell]] = []
-        self._places: list[tuple[int, int]] = []  # each token's first row and column
-        self.cursor = 0
-
-    def on_resize(self) -> None:
-        width, column = max(4, self.size.width - 2), 0
-        self._rows, self._places = [[]], []
-        for index, token in enumerate(self._tokens):
-            for source in one_line(_label(token)).replace("↵", "↵\n").removesuffix("\n").split("\n"):
-                for text in [source] if cell_len(source) <= width else chop_cells(source, width):
-                    if column + cell_len(text) > width:
-                        self._rows.append([])
-                        column = 0
-                    if len(self._places) == index:
-                        self._places.append((len(self._rows) - 1, column))
-                    self._rows[-1].append(Cell(index, column, text))
-                    column = width + 1 if text.endswith("↵") else column + cell_len(text)
-        self.virtual_size = Size(width, len(self._rows))
-        self.go(self.cursor)
-
-    def render_line(self, y: int) -> Strip:
-        y += self.scroll_offset.y
-        segments = []
-        for cell in self._rows[y] if y < len(self._rows) else ():
-            token = self._tokens[cell.token]
-            style = self._ink.band(probability(token.logprob))
-            style += self._ink.muted if not token.text or cell.text == "↵" else None
-            segments.append(Segment(cell.text, style + _CURSOR if cell.token == self.cursor else style))
-        return Strip(segments).apply_style(self.rich_style)
-
-    def go(self, index: int) -> None:
-        self.cursor = max(0, min(len(self._tokens) - 1, index))
-        if self._places:
-            self.scroll_to_region(Region(0, self._places[self.cursor][0], 1, 1), animate=False, immediate=True)
-        self.refresh()
-        self._moved()
-
-    def _go_near(self, row: int, column: int) -> None:
-        cells = self._rows[max(0, min(len(self._rows) - 1, row))]
-        if cells:
-            self.go(cells[max(0, bisect_right(cells, column, key=lambda cell: cell.column) - 1)].token)
-
-    def action_step(self, step: int) -> None:
-        self.go(self.cursor + step)
-
-    def action_row(self, step: int) -> None:
-        before, (row, column) = self.cursor, self._places[self.cursor]
-        self._go_near(row + step, column)
-        if self.cursor == before and 0 <= row + step < len(self._rows):  # a token that spans rows
-            self.action_step(1 if step > 0 else -1)
-
-    def action_unsure(self, step: int) -> None:
-        later = range(self.cursor + step, len(self._tokens) if step > 0 else -1, step)
-        chances = ((index, probability(self._tokens[index].logprob)) for index in later)
-        self.go(next((index for index, chance in chances if chance is not None and chance < _UNSURE), self.cursor))
-
-    def on_click(self, event: events.Click) -> None:
-        self._go_near(event.y + self.scroll_offset.y, event.x)

@@ -1,143 +1,244 @@
-"""The conversation. Its place is a message and a line in it, so only the messages in view are ever laid out."""
+"""The conversation on the screen."""
 
 from functools import lru_cache
 from typing import Any
 
 from textual import events
+from textual.binding import Binding
 
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.tui.lines import Line, counted, line
-from tokenglass.tui.message_lines import Look, MessageLines, note_lines
+from tokenglass.tui.formatting import counted
+from tokenglass.tui.lines import BLANK, Line, line
+from tokenglass.tui.message_lines import DisplayState, MessageLines, note_lines
+from tokenglass.tui.ranges import clamp
 from tokenglass.tui.session import Note, Session
 from tokenglass.tui.welcome import welcome
 from tokenglass.tui.widgets.canvas import Canvas
 
 Block = Entry | Note
+BlockRow = tuple[Block, int]  # a block, and one of its rows
+
 _INDENT = line("  ")
+_MARGINS = 3  # the indent, and one cell on the right
+_HEADING_ROW = 1  # every block starts with a blank row
+_ROWS_UNDER_SELECTED_HEADING = 2  # with fewer in view, selecting a message scrolls
+_WHEEL_ROWS = 3
+_TO_THE_END = 1_000_000  # more messages than a conversation has
 
 
 class Transcript(Canvas, can_focus=True):
-    BINDINGS = [("up,k", "select(-1)"), ("down,j", "select(1)"), ("shift+up,K", "move(-1)")]
-    BINDINGS += [("shift+down,J", "move(1)"), ("home,g", "select(-1000000)"), ("end,G", "select(1000000)")]
+    """The messages and notes, as a list of blocks.
+
+    Its scroll position is a block and a row in it, not a count of rows from the top, so only the blocks in view are
+    ever laid out.
+    """
+
+    BINDINGS = [
+        Binding("up,k", "move_selection(-1)"),
+        Binding("down,j", "move_selection(1)"),
+        Binding("home,g", f"move_selection(-{_TO_THE_END})"),
+        Binding("end,G", f"move_selection({_TO_THE_END})"),
+        Binding("shift+up,K", "scroll_rows(-1)"),
+        Binding("shift+down,J", "scroll_rows(1)"),
+    ]
     FOCUS_ON_CLICK = False
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.raw = False
-        self.unfolded: set[str] = set()
+        self.unfolded_ids: set[str] = set()
         self.selected: Entry | None = None
-        self.place: tuple[Block, int] | None = None  # what the top row shows; None follows the end
+        self._held_top: BlockRow | None = None  # what the top row shows; None follows the conversation's end
+        self._rows_in_view: list[BlockRow] = []
+        self._message_lines = lru_cache(128)(MessageLines)
+        # `_read_conversation` keeps these up to date.
         self._blocks: list[Block] = []
-        self._shown: list[tuple[Block, int]] = []  # the place of each row
-        self._outside: tuple[Entry, int] | None = None  # the first message in the context, and how many are not
-        self._seen: dict[str, dict[str, Any]] = {}
-        self._message = lru_cache(128)(MessageLines)
+        self._seen_images: dict[str, dict[str, Any]] = {}  # by digest: how the model took each image
+        self._dropped_count = 0  # the oldest messages, which no longer fit the context
+        self._first_in_context: Entry | None = None  # the message after those, if there are any
 
-    def _gather(self) -> None:
-        path, notes = self.session.conversation.path, dict[str | None, list[Block]]()
-        for note in self.session.notes:
-            notes.setdefault(note.after, []).append(note)
-        self._blocks = [*notes.get(None, ()), *(block for e in path for block in (e, *notes.get(e.id, ())))]
-        self._seen = {each["digest"]: each for entry in path for each in entry.details.get("images", ())}
-        dropped = next((e.details["dropped_messages"] for e in reversed(path) if "dropped_messages" in e.details), 0)
-        sent = self.session.conversation.sent(path[-1].id) if dropped else []
-        self._outside = (sent[dropped][0], dropped) if 0 < dropped < len(sent) else None
-        if self.place and self.place[0] not in self._blocks:
-            self.place = None
-        if self.selected and self.selected not in path:
-            self.selected = path[-1] if path else None
+    @property
+    def is_scrolled_up(self) -> bool:
+        return self._held_top is not None
 
-    def _rows(self, block: Block) -> list[Line]:
-        width, ink = self.size.width - 3, self.ink
-        if isinstance(block, Note):
-            return [(), *note_lines(block.text, block.error, width, ink)]
-        versions = self.session.conversation.siblings(block)
-        version = versions.index(block) + 1, len(versions)
-        seen = tuple(self._seen[image.digest] for image in block.images if image.digest in self._seen)
-        look = Look(self.raw, block.id in self.unfolded, block is self.session.live, version, seen)
-        rows = self._message(block, width, ink).rows(look)
-        if self._outside and block is self._outside[0]:
-            label = f" ↑ {counted(self._outside[1], 'message')} outside the context "
-            return [(), line((label.center(width, "┄"), ink.warn)), (), *rows]
-        return [(), *rows]
-
-    def _walk(self, index: int, offset: int) -> tuple[int, int]:
-        """The block and line that lie `offset` lines from the start of a block."""
-        while offset < 0 and index > 0:
-            index -= 1
-            offset += len(self._rows(self._blocks[index]))
-        while index < len(self._blocks) - 1 and offset >= (length := len(self._rows(self._blocks[index]))):
-            index, offset = index + 1, offset - length
-        return index, max(0, offset)
-
-    def _top(self) -> tuple[int, int]:
-        return self._walk(self._blocks.index(self.place[0]), self.place[1]) if self.place else self._end()
-
-    def _end(self) -> tuple[int, int]:
-        return self._walk(len(self._blocks), -self.size.height)
+    # Drawing
 
     def draw(self, width: int, height: int) -> list[Line]:
-        self._gather()
+        """The rows in view, with a bar beside the selected message. An empty conversation gets a welcome."""
+        self._read_conversation()
         rows: list[Line] = []
-        self._shown = []
-        first, offset = self._top()
-        for block in self._blocks[first : first + height]:
-            edge = line(("▌ ", self.ink.accent)) if block is self.selected else _INDENT
-            for number, row in enumerate(self._rows(block)[offset : offset + height - len(rows)], offset):
-                rows.append((edge if number else _INDENT) + row)
-                self._shown.append((block, number))
-            offset = 0
+        self._rows_in_view = []
+        first_block, first_row = self._top_position()
+        for block in self._blocks[first_block : first_block + height]:
+            edge = line(("▌ ", self.colours.accent)) if block is self.selected else _INDENT
+            rows_left = height - len(rows)
+            block_rows = self._block_rows(block)[first_row : first_row + rows_left]
+            for row_number, row in enumerate(block_rows, start=first_row):
+                margin = edge if row_number >= _HEADING_ROW else _INDENT
+                rows.append(margin + row)
+                self._rows_in_view.append((block, row_number))
+            first_row = 0
             if len(rows) >= height:
                 break
         if not self.session.conversation.entries:
-            return [*welcome(width, height - len(rows) - 1, self.ink), *rows]
+            return welcome(width, height - len(rows) - 1, self.colours) + rows
         return rows
 
-    def _go(self, index: int, offset: int) -> None:
-        top = self._walk(index, offset)
-        self.place = None if top >= self._end() else (self._blocks[top[0]], top[1])
-        self.session.changed()
+    def _read_conversation(self) -> None:
+        """List the blocks anew, and let go of a scroll position or a selection that is no longer among them."""
+        path = self.session.conversation.path
+        self._blocks = _interleave(path, self.session.notes)
+        self._seen_images = {}
+        for entry in path:
+            for seen in entry.details.get("images", ()):
+                self._seen_images[seen["digest"]] = seen
+        self._find_context_start(path)
+        if self._held_top:
+            top_block, _ = self._held_top
+            if top_block not in self._blocks:
+                self._held_top = None
+        if self.selected and self.selected not in path:
+            self.selected = path[-1] if path else None
 
-    def action_move(self, lines: int) -> None:
-        self._gather()
-        index, offset = self._top()
-        self._go(index, offset + lines)
+    def _find_context_start(self, path: list[Entry]) -> None:
+        """Find where the context began for the latest reply, if older messages had to be left out of it."""
+        self._dropped_count = 0
+        self._first_in_context = None
+        for entry in reversed(path):
+            if "dropped_messages" in entry.details:
+                self._dropped_count = entry.details["dropped_messages"]
+                break
+        if self._dropped_count:
+            sent = self.session.conversation.sent(path[-1].id)  # the entries of each message that the model is sent
+            if self._dropped_count < len(sent):
+                self._first_in_context = sent[self._dropped_count][0]
+
+    def _block_rows(self, block: Block) -> list[Line]:
+        """All the rows of a message or a note, after a blank one."""
+        width = self.size.width - _MARGINS
+        colours = self.colours
+        if isinstance(block, Note):
+            return [BLANK, *note_lines(block.text, width, colours, error=block.error)]
+        rows = self._message_lines(block, width, colours).rows(self._display_state(block))
+        if block is self._first_in_context:
+            label = f" ↑ {counted(self._dropped_count, 'message')} outside the context "
+            return [BLANK, line((label.center(width, "┄"), colours.warn)), BLANK, *rows]
+        return [BLANK, *rows]
+
+    def _display_state(self, entry: Entry) -> DisplayState:
+        """What a message's rows depend on, besides the message."""
+        versions = self.session.conversation.siblings(entry)
+        seen = self._seen_images
+        return DisplayState(
+            raw=self.raw,
+            unfolded=entry.id in self.unfolded_ids,
+            live=entry is self.session.live_reply,
+            version=versions.index(entry) + 1,
+            version_count=len(versions),
+            seen_images=tuple(seen[image.digest] for image in entry.images if image.digest in seen),
+        )
+
+    # Scrolling. A position is the index of a block, and a row in that block.
+
+    def _position(self, index: int, offset: int) -> tuple[int, int]:
+        """The position that lies `offset` rows after the start of a block, or before it if that is negative."""
+        while offset < 0 and index > 0:
+            index -= 1
+            offset += len(self._block_rows(self._blocks[index]))
+        while index < len(self._blocks) - 1:
+            block_height = len(self._block_rows(self._blocks[index]))
+            if offset < block_height:
+                break
+            index += 1
+            offset -= block_height
+        return index, max(0, offset)
+
+    def _top_position(self) -> tuple[int, int]:
+        if not self._held_top:
+            return self._top_position_at_end()
+        block, row = self._held_top
+        return self._position(self._blocks.index(block), row)
+
+    def _top_position_at_end(self) -> tuple[int, int]:
+        """The position of the top row when the conversation's last row is at the bottom."""
+        return self._position(len(self._blocks), -self.size.height)
+
+    def _scroll_to_position(self, index: int, offset: int) -> None:
+        """Hold this position at the top. If the end is then in view, follow the end instead."""
+        index, row = self._position(index, offset)
+        if (index, row) >= self._top_position_at_end():
+            self._held_top = None
+        else:
+            self._held_top = (self._blocks[index], row)
+        self.session.on_change()
 
     def follow(self) -> None:
-        self.place = None
-        self.session.changed()
+        """Go to the end of the conversation, and stay there as it grows."""
+        self._held_top = None
+        self.session.on_change()
+
+    def action_scroll_rows(self, count: int) -> None:
+        self._read_conversation()
+        index, row = self._top_position()
+        self._scroll_to_position(index, row + count)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_scroll_rows(-_WHEEL_ROWS)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_scroll_rows(_WHEEL_ROWS)
+
+    # Selecting
 
     def select(self, entry: Entry) -> None:
         """Mark a message, and bring its start into view."""
         self.selected = entry
         self.redraw()
-        if (entry, 1) in self._shown[:-2]:
-            self.session.changed()
+        if (entry, _HEADING_ROW) in self._rows_in_view[:-_ROWS_UNDER_SELECTED_HEADING]:
+            self.session.on_change()
         else:
-            self._go(self._blocks.index(entry), 0)
+            self._scroll_to_position(self._blocks.index(entry), offset=0)
 
-    def action_select(self, step: int) -> None:
-        if path := self.session.conversation.path:
-            at = path.index(self.selected) if self.selected in path else len(path) - 1
-            if at == len(path) - 1 and step > 0:
-                self.follow()
-            else:
-                self.select(path[max(0, min(len(path) - 1, at + step))])
+    def action_move_selection(self, step: int) -> None:
+        """Select another message. Going down from the last one scrolls to its end."""
+        path = self.session.conversation.path
+        if not path:
+            return
+        last = len(path) - 1
+        index = path.index(self.selected) if self.selected in path else last
+        if index == last and step > 0:
+            self.follow()
+        else:
+            self.select(path[clamp(index + step, 0, last)])
 
     def on_focus(self) -> None:
-        in_view = [block for block, _ in self._shown if isinstance(block, Entry)]
-        self.selected = self.selected or (in_view[-1] if in_view else None)
-        self.session.changed()
+        """Select the last message in view, unless one is selected."""
+        entries_in_view = [block for block, _ in self._rows_in_view if isinstance(block, Entry)]
+        if not self.selected and entries_in_view:
+            self.selected = entries_in_view[-1]
+        self.session.on_change()
 
     def on_click(self, event: events.Click) -> None:
-        """A single click may only be meant to raise the window, and the typing after it must not run commands."""
-        if event.chain > 1 and event.y < len(self._shown) and isinstance(block := self._shown[event.y][0], Entry):
+        """Select the message under a double click.
+
+        A single click may only be meant to raise the window, and the typing after it must not run commands.
+        """
+        if event.chain < 2 or event.y >= len(self._rows_in_view):
+            return
+        block, _ = self._rows_in_view[event.y]
+        if isinstance(block, Entry):
             self.selected = block
             self.focus()
-            self.session.changed()
+            self.session.on_change()
 
-    def on_mouse_scroll_up(self) -> None:
-        self.action_move(-3)
 
-    def on_mouse_scroll_down(self) -> None:
-        self.action_move(3)
+def _interleave(path: list[Entry], notes: list[Note]) -> list[Block]:
+    """The messages, each followed by its notes. The notes from before the first message come first."""
+    notes_after: dict[str | None, list[Note]] = {}
+    for note in notes:
+        notes_after.setdefault(note.after, []).append(note)
+    blocks: list[Block] = list(notes_after.get(None, ()))
+    for entry in path:
+        blocks.append(entry)
+        blocks += notes_after.get(entry.id, ())
+    return blocks
