@@ -4,39 +4,52 @@ from contextlib import closing
 
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writing import TraceWriter
-from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, ignore, structured
+from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, Settings, ignore, structured
 from tokenglass.engine.events import ENDED, Done, Event, Failed, Notice
 from tokenglass.engine.remote.errors import Refused
 
 
 def record(backend: Backend, recording: Recording, listener: Listener = ignore) -> Recording:
-    """Fill `recording` with the reply to its request, and pass each event on.
+    """Fill `recording` with the reply to its request, and pass each event on. A runaway loop is stopped.
 
     If this raises EngineError, the recording and its trace keep the partial reply.
     """
-    settings = recording.request.settings
-    bounded = structured.constrains(settings) and settings.max_tokens >= 0  # a schema can ask for repetition
-    stop_loops, looped = settings.stop_loops and not settings.ignore_eos and not bounded, False
+    stops_loops = _stops_loops(recording.request.settings)
+    cancelled_for_loop = False
+    writer = TraceWriter(recording)
 
-    def take(event: Event) -> None:
+    def publish(event: Event) -> None:
         recording.add(event)
-        problem = writer.write(event)
+        trace_problem = writer.write(event)
         listener(event)
-        if problem:
-            take(Notice(problem))
+        if trace_problem:
+            publish(Notice(trace_problem))
 
-    with closing(TraceWriter(recording)) as writer, closing(backend.generate(recording.request)) as events:
+    with closing(writer), closing(backend.generate(recording.request)) as events:
         try:
             for event in events:
-                if isinstance(event, Done) and looped and event.finish_reason not in ENDED:
+                if cancelled_for_loop and isinstance(event, Done) and event.finish_reason not in ENDED:
                     event.finish_reason = "loop"
-                take(event)
-                if stop_loops and not looped and recording.runaway:
-                    looped = True
+                publish(event)
+                if stops_loops and not cancelled_for_loop and recording.runaway:
+                    cancelled_for_loop = True
                     backend.cancel()
         except EngineError as error:
-            internal, crashed = isinstance(error, InternalError), isinstance(error, Crashed)
-            status = error.status if isinstance(error, Refused) else None
-            take(Failed(str(error), "internal" if internal else "crashed" if crashed else "other", status))
+            publish(_failed_event(error))
             raise
     return recording
+
+
+def _stops_loops(settings: Settings) -> bool:
+    """Whether a runaway is to be cancelled. A schema can ask for repetition, so with a token limit it is left alone."""
+    is_bounded_by_schema = structured.constrains(settings) and settings.max_tokens >= 0
+    return settings.stop_loops and not settings.ignore_eos and not is_bounded_by_schema
+
+
+def _failed_event(error: EngineError) -> Failed:
+    if isinstance(error, InternalError):
+        return Failed(str(error), "internal")
+    if isinstance(error, Crashed):
+        return Failed(str(error), "crashed")
+    status = error.status if isinstance(error, Refused) else None
+    return Failed(str(error), "other", status)
