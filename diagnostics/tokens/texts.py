@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 PROSE = files("tokenglass.diagnostics.tokens").joinpath("corpus.txt").read_text(encoding="utf-8")
 
+# What a tokenizer and its decoder must bring back unchanged.
 SCRIPTS = {
     "English": "The latest news, in 3 parts: don't panic!",
     "accents": "Déjà vu à Zürich, São Paulo, Łódź, Ħal Ġargħur và Hà Nội",
@@ -34,20 +35,31 @@ AWKWARD = {
     "runs of space": "one  two   three    four \n \n  five\u00a0six   ",
 }
 
+_SENTENCE_BREAK = re.compile(r"(?<=\.)(?=\s)")
+_WHOLE_WORD = re.compile(rb" [a-z]{3,}")
+_SEARCHED_TOKENS = 20000  # from the start of a vocabulary, for whole words
+
 
 def prose_tokens(vocab: "Vocab", count: int, skip: int = 0) -> list[int]:
     """`count` tokens of English, after `skip` sentences. Past the end of the corpus, its sentences recur shuffled."""
-    sentences = re.split(r"(?<=\.)(?=\s)", PROSE.strip())
+    sentences = _SENTENCE_BREAK.split(PROSE.strip())
     tokens = [vocab.bos] if vocab.add_bos and vocab.bos >= 0 else []
     tokens += vocab.encode("".join(sentences[skip:]).lstrip())
     shuffler = random.Random(0)
     while len(tokens) < count:
-        tokens += vocab.encode("".join(shuffler.sample(sentences, len(sentences))))
+        shuffled = shuffler.sample(sentences, len(sentences))
+        tokens += vocab.encode("".join(shuffled))
     return tokens[:count]
 
 
 def random_words(vocab: "Vocab", count: int, seed: int) -> list[int]:
-    """Distinct whole-word tokens in an order that nothing but copying can predict."""
-    pool = [token for token in range(min(vocab.size, 20000)) if re.fullmatch(rb" [a-z]{3,}", vocab.bytes_of(token))]
+    """Distinct whole-word tokens in an order that nothing but copying can predict.
+
+    A vocabulary with too few of those gives any of its tokens instead.
+    """
+    searched = range(min(vocab.size, _SEARCHED_TOKENS))
+    words = [token for token in searched if _WHOLE_WORD.fullmatch(vocab.bytes_of(token))]
     chooser = random.Random(seed)
-    return chooser.sample(pool, count) if len(pool) >= count else chooser.choices(range(vocab.size), k=count)
+    if len(words) < count:
+        return chooser.choices(range(vocab.size), k=count)
+    return chooser.sample(words, count)

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer.json, with the same face as a GGUF's vocabulary."""
+"""A Hugging Face tokenizer.json, with the same interface as a GGUF's vocabulary."""
 
 import json
 import re
@@ -7,46 +7,58 @@ from pathlib import Path
 
 from tokenglass.configs import InputError, read_text
 
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_ID_LIMIT = 2**31
+
 
 class JsonVocab:
+    """The vocabulary in a tokenizer.json, given as the file or as its folder."""
+
     def __init__(self, path: Path) -> None:
         from gguf.vocab import bytes_to_unicode
 
         from tokenglass.engine.models.tokenizer_file import SIZE_LIMIT, TokenizerFile
 
-        source = read_text(path / "tokenizer.json" if path.is_dir() else path, SIZE_LIMIT)
+        is_folder = path.is_dir()
+        source = read_text(path / "tokenizer.json" if is_folder else path, SIZE_LIMIT)
         try:
-            table = json.loads(source)
+            definition = json.loads(source)
             self._tokenizer = TokenizerFile(source)
         except Exception as error:  # tokenizers raises bare exceptions
-            raise InputError(
-                f"{path} {'holds no valid' if path.is_dir() else 'is not a'} tokenizer.json: {error}"
-            ) from None
-        self._added = {entry["id"] for entry in table.get("added_tokens", ())}
-        self._decoder = json.dumps(table.get("decoder"))
-        self._bytes = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
+            complaint = "holds no valid" if is_folder else "is not a"
+            raise InputError(f"{path} {complaint} tokenizer.json: {error}") from None
+        self._added_ids = {entry["id"] for entry in definition.get("added_tokens", ())}
+        decoders = json.dumps(definition.get("decoder"))  # as text, since one decoder can hold a sequence of others
+        self._is_byte_level = "ByteLevel" in decoders
+        self._is_word_piece = "WordPiece" in decoders
+        self._byte_by_character = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 
     def encode(self, text: str, *, parse_special: bool = False, add_special: bool = False) -> list[int]:
         return self._tokenizer.encode(text, parse_special=parse_special, add_special=add_special)
 
     def piece(self, token: int) -> str:
-        piece = self._tokenizer.id_to_token(token) if 0 <= token < 2**31 else None
+        piece = self._tokenizer.id_to_token(token) if 0 <= token < _ID_LIMIT else None
         if piece is None:
             raise InputError(f"token id {token} is outside the vocabulary")
         return str(piece)
 
     def bytes_of(self, token: int) -> bytes:
+        """The bytes that a token stands for, without the markers of its vocabulary."""
         piece = self.piece(token)
-        if token in self._added:
+        if token in self._added_ids:
             return piece.encode()
-        if "ByteLevel" in self._decoder:
-            return b"".join(self._bytes.get(char, char.encode()) for char in piece)
-        if "WordPiece" in self._decoder:
-            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
+        if self._is_byte_level:
+            return b"".join(self._byte_by_character.get(character, character.encode()) for character in piece)
+        if self._is_word_piece:
+            text = piece.removeprefix("##") if piece.startswith("##") else f" {piece}"
+            return text.encode()
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if byte_token:
+            return bytes.fromhex(byte_token[1])
         return piece.replace("▁", " ").encode()
 
     @cached_property
     def adds_space(self) -> bool:
-        return b"".join(map(self.bytes_of, self.encode("a"))).startswith(b" ")
+        """Whether the tokenizer puts a space before a text."""
+        decoded = b"".join(map(self.bytes_of, self.encode("a")))
+        return decoded.startswith(b" ")
