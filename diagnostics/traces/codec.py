@@ -10,6 +10,7 @@ from tokenglass.engine import Message, Request
 from tokenglass.engine.events import Event
 from tokenglass.engine.text.codec import restored_parts, stored_parts
 
+# The stored fields of each class, by its name, in the order in which they are written.
 _KEYS = {
     "Loaded": """name source remote fingerprint architecture quantisation size build context threads batch ubatch
         flash_attn watch kv_bytes offload memory special_tokens load_ms watch_ends enders adapters title
@@ -41,40 +42,44 @@ _KEYS = {
     "Pass": "chunks tokens ms",
 }
 KEYS = {name: keys.split() for name, keys in _KEYS.items()}
-_EVENTS = {kind.__name__.lower(): kind for kind in get_args(Event) if kind.__name__ in KEYS}
+_EVENT_CLASSES = {cls.__name__.lower(): cls for cls in get_args(Event) if cls.__name__ in KEYS}  # by a line's type
+
+_VERDICT_TEXTS = ("verdict", "summary", "advice", "reference", "blind_to", "reproduce")
 
 
 def fields(value: object) -> dict[str, Any]:
-    """Also the `default` with which JSON takes the objects inside these."""
+    """An object's stored fields. This is also the `default` with which JSON takes the objects inside them."""
     return {key: getattr(value, key) for key in KEYS[type(value).__name__]}
 
 
 def line(value: object) -> dict[str, Any]:
+    """The line that stores an event or a finding."""
     return {"type": type(value).__name__.lower(), **fields(value)}
 
 
-@cache
-def _validator(kind: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind).validate_python
-
-
 def event(record: dict[str, Any]) -> Event | None:
-    if not (kind := _EVENTS.get(record["type"])):
+    """The event that a line stores, with its types checked. None for a line of another type."""
+    event_class = _EVENT_CLASSES.get(record["type"])
+    if event_class is None:
         return None
     if record["type"] == "failed":  # a trace without this key tells by its words
-        record.setdefault("kind", "internal" if " failed in the worker: " in record["message"] else "crashed")
-    return cast(Event, _validator(kind)({key: record[key] for key in KEYS[kind.__name__] if key in record}))
+        is_internal = " failed in the worker: " in record["message"]
+        record.setdefault("kind", "internal" if is_internal else "crashed")
+    stored = {key: record[key] for key in KEYS[event_class.__name__] if key in record}
+    validate = _validator(event_class)
+    return cast(Event, validate(stored))
 
 
-def _message(message: Message) -> dict[str, Any]:
-    role, content = message.role, message.content
-    return {"role": role, "content": content, **stored_parts(role, content, message.parts)}
+@cache
+def _validator(event_class: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(event_class).validate_python
 
 
-def header(request: Request, with_messages: bool = True) -> dict[str, Any]:
-    messages = [_message(message) for message in request.messages] if with_messages else None
+def header(request: Request, *, with_messages: bool = True) -> dict[str, Any]:
+    """What a trace's first line stores of its request."""
+    messages = [_stored_message(message) for message in request.messages] if with_messages else None
     return {
         "messages": messages,
         "settings": request.settings.values(),
@@ -87,24 +92,44 @@ def header(request: Request, with_messages: bool = True) -> dict[str, Any]:
     }
 
 
-def request(record: dict[str, Any], fetch: Callable[[str], bytes] = lambda _: b"") -> Request:
-    given = {name: value for name, value in record["settings"].items() if name in SPECS}
-    settings = Settings(**{name: spec.default for name, spec in SPECS.items()} | given)  # so no new advice applies
-    if "origins" in record:
-        settings.origins.update({name: str(record["origins"].get(name, Origin.DEFAULT)) for name in SPECS})
-    messages = [
-        Message(m["role"], restored_parts(m.get("parts", []), fetch) or "" + m["content"])
-        for m in record["messages"] or ()
-    ]
+def _stored_message(message: Message) -> dict[str, Any]:
+    content = message.content
+    return {"role": message.role, "content": content, **stored_parts(message.role, content, message.parts)}
+
+
+def request(record: dict[str, Any], fetch_image: Callable[[str], bytes]) -> Request:
+    """The request in a trace's first line. `fetch_image` gives the bytes of an image by its digest."""
+    settings = _restored_settings(record)
+    messages = [_restored_message(message, fetch_image) for message in record["messages"] or ()]
     unchecked = [str(sentence) for sentence in record.get("unchecked", ())]
     return Request(messages, settings, record["prefix"], record["prefix_ids"], unchecked=unchecked)
 
 
+def _restored_settings(record: dict[str, Any]) -> Settings:
+    """The settings in a first line. Each one is given a value, so that no new advice of the model's applies."""
+    defaults = {name: spec.default for name, spec in SPECS.items()}
+    stored = {name: value for name, value in record["settings"].items() if name in SPECS}
+    settings = Settings(**(defaults | stored))
+    if "origins" in record:
+        settings.origins.update({name: str(record["origins"].get(name, Origin.DEFAULT)) for name in SPECS})
+    return settings
+
+
+def _restored_message(record: dict[str, Any], fetch_image: Callable[[str], bytes]) -> Message:
+    parts = restored_parts(record.get("parts", []), fetch_image)
+    if parts:
+        return Message(record["role"], parts)
+    if not isinstance(record["content"], str):
+        raise TypeError("a message's content is not text")
+    return Message(record["role"], record["content"])
+
+
 def verdict(record: dict[str, Any]) -> dict[str, Any]:
-    texts = {key: str(record[key]) for key in ("verdict", "summary", "advice", "reference", "blind_to", "reproduce")}
-    kept = {key: value for key, value in record.items() if key != "type"}
-    return (
-        kept
-        | texts
-        | {key: kind(record[key]) for key, kind in (("steps", list), ("evidence", dict), ("environment", dict))}
-    )
+    """The verdict that a line stores. The keys that reports rely on are given their types, or else this raises."""
+    restored = {key: value for key, value in record.items() if key != "type"}
+    for key in _VERDICT_TEXTS:
+        restored[key] = str(record[key])
+    restored["steps"] = list(record["steps"])
+    restored["evidence"] = dict(record["evidence"])
+    restored["environment"] = dict(record["environment"])
+    return restored

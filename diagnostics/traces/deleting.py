@@ -13,54 +13,69 @@ from tokenglass.diagnostics.traces.folder import Outline, outline, stored
 from tokenglass.engine import tiles
 from tokenglass.engine.conversations.store import Store
 
-_PRUNED_TO = 0.9  # of the limit. Pruning reads every trace, so it must not be due again at once.
-_RECENT = 0.1  # of the limit: the newest traces go last, however clean, so that `why` has them
-_ORPHAN_AGE = 60  # seconds after which an image that no trace names is no longer waiting for its trace
+# Shares of the limit.
+_PRUNED_TO = 0.9  # pruning reads every trace, so it must not be due again at once
+_RECENT = 0.1  # the newest traces go last, however clean, so that `why` has them
+
+_ORPHAN_SECONDS = 60  # after which an image that no trace names is no longer waiting for its trace
 
 
 def _size(path: Path) -> int:
-    with suppress(OSError):  # another instance may be deleting too
+    try:
         return path.stat().st_size
-    return 0
+    except OSError:  # another instance may be deleting too
+        return 0
 
 
 def _image_files() -> list[Path]:
-    return list((paths.traces_dir() / images.FOLDER).glob("*"))
+    folder = paths.traces_dir() / images.FOLDER
+    return list(folder.glob("*"))
 
 
 class _Folder:
-    """The stored traces, and their images. An image goes with the last trace that needs it."""
+    """The stored traces, newest first, and their images. An image goes with the last trace that needs it."""
 
     def __init__(self) -> None:
         self.traces = [outline(path) for path in stored()]
-        self._images = {file.name[: tiles.KEY_DIGITS]: file for file in _image_files()}
-        self._users = Counter(key for trace in self.traces for key in trace.images)
-        self.size = sum(trace.size for trace in self.traces) + sum(map(_size, self._images.values()))
+        self._image_files = {file.name[: tiles.KEY_DIGITS]: file for file in _image_files()}
+        self._references: Counter[str] = Counter()  # how many traces need each image
+        for trace in self.traces:
+            self._references.update(trace.images)
+        trace_bytes = sum(trace.size for trace in self.traces)
+        image_bytes = sum(map(_size, self._image_files.values()))
+        self.size = trace_bytes + image_bytes
 
     def newest(self, room: float) -> list[Outline]:
-        """As many of the newest traces as fit in `room` with their images, and at least one."""
-        counted: set[str] = set()
-        for number, trace in enumerate(self.traces):
-            new_images = (trace.images - counted) & self._images.keys()
-            counted |= new_images
-            room -= trace.size + sum(_size(self._images[key]) for key in new_images)
+        """As many of the newest traces as fit in `room` bytes with their images, and at least one."""
+        counted_images: set[str] = set()
+        for index, trace in enumerate(self.traces):
+            new_images = self._stored_images(trace) - counted_images
+            counted_images |= new_images
+            room -= trace.size + sum(_size(self._image_files[key]) for key in new_images)
             if room < 0:
-                return self.traces[: max(1, number)]
+                return self.traces[: max(1, index)]
         return self.traces
 
     def delete(self, trace: Outline) -> None:
-        """Raises OSError."""
+        """Delete a trace, and the images that no other needs. Raises OSError."""
         self._unlink(trace.path)
-        self._users.subtract(trace.images)
-        for key in trace.images & self._images.keys():
-            if not self._users[key]:
-                self._unlink(self._images.pop(key))
+        self._references.subtract(trace.images)
+        for key in self._stored_images(trace):
+            if not self._references[key]:
+                file = self._image_files.pop(key)
+                self._unlink(file)
 
     def delete_unused_images(self) -> None:
-        for key, file in self._images.items():
+        """Delete the images that no trace names, unless they are so new that their trace may still come."""
+        for key, file in self._image_files.items():
+            if self._references[key]:
+                continue
             with suppress(OSError):
-                if not self._users[key] and file.stat().st_mtime < time.time() - _ORPHAN_AGE:
+                if file.stat().st_mtime < time.time() - _ORPHAN_SECONDS:
                     self._unlink(file)
+
+    def _stored_images(self, trace: Outline) -> set[str]:
+        return trace.images & self._image_files.keys()
 
     def _unlink(self, path: Path) -> None:
         size = _size(path)
@@ -69,7 +84,9 @@ class _Folder:
 
 
 def _worth(trace: Outline) -> tuple[bool, bool, str]:
-    return trace.has_verdict or bool(trace.findings), trace.failed, trace.path.name  # a name starts with its time
+    """A key that sorts first the trace that is least worth keeping."""
+    was_judged = trace.has_verdict or bool(trace.findings)
+    return was_judged, trace.failed, trace.path.name  # a name starts with its time
 
 
 def _eviction_order(folder: _Folder, limit: int) -> list[Outline]:
@@ -84,7 +101,8 @@ def _eviction_order(folder: _Folder, limit: int) -> list[Outline]:
 
 def prune(limit: int) -> None:
     """Bring the traces and their images under `limit` bytes."""
-    if sum(map(_size, (*stored(), *_image_files()))) <= limit:
+    files = stored() + _image_files()
+    if sum(map(_size, files)) <= limit:
         return
     folder = _Folder()
     folder.delete_unused_images()
@@ -110,13 +128,15 @@ def delete(wanted: Collection[Path]) -> int:
 
 def delete_conversation(store: Store, key: str) -> int:
     """Delete a conversation and its traces, those first. Returns how many traces there were."""
-    named = store.trace_names(key)  # traces from before headers named their conversation are known only so
-    count = delete({path for path in stored() if path.name in named or _conversation(path) == key})
+    names = store.trace_names(key)  # a trace whose header names no conversation is known only by this
+    trace_paths = {path for path in stored() if path.name in names or _conversation_key(path) == key}
+    count = delete(trace_paths)
     store.delete(key)
     return count
 
 
-def _conversation(path: Path) -> object:
+def _conversation_key(path: Path) -> object:
+    """The conversation that a trace's header names. None if it names none, or cannot be read."""
     with suppress(OSError, ValueError, AttributeError, RecursionError), path.open("rb") as file:
         return json.loads(file.readline()).get("conversation")
     return None

@@ -13,25 +13,41 @@ from tokenglass.engine.events import Notice
 
 
 def write(settings: Settings, names: Sequence[str], report: Report, listener: Listener) -> Path | None:
-    """A fault ends the trace with a notice, and does not cost the vectors. A run with no batch leaves no trace."""
+    """Write the trace of a run whose inputs have these names, and return its path.
+
+    A fault ends the trace with a notice, and does not cost the vectors. A run with no batch leaves no trace.
+    """
     if not settings.trace or not report.batches:
         return None
-    values = settings.values("Model", "Runtime", "Offload")
-    header = {"kind": "embedding", "settings": values, "options": report.options, "layout": report.layout}
+    header = {
+        "kind": "embedding",
+        "settings": settings.values("Model", "Runtime", "Offload"),
+        "options": report.options,
+        "layout": report.layout,
+    }
     file = None
     try:
-        with closing(file := writing.TraceFile(settings, header)):
+        file = writing.TraceFile(settings, header)
+        with closing(file):
             file.append([])  # the header alone, so that a trace which reaches the limit is kept that far
             file.append(_records(names, report))
     except OSError as error:
-        listener(Notice(writing.trouble(file, error)))
+        listener(Notice(writing.describe_failure(file, error)))
     return file.path if file and file.begun else None
 
 
 def _records(names: Sequence[str], report: Report) -> Iterator[dict[str, Any]]:
+    """The lines after the header: each document with its chunks, then the batches, then the end."""
     for index, (name, document) in enumerate(zip(names, report.documents, strict=True)):
-        figures = {"tokens": document.tokens, "chunks": len(document.chunks), "norm": document.norm}
-        yield {"type": "document", "index": index, "name": name, **figures, "error": document.error}
+        yield {
+            "type": "document",
+            "index": index,
+            "name": name,
+            "tokens": document.tokens,
+            "chunks": len(document.chunks),
+            "norm": document.norm,
+            "error": document.error,
+        }
         for chunk in document.chunks:
             yield {"type": "chunk", "document": index, **codec.fields(chunk)}
     for index, batch in enumerate(report.batches):
@@ -40,48 +56,59 @@ def _records(names: Sequence[str], report: Report) -> Iterator[dict[str, Any]]:
 
 
 def headline(layout: Layout) -> str:
+    """One line with the model, its pooling and the size of a chunk."""
     pooling = f"{layout.pooling} pooling" if layout.pooling else "pooled by the server"
     return one_line(f"{layout.model}: {pooling}, chunks of up to {layout.window} tokens")
 
 
 def describe(path: Path) -> str:
     """A trace as text that is safe to print, up to its last whole line."""
-    with store.reading(path, "an embedding trace") as records:
-        shown = _opening(path, record := next(records))
+    with store.open_records(path, "an embedding trace") as records:
+        header = next(records)
+        store.check_header(path, header)
+        lines = _describe_header(header)
+        ended = False
         for record in records:
-            shown += _lines(record)
-    if record["type"] != "done":
-        shown.append("The trace ends before the run did.")
-    return "\n".join(map(one_line, shown))
+            lines += _describe_record(record)
+            ended = record["type"] == "done"
+    if not ended:
+        lines.append("The trace ends before the run did.")
+    return "\n".join(map(one_line, lines))
 
 
-def _opening(path: Path, header: dict[str, Any]) -> list[str]:
-    store.check_header(path, header)
-    layout, options = Layout(**{key: header["layout"].get(key) for key in codec.KEYS["Layout"]}), header["options"]
+def _describe_header(header: dict[str, Any]) -> list[str]:
+    """How the run chunked, batched and combined its texts."""
+    layout = Layout(**{key: header["layout"].get(key) for key in codec.KEYS["Layout"]})
+    options = header["options"]
     combined = "equally" if options["combine"] == "mean" else "by weight"
     lines = [headline(layout), f"Chunks overlap by up to {options['overlap']} tokens and are averaged {combined}."]
     if layout.tokenizer:
         lines.append(f"The texts were tokenized by {layout.tokenizer}.")
     if layout.batch:
+        attention = "causal" if layout.causal else "non-causal"
         lines.append(
-            f"Attention is {'causal' if layout.causal else 'non-causal'}. Each chunk gains {layout.special} special "
-            f"tokens. The batch and micro-batch are {layout.batch}, shared by chunks up to {layout.pack} tokens."
+            f"Attention is {attention}. Each chunk gains {layout.special} special tokens. "
+            f"The batch and micro-batch are {layout.batch}, shared by chunks up to {layout.pack} tokens."
         )
     return lines
 
 
-def _lines(record: dict[str, Any]) -> list[str]:
-    def figures(*keys: str) -> str:
-        return ", ".join(f"{key} {round(record[key], 4)}" for key in keys if record[key] is not None)
-
+def _describe_record(record: dict[str, Any]) -> list[str]:
+    """The line for a document, a chunk or a batch. Other records have none."""
     match record["type"]:
         case "document":
-            outcome = record["error"] or f"{record['name']}: {figures('tokens', 'chunks', 'norm')}"
+            outcome = record["error"] or f"{record['name']}: {_figures(record, 'tokens', 'chunks', 'norm')}"
             return [f"Input {record['index']}, {outcome}"]
         case "chunk":
-            broken = ", not finite" if record["norm"] is None else ""
             span = f"characters {record['start']}-{record['end']}"
-            return [f"  {span}: {figures('tokens', 'weight', 'batch', 'norm')}{broken}"]
+            figures = _figures(record, "tokens", "weight", "batch", "norm")
+            warning = ", not finite" if record["norm"] is None else ""
+            return [f"  {span}: {figures}{warning}"]
         case "batch":
-            return [f"Batch {record['index']}: {figures('chunks', 'tokens')}, {record['ms']:.1f} ms"]
+            return [f"Batch {record['index']}: {_figures(record, 'chunks', 'tokens')}, {record['ms']:.1f} ms"]
     return []
+
+
+def _figures(record: dict[str, Any], *keys: str) -> str:
+    """These keys with their numbers, without any that has none."""
+    return ", ".join(f"{key} {round(record[key], 4)}" for key in keys if record[key] is not None)

@@ -2,13 +2,13 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenglass.configs import paths
 from tokenglass.engine import tiles
 
+_FILE_NAMES = "[0-9]*-[0-9]*-[0-9]*-????.jsonl"  # the date, the time, microseconds, and a random suffix
 _FINDING = re.compile(rb'\n\{"type":"finding","kind":"(\w+)"')
 _IMAGE = re.compile(rb'"digest":"([0-9a-f]{64})"')
 _IMAGE_IN_HISTORY = re.compile(rb",\[(-\d{1,16})[,\]]")  # a call whose tokens are a tile's
@@ -16,11 +16,13 @@ _IMAGE_IN_HISTORY = re.compile(rb",\[(-\d{1,16})[,\]]")  # a call whose tokens a
 
 def stored() -> list[Path]:
     """The traces, newest first."""
-    return sorted(paths.traces_dir().glob("[0-9]*-[0-9]*-[0-9]*-????.jsonl"), reverse=True)
+    return sorted(paths.traces_dir().glob(_FILE_NAMES), reverse=True)
 
 
 @dataclass
 class Outline:
+    """What listing and pruning need to know of a trace."""
+
     path: Path
     size: int
     begun: bool  # it has more than a full disk or a kill leaves at the start
@@ -33,36 +35,50 @@ class Outline:
 
 
 def outline(path: Path) -> Outline:
-    """By searching its bytes: a line starts with its type, and no text inside has a raw newline or quote."""
+    """Outline a trace by searching its bytes: a line starts with its type, and no text has a raw newline or quote."""
     try:
         data = path.read_bytes()
     except OSError:  # another instance may have deleted it
         data = b""
-    images = {digest[: tiles.KEY_DIGITS].decode() for digest in _IMAGE.findall(data)}
-    images |= tiles.keys_in(map(int, _IMAGE_IN_HISTORY.findall(data)))
-    failed = bool(_line(data, "failed"))
+    failed = _has_line(data, "failed")
     return Outline(
         path=path,
         size=len(data),
-        begun=failed or any(_line(data, kind) for kind in ("prompt", "document")),
-        ended=failed or bool(_line(data, "done")),
+        begun=failed or _has_line(data, "prompt") or _has_line(data, "document"),
+        ended=failed or _has_line(data, "done"),
         failed=failed,
         findings={kind.decode() for kind in _FINDING.findall(data)},
-        has_verdict=bool(_line(data, "verdict")),
-        images=images,
-        model=_model(_line(data, "loaded")),
+        has_verdict=_has_line(data, "verdict"),
+        images=_image_keys(data),
+        model=_model_names(_first_line(data, "loaded")),
     )
 
 
-def _line(data: bytes, kind: str) -> bytes:
+def _image_keys(data: bytes) -> set[str]:
+    in_request = {digest[: tiles.KEY_DIGITS].decode() for digest in _IMAGE.findall(data)}
+    in_history = tiles.keys_in(map(int, _IMAGE_IN_HISTORY.findall(data)))
+    return in_request | in_history
+
+
+def _has_line(data: bytes, line_type: str) -> bool:
+    return _first_line(data, line_type) != b""
+
+
+def _first_line(data: bytes, line_type: str) -> bytes:
     """The first whole line of this type after the header. Empty if there is none."""
-    start = data.find(b'\n{"type":"%s"' % kind.encode())
-    end = data.find(b"\n", start + 1)
-    return data[start + 1 : end] if start >= 0 and end >= 0 else b""
+    newline_before = data.find(b'\n{"type":"%s"' % line_type.encode())
+    if newline_before < 0:
+        return b""
+    start = newline_before + 1
+    end = data.find(b"\n", start)
+    return data[start:end] if end >= 0 else b""
 
 
-def _model(loaded: bytes) -> str:
-    with suppress(ValueError):
-        record = json.loads(loaded)
-        return f"{record.get('title') or record.get('name')} {record.get('quantisation') or ''}"
-    return ""
+def _model_names(loaded_line: bytes) -> str:
+    try:
+        record = json.loads(loaded_line)
+    except ValueError:
+        return ""
+    name = record.get("title") or record.get("name")
+    quantisation = record.get("quantisation") or ""
+    return f"{name} {quantisation}"

@@ -15,6 +15,7 @@ LEFT_OUT = "(left out)"
 _PLAIN = re.compile(r"[\w .,:;'=|()@+-]{1,400}", re.ASCII)  # a name or a version, and no path
 _VERDICT_NAMES = ("verdict", "culprit", "setting", "flag", "reference", "blind_to")
 _VERDICT_FIGURES = ("first_token", "first_position", "first_layer", "kl_limit", "kl_by_token", "error_by_layer")
+_FIRST_UNSUCCESSFUL_STATUS = 300
 _FAILURES = {"crashed": "the engine crashed", "internal": "Tokenglass itself failed"}
 
 
@@ -22,23 +23,26 @@ def plain(value: object) -> str | None:
     """A name or a version that came from a model file or a server, if it looks like one."""
     if value in (None, ""):
         return None
-    return str(value) if _PLAIN.fullmatch(str(value)) else LEFT_OUT
+    text = str(value)
+    return text if _PLAIN.fullmatch(text) else LEFT_OUT
 
 
 def model_name(name: str) -> str | None:
-    """Its last part. Servers name a model by its path, on any system, or by its owner."""
-    return plain(re.split(r"[/\\]", name.rstrip("/\\"))[-1])
+    """The last part of a model's name. Servers name a model by its path, on any system, or by its owner."""
+    parts = re.split(r"[/\\]", name.rstrip("/\\"))
+    return plain(parts[-1])
 
 
 def error(recording: Recording) -> str:
-    """An error's own words can quote the request."""
-    if recording.status and recording.status >= 300:
+    """How a reply failed, without the error's own words, which can quote the request."""
+    if recording.status and recording.status >= _FIRST_UNSUCCESSFUL_STATUS:
         return f"the server answered {recording.status}; its words are left out"
-    return f"{_FAILURES.get(recording.failure or '', 'it failed')}; the message is left out"
+    failure = _FAILURES.get(recording.failure or "", "it failed")
+    return f"{failure}; the message is left out"
 
 
 def setting(settings: Settings, name: str) -> object:
-    """Its value if that is a number, a switch or one of its choices."""
+    """A setting's value, if that is its default, a number, a switch or one of its choices."""
     spec = SPECS[name]
     value = getattr(settings, name)
     holds_no_text = spec.type is bool or spec.bounds or spec.choices
@@ -48,7 +52,7 @@ def setting(settings: Settings, name: str) -> object:
 
 
 def origin(settings: Settings, name: str) -> str:
-    """A preset's name is the user's own."""
+    """Where a setting came from, without the name of a preset, which is the user's own."""
     kind = Origin.of(settings.origin(name))
     if kind is Origin.PRESET:
         return "a preset"
@@ -57,8 +61,9 @@ def origin(settings: Settings, name: str) -> str:
     return kind.value
 
 
-def verdict(found: dict[str, Any]) -> dict[str, Any]:
+def verdict(explanation: dict[str, Any]) -> dict[str, Any]:
     """The keys of `why --json` that are not sentences about the reply, evidence or commands."""
-    names = {key: plain(found.get(key)) for key in _VERDICT_NAMES}
-    figures = {key: found.get(key) for key in _VERDICT_FIGURES}
-    return names | figures | {"environment": {key: plain(value) for key, value in found["environment"].items()}}
+    names = {key: plain(explanation.get(key)) for key in _VERDICT_NAMES}
+    figures = {key: explanation.get(key) for key in _VERDICT_FIGURES}
+    environment = {key: plain(value) for key, value in explanation["environment"].items()}
+    return {**names, **figures, "environment": environment}

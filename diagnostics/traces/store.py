@@ -13,11 +13,13 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import codec, images
 from tokenglass.diagnostics.traces.folder import outline, stored
 from tokenglass.diagnostics.traces.writing import VERSION
-from tokenglass.engine.events import Exchange, Failed, Prompt
+from tokenglass.engine.events import Failed, Prompt
 from tokenglass.engine.remote import bodies
 
 CUT_SHORT = "the trace ends before the reply did"
 SIZE_LIMIT = 512 * MIB
+# What using a record raises when the line is not as a trace's must be.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError, StopIteration)
 
 
 def find(name: str | None, kinds: tuple[str, ...] = ("reply",)) -> Path:
@@ -25,54 +27,85 @@ def find(name: str | None, kinds: tuple[str, ...] = ("reply",)) -> Path:
     if name and Path(name).exists():
         return Path(name)
     for path in stored():
-        if name in (None, "last"):
+        if name is None or name == "last":
             if kind(path) in kinds and outline(path).begun:
                 return path
-        elif str(name) in path.name:
+        elif name in path.name:
             return path
-    raise InputError(f"there is no trace {name!r}" if name else "there are no traces yet: chat or `run` first")
+    if name:
+        raise InputError(f"there is no trace {name!r}")
+    raise InputError("there are no traces yet: chat or `run` first")
 
 
 def kind(path: Path) -> str:
-    """Either "embedding" or "reply"; `load` explains a file that is neither."""
+    """What a trace is of: "embedding" or "reply". `load` explains a file that is neither."""
     with suppress(OSError, ValueError, AttributeError, RecursionError), path.open("rb") as file:
-        if json.loads(file.readline(MIB)).get("kind") == "embedding":
+        header = json.loads(file.readline(MIB))
+        if header.get("kind") == "embedding":
             return "embedding"
     return "reply"
 
 
 @contextmanager
-def reading(path: Path, what: str) -> Iterator[Iterator[dict[str, Any]]]:
-    """A trace's records, up to its last whole line. An error in using one names its line."""
-    *lines, last = read_bytes(path, SIZE_LIMIT).split(b"\n")  # the last one may end inside a character
-    with suppress(ValueError, RecursionError):
-        lines += [last] if json.loads(last) else []
-    read: list[int] = []
+def open_records(path: Path, expected: str) -> Iterator[Iterator[dict[str, Any]]]:
+    """Give a trace's records, up to its last whole line.
+
+    An error in using a record becomes an InputError that names its line. If it is the first, that says instead that
+    the file is not the `expected` thing.
+    """
+    lines = _whole_lines(path)
+    numbers_read: list[int] = []
 
     def records() -> Iterator[dict[str, Any]]:
-        for number in (number for number, line in enumerate(lines, 1) if line.strip()):
-            read.append(number)
-            yield json.loads(lines[number - 1])
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                numbers_read.append(number)
+                yield json.loads(line)
 
     try:
         yield records()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError, StopIteration):
-        raise InputError(f"{path} is damaged at line {read[-1]}" if read[1:] else f"{path} is not {what}") from None
+    except _DAMAGE:
+        if len(numbers_read) > 1:
+            raise InputError(f"{path} is damaged at line {numbers_read[-1]}") from None
+        raise InputError(f"{path} is not {expected}") from None
+
+
+def _whole_lines(path: Path) -> list[bytes]:
+    """A file's lines, as bytes, since the last may end inside a character. That one counts only if it is whole JSON."""
+    *lines, unterminated = read_bytes(path, SIZE_LIMIT).split(b"\n")
+    with suppress(ValueError, RecursionError):
+        if json.loads(unterminated):
+            lines.append(unterminated)
+    return lines
+
+
+def check_header(path: Path, header: dict[str, Any]) -> None:
+    """Raise ValueError if this is no trace's first line, and InputError if its version is too new."""
+    if header["type"] != "trace":
+        raise ValueError
+    if header["version"] > VERSION:
+        raise InputError(f"{path} is a version {header['version']} trace; this Tokenglass reads up to {VERSION}")
 
 
 def load(path: Path) -> Recording:
-    """Feed a trace's events again."""
-    with reading(path, "a Tokenglass trace") as records:
+    """Read a reply's trace. Its events are added to a new recording, so the detectors run on it again."""
+    with open_records(path, "a Tokenglass trace") as records:
         header = next(records)
-        recording = _begin(path, header)
+        recording = _new_recording(path, header)
         for record in records:
-            if event := codec.event(record):
-                if isinstance(event, Prompt) and event.exchange:
-                    places = record["exchange"].get("images", [])
-                    _complete(path, recording, event.exchange, places, header["messages"] is None)
-                recording.add(event)
-            elif record["type"] == "verdict":
+            if record["type"] == "verdict":
                 recording.verdict = codec.verdict(record)
+                continue
+            event = codec.event(record)
+            if event is None:
+                continue
+            if isinstance(event, Prompt) and event.exchange:
+                # What is stored only once: the images of a request's body, and the messages that only it holds.
+                exchange = event.exchange
+                exchange.missing_images = images.attach(path, exchange.body, record["exchange"].get("images", []))
+                if header["messages"] is None:
+                    recording.request.messages = bodies.read(exchange, recording.request.settings).messages
+            recording.add(event)
     recording.earlier_images = images.earlier(path, recording)
     if not recording.done and recording.error is None:
         recording.add(Failed(CUT_SHORT, "other"))
@@ -80,22 +113,9 @@ def load(path: Path) -> Recording:
     return recording
 
 
-def _complete(path: Path, recording: Recording, exchange: Exchange, places: list[Any], only_in_body: bool) -> None:
-    """Bring back what was stored once: the images in a request's body, and the messages that only it holds."""
-    exchange.missing_images = images.attach(path, exchange.body, places)
-    if only_in_body:
-        recording.request.messages = bodies.read(exchange, recording.request.settings).messages
-
-
-def check_header(path: Path, header: dict[str, Any]) -> None:
-    if header["type"] != "trace":
-        raise ValueError
-    if header["version"] > VERSION:
-        raise InputError(f"{path} is a version {header['version']} trace; this Tokenglass reads up to {VERSION}")
-
-
-def _begin(path: Path, header: dict[str, Any]) -> Recording:
+def _new_recording(path: Path, header: dict[str, Any]) -> Recording:
     check_header(path, header)
     if header.get("kind") == "embedding":
         raise InputError(f"{path} is an embedding trace, which holds no reply; `tokenglass trace show` prints it")
-    return Recording(request=codec.request(header, partial(images.fetch, path)), trace=path)
+    request = codec.request(header, fetch_image=partial(images.fetch, path))
+    return Recording(request=request, trace=path)
