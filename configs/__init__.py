@@ -5,5 +5,15 @@ from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.files import MIB, read_text, write_text
 from tokenglass.configs.schema import SPECS, Settings
 
-__all__ = ["MIB", "SPECS", "EngineError", "InputError", "Settings"]
-__all__ += ["one_line", "read_text", "size", "visible", "write_text"]
+__all__ = [
+    "MIB",
+    "SPECS",
+    "EngineError",
+    "InputError",
+    "Settings",
+    "one_line",
+    "read_text",
+    "size",
+    "visible",
+    "write_text",
+]

@@ -1,11 +1,12 @@
-"""Reading and writing the user's text files."""
+"""Reading files within a size limit, and writing them whole or not at all."""
 
 import codecs
 import io
 import os
 import shutil
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenglass.configs.errors import InputError
@@ -13,18 +14,28 @@ from tokenglass.configs.errors import InputError
 MIB = 1 << 20
 # Opening these anew would read a redirected file from its start, and its text would then count twice.
 _STDIN_NAMES = (Path("/dev/stdin"), Path("/dev/fd/0"))
+_PRIVATE_MODE = 0o600
+_USUAL_MODE = 0o666  # before the umask
 
 
 def read_bytes(path: Path | None, limit: int) -> bytes:
-    """The contents of a file, or of stdin for None."""
+    """The contents of a file, or of stdin for None. More than `limit` bytes are refused."""
+    name = str(path or "stdin")
     try:
-        with path.open("rb") if path and path not in _STDIN_NAMES else nullcontext(sys.stdin.buffer) as file:
-            data = file.read(limit + 1)
+        data = _read_up_to(path, limit + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path or 'stdin'!s:.300}: {getattr(error, 'strerror', error)}") from None
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"cannot read {name:.300}: {reason}") from None
     if len(data) > limit:
-        raise InputError(f"{path or 'stdin'} is over the limit of {limit / MIB:g} MiB")
+        raise InputError(f"{name} is over the limit of {limit / MIB:g} MiB")
     return data
+
+
+def _read_up_to(path: Path | None, size: int) -> bytes:
+    if not path or path in _STDIN_NAMES:
+        return sys.stdin.buffer.read(size)
+    with path.open("rb") as file:
+        return file.read(size)
 
 
 def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = None) -> str:
@@ -33,15 +44,17 @@ def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = No
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline=newline).read()
     except UnicodeDecodeError as error:
-        cause = f"is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8"
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             cause = "is UTF-16, as PowerShell's > saves it, and not UTF-8; save it with `Out-File -Encoding utf8`"
+        else:
+            cause = f"is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8"
         raise InputError(f"{path or 'stdin'} {cause}") from None
 
 
 def write_text(path: Path, text: str, *, make_folder: bool = False) -> None:
     """`write_bytes` for UTF-8 text, with this platform's line ends."""
-    write_bytes(path, text.replace("\n", os.linesep).encode(), make_folder=make_folder)
+    data = text.replace("\n", os.linesep).encode()
+    write_bytes(path, data, make_folder=make_folder)
 
 
 def write_bytes(path: Path, data: bytes | memoryview, *, make_folder: bool = False) -> None:
@@ -59,17 +72,27 @@ def write_bytes(path: Path, data: bytes | memoryview, *, make_folder: bool = Fal
 
 
 def replace_file(path: Path, *parts: bytes | bytearray | memoryview, private: bool = False) -> None:
-    """Put a file in place once all of it is written, so that a full disk or a kill leaves the old one. Raises OSError.
+    """Write these bytes to a file, whole or not at all. Raises OSError.
 
-    It keeps the old file's permissions. A `private` one can be read only by its owner.
+    It keeps the old file's permissions. A new one that is `private` can be read only by its owner.
     """
-    draft = path.with_name(f".writing-{os.urandom(8).hex()}")
-    try:
-        draft.touch(mode=0o600 if private else 0o666, exist_ok=False)
+    temporary = path.with_name(f".writing-{os.urandom(8).hex()}")
+    with atomic_write(path, temporary):
+        temporary.touch(mode=_PRIVATE_MODE if private else _USUAL_MODE, exist_ok=False)
         if path.exists():
-            shutil.copymode(path, draft)
-        with draft.open("wb") as file:
+            shutil.copymode(path, temporary)
+        with temporary.open("wb") as file:
             file.writelines(parts)
-        draft.replace(path)
+
+
+@contextmanager
+def atomic_write(path: Path, temporary: Path) -> Iterator[None]:
+    """Move `temporary` to `path` once the block has written it, so that a full disk or a kill leaves the old file.
+
+    If the block fails, `temporary` is deleted. Both must be on one file system. Raises OSError.
+    """
+    try:
+        yield
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

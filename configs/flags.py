@@ -1,4 +1,4 @@
-"""Settings that are written as flags inside one text."""
+"""Settings that are written as flags inside one argument, as in `diff --b "-ctk q4_0"`."""
 
 import shlex
 from typing import Any
@@ -6,21 +6,40 @@ from typing import Any
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.schema import SPECS, find
 
-_SWITCHES = {flag: (name, value) for name, spec in SPECS.items() for flag, value in spec.switches.items()}
+# The setting behind each flag that needs no value, such as --mmap and --no-mmap.
+_SWITCH_SPECS = {flag: spec for spec in SPECS.values() for flag in spec.switches}
 
 
 def side(text: str) -> dict[str, Any]:
-    """The settings in one argument, as flags or as name=value."""
+    """The unchecked settings of one side of a comparison, written as flags or as name=value."""
     changes: dict[str, Any] = {}
     try:
         words = shlex.split(text)
         while words:
-            key, equals, value = words.pop(0).partition("=")
-            if key in _SWITCHES and not equals and (not words or words[0].startswith("-") or "=" in words[0]):
-                changes.update([_SWITCHES[key]])
-                continue
-            spec, value = find(key), value if equals else words.pop(0)
-            changes[spec.name] = (*changes.get(spec.name, ()), value) if spec.default == () and value else value
+            _take_setting(words, changes)
     except (ValueError, IndexError):
         raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
     return changes
+
+
+def _take_setting(words: list[str], changes: dict[str, Any]) -> None:
+    """Move the first setting from `words` to `changes`. Raises IndexError if its value is missing."""
+    key, equals, value = words.pop(0).partition("=")
+    if key in _SWITCH_SPECS and not equals and not _starts_with_value(words):
+        spec = _SWITCH_SPECS[key]
+        changes[spec.name] = spec.switches[key]
+        return
+
+    spec = find(key)
+    if not equals:
+        value = words.pop(0)
+    if spec.repeatable and value:
+        earlier_values = changes.get(spec.name, ())
+        changes[spec.name] = (*earlier_values, value)
+    else:
+        changes[spec.name] = value
+
+
+def _starts_with_value(words: list[str]) -> bool:
+    """Whether the next word is a value, and not another flag or a name=value."""
+    return bool(words) and not words[0].startswith("-") and "=" not in words[0]

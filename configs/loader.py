@@ -1,4 +1,7 @@
-"""Settings from files: defaults < the model's advice < the user's file < a preset < --config < flags."""
+"""Reading and saving settings files.
+
+Later layers win: defaults < the model's advice < the user's file < a preset < --config < flags.
+"""
 
 import json
 import re
@@ -13,11 +16,16 @@ from tokenglass.configs.files import MIB, read_text, write_text
 from tokenglass.configs.origins import Origin, preset_label
 from tokenglass.configs.schema import SPECS, Settings, find
 
-Layer = tuple[str, dict[str, Any]]  # where some values come from, and the values
+Layer = tuple[str, dict[str, Any]]  # the origin of some values, and the values
 
-_BUNDLED = Path(__file__).parent / "presets"
-_AX_NAMES = {"repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"}
-_AX_SWITCHES = {  # each switch's setting, and the value that turns that stage off
+_BUNDLED_PRESETS = Path(__file__).parent / "presets"
+_PRESET_NAME = re.compile(r"\w[\w-]{0,63}")
+_QUOTED_WINDOWS_PATH = re.compile(r'"\w:\\')  # such as "C:\, whose backslash TOML reads as an escape
+
+# The runtime ax-llm keeps its sampling in post_config.json. These are the keys that it spells
+# otherwise, and its switches: each with its setting, and the value that turns that stage off.
+_AX_LLM_NAMES = {"repetition_penalty": "repeat_penalty", "penalty_window": "repeat_last_n"}
+_AX_LLM_SWITCHES = {
     "enable_temperature": ("temperature", 1.0),
     "enable_top_k_sampling": ("top_k", 0),
     "enable_top_p_sampling": ("top_p", 1.0),
@@ -26,87 +34,114 @@ _AX_SWITCHES = {  # each switch's setting, and the value that turns that stage o
 
 
 def load(flags: Mapping[str, Any] | None = None, *, preset: str | None = None, config: Path | None = None) -> Settings:
-    user = paths.settings_file()
-    own = [(Origin.USER_FILE.value, read(user))] if user.exists() else []
+    """The settings of the user's file, overridden in turn by a preset, a --config file and flags."""
     settings = Settings()
-    for origin, values in own + layers([preset] if preset else [], [config] if config else []):
+    user_file = paths.settings_file()
+    if user_file.exists():
+        settings = settings.taking(read(user_file), Origin.USER_FILE)
+    preset_names = [preset] if preset else []
+    configs = [config] if config else []
+    for origin, values in layers(preset_names, configs):
         settings = settings.taking(values, origin)
     return settings.taking(flags or {}, Origin.FLAG)
 
 
 def layers(presets: Sequence[str], configs: Sequence[Path]) -> list[Layer]:
-    """What each of these files sets, weakest first."""
-    from_presets = [(preset_label(name), read(preset_file(name))) for name in presets if name]
-    return from_presets + [(Origin.CONFIG_FILE, read(config)) for config in configs]
+    """What each of these presets and --config files sets, weakest first."""
+    from_presets: list[Layer] = [(preset_label(name), read(preset_file(name))) for name in presets if name]
+    from_configs: list[Layer] = [(Origin.CONFIG_FILE, read(config)) for config in configs]
+    return from_presets + from_configs
 
 
 def parse_table(path: Path) -> dict[str, Any]:
     """The contents of a TOML file, or of a JSON file if it is named .json."""
-    text, kind = read_text(path, MIB), "JSON" if path.suffix.lower() == ".json" else "TOML"
+    text = read_text(path, MIB)
+    is_json = path.suffix.lower() == ".json"
     try:
-        table = json.loads(text) if kind == "JSON" else tomllib.loads(text)
+        table = json.loads(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = "; write a Windows path in single quotes" if kind == "TOML" and re.search(r'"\w:\\', text) else ""
-        raise InputError(f"{path} is not valid {kind}: {error}{hint}") from None
+        if is_json:
+            raise InputError(f"{path} is not valid JSON: {error}") from None
+        hint = "; write a Windows path in single quotes" if _QUOTED_WINDOWS_PATH.search(text) else ""
+        raise InputError(f"{path} is not valid TOML: {error}{hint}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold one object of keys and values")
     return table
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The checked values that a settings file sets."""
+    """The checked values that a settings file sets, by their settings' names."""
     table = parse_table(path)
+    values = {}
     try:
-        return {(spec := find(key)).name: spec.check(value) for key, value in _from_ax(table).items()}
+        for key, value in _translate_ax_llm(table).items():
+            spec = find(key)
+            values[spec.name] = spec.check(value)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    return values
 
 
-def _from_ax(table: dict[str, Any]) -> dict[str, Any]:
+def _translate_ax_llm(table: dict[str, Any]) -> dict[str, Any]:
     """Translate the keys of ax-llm's post_config.json. Other keys pass through."""
-    values = {_AX_NAMES.get(key, key): value for key, value in table.items() if key not in _AX_SWITCHES}
-    for switch, (name, off) in _AX_SWITCHES.items():
-        if not isinstance(table.get(switch, True), bool):
+    values = {_AX_LLM_NAMES.get(key, key): value for key, value in table.items() if key not in _AX_LLM_SWITCHES}
+    for switch, (name, value_when_off) in _AX_LLM_SWITCHES.items():
+        enabled = table.get(switch, True)
+        if not isinstance(enabled, bool):
             raise InputError(f"{switch} must be true or false")
-        if table.get(switch) is False:
-            values[name] = off
-    if table.keys() & _AX_SWITCHES:
-        values.setdefault("min_p", 0.0)  # those boards have no such stage
+        if not enabled:
+            values[name] = value_when_off
+    if any(switch in table for switch in _AX_LLM_SWITCHES):
+        values.setdefault("min_p", 0.0)  # ax-llm has no such stage
     if table.get("enable_top_k_sampling") is False and table.get("enable_top_p_sampling") is False:
-        values["temperature"] = 0.0  # with neither sampler on, they take the likeliest token
+        values["temperature"] = 0.0  # with neither sampler on, it takes the likeliest token
     return values
 
 
 def presets() -> dict[str, Path]:
-    """Bundled presets and the user's own, which win on a shared name."""
-    return {file.stem: file for folder in (_BUNDLED, paths.presets_dir()) for file in sorted(folder.glob("*.toml"))}
+    """The file of each preset, by name: the bundled ones and the user's own, which win on a shared name."""
+    files = {}
+    for folder in (_BUNDLED_PRESETS, paths.presets_dir()):
+        for file in sorted(folder.glob("*.toml")):
+            files[file.stem] = file
+    return files
 
 
 def preset_file(name: str) -> Path:
-    if name not in (known := presets()):
-        raise InputError(f"unknown preset {name!r}; there are {', '.join(known)}")
-    return known[name]
+    files = presets()
+    if name not in files:
+        raise InputError(f"unknown preset {name!r}; there are {', '.join(files)}")
+    return files[name]
 
 
 def save_default(settings: Settings) -> Path:
-    """Write the values that differ from the built-in defaults to the user's file, and sampling that was chosen."""
-    chosen = settings.origins.keys() & settings.values("Sampling")  # even at its default, it overrules a model's advice
-    values = {n: value for n, value in settings.values().items() if value != SPECS[n].default or n in chosen}
+    """Write to the user's file the values that differ from the built-in defaults, and the sampling that was chosen.
+
+    A chosen sampling value is written even at its default, because it overrules a model's advice.
+    """
+    values = {}
+    for name, value in settings.values().items():
+        spec = SPECS[name]
+        is_chosen_sampling = spec.group == "Sampling" and name in settings.origins
+        if value != spec.default or is_chosen_sampling:
+            values[name] = value
     return _save(paths.settings_file(), values)
 
 
 def save_preset(name: str, settings: Settings) -> Path:
     """Write all the sampling and prompt settings, and the others that were chosen. A preset names no model."""
-    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+    if not _PRESET_NAME.fullmatch(name):
         raise InputError(f"a preset's name is letters, digits, - and _, not {name!r}")
-    others = settings.values("Runtime", "Offload", "Recording", "Interface")
-    chosen = {key: value for key, value in others.items() if not settings.comes_from(key, Origin.DEFAULT)}
-    return _save(paths.presets_dir() / f"{name}.toml", settings.values("Sampling", "Prompt") | chosen)
+    values = settings.values("Sampling", "Prompt")
+    for key, value in settings.values("Runtime", "Offload", "Recording", "Interface").items():
+        if not settings.comes_from(key, Origin.DEFAULT):
+            values[key] = value
+    return _save(paths.presets_dir() / f"{name}.toml", values)
 
 
 def _save(path: Path, values: dict[str, Any]) -> Path:
     import tomli_w
 
-    text = tomli_w.dumps({name: value for name, value in values.items() if value is not None})
-    write_text(path, text, make_folder=True)
+    set_values = {name: value for name, value in values.items() if value is not None}  # TOML has no null
+    write_text(path, tomli_w.dumps(set_values), make_folder=True)
     return path

@@ -7,9 +7,12 @@ from pathlib import Path
 import platformdirs
 
 
-def _folder(usual: Callable[..., Path]) -> Path:
+def _folder(platform_folder: Callable[..., Path]) -> Path:
+    """TOKENGLASS_HOME if it is set, or else Tokenglass's folder under this function of platformdirs."""
     home = os.environ.get("TOKENGLASS_HOME")
-    return Path(home).expanduser().absolute() if home else usual("tokenglass", appauthor=False)
+    if home:
+        return Path(home).expanduser().absolute()
+    return platform_folder("tokenglass", appauthor=False)
 
 
 def settings_file() -> Path:
@@ -33,4 +36,5 @@ def models_dir() -> Path:
 
 
 def resuming_dir() -> Path:
+    """The folder of the disk cache, which lets saved conversations resume quickly."""
     return _folder(platformdirs.user_cache_path) / "resuming"
