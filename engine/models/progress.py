@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # label, done, total (0 if unknown)
+Progress = Callable[[str, int, int], object]  # label, done, total (0 if unknown)
 
 
 def silent(label: str, done: int, total: int) -> None:
-    pass
+    """The `Progress` for a caller that shows none."""

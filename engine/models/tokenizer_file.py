@@ -10,19 +10,30 @@ SIZE_LIMIT = 128 * MIB
 
 
 class TokenizerFile:
+    """The tokenizer that the text of a tokenizer.json describes. It never pads or truncates, whatever that asks."""
+
     def __init__(self, source: str) -> None:
-        loaded: Any = tokenizers.Tokenizer.from_str(source)
-        self._compiled = hasattr(loaded, "compile")
-        if not self._compiled:
-            loaded.no_padding()
-            loaded.no_truncation()
-        self._tokenizer = loaded.compile() if self._compiled else loaded
-        self.id_to_token = self._tokenizer.id_to_token
+        tokenizer: Any = tokenizers.Tokenizer.from_str(source)
+        self._has_new_api = hasattr(tokenizer, "compile")
+        if self._has_new_api:
+            tokenizer = tokenizer.compile()
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.id_to_token = tokenizer.id_to_token
 
     def encode(self, text: str, *, parse_special: bool = False, add_special: bool = False) -> list[int]:
-        options: dict[str, Any] = {"add_special_tokens": add_special}
-        if self._compiled:
-            options |= {"encode_special_tokens": not parse_special, "padding": None, "truncation": None}
+        """The ids of a text. The options are llama.cpp's: read special tokens in it, and add those around it."""
+        if self._has_new_api:
+            encoding = self._tokenizer.encode(
+                text,
+                add_special_tokens=add_special,
+                encode_special_tokens=not parse_special,
+                padding=None,
+                truncation=None,
+            )
         else:
             self._tokenizer.encode_special_tokens = not parse_special
-        return list(self._tokenizer.encode(text, **options).ids)
+            encoding = self._tokenizer.encode(text, add_special_tokens=add_special)
+        return list(encoding.ids)

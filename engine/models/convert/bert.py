@@ -6,21 +6,37 @@ from typing import Literal
 from gguf import PoolingType
 from pydantic import BaseModel
 
-from tokenglass.engine.models.checkpoint import POOLING, read_json
-from tokenglass.engine.models.convert.plan import Inexact, Layers, Metadata, Plan, Positive, Size, Weight
+from tokenglass.engine.models.checkpoint import POOLING, read_config, read_json
+from tokenglass.engine.models.convert.plan import (
+    ConversionPlan,
+    Inexact,
+    LayerCount,
+    Metadata,
+    Positive,
+    Size,
+    Weight,
+    weight_and_bias,
+)
 
-POOLING_MODES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
-POOLING_MODES |= {"mean_tokens": PoolingType.MEAN, "cls_token": PoolingType.CLS}
+_SUPPORTED_MODULES = ("Transformer", "Pooling", "Normalize")
+_POOLING_TYPES = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+_MODE_PREFIX = "pooling_mode_"
 
 
-class Config(BaseModel):
+class BertConfig(BaseModel):
     """The fields that affect inference, limited to the values that llama.cpp's "bert" graph reproduces."""
 
     architectures: list[Literal["BertModel"]] = []
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Layers
+    num_hidden_layers: LayerCount
     num_attention_heads: Size
     max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
@@ -31,12 +47,15 @@ class Config(BaseModel):
 
 
 class SentenceConfig(BaseModel):
+    """The fields of sentence_bert_config.json."""
+
     max_seq_length: Size | None = None
     do_lower_case: bool = False
 
 
-def plan(folder: Path) -> Plan:
-    config = Config.model_validate(read_json(folder / "config.json"))
+def plan(folder: Path) -> ConversionPlan:
+    """The plan for a BERT checkpoint."""
+    config = BertConfig.model_validate(read_config(folder))
     if config.hidden_size % config.num_attention_heads:
         raise Inexact("hidden_size is not a multiple of num_attention_heads")
     metadata: Metadata = {
@@ -47,55 +66,69 @@ def plan(folder: Path) -> Plan:
         "bert.attention.head_count": config.num_attention_heads,
         "bert.attention.layer_norm_epsilon": config.layer_norm_eps,
         "bert.attention.causal": False,
-        "bert.pooling_type": _pooling(folder).value,
+        "bert.pooling_type": _pooling_type(folder).value,
         "tokenizer.ggml.token_type_count": config.type_vocab_size,
     }
     sentence = SentenceConfig.model_validate(read_json(folder / "sentence_bert_config.json"))
     if sentence.max_seq_length:
         metadata["tokenglass.max_sequence_length"] = sentence.max_seq_length
-    if sentence.do_lower_case and not read_json(folder / "tokenizer.json")["normalizer"]["lowercase"]:
-        raise Inexact("it lower-cases text outside its tokenizer")
-    return Plan("bert", config.vocab_size, metadata, _weights(config), r"pooler\..*|embeddings\.position_ids")
+    if sentence.do_lower_case:
+        normalizer = read_json(folder / "tokenizer.json")["normalizer"]
+        if not normalizer["lowercase"]:
+            raise Inexact("it lower-cases text outside its tokenizer")
+    return ConversionPlan(
+        architecture="bert",
+        vocab_size=config.vocab_size,
+        metadata=metadata,
+        weights=_weights(config),
+        unused=r"pooler\..*|embeddings\.position_ids",
+    )
 
 
-def _pooling(folder: Path) -> PoolingType:
+def _pooling_type(folder: Path) -> PoolingType:
+    """How the checkpoint's sentence-transformers modules make one vector of a text's tokens."""
     modules = read_json(folder / "modules.json", list)
     for module in modules:
-        if (kind := module["type"].rpartition(".")[2]) not in ("Transformer", "Pooling", "Normalize"):
-            raise Inexact(f"it has a {kind!r} module")
+        _, _, class_name = module["type"].rpartition(".")
+        if class_name not in _SUPPORTED_MODULES:
+            raise Inexact(f"it has a {class_name!r} module")
     if not modules and not (folder / POOLING).is_file():
         return PoolingType.MEAN  # what sentence-transformers gives a bare encoder
+
+    # The file either names its mode, or has a switch for each mode.
     config = read_json(folder / POOLING)
-    modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if on and key.startswith("pooling_mode_")]
-    if (mode := str(config.get("pooling_mode", "+".join(modes)))) not in POOLING_MODES:
+    modes_on = [
+        key.removeprefix(_MODE_PREFIX) for key, is_on in config.items() if is_on and key.startswith(_MODE_PREFIX)
+    ]
+    mode = str(config.get("pooling_mode", "+".join(modes_on)))
+    if mode not in _POOLING_TYPES:
         raise Inexact(f"{POOLING} asks for {mode!r} pooling, not mean, CLS or last token")
-    return POOLING_MODES[mode]
+    return _POOLING_TYPES[mode]
 
 
-def _weights(config: Config) -> dict[str, Weight]:
-    width, hidden = config.hidden_size, config.intermediate_size
-    weights = {"token_embd.weight": Weight("embeddings.word_embeddings.weight", (config.vocab_size, width))}
-    for name, source, rows in (
-        ("position_embd", "position_embeddings", config.max_position_embeddings),
-        ("token_types", "token_type_embeddings", config.type_vocab_size),
-    ):
-        weights[f"{name}.weight"] = Weight(f"embeddings.{source}.weight", (rows, width), full_precision=True)
-
-    def add_with_bias(name: str, source: str, shape: tuple[int, ...]) -> None:
-        weights[f"{name}.weight"] = Weight(f"{source}.weight", shape)
-        weights[f"{name}.bias"] = Weight(f"{source}.bias", shape[:1])
-
-    add_with_bias("token_embd_norm", "embeddings.LayerNorm", (width,))
+def _weights(config: BertConfig) -> dict[str, Weight]:
+    """The source of each tensor, by its GGUF name."""
+    width = config.hidden_size
+    ffn_width = config.intermediate_size
+    weights = {
+        "token_embd.weight": Weight("embeddings.word_embeddings.weight", (config.vocab_size, width)),
+        "position_embd.weight": Weight(
+            "embeddings.position_embeddings.weight", (config.max_position_embeddings, width), full_precision=True
+        ),
+        "token_types.weight": Weight(
+            "embeddings.token_type_embeddings.weight", (config.type_vocab_size, width), full_precision=True
+        ),
+    }
+    weights |= weight_and_bias("token_embd_norm", "embeddings.LayerNorm", (width,))
     for layer in range(config.num_hidden_layers):
-        for name, source, shape in (
-            ("attn_q", "attention.self.query", (width, width)),
-            ("attn_k", "attention.self.key", (width, width)),
-            ("attn_v", "attention.self.value", (width, width)),
-            ("attn_output", "attention.output.dense", (width, width)),
-            ("attn_output_norm", "attention.output.LayerNorm", (width,)),
-            ("ffn_up", "intermediate.dense", (hidden, width)),
-            ("ffn_down", "output.dense", (width, hidden)),
-            ("layer_output_norm", "output.LayerNorm", (width,)),
-        ):
-            add_with_bias(f"blk.{layer}.{name}", f"encoder.layer.{layer}.{source}", shape)
+        block = f"blk.{layer}"
+        source = f"encoder.layer.{layer}"
+        weights |= weight_and_bias(f"{block}.attn_q", f"{source}.attention.self.query", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_k", f"{source}.attention.self.key", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_v", f"{source}.attention.self.value", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_output", f"{source}.attention.output.dense", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_output_norm", f"{source}.attention.output.LayerNorm", (width,))
+        weights |= weight_and_bias(f"{block}.ffn_up", f"{source}.intermediate.dense", (ffn_width, width))
+        weights |= weight_and_bias(f"{block}.ffn_down", f"{source}.output.dense", (width, ffn_width))
+        weights |= weight_and_bias(f"{block}.layer_output_norm", f"{source}.output.LayerNorm", (width,))
     return weights

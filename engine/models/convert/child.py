@@ -4,11 +4,9 @@ import os
 import runpy
 import sys
 import threading
+from collections.abc import Callable
 
-
-def _end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+_STDIN = 0
 
 
 def pip(*arguments: str) -> None:
@@ -17,13 +15,18 @@ def pip(*arguments: str) -> None:
 
 
 def save_again(folder: str, output: str) -> None:
-    """Old checkpoints hold buffers, such as GPT-2's attention masks, that llama.cpp's converter stops at."""
+    """Load a checkpoint with transformers and save it anew.
+
+    That drops the buffers of old checkpoints, such as GPT-2's attention masks, at which llama.cpp's converter stops.
+    """
     import transformers
 
-    transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False).save_pretrained(output)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    model.save_pretrained(output)
 
 
 def script(path: str, *arguments: str) -> None:
+    """Run a Python file as `python FILE ARGUMENTS` would."""
     sys.argv[:] = [path, *arguments]
     sys.path.insert(0, os.path.dirname(path))
     runpy.run_path(path, run_name="__main__")
@@ -35,6 +38,20 @@ def quantise(*arguments: str) -> None:
     quantise(*arguments)
 
 
-if __name__ == "__main__":
+_STEPS: dict[str, Callable[..., None]] = {"pip": pip, "save_again": save_again, "script": script, "quantise": quantise}
+
+
+def _end_with_parent() -> None:
+    """Exit when stdin closes. The parent writes nothing to it, so that is when the parent ends, however it does."""
+    os.read(_STDIN, 1)
+    os._exit(1)
+
+
+def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    globals()[sys.argv[1]](*sys.argv[2:])
+    step, *arguments = sys.argv[1:]
+    _STEPS[step](*arguments)
+
+
+if __name__ == "__main__":
+    main()

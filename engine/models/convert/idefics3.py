@@ -6,25 +6,37 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenglass.engine.models.checkpoint import PREPROCESSOR, read_json
+from tokenglass.engine.models.checkpoint import PREPROCESSOR, read_config, read_json
 from tokenglass.engine.models.convert import llama
-from tokenglass.engine.models.convert.plan import Layers, Metadata, Plan, Positive, Size, Weight
+from tokenglass.engine.models.convert.plan import (
+    ConversionPlan,
+    LayerCount,
+    Metadata,
+    Positive,
+    Size,
+    Weight,
+    weight_and_bias,
+)
 
-_TEXT, _VISION = "model.text_model.", "model.vision_model."
+_TEXT_MODEL = "model.text_model"
+_VISION_MODEL = "model.vision_model"
+_COLOUR_CHANNELS = 3
 
 
-class Text(llama.Config):
+class Idefics3TextConfig(llama.LlamaConfig):
+    """The language model, which must be a plain Llama whatever it calls its architecture."""
+
     architectures: Any = None
     model_type: Literal["llama"] = "llama"
     qk_layer_norms: Literal[False] = False
 
 
-class Vision(BaseModel):
-    """The defaults are transformers' own."""
+class Idefics3VisionConfig(BaseModel):
+    """The image encoder. The defaults are transformers' own."""
 
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
-    num_hidden_layers: Layers = 12
+    num_hidden_layers: LayerCount = 12
     num_attention_heads: Size = 16
     image_size: Size = 224
     patch_size: Size = 32
@@ -32,70 +44,95 @@ class Vision(BaseModel):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-class Config(BaseModel):
-    text_config: Text
-    vision_config: Vision
-    scale_factor: Size = 2
+class Idefics3Config(BaseModel):
+    """The fields of config.json that affect inference."""
+
+    text_config: Idefics3TextConfig
+    vision_config: Idefics3VisionConfig
+    scale_factor: Size = 2  # this many patches along each side are merged into one token
     tie_word_embeddings: bool = False
 
 
-class Preprocessor(BaseModel):
-    image_mean: list[float] = Field(min_length=3, max_length=3)
-    image_std: list[Positive] = Field(min_length=3, max_length=3)
+class PreprocessorConfig(BaseModel):
+    """How an image is scaled and normalised before it is encoded."""
+
+    image_mean: list[float] = Field(min_length=_COLOUR_CHANNELS, max_length=_COLOUR_CHANNELS)
+    image_std: list[Positive] = Field(min_length=_COLOUR_CHANNELS, max_length=_COLOUR_CHANNELS)
     size: dict[Literal["longest_edge"], Size] = Field(min_length=1)
 
 
-def plan(folder: Path) -> Plan:
-    config = Config.model_validate(read_json(folder / "config.json"))
-    text = llama.plan_for(config.text_config.model_copy(update={"tie_word_embeddings": config.tie_word_embeddings}))
-    weights = {
-        name: replace(each, source=each.source.replace("model.", _TEXT, 1)) for name, each in text.weights.items()
-    }
-    return replace(text, weights=weights, unused=rf"{text.unused}|model\.(vision_model|connector)\..*")
+def plan(folder: Path) -> ConversionPlan:
+    """The plan for the language model: a Llama's, whose tensors lie one level deeper in the checkpoint."""
+    config = Idefics3Config.model_validate(read_config(folder))
+    text_config = config.text_config.model_copy(update={"tie_word_embeddings": config.tie_word_embeddings})
+    llama_plan = llama.plan_for(text_config)
+    weights = {}
+    for name, weight in llama_plan.weights.items():
+        source = weight.source.replace("model.", f"{_TEXT_MODEL}.", 1)
+        weights[name] = replace(weight, source=source)
+    unused = rf"{llama_plan.unused}|model\.(vision_model|connector)\..*"
+    return replace(llama_plan, weights=weights, unused=unused)
 
 
-def projector(folder: Path) -> Plan:
-    config = Config.model_validate(read_json(folder / "config.json"))
-    vision, scaling = config.vision_config, Preprocessor.model_validate(read_json(folder / PREPROCESSOR))
-    width, hidden, patch, output = (
-        vision.hidden_size,
-        vision.intermediate_size,
-        vision.patch_size,
-        config.text_config.hidden_size,
-    )
-    keys: Metadata = {
-        "projection_dim": output,
-        "image_size": vision.image_size,
-        "preproc_image_size": scaling.size["longest_edge"],
-        "patch_size": patch,
-        "embedding_length": width,
-        "feed_forward_length": hidden,
-        "block_count": vision.num_hidden_layers,
-        "attention.head_count": vision.num_attention_heads,
-        "attention.layer_norm_epsilon": vision.layer_norm_eps,
-        "image_mean": scaling.image_mean,
-        "image_std": scaling.image_std,
-        "projector.scale_factor": config.scale_factor,
-    }
-    metadata: Metadata = {"general.type": "mmproj", "clip.projector_type": "idefics3"}
-    metadata |= {
+def projector_plan(folder: Path) -> ConversionPlan:
+    """The plan for the projector: the image encoder, and the connector from it to the language model."""
+    config = Idefics3Config.model_validate(read_config(folder))
+    preprocessor = PreprocessorConfig.model_validate(read_json(folder / PREPROCESSOR))
+    vision = config.vision_config
+    metadata: Metadata = {
+        "general.type": "mmproj",
+        "clip.projector_type": "idefics3",
         "clip.has_vision_encoder": True,
         "clip.use_gelu": True,
-        **{f"clip.vision.{k}": v for k, v in keys.items()},
+        "clip.vision.projection_dim": config.text_config.hidden_size,
+        "clip.vision.image_size": vision.image_size,
+        "clip.vision.preproc_image_size": preprocessor.size["longest_edge"],
+        "clip.vision.patch_size": vision.patch_size,
+        "clip.vision.embedding_length": vision.hidden_size,
+        "clip.vision.feed_forward_length": vision.intermediate_size,
+        "clip.vision.block_count": vision.num_hidden_layers,
+        "clip.vision.attention.head_count": vision.num_attention_heads,
+        "clip.vision.attention.layer_norm_epsilon": vision.layer_norm_eps,
+        "clip.vision.image_mean": preprocessor.image_mean,
+        "clip.vision.image_std": preprocessor.image_std,
+        "clip.vision.projector.scale_factor": config.scale_factor,
     }
-    layers: list[tuple[str, str, tuple[int, ...]]] = [("post_ln", "post_layernorm", (width,))]
-    layers += [("patch_embd", "embeddings.patch_embedding", (width, 3, patch, patch))]
-    block: list[tuple[str, str, tuple[int, ...]]] = [("ln1", "layer_norm1", (width,)), ("ln2", "layer_norm2", (width,))]
-    block += [(f"attn_{name}", f"self_attn.{name}_proj", (width, width)) for name in ("q", "k", "v", "out")]
-    block += [("ffn_up", "mlp.fc1", (hidden, width)), ("ffn_down", "mlp.fc2", (width, hidden))]
-    for at in range(vision.num_hidden_layers):
-        layers += [(f"blk.{at}.{name}", f"encoder.layers.{at}.{source}", shape) for name, source, shape in block]
-    places, merged = (vision.image_size // patch) ** 2, width * config.scale_factor**2
+    return ConversionPlan(
+        architecture="clip",
+        vocab_size=0,
+        metadata=metadata,
+        weights=_projector_weights(config),
+        unused=r"model\.text_model\..*|lm_head\.weight",
+    )
+
+
+def _projector_weights(config: Idefics3Config) -> dict[str, Weight]:
+    """The source of each tensor of the projector, by its GGUF name."""
+    vision = config.vision_config
+    width = vision.hidden_size
+    ffn_width = vision.intermediate_size
+    patches = (vision.image_size // vision.patch_size) ** 2
+    connector_shape = (config.text_config.hidden_size, width * config.scale_factor**2)
+    kernel_shape = (width, _COLOUR_CHANNELS, vision.patch_size, vision.patch_size)
+
+    embeddings = f"{_VISION_MODEL}.embeddings"
     weights = {
-        "mm.model.fc.weight": Weight("model.connector.modality_projection.proj.weight", (output, merged)),
-        "v.position_embd.weight": Weight(f"{_VISION}embeddings.position_embedding.weight", (places, width), None, True),
+        "mm.model.fc.weight": Weight("model.connector.modality_projection.proj.weight", connector_shape),
+        "v.position_embd.weight": Weight(
+            f"{embeddings}.position_embedding.weight", (patches, width), full_precision=True
+        ),
     }
-    for name, source, shape in layers:
-        weights[f"v.{name}.weight"] = Weight(f"{_VISION}{source}.weight", shape, None, len(shape) > 2)
-        weights[f"v.{name}.bias"] = Weight(f"{_VISION}{source}.bias", shape[:1])
-    return Plan("clip", 0, metadata, weights, r"model\.text_model\..*|lm_head\.weight")
+    weights |= weight_and_bias("v.post_ln", f"{_VISION_MODEL}.post_layernorm", (width,))
+    weights |= weight_and_bias("v.patch_embd", f"{embeddings}.patch_embedding", kernel_shape, full_precision=True)
+    for layer in range(vision.num_hidden_layers):
+        block = f"v.blk.{layer}"
+        source = f"{_VISION_MODEL}.encoder.layers.{layer}"
+        weights |= weight_and_bias(f"{block}.ln1", f"{source}.layer_norm1", (width,))
+        weights |= weight_and_bias(f"{block}.ln2", f"{source}.layer_norm2", (width,))
+        weights |= weight_and_bias(f"{block}.attn_q", f"{source}.self_attn.q_proj", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_k", f"{source}.self_attn.k_proj", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_v", f"{source}.self_attn.v_proj", (width, width))
+        weights |= weight_and_bias(f"{block}.attn_out", f"{source}.self_attn.out_proj", (width, width))
+        weights |= weight_and_bias(f"{block}.ffn_up", f"{source}.mlp.fc1", (ffn_width, width))
+        weights |= weight_and_bias(f"{block}.ffn_down", f"{source}.mlp.fc2", (width, ffn_width))
+    return weights

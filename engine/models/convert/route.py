@@ -1,4 +1,4 @@
-"""Which converter takes a checkpoint, and the quantiser after it."""
+"""Which converter takes a checkpoint, ours or llama.cpp's, and the quantiser after it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,35 +6,41 @@ from pathlib import Path
 from tokenglass.configs import InputError
 from tokenglass.engine.models.checkpoint import PROJECTOR, Source
 from tokenglass.engine.models.convert import steps, upstream, writer
-from tokenglass.engine.models.gguf.formats import FILE_TYPES
+from tokenglass.engine.models.gguf.formats import FILE_TYPE_NUMBERS
 from tokenglass.engine.models.progress import Progress
 
-WRITTEN = ("Q8_0", "F16", "F32")  # by both converters; the library makes the other types
+_WRITTEN_DIRECTLY = ("Q8_0", "F16", "F32", PROJECTOR)  # by both converters; the quantiser makes the other types
 
 
-def is_ours(source: Source, check: Callable[[Source], object] = writer.prepare) -> bool:
-    """Whether our converter passes `check`. If neither converter can be used, this says what to do."""
+def needs_upstream(source: Source, check: Callable[[Source], object] = writer.prepare) -> bool:
+    """Whether our converter refuses a checkpoint at `check`, so that it must go to llama.cpp's.
+
+    If that one cannot be used either, this raises an InputError that says what to do.
+    """
     try:
         check(source)
-    except writer.NotOurs as error:
+    except writer.UnsupportedCheckpoint as error:
         if upstream.installed():
-            return False
-        install = "install the `original` extra (pip install '.[original]' in Tokenglass's folder)"
-        other = f"or use a GGUF of it, such as a repository named {source.name}-GGUF"
+            return True
         raise InputError(
-            f"{source} needs llama.cpp's convert_hf_to_gguf.py, because {error.reason}: {install}, {other}"
+            f"{source} needs llama.cpp's convert_hf_to_gguf.py, because {error.reason}: "
+            "install the `original` extra (pip install '.[original]' in Tokenglass's folder), "
+            f"or use a GGUF of it, such as a repository named {source.name}-GGUF"
         ) from None
-    return True
+    return False
 
 
 def make(source: Source, quant: str, output: Path, progress: Progress) -> None:
     """Write the GGUF. The folder of `output` is for this conversion alone."""
-    direct = quant in (*WRITTEN, PROJECTOR)
-    first = output if direct else output.with_name("unquantised")
-    if is_ours(source):
-        writer.convert(source, quant if direct else "F16", first, progress)
+    if quant in _WRITTEN_DIRECTLY:
+        convert = upstream.convert if needs_upstream(source) else writer.convert
+        convert(source, quant, output, progress)
+        return
+
+    unquantised = output.with_name("unquantised")
+    if needs_upstream(source):
+        upstream.convert(source, "auto", unquantised, progress)
     else:
-        upstream.convert(source, quant if direct else "auto", first, progress)
-    if not direct:
-        number = next(number for number, name in FILE_TYPES.items() if name == quant)
-        steps.run(f"Quantising {source.name} to {quant}", progress, "quantise", first, output, number)
+        writer.convert(source, "F16", unquantised, progress)
+    label = f"Quantising {source.name} to {quant}"
+    steps.run(label, progress, "quantise", unquantised, output, FILE_TYPE_NUMBERS[quant])

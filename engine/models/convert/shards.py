@@ -14,22 +14,28 @@ from tokenglass.configs import InputError
 from tokenglass.engine.models.checkpoint import weight_names
 from tokenglass.engine.models.convert.plan import Floats
 
-DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no BF16, so its bits are read as integers
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON table, which the data follows
 
 
 @dataclass(frozen=True)
 class Stored:
+    """Where a tensor lies in a safetensors file. It is read by offset, since safetensors cannot give numpy a BF16."""
+
     file: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
     def view(self) -> NDArray[Any]:
-        """Its values where they lie. They are read by offset because numpy has no BF16 for safetensors to give it."""
-        return np.asarray(np.memmap(self.file, DTYPES[self.dtype], "r", self.offset, (math.prod(self.shape),)))
+        """Its raw values as a flat array, mapped from the file."""
+        count = math.prod(self.shape)
+        mapped = np.memmap(self.file, dtype=DTYPES[self.dtype], mode="r", offset=self.offset, shape=(count,))
+        return np.asarray(mapped)
 
     def floats(self, raw: NDArray[Any]) -> Floats:
-        if self.dtype == "BF16":
+        """Raw values from `view` as float32."""
+        if self.dtype == "BF16":  # which is the upper half of a float32
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.astype(np.float32, copy=False)
 
@@ -38,15 +44,28 @@ class Stored:
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """The tensors in all of a checkpoint's shards, by name."""
+    tensors: dict[str, Stored] = {}
+    for name in weight_names(folder):
+        tensors |= _shard_tensors(folder / name)
+    return tensors
+
+
+def _shard_tensors(path: Path) -> dict[str, Stored]:
+    """The tensors in one file, in the order of their data. safetensors checks the file before its table is read."""
+    try:
+        with safe_open(path, framework="numpy") as shard:
+            names = shard.offset_keys()
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or is not a safetensors file: {error}") from None
+
+    with path.open("rb") as file:
+        table_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        table = json.loads(file.read(table_bytes))
+    data_start = _LENGTH_BYTES + table_bytes
     tensors = {}
-    for path in (folder / name for name in weight_names(folder)):
-        try:
-            with safe_open(path, "numpy") as checked, path.open("rb") as file:
-                table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                for name in checked.offset_keys():
-                    entry = table[name]
-                    offset = file.tell() + entry["data_offsets"][0]
-                    tensors[name] = Stored(path, offset, entry["dtype"], tuple(entry["shape"]))
-        except SafetensorError as error:
-            raise InputError(f"{path} is truncated or is not a safetensors file: {error}") from None
+    for name in names:
+        entry = table[name]
+        start, _ = entry["data_offsets"]
+        tensors[name] = Stored(path, data_start + start, entry["dtype"], tuple(entry["shape"]))
     return tensors

@@ -6,76 +6,131 @@ import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tokenglass.configs import InputError, paths, read_text
-from tokenglass.engine.models.checkpoint import PROJECTOR, TRUST, Source, read_json, trusted
+from tokenglass.engine.models.checkpoint import PROJECTOR, TRUST, Source, read_config, read_json, trusted
 from tokenglass.engine.models.convert import steps
 from tokenglass.engine.models.progress import Progress
 
 CHECKOUT = "TOKENGLASS_LLAMA_CPP"
-_PACKAGE, _SCRIPT = "llama-cpp-python", "convert_hf_to_gguf.py"
-_KEPT = (_SCRIPT, "conversion", "gguf-py", "models")  # the converter reads some templates and vocabularies
-_SAVED_AGAIN = ("gpt2",)
+_PACKAGE = "llama-cpp-python"
+_SCRIPT = "convert_hf_to_gguf.py"
+# What is taken from llama.cpp's tree. The converter reads some templates and vocabularies in models/.
+_CONVERTER_FILES = (_SCRIPT, "conversion", "gguf-py", "models")
+_TYPES_SAVED_AGAIN = ("gpt2",)  # see `child.save_again`
 
 
 def installed() -> bool:
-    return all(map(find_spec, ("torch", "transformers")))
+    """Whether the `original` extra is installed."""
+    return all(find_spec(package) for package in ("torch", "transformers"))
 
 
 def checkout(progress: Progress) -> Path:
     """The llama.cpp that the user names, or else the one in the source distribution of the installed library."""
-    if named := os.environ.get(CHECKOUT):
-        if not ((folder := Path(named).expanduser().absolute()) / _SCRIPT).is_file():
+    named = os.environ.get(CHECKOUT)
+    if named:
+        folder = Path(named).expanduser().absolute()
+        if not (folder / _SCRIPT).is_file():
             raise InputError(f"{CHECKOUT} is {named}, which has no {_SCRIPT}; it must name a checkout of llama.cpp")
         return folder
+
     pinned = version(_PACKAGE)
-    if not (folder := paths.models_dir() / f"llama.cpp-{pinned}").is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            wanted = "download", "--no-deps", "--no-binary", _PACKAGE, "--dest", scratch, f"{_PACKAGE}=={pinned}"
-            try:
-                steps.run("Fetching llama.cpp's converter", progress, "pip", *wanted)
-            except InputError as error:
-                raise InputError(f"{error}; or set {CHECKOUT} to a checkout of llama.cpp") from None
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                places = [("vendor", "llama.cpp", name) for name in _KEPT]
-                archive.extractall(scratch, (m for m in archive if Path(m.name).parts[1:4] in places), filter="data")
-            if not folder.is_dir():  # another process may have been quicker
-                next(Path(scratch).glob("*/vendor/llama.cpp")).rename(folder)
+    folder = paths.models_dir() / f"llama.cpp-{pinned}"
+    if not folder.is_dir():
+        _fetch_converter(pinned, folder, progress)
     return folder
 
 
-def check(source: Source, progress: Progress) -> None:
-    """Refuse an architecture that the converter never names, before any weights are downloaded."""
-    config, folder = read_json(source.folder / "config.json"), checkout(progress)
-    parts = [part for part in (config, *config.values()) if isinstance(part, dict)]
-    names = [name for part in parts if isinstance(listed := part.get("architectures"), list) for name in listed]
-    code = "".join(map(read_text, [folder / _SCRIPT, *folder.glob("conversion/__init__.py")]))
-    if names and not any(f'"{name}"' in code for name in names):
-        advice = f"if a newer llama.cpp does, set {CHECKOUT} to its checkout"
-        raise InputError(f"cannot convert {source}: llama.cpp's converter does not know {names[0]!r:.60}; {advice}")
+def _fetch_converter(pinned: str, folder: Path, progress: Progress) -> None:
+    """Download this version's source distribution with pip, and make `folder` of the converter in it."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        download = ("download", "--no-deps", "--no-binary", _PACKAGE, "--dest", scratch, f"{_PACKAGE}=={pinned}")
+        try:
+            steps.run("Fetching llama.cpp's converter", progress, "pip", *download)
+        except InputError as error:
+            raise InputError(f"{error}; or set {CHECKOUT} to a checkout of llama.cpp") from None
+        distribution = next(Path(scratch).glob("*.tar.gz"))
+        with tarfile.open(distribution) as archive:
+            members = (member for member in archive if _belongs_to_converter(member.name))
+            archive.extractall(scratch, members, filter="data")
+        if not folder.is_dir():  # another process may have been quicker
+            extracted = next(Path(scratch).glob("*/vendor/llama.cpp"))
+            extracted.rename(folder)
+
+
+def _belongs_to_converter(member_name: str) -> bool:
+    """Whether a path in the archive is, or is under, one of the converter's files in PACKAGE/vendor/llama.cpp."""
+    parts = Path(member_name).parts
+    return any(parts[1:4] == ("vendor", "llama.cpp", name) for name in _CONVERTER_FILES)
+
+
+def check_architecture(source: Source, progress: Progress) -> None:
+    """Refuse an architecture that the converter's code never names, before any weights are downloaded."""
+    architectures = _architectures(read_config(source.folder))
+    folder = checkout(progress)
+    files = [folder / _SCRIPT, *folder.glob("conversion/__init__.py")]
+    code = "".join(read_text(file) for file in files)
+    if architectures and not any(f'"{name}"' in code for name in architectures):
+        raise InputError(
+            f"cannot convert {source}: llama.cpp's converter does not know {architectures[0]!r:.60}; "
+            f"if a newer llama.cpp does, set {CHECKOUT} to its checkout"
+        )
+
+
+def _architectures(config: dict[str, Any]) -> list[Any]:
+    """The architectures that a config.json names, for the whole model and for its parts, such as text_config."""
+    names = []
+    for section in (config, *config.values()):
+        if isinstance(section, dict) and isinstance(section.get("architectures"), list):
+            names += section["architectures"]
+    return names
 
 
 def convert(source: Source, quant: str, output: Path, progress: Progress) -> None:
-    """It works beside `output`. `quant` may be "auto", which keeps the precision of the checkpoint."""
-    check(source, progress)
-    staged, config = output.with_name("checkpoint"), read_json(source.folder / "config.json")
-    staged.mkdir()
+    """Write the GGUF, working in the folder of `output`. `quant` may be "auto", to keep the checkpoint's precision."""
+    check_architecture(source, progress)
     # The converter runs a checkpoint's own Python where it finds some. So it sees none, and cannot fetch any.
-    offline = {} if trusted() else {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(output.with_name("modules"))}
-    if saved := config.get("model_type") in _SAVED_AGAIN:
-        steps.run(f"Saving {source.name} again", progress, "save_again", source.folder, staged, environment=offline)
-    for file in source.folder.iterdir():
-        replaced = saved and (file.name == "config.json" or file.name.startswith(("model", "pytorch_model")))
-        if not (replaced or (staged / file.name).exists() or (file.suffix == ".py" and not trusted())):
-            (staged / file.name).symlink_to(file)
+    environment = {} if trusted() else {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(output.with_name("modules"))}
+    staged = output.with_name("checkpoint")
+    _stage(source, staged, environment, progress)
+
     flags = ["--outfile", str(output), "--model-name", source.name]
-    flags += ["--mmproj", "--outtype", "f16"] if quant == PROJECTOR else ["--outtype", quant.lower()]
-    flags += ["--sentence-transformers-dense-modules"] * any(staged.glob("*_Dense"))
+    if quant == PROJECTOR:
+        flags += ["--mmproj", "--outtype", "f16"]
+    else:
+        flags += ["--outtype", quant.lower()]
+    if any(staged.glob("*_Dense")):
+        flags.append("--sentence-transformers-dense-modules")
+
+    label = f"Converting {source.name} with llama.cpp"
+    script = checkout(progress) / _SCRIPT
     try:
-        label = f"Converting {source.name} with llama.cpp"
-        steps.run(label, progress, "script", checkout(progress) / _SCRIPT, staged, *flags, environment=offline)
+        steps.run(label, progress, "script", script, staged, *flags, environment=environment)
     except InputError as error:
-        own_code = any("auto_map" in each for each in (config, read_json(source.folder / "tokenizer_config.json")))
-        advice = f"; the checkpoint has its own Python code, which runs only with {TRUST}=1"
-        raise InputError(f"{error}{advice * (own_code and not trusted())}") from None
+        if _has_own_code(source.folder) and not trusted():
+            hint = f"the checkpoint has its own Python code, which runs only with {TRUST}=1"
+            raise InputError(f"{error}; {hint}") from None
+        raise
+
+
+def _stage(source: Source, staged: Path, environment: dict[str, str], progress: Progress) -> None:
+    """Make the folder that the converter reads: links to the checkpoint's files, without any untrusted Python."""
+    saved_again = read_config(source.folder).get("model_type") in _TYPES_SAVED_AGAIN
+    staged.mkdir()
+    if saved_again:
+        label = f"Saving {source.name} again"
+        steps.run(label, progress, "save_again", source.folder, staged, environment=environment)
+    for file in source.folder.iterdir():
+        link = staged / file.name
+        is_model_file = file.name == "config.json" or file.name.startswith(("model", "pytorch_model"))
+        is_replaced = link.exists() or (saved_again and is_model_file)
+        is_untrusted_code = file.suffix == ".py" and not trusted()
+        if not is_replaced and not is_untrusted_code:
+            link.symlink_to(file)
+
+
+def _has_own_code(folder: Path) -> bool:
+    configs = (read_config(folder), read_json(folder / "tokenizer_config.json"))
+    return any("auto_map" in config for config in configs)

@@ -8,32 +8,46 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenglass.configs import InputError
-from tokenglass.engine.models.gguf.cursor import Array, Cursor, open_cursor, truncated
+from tokenglass.engine.models.gguf.cursor import UINT32, UINT64, Cursor, open_cursor
+from tokenglass.engine.models.gguf.cursor import Array as Array
 from tokenglass.engine.models.gguf.formats import FILE_TYPES, TENSOR_TYPES
 
-__all__ = ["SPLIT_SUFFIX", "Array", "Header", "Tensor", "part_names", "read_header"]
+MAGIC = b"GGUF"
+SPLIT_SUFFIX = re.compile(r"-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf$")
 
-SPLIT_SUFFIX = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
-MAX_KEYS = 1 << 13
-MAX_TENSORS = 1 << 17
-SAMPLE_BYTES = 256
+_VERSIONS = (2, 3)
+_BIG_ENDIAN_VERSIONS = (2 << 24, 3 << 24)  # the same, read with their bytes reversed
+_GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")  # of the formats before GGUF
+_DEFAULT_ALIGNMENT = 32
+_SNIFFED_BYTES = 256  # how much of a file is searched for what it is instead
+_SAMPLE_BYTES = 256  # of each sample of a tensor in the fingerprint
+
+# A header that claims more than these is damaged.
+_MAX_KEYS = 1 << 13
+_MAX_TENSORS = 1 << 17
+_MAX_DIMENSIONS = 4
+_IMPOSSIBLE_SIZE = 1 << 48  # as a number of weights, or as an offset
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Where a tensor's data lies, and in what shape and type."""
+
     name: str
     shape: tuple[int, ...]  # ggml order: the row length comes first
     type: str
     file: Path
-    offset: int
+    offset: int  # from the start of the file
     nbytes: int
 
 
 @dataclass(frozen=True)
 class Part:
+    """One file of a model. Only a split model has several."""
+
     path: Path
     size: int
     header_bytes: int
@@ -43,6 +57,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Header:
+    """The metadata and the table of tensors of a whole model, over all its parts."""
+
     path: Path  # the first part of a split file, which is the one llama.cpp wants
     files: list[Path]
     size: int
@@ -57,6 +73,7 @@ class Header:
 
     @property
     def name(self) -> str:
+        """The name that the file declares, otherwise the file's own."""
         name = self.metadata.get("general.name")
         return name if name and isinstance(name, str) else self.path.stem
 
@@ -66,10 +83,10 @@ class Header:
         declared = self.metadata.get("general.file_type")
         if isinstance(declared, int) and declared in FILE_TYPES:
             return FILE_TYPES[declared]
-        weights: Counter[str] = Counter()
+        weights_by_type: Counter[str] = Counter()
         for tensor in self.tensors:
-            weights[tensor.type] += math.prod(tensor.shape)
-        return weights.most_common(1)[0][0] if weights else "none"
+            weights_by_type[tensor.type] += math.prod(tensor.shape)
+        return max(weights_by_type, key=lambda name: weights_by_type[name], default="none")
 
     @property
     def parameters(self) -> int:
@@ -77,105 +94,168 @@ class Header:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart wherever they are stored. It samples the weights, so it is not a checksum."""
+        """A short hash that tells models apart wherever they are stored.
+
+        It covers the headers and the start, middle and end of each tensor, so it is not a checksum.
+        """
         digest = hashlib.sha256(str(self.size).encode())
         for part in self.parts:
-            with part.path.open("rb", 0) as file:  # mapped, these samples would make most of the file resident again
+            # Read from a mapping, these samples would make most of the file resident again.
+            with part.path.open("rb", buffering=0) as file:
                 digest.update(file.read(part.header_bytes))
                 for tensor in part.tensors:
-                    size = min(SAMPLE_BYTES, tensor.nbytes)
-                    for step in range(3):
-                        file.seek(tensor.offset + (tensor.nbytes - size) * step // 2)
-                        digest.update(file.read(size))
+                    sample_bytes = min(_SAMPLE_BYTES, tensor.nbytes)
+                    last_start = tensor.nbytes - sample_bytes
+                    for start in (0, last_start // 2, last_start):
+                        file.seek(tensor.offset + start)
+                        digest.update(file.read(sample_bytes))
         return digest.hexdigest()[:16]
 
 
 def read_header(path: Path) -> Header:
-    named = _read_part(path)
-    parts = [named if file == path else _read_part(file) for file in _split_files(named)]
+    """Read the header of a GGUF file. Any part of a split model stands for the whole."""
+    named_part = _read_part(path)
+    parts = [named_part if file == path else _read_part(file) for file in _files_of_model(named_part)]
     first = parts[0]
-    tensors = [tensor for part in parts for tensor in part.tensors]
+    tensors = []
+    for part in parts:
+        tensors += part.tensors
+
     architecture = first.metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InputError(f"{first.path} is not a model: it has no general.architecture")
-    if len(parts) > 1 and first.metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+    declared_tensors = first.metadata.get("split.tensors.count", len(tensors))
+    if len(parts) > 1 and declared_tensors != len(tensors):
         raise InputError(f"the parts of {first.path} do not belong together; download them again")
-    files, size = [part.path for part in parts], sum(part.size for part in parts)
-    return Header(first.path, files, size, architecture, first.metadata, tensors, parts)
+    return Header(
+        path=first.path,
+        files=[part.path for part in parts],
+        size=sum(part.size for part in parts),
+        architecture=architecture,
+        metadata=first.metadata,
+        tensors=tensors,
+        parts=parts,
+    )
 
 
 def part_names(name: str) -> list[str]:
     """Every file of the split model that `name` is part of, in order; just `name` if it is not split."""
-    if not (match := SPLIT_SUFFIX.search(name)) or not 1 <= int(match[1]) <= int(match[2]):
+    suffix = SPLIT_SUFFIX.search(name)
+    if not suffix:
         return [name]
-    return [f"{name[: match.start()]}-{index:05}-of-{match[2]}.gguf" for index in range(1, int(match[2]) + 1)]
+    count = int(suffix["count"])
+    if not 1 <= int(suffix["number"]) <= count:
+        return [name]
+    stem = name[: suffix.start()]
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
 
 
-def _split_files(part: Part) -> list[Path]:
+def _files_of_model(part: Part) -> list[Path]:
+    """All the files of the model that has this part, in order. Each must exist."""
     count = part.metadata.get("split.count")
     if not isinstance(count, int) or count <= 1:
         return [part.path]
     files = [part.path.with_name(name) for name in part_names(part.path.name)]
     if len(files) != count:
         raise InputError(f"{part.path} is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
-    for number, file in enumerate(files, 1):
+    for number, file in enumerate(files, start=1):
         if not file.exists():
             raise InputError(f"part {number} of {count} is missing: {file}")
     return files
 
 
 def _read_part(path: Path) -> Part:
+    """Read the header of one file."""
     with open_cursor(path) as cursor:
-        if (start := cursor.data[:256])[:4] != b"GGUF":
-            raise InputError(f"{path} is not a GGUF file{_impostor(start)}")
-        cursor.skip(4)
-        if (version := cursor.integer("I")) not in (2, 3):
-            found = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
-            raise InputError(f"{path} is {found}; only little-endian versions 2 and 3 are supported")
-        tensor_count = cursor.count("Q", "tensors", MAX_TENSORS)
-        key_count = cursor.count("Q", "metadata keys", MAX_KEYS)
-        metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-        tensors = _read_tensors(cursor, tensor_count, metadata.get("general.alignment", 32))
-        return Part(path, len(cursor.data), cursor.position, metadata, tensors)
+        _read_magic_and_version(cursor)
+        tensor_count = cursor.count(UINT64, "tensors", _MAX_TENSORS)
+        key_count = cursor.count(UINT64, "metadata keys", _MAX_KEYS)
+        metadata = {}
+        for _ in range(key_count):
+            key = cursor.string()
+            metadata[key] = cursor.value()
+        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+        tensors = _read_tensors(cursor, tensor_count, alignment)
+        return Part(path, size=len(cursor.data), header_bytes=cursor.position, metadata=metadata, tensors=tensors)
+
+
+def _read_magic_and_version(cursor: Cursor) -> None:
+    """Refuse a file that is not a GGUF of a version that can be read."""
+    start = cursor.data[:_SNIFFED_BYTES]
+    if not start.startswith(MAGIC):
+        other_format = _other_format(start)
+        hint = f": {other_format}" if other_format else ""
+        raise InputError(f"{cursor.path} is not a GGUF file{hint}")
+    cursor.skip(len(MAGIC))
+    version = cursor.integer(UINT32)
+    if version not in _VERSIONS:
+        description = "big-endian GGUF" if version in _BIG_ENDIAN_VERSIONS else f"GGUF version {version}"
+        raise InputError(f"{cursor.path} is {description}; only little-endian versions 2 and 3 are supported")
+
+
+def _other_format(start: bytes) -> str | None:
+    """What a file that starts with these bytes is, if it is one that is often mistaken for a GGUF."""
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+    if b"<html" in start.lower() or b"<!doctype html" in start.lower():
+        return "it is an HTML page, saved in place of the download"
+    if start[8:10] == b'{"':  # JSON, after its length in eight bytes
+        return "it looks like safetensors; name the folder that holds it"
+    if start.startswith(_GGML_MAGICS):
+        return "it is in the older GGML format, which llama.cpp no longer reads"
+    return None
+
+
+class _TensorInfo(NamedTuple):
+    """An entry in a header's table of tensors, as it is written."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
+    offset: int  # from the start of the data, which follows the header
 
 
 def _read_tensors(cursor: Cursor, count: int, alignment: object) -> list[Tensor]:
+    """Read the table of tensors, and check that the file is long enough for their data."""
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
         raise cursor.damaged("general.alignment is not a power of two")
-    rows = []
-    for _ in range(count):
-        name = cursor.string()
-        shape = cursor.numbers("Q", cursor.count("I", "dimensions in a tensor", 4))
-        rows.append((name, shape, cursor.integer("I"), cursor.integer("Q")))
-    base = cursor.position + -cursor.position % alignment
-    size = len(cursor.data)
-    starts = sorted(base + offset for *_, offset in rows)
-    tensors = []
-    for name, shape, kind, offset in rows:
-        start = base + offset
-        if math.prod(shape) >> 48 or start >> 48:
-            raise cursor.damaged(f"tensor {name[:64]!r} has an impossible size or offset")
-        if kind in TENSOR_TYPES:
-            type_name, block, block_bytes = TENSOR_TYPES[kind]
-            if (shape[0] if shape else 1) % block:
-                raise cursor.damaged(f"the rows of tensor {name[:64]!r} are not whole {type_name} blocks")
-            nbytes = math.prod(shape) // block * block_bytes
-        else:  # a type newer than this table reaches to the next tensor
-            following = bisect_right(starts, start)
-            type_name, nbytes = f"TYPE_{kind}", max(1, (starts[following] if following < count else size) - start)
-        tensors.append(Tensor(name, shape, type_name, cursor.path, start, nbytes))
-    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)) > size:
-        raise truncated(cursor.path, f"{end:,}", size)
+    infos = [_read_tensor_info(cursor) for _ in range(count)]
+    padding = -cursor.position % alignment
+    data_start = cursor.position + padding
+    starts = sorted(data_start + info.offset for info in infos)
+    tensors = [_placed_tensor(cursor, info, data_start + info.offset, starts) for info in infos]
+
+    data_end = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
+    if data_end > len(cursor.data):
+        raise cursor.truncated(f"{data_end:,}")
     return tensors
 
 
-def _impostor(start: bytes) -> str:
-    if start.startswith(b"version https://git-lfs"):
-        return ": it is a Git LFS pointer; fetch the real file with `git lfs pull`"
-    if b"<html" in start.lower() or b"<!doctype html" in start.lower():
-        return ": it is an HTML page, saved in place of the download"
-    if start[8:10] == b'{"':
-        return ": it looks like safetensors; name the folder that holds it"
-    if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
-        return ": it is in the older GGML format, which llama.cpp no longer reads"
-    return ""
+def _read_tensor_info(cursor: Cursor) -> _TensorInfo:
+    name = cursor.string()
+    dimensions = cursor.count(UINT32, "dimensions in a tensor", _MAX_DIMENSIONS)
+    shape = cursor.numbers(UINT64, dimensions)
+    type_number = cursor.integer(UINT32)
+    offset = cursor.integer(UINT64)
+    return _TensorInfo(name, shape, type_number, offset)
+
+
+def _placed_tensor(cursor: Cursor, info: _TensorInfo, start: int, starts: list[int]) -> Tensor:
+    """The tensor whose data begins at `start`. `starts` has those of all the file's tensors, in order."""
+    weights = math.prod(info.shape)
+    if weights >= _IMPOSSIBLE_SIZE or start >= _IMPOSSIBLE_SIZE:
+        raise cursor.damaged(f"tensor {info.name[:64]!r} has an impossible size or offset")
+
+    tensor_type = TENSOR_TYPES.get(info.type_number)
+    if tensor_type:
+        row_length = info.shape[0] if info.shape else 1
+        if row_length % tensor_type.block_weights:
+            raise cursor.damaged(f"the rows of tensor {info.name[:64]!r} are not whole {tensor_type.name} blocks")
+        type_name = tensor_type.name
+        nbytes = weights // tensor_type.block_weights * tensor_type.block_bytes
+    else:  # a type newer than the table reaches to the next tensor, or to the end of the file
+        following = bisect_right(starts, start)
+        end = starts[following] if following < len(starts) else len(cursor.data)
+        type_name = f"TYPE_{info.type_number}"
+        nbytes = max(1, end - start)
+    return Tensor(info.name, info.shape, type_name, cursor.path, start, nbytes)

@@ -16,103 +16,138 @@ from tokenglass.engine.models.gguf.header import part_names
 from tokenglass.engine.models.progress import Progress
 from tokenglass.engine.models.sources import converted, hub_cache, quants
 
-LISTING_TIMEOUT_S = 20
-_WEIGHTS = (checkpoint.WEIGHTS, checkpoint.SHARD_INDEX, checkpoint.PICKLED, checkpoint.PICKLED_INDEX)
+_LISTING_TIMEOUT_SECONDS = 20
 # What llama.cpp's converter may read besides the weights.
-_BESIDES = re.compile(r"(?:additional_chat_templates/)?[^/]+\.(?:json|jinja|txt|model|tiktoken)(?:\.v\d)?|\d_\w+/[^/]+")
-
-_LOGS = re.compile(r"^trainer_state\.json|_results\.json")  # of the training
+_AUXILIARY_FILE = re.compile(
+    r"""
+    (?: additional_chat_templates/ )? [^/]+ \. (?:json|jinja|txt|model|tiktoken) (?: \.v\d )?
+    | \d_\w+ / [^/]+  # a module of sentence-transformers, such as 1_Pooling
+    """,
+    re.VERBOSE,
+)
+_TRAINING_LOG = re.compile(r"^trainer_state\.json|_results\.json")
 
 
 def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     """A repository's GGUF, or else its safetensors converted to one."""
-    names = _listing(repo, progress)
-    if first := quants.choose(names, quant):
-        paths = [_download(repo, name, progress) for name in part_names(first)]
+    names = _list_files(repo, progress)
+    chosen = quants.choose(names, quant)
+    if chosen:
+        parts = [_download(repo, name, progress) for name in part_names(chosen)]
         if "generation_config.json" in names:
             _download(repo, "generation_config.json", progress)
-        return paths[0]
-    if models := quants.models_among(names):
-        raise InputError(f"{repo} has no {quant}; it offers {', '.join(sorted(set(map(quants.label, models))))}")
-    if "config.json" not in names or not set(_WEIGHTS) & set(names):
+        return parts[0]
+
+    models = quants.models_among(names)
+    if models:
+        offered = sorted({quants.label(name) for name in models})
+        raise InputError(f"{repo} has no {quant}; it offers {', '.join(offered)}")
+    weights = _weights_or_index(names)
+    if "config.json" not in names or not weights:
         raise InputError(f"{repo} has no GGUF or safetensors model; see llama.cpp's convert_hf_to_gguf.py")
-    return _fetch_checkpoint(repo, names, quant, progress)
+    return _fetch_and_convert(repo, names, weights, quant, progress)
 
 
-def fetch_first(repo: str, among: Callable[[list[str]], list[str]], progress: Progress) -> Path | None:
-    """The first of the files that `among` picks from the repository's."""
-    return next((_download(repo, name, progress) for name in among(_listing(repo, progress))), None)
+def fetch_first(repo: str, choose: Callable[[list[str]], list[str]], progress: Progress) -> Path | None:
+    """Download the first of the files that `choose` picks from the repository's, if it picks any."""
+    chosen = choose(_list_files(repo, progress))
+    return _download(repo, chosen[0], progress) if chosen else None
 
 
-def snapshot(repo: str, progress: Progress, wanted: Callable[[Path], bool] = bool) -> Path:
-    """A repository's checkpoint, as it is. Its weights come only if it is `wanted` by its other files."""
-    names = _listing(repo, progress)
-    if "config.json" not in names or not (first := next((name for name in _WEIGHTS if name in names), None)):
+def snapshot(repo: str, progress: Progress, needs_weights: Callable[[Path], bool] | None = None) -> Path:
+    """Download a repository's checkpoint as it is, and return its folder.
+
+    `needs_weights` is asked about the folder once the other files are there, and can spare the download of the weights.
+    """
+    names = _list_files(repo, progress)
+    weights = _weights_or_index(names)
+    if "config.json" not in names or not weights:
         raise InputError(f"{repo} holds no checkpoint: name the repository that the GGUF was converted from")
-    _fetch_besides(repo, names, progress)
-    if not wanted(folder := _download(repo, "config.json", progress).parent):
+    _download_auxiliary_files(repo, names, progress)
+    folder = _download(repo, "config.json", progress).parent
+    if needs_weights and not needs_weights(folder):
         return folder
-    _download(repo, first, progress)
+    _download(repo, weights, progress)
     for name in checkpoint.weight_names(folder):
         _download(repo, name, progress)
     return folder
 
 
-def _listing(repo: str, progress: Progress) -> list[str]:
+def _list_files(repo: str, progress: Progress) -> list[str]:
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # retry warnings would be drawn over the TUI
     progress(f"Looking up {repo}", 0, 0)
-    with _explaining(repo):
-        return [file.rfilename for file in HfApi().model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or []]
+    with _explained_errors(repo):
+        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
+    return [file.rfilename for file in info.siblings or []]
 
 
-def _fetch_checkpoint(repo: str, names: list[str], quant: str | None, progress: Progress) -> Path:
+def _weights_or_index(names: list[str]) -> str | None:
+    """The file that holds a checkpoint's weights or lists their shards. Safetensors are preferred."""
+    for name in (*checkpoint.SAFETENSORS_FILES, *checkpoint.PICKLED_FILES):
+        if name in names:
+            return name
+    return None
+
+
+def _fetch_and_convert(repo: str, names: list[str], weights: str, quant: str | None, progress: Progress) -> Path:
+    """Download a checkpoint and convert it. Small files come first, so that a refusal costs as little as it can."""
     from tokenglass.engine.models.convert import route, upstream, writer
 
-    source = checkpoint.Source(_download(repo, "config.json", progress).parent, repo)
-    route.is_ours(source, writer.check_config)
+    folder = _download(repo, "config.json", progress).parent
+    source = checkpoint.Source(folder, repo)
+    route.needs_upstream(source, writer.check_config)  # raises if neither converter can take it
     converted.check_quant(source, quant)
     for name in checkpoint.SMALL_FILES:
         if name in names and name != "config.json":
             _download(repo, name, progress)
-    if (first := next(name for name in _WEIGHTS if name in names)) in _WEIGHTS[2:]:
-        route.is_ours(source, writer.refuse_pickles)
-        _download(repo, first, progress)
-    if not route.is_ours(source):
-        upstream.check(source, progress)
-        _fetch_besides(repo, names, progress)
-    for name in checkpoint.weight_names(source.folder):
+    if weights in checkpoint.PICKLED_FILES:
+        route.needs_upstream(source, writer.refuse_pickles)  # raises unless llama.cpp's converter can be used
+        _download(repo, weights, progress)
+    if route.needs_upstream(source):
+        upstream.check_architecture(source, progress)
+        _download_auxiliary_files(repo, names, progress)
+    for name in checkpoint.weight_names(folder):
         _download(repo, name, progress)
     return converted.ensure(source, quant, progress)
 
 
-def _fetch_besides(repo: str, names: list[str], progress: Progress) -> None:
+def _download_auxiliary_files(repo: str, names: list[str], progress: Progress) -> None:
     for name in names:
-        if (_BESIDES.fullmatch(name) and not _LOGS.search(name)) or (name.endswith(".py") and checkpoint.trusted()):
+        is_auxiliary = _AUXILIARY_FILE.fullmatch(name) and not _TRAINING_LOG.search(name)
+        is_trusted_code = name.endswith(".py") and checkpoint.trusted()
+        if is_auxiliary or is_trusted_code:
             _download(repo, name, progress)
 
 
 def _download(repo: str, name: str, progress: Progress) -> Path:
-    done = 0
+    """One file of a repository, downloaded unless the cache has it."""
+    bar_class = _reporting_bar_class(f"Downloading {name}", progress)
+    with _explained_errors(repo):
+        return Path(hf_hub_download(repo, name, cache_dir=hub_cache.root(), tqdm_class=bar_class))
 
-    class Bar(tqdm):
-        """huggingface_hub reports only to a progress bar, so this one draws nothing and passes the count on."""
 
+def _reporting_bar_class(label: str, progress: Progress) -> type[tqdm]:
+    """A class of progress bar that draws nothing and passes its count on. huggingface_hub reports in no other way."""
+    furthest = 0  # of all the bars: a Xet download drives two, for bytes received and bytes written
+
+    class ReportingBar(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+            options["disable"] = True
+            super().__init__(**options)  # type: ignore[no-untyped-call]
             self.size = int(options.get("total") or 0)
 
         def update(self, n: float | None = 1) -> None:
-            nonlocal done
+            nonlocal furthest
             self.n += n or 0
-            done = max(done, int(self.n))  # Xet downloads drive two bars, for bytes received and bytes written
-            progress(f"Downloading {name}", min(done, self.size or done), self.size)
+            furthest = max(furthest, int(self.n))
+            done = min(furthest, self.size) if self.size else furthest
+            progress(label, done, self.size)
 
-    with _explaining(repo):
-        return Path(hf_hub_download(repo, name, cache_dir=hub_cache.root(), tqdm_class=Bar))
+    return ReportingBar
 
 
 @contextmanager
-def _explaining(repo: str) -> Iterator[None]:
+def _explained_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, errors.HTTPError, errors.HFValidationError) as error:  # type: ignore[attr-defined]
@@ -120,6 +155,7 @@ def _explaining(repo: str) -> Iterator[None]:
 
 
 def _explanation(repo: str, error: BaseException) -> str:
+    """One line that says why huggingface_hub failed."""
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     match error:
@@ -133,5 +169,5 @@ def _explanation(repo: str, error: BaseException) -> str:
             return f"cannot download {repo}: Hugging Face answered HTTP {error.response.status_code}"
         case OSError(strerror=str(reason)):
             return f"cannot download {repo} into {hub_cache.root()}: {reason}"
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"{repo} is not downloaded and the connection to Hugging Face failed: {reason}"
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{repo} is not downloaded and the connection to Hugging Face failed: {first_line or type(error).__name__}"

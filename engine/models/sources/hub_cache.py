@@ -7,41 +7,60 @@ from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import part_names
 from tokenglass.engine.models.sources import quants
 
+_FOLDER_PREFIX = "models--"  # owner/repo is kept in models--owner--repo
+
 
 def root() -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    """The cache's folder, found by the same variables as huggingface_hub reads."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    hf_home = os.environ.get("HF_HOME") or Path(cache_home, "huggingface")
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(hf_home, "hub")
     return Path(os.path.expandvars(folder)).expanduser().absolute()
 
 
 def repos() -> list[str]:
-    return sorted(folder.name.removeprefix("models--").replace("--", "/") for folder in root().glob("models--*"))
+    """The repositories that have anything in the cache."""
+    folders = root().glob(f"{_FOLDER_PREFIX}*")
+    return sorted(folder.name.removeprefix(_FOLDER_PREFIX).replace("--", "/") for folder in folders)
 
 
 def snapshots(repo: str) -> list[Path]:
     """The cached revisions of a repository, main first."""
-    folder = root() / f"models--{repo.replace('/', '--')}"
+    folder = root() / (_FOLDER_PREFIX + repo.replace("/", "--"))
     try:
-        main = (folder / "refs" / "main").read_text(errors="replace").strip()
+        main_commit = (folder / "refs" / "main").read_text(errors="replace").strip()
     except OSError:
-        main = ""
-    return sorted(folder.glob("snapshots/*"), key=lambda snapshot: (snapshot.name != main, snapshot.name))
+        main_commit = ""
+    return sorted(folder.glob("snapshots/*"), key=lambda snapshot: (snapshot.name != main_commit, snapshot.name))
 
 
 def gguf_files(folder: Path) -> dict[str, Path]:
     """The GGUF files under a folder, by relative name. Linked folders are not entered and dead links are left out."""
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names if name.endswith(".gguf"))
-    return {file.relative_to(folder).as_posix(): file for file in files if os.path.isfile(file)}
+    files = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            if not name.endswith(".gguf"):
+                continue
+            file = Path(parent, name)
+            if os.path.isfile(file):
+                files[file.relative_to(folder).as_posix()] = file
+    return files
 
 
 def cached_files(repo: str) -> dict[str, Path]:
-    """The files of a repository's whole GGUF models, over all its cached revisions."""
-    whole: dict[str, Path] = {}
+    """The files of a repository's whole GGUF models, over all its cached revisions. Main's win on a shared name."""
+    model_files = {}
     for snapshot in reversed(snapshots(repo)):
         files = gguf_files(snapshot)
-        whole |= {part: files[part] for name in quants.models_among(files) for part in part_names(name)}
-    return whole
+        for model in quants.models_among(files):
+            for part in part_names(model):
+                model_files[part] = files[part]
+    return model_files
 
 
 def cached_checkpoint(repo: str) -> Path | None:
-    return next((folder for folder in snapshots(repo) if not checkpoint.missing_files(folder)), None)
+    """The first cached revision that has all the files that a conversion needs."""
+    for snapshot in snapshots(repo):
+        if not checkpoint.missing_files(snapshot):
+            return snapshot
+    return None

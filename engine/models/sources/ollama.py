@@ -12,15 +12,21 @@ from tokenglass.engine.errors import Unsupported
 from tokenglass.engine.models.checkpoint import read_json
 from tokenglass.engine.models.gguf.header import Header
 
-DEFAULT_HOST = "registry.ollama.ai"
-SERVICE_STORE = "/usr/share/ollama/.ollama/models"  # where the Linux installer's service keeps them
-SERVER = "http://localhost:11434/v1"
+_DEFAULT_HOST = "registry.ollama.ai"
+_SERVICE_STORE = "/usr/share/ollama/.ollama/models"  # where the Linux installer's service keeps them
+_USER_STORE = "~/.ollama/models"
+_SERVER_URL = "http://localhost:11434/v1"
+_MEDIA_TYPE_PREFIX = "application/vnd.ollama.image."
+_DIGEST = re.compile(r"sha256:(?P<hash>[0-9a-f]{64})")
+_BLOB_NAME = re.compile(r"sha256-[0-9a-f]{64}")
 # Ollama writes these families with keys and tensors of its own, and translates them as it loads them.
 _OWN_LAYOUT = re.compile(r"gemma3n?|gemma4|gpt-?oss|qwen35(moe)?|mistral3")
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """One model in Ollama's store."""
+
     name: str  # as `ollama list` shows it
     layers: dict[str, list[Path]]  # the blobs of each kind, such as "model" and "adapter"
 
@@ -29,69 +35,89 @@ class Manifest:
         return self.layers["model"][-1]
 
     def files(self, kind: str) -> list[Path]:
-        if not all(map(os.path.isfile, blobs := self.layers.get(kind, []))):
+        """The blobs of one kind. Raises InputError if any is missing from the store."""
+        blobs = self.layers.get(kind, [])
+        if not all(os.path.isfile(blob) for blob in blobs):
             raise InputError(f"the {kind} layer of Ollama's {self.name} is missing: pull or create the model again")
         return blobs
 
 
 def manifests() -> dict[str, Manifest]:
-    chosen = os.environ.get("OLLAMA_MODELS")
-    found = {}
-    for store in (Path(each).expanduser() for each in ([chosen] if chosen else [SERVICE_STORE, "~/.ollama/models"])):
-        if not os.path.isdir(store):
-            continue
+    """The models whose weights are on disk, by name."""
+    by_name = {}
+    for store in _stores():
         for file in store.glob("manifests/*/*/*/*"):
-            *place, tag = file.parts[-4:]
-            name = "/".join(place).removeprefix(f"{DEFAULT_HOST}/library/").removeprefix(f"{DEFAULT_HOST}/")
-            manifest = Manifest(f"{name}:{tag}", _layers(store, file))
+            manifest = Manifest(_listed_name(file), _layers(store, file))
             if "model" in manifest.layers and os.path.isfile(manifest.weights):
-                found[manifest.name] = manifest
-    return found
-
-
-def models() -> dict[str, Path]:
-    """Each model's GGUF, under the name that `ollama list` shows."""
-    return {name: manifest.weights for name, manifest in manifests().items()}
+                by_name[manifest.name] = manifest
+    return by_name
 
 
 def named(name: str) -> Manifest | None:
-    wanted = (name if ":" in name else f"{name}:latest").lower()
-    return next((manifest for each, manifest in manifests().items() if each.lower() == wanted), None)
+    """The model with this name, in any case. A name without a tag means `latest`."""
+    wanted = name if ":" in name else f"{name}:latest"
+    for manifest in manifests().values():
+        if manifest.name.lower() == wanted.lower():
+            return manifest
+    return None
 
 
-def find(name: str) -> Path | None:
-    return manifest.weights if (manifest := named(name)) else None
+def _stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS")
+    names = [chosen] if chosen else [_SERVICE_STORE, _USER_STORE]
+    folders = [Path(name).expanduser() for name in names]
+    return [folder for folder in folders if os.path.isdir(folder)]
 
 
-def _layers(store: Path, manifest: Path) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
+def _listed_name(manifest_file: Path) -> str:
+    """A model's name as `ollama list` shows it: without the host and the namespace where they are the defaults."""
+    host, namespace, model, tag = manifest_file.parts[-4:]
+    full_name = f"{host}/{namespace}/{model}:{tag}"
+    return full_name.removeprefix(f"{_DEFAULT_HOST}/library/").removeprefix(f"{_DEFAULT_HOST}/")
+
+
+def _layers(store: Path, manifest_file: Path) -> dict[str, list[Path]]:
+    """The blobs that a manifest names, by kind; none if it is damaged."""
+    blobs: dict[str, list[Path]] = {}
     try:
-        for layer in read_json(manifest)["layers"]:
-            digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])
-            blob = store / "blobs" / f"sha256-{digest[1] if digest else 'invalid'}"
-            found.setdefault(layer["mediaType"].removeprefix("application/vnd.ollama.image."), []).append(blob)
+        for layer in read_json(manifest_file)["layers"]:
+            digest = _DIGEST.fullmatch(layer["digest"])
+            blob_hash = digest["hash"] if digest else "invalid"  # so that it counts as missing, and names no other path
+            kind = layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX)
+            blobs.setdefault(kind, []).append(store / "blobs" / f"sha256-{blob_hash}")
     except (InputError, OSError, LookupError, TypeError, AttributeError):
         return {}
-    return found
+    return blobs
 
 
 @contextmanager
 def explaining(header: Header, overridden: bool = False) -> Iterator[None]:
-    """Around a load by llama.cpp. A failure on one of Ollama's own files is no sign of damage.
+    """Around a load by llama.cpp: if it refuses a file in Ollama's own layout, say so, for that is no sign of damage.
 
-    If it is `overridden`, the user's flags are the likelier cause.
+    If the model is `overridden` by the user's flags, those are the likelier cause.
     """
     try:
         yield
     except InputError as error:
-        # A copy has lost the blob's name, but not the architecture that only Ollama spells so, or the tower inside.
-        marked = header.architecture == "gptoss" or any(t.name.startswith(("v.", "mm.")) for t in header.tensors)
-        theirs = marked or (re.fullmatch(r"sha256-[0-9a-f]{64}", header.path.resolve().name) and not overridden)
         before, _, reason = str(error).partition(f"{header.path}: ")
-        if not (theirs and _OWN_LAYOUT.fullmatch(header.architecture) and before.startswith("llama.cpp cannot")):
+        if not before.startswith("llama.cpp cannot") or not _has_own_layout(header, overridden=overridden):
             raise
-        name = next((name for name, blob in models().items() if blob == header.path), "NAME")
+        names = [manifest.name for manifest in manifests().values() if manifest.weights == header.path]
+        name = names[0] if names else "NAME"
         raise Unsupported(
             f"only Ollama can load this file: its {header.architecture} models need Ollama's compatibility layer "
-            f"(llama.cpp says: {reason}). Reach it through Ollama with --url {SERVER} -m {name}, or use another GGUF"
+            f"(llama.cpp says: {reason}). "
+            f"Reach it through Ollama with --url {_SERVER_URL} -m {name}, or use another GGUF"
         ) from None
+
+
+def _has_own_layout(header: Header, *, overridden: bool) -> bool:
+    """Whether a file is one that Ollama wrote, of a family that it writes in its own way."""
+    if not _OWN_LAYOUT.fullmatch(header.architecture):
+        return False
+    # A copy has lost the blob's name, but not the architecture that only Ollama spells so, or the tower inside.
+    has_vision_tower = any(tensor.name.startswith(("v.", "mm.")) for tensor in header.tensors)
+    if header.architecture == "gptoss" or has_vision_tower:
+        return True
+    is_blob = bool(_BLOB_NAME.fullmatch(header.path.resolve().name))
+    return is_blob and not overridden

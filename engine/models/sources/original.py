@@ -11,35 +11,60 @@ from tokenglass.engine.models.progress import Progress
 from tokenglass.engine.models.sources import converted, hub_cache
 from tokenglass.engine.models.sources.locate import REPO
 
-_SOURCE_KEYS = ("source.huggingface.repository", "source.repo_url", "source.url", "base_model.0.repo_url")
+_HUB_URL = re.compile(r"^https?://(huggingface|hf)\.co/")
+# Best first: a base model may be only the parent of a fine-tune.
+_SOURCE_KEYS = (
+    "general.source.huggingface.repository",
+    "general.source.repo_url",
+    "general.source.url",
+    "general.base_model.0.repo_url",
+)
 
 
 def fetch(spec: str, progress: Progress) -> Path:
     """The folder that `spec` is, or the snapshot of that repository, downloaded as needed."""
     path = Path(os.path.expanduser(spec)).absolute()
-    if not os.path.exists(path) and REPO.fullmatch(repo := _repository(spec)):
-        if not (cached := hub_cache.cached_checkpoint(repo)):
-            from tokenglass.engine.models.sources import hub
+    repo = _without_hub_url(spec)
+    if not os.path.exists(path) and REPO.fullmatch(repo):
+        return _snapshot(repo, progress)
 
-            return hub.snapshot(repo, progress)
-        return cached
     if not (path / "config.json").is_file():
-        what = "has no config.json" if path.is_dir() else "is a file" if path.exists() else "does not exist"
-        raise InputError(f"--original takes a Hugging Face repository or a checkpoint's folder, and {spec} {what}")
-    if missing := [name for name in checkpoint.weight_names(path) if not (path / name).is_file()]:
-        raise InputError(f"the original, {spec}, has no {missing[0]}")
+        problem = _why_no_checkpoint(path)
+        raise InputError(f"--original takes a Hugging Face repository or a checkpoint's folder, and {spec} {problem}")
+    for name in checkpoint.weight_names(path):
+        if not (path / name).is_file():
+            raise InputError(f"the original, {spec}, has no {name}")
     return path
 
 
-def _repository(text: str) -> str:
-    return re.sub(r"^https?://(huggingface|hf)\.co/", "", text).rstrip("/")
-
-
 def named_in(header: Header) -> str | None:
-    """What to give to --original, if the file says. A base model may be only the parent of a fine-tune."""
-    if isinstance(spec := converted.record(header.path).get("spec"), str):
-        source = spec.removesuffix(f":{header.path.stem.rpartition('-')[2].lower()}")
-        if REPO.fullmatch(source) or os.path.isdir(source):
-            return source
-    names = (_repository(str(header.metadata.get(f"general.{key}", ""))) for key in _SOURCE_KEYS)
-    return next(filter(REPO.fullmatch, names), None)
+    """What to give to --original, if a GGUF's record of conversion or its metadata says."""
+    source = converted.source_of(header.path)
+    if source is not None and (REPO.fullmatch(source) or os.path.isdir(source)):
+        return source
+    for key in _SOURCE_KEYS:
+        repo = _without_hub_url(str(header.metadata.get(key, "")))
+        if REPO.fullmatch(repo):
+            return repo
+    return None
+
+
+def _snapshot(repo: str, progress: Progress) -> Path:
+    cached = hub_cache.cached_checkpoint(repo)
+    if cached:
+        return cached
+    from tokenglass.engine.models.sources import hub
+
+    return hub.snapshot(repo, progress)
+
+
+def _why_no_checkpoint(path: Path) -> str:
+    if path.is_dir():
+        return "has no config.json"
+    if path.exists():
+        return "is a file"
+    return "does not exist"
+
+
+def _without_hub_url(text: str) -> str:
+    return _HUB_URL.sub("", text).rstrip("/")

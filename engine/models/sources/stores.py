@@ -5,30 +5,35 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
 from tokenglass.configs import paths
 from tokenglass.engine.models.checkpoint import PROJECTOR
-from tokenglass.engine.models.gguf.header import part_names
+from tokenglass.engine.models.gguf.header import MAGIC, part_names
 from tokenglass.engine.models.sources import converted, hub_cache, ollama, quants
 
 STARTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-LM_STUDIO_FOLDERS = (Path("~/.lmstudio/models"), Path("~/.cache/lm-studio/models"))
+_LM_STUDIO_FOLDERS = (Path("~/.lmstudio/models"), Path("~/.cache/lm-studio/models"))
 
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A model that is on disk."""
+
     name: str
     spec: str  # what to give to -m
     path: Path
     size: int
-    store: str
+    store: str  # where it was found, in words
 
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A model that is offered for download."""
+
     spec: str
     size: str
     note: str
@@ -40,82 +45,103 @@ SUGGESTED = [
     Suggestion("bartowski/Llama-3.2-3B-Instruct-GGUF", "about 2 GB", "Larger and slower, for everyday questions"),
 ]
 
-Entry = tuple[str, str, Path]  # name, spec, path
+
+class _Candidate(NamedTuple):
+    """What a store lists, before its file has been looked at."""
+
+    name: str
+    spec: str
+    path: Path
+    shares_file: bool = False  # other models may have the same file, and are still other models
 
 
 def installed(folders: Iterable[str] = ()) -> list[LocalModel]:
-    """Every usable model, store by store. Broken and half-downloaded entries are left out."""
-    found: dict[str, LocalModel] = {}
-    for store, entries in (
-        ("your folders", _loose(*map(Path, folders))),
-        ("Tokenglass", _converted()),
-        ("Hugging Face", _hugging_face()),
-        ("llama.cpp", _loose(_llama_cpp_folder())),
-        ("LM Studio", _loose(*LM_STUDIO_FOLDERS)),
-        ("Ollama", _ollama()),
-    ):
+    """Every usable model, store by store and each only once. Broken and half-downloaded entries are left out."""
+    stores = {
+        "your folders": _in_folders([Path(folder) for folder in folders]),
+        "Tokenglass": _converted(),
+        "Hugging Face": _in_hub_cache(),
+        "llama.cpp": _in_folders([_llama_cpp_folder()]),
+        "LM Studio": _in_folders(_LM_STUDIO_FOLDERS),
+        "Ollama": _in_ollama(),
+    }
+    models: dict[str, LocalModel] = {}
+    for store, candidates in stores.items():
         with suppress(OSError):
-            for name, spec, path in entries:
-                if size := _size(path):
-                    key = spec if store == "Ollama" else os.path.realpath(path)  # a fine-tune shares its base's blob
-                    found.setdefault(key, LocalModel(name, spec, path, size, store))
-    return list(found.values())
+            for candidate in candidates:
+                size = _model_size(candidate.path)
+                if not size:
+                    continue
+                identity = candidate.spec if candidate.shares_file else os.path.realpath(candidate.path)
+                models.setdefault(identity, LocalModel(candidate.name, candidate.spec, candidate.path, size, store))
+    return list(models.values())
 
 
 def at(path: Path, store: str) -> LocalModel:
-    """Its size is 0 if it is no model."""
-    return LocalModel(quants.stem(path.name), str(path), path, _size(path), store)
+    """The model in this file. Its size is 0 if the file is no model."""
+    return LocalModel(name=quants.stem(path.name), spec=str(path), path=path, size=_model_size(path), store=store)
 
 
 def beside(path: Path) -> list[LocalModel]:
-    with suppress(OSError):
-        found = (at(path.with_name(name), "beside it") for name in sorted(quants.models_among(os.listdir(path.parent))))
-        return [each for each in found if each.size]
-    return []
+    """The usable models in the folder of this file, its own included."""
+    try:
+        names = os.listdir(path.parent)
+    except OSError:
+        return []
+    models = [at(path.with_name(name), "beside it") for name in sorted(quants.models_among(names))]
+    return [model for model in models if model.size]
 
 
-def _size(path: Path) -> int:
+def _model_size(path: Path) -> int:
     """The bytes in all of a model's parts; 0 if it cannot be read or is not a GGUF."""
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                return 0
+            start = file.read(len(MAGIC))
+        if start != MAGIC:
+            return 0
         return sum(path.with_name(part).stat().st_size for part in part_names(path.name))
     except OSError:
         return 0
 
 
-def _converted() -> Iterator[Entry]:
+def _converted() -> Iterator[_Candidate]:
+    """Tokenglass's own conversions. One whose checkpoint folder is gone can be named only by its path."""
     for path in sorted(paths.models_dir().glob("*.gguf")):
-        if isinstance(spec := converted.record(path).get("spec"), str) and not path.stem.endswith(PROJECTOR):
-            quant = path.stem.rpartition("-")[2]
-            source = spec.removesuffix(f":{quant.lower()}")
-            orphan = os.path.isabs(source) and not os.path.isdir(source)
-            yield f"{Path(source).name} {quant}", str(path) if orphan else spec, path
+        spec = converted.spec_of(path)
+        source = converted.source_of(path)
+        if spec is None or source is None or path.stem.endswith(PROJECTOR):
+            continue
+        folder_is_gone = os.path.isabs(source) and not os.path.isdir(source)
+        name = f"{Path(source).name} {converted.quant_of(path)}"
+        yield _Candidate(name, str(path) if folder_is_gone else spec, path)
 
 
-def _hugging_face() -> Iterator[Entry]:
+def _in_hub_cache() -> Iterator[_Candidate]:
+    """The GGUF models in the Hugging Face cache, as owner/repo:quant wherever that names the file."""
     for repo in hub_cache.repos():
         files = hub_cache.cached_files(repo)
         for name in sorted(quants.models_among(files)):
             quant = quants.label(name)
             if quants.choose(files, quant) == name:
-                yield f"{repo}:{quant}", f"{repo}:{quant}", files[name]
+                spec = f"{repo}:{quant}"
+                yield _Candidate(spec, spec, files[name])
             else:  # another file has the same quantisation
-                yield quants.stem(name), str(files[name]), files[name]
+                yield _Candidate(quants.stem(name), str(files[name]), files[name])
 
 
-def _loose(*folders: Path) -> Iterator[Entry]:
+def _in_folders(folders: Iterable[Path]) -> Iterator[_Candidate]:
     for folder in folders:
         files = hub_cache.gguf_files(folder.expanduser().absolute())
         for name in sorted(quants.models_among(files)):
-            yield quants.stem(name), str(files[name]), files[name]
+            yield _Candidate(quants.stem(name), str(files[name]), files[name])
 
 
-def _ollama() -> Iterator[Entry]:
-    for name, blob in sorted(ollama.models().items()):
-        yield name, name, blob
+def _in_ollama() -> Iterator[_Candidate]:
+    manifests = ollama.manifests()
+    for name in sorted(manifests):
+        yield _Candidate(name, name, manifests[name].weights, shares_file=True)  # a fine-tune has its base's blob
 
 
 def _llama_cpp_folder() -> Path:
-    return Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp", False, opinion=False))
+    usual = platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
+    return Path(os.environ.get("LLAMA_CACHE") or usual)
