@@ -1,1 +1,1 @@
-"""This machine: its cores, its GPUs, and time limits on a process."""
+"""This machine: its cores, memory and GPUs, a cache on its disk, and the time that work takes on it."""

@@ -1,37 +1,59 @@
-"""What this machine offers the decoder."""
+"""What this machine offers the decoder: its cores and its memory, within the limits of a container."""
 
 import math
 import os
 import platform
 import re
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_NO_LIMIT = "max"  # as a cgroup's files spell it
+_MIN_PHYSICAL_CORES = 2  # a machine that reports fewer counts as having these, if it allows that many threads
+_GIB = 1 << 30
 
 
 @cache
 def usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's quota: spare threads spin and slow it."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
-    limit = _CGROUP / "cpu.max"
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+    allowed = _allowed_cpus()
+    physical = psutil.cpu_count(logical=False) or allowed
+    cores = min(allowed, max(_MIN_PHYSICAL_CORES, physical))
+    quota = _cpu_quota()
+    return cores if quota is None else min(cores, quota)
+
+
+def _allowed_cpus() -> int:
+    """The logical CPUs that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _cpu_quota() -> int | None:
+    """How many cores' worth of time the container may use, rounded up; None if there is no limit."""
+    file = _CGROUP / "cpu.max"
+    if not file.exists():
+        return None
+    quota, period = file.read_text().split()
+    if quota == _NO_LIMIT:
+        return None
+    return math.ceil(int(quota) / int(period))
 
 
 def free_memory() -> int:
     """Bytes that can be allocated without swapping, within the limit of this process's container."""
     available: int = psutil.virtual_memory().available
     limit_file = _CGROUP / "memory.max"
-    limit = limit_file.read_text().strip() if limit_file.exists() else "max"
-    if limit == "max":
+    limit = limit_file.read_text().strip() if limit_file.exists() else _NO_LIMIT
+    if limit == _NO_LIMIT:
         return available
-    usage = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-    return min(available, int(limit) - int(usage["anon"]) - int(usage["shmem"]))  # cached files give way
+    stat_lines = (_CGROUP / "memory.stat").read_text().splitlines()
+    usage = dict(line.split() for line in stat_lines)
+    used = int(usage["anon"]) + int(usage["shmem"])  # cached files do not count, since they give way
+    return min(available, int(limit) - used)
 
 
 @cache
@@ -39,11 +61,21 @@ def environment() -> dict[str, str]:
     """What a bug report or a benchmark must say of where it ran."""
     from importlib.metadata import version
 
-    import psutil
+    memory_gib = psutil.virtual_memory().total / _GIB
+    return {
+        "tokenglass": version("tokenglass"),
+        "llama-cpp-python": version("llama-cpp-python"),
+        "platform": platform.platform(),
+        "hardware": f"{_cpu_name()}, {usable_cores()} cores, {memory_gib:.0f} GiB",
+    }
 
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError):
-        cpu = next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), cpu)
-    memory = psutil.virtual_memory().total / 2**30
-    versions = {name: version(name) for name in ("tokenglass", "llama-cpp-python")}
-    return versions | {"platform": platform.platform(), "hardware": f"{cpu}, {usable_cores()} cores, {memory:.0f} GiB"}
+
+def _cpu_name() -> str:
+    try:
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        cpuinfo = ""
+    model = re.search(r"model name\s*: (.*)", cpuinfo)
+    if model:
+        return model[1]
+    return platform.processor() or platform.machine()
