@@ -15,7 +15,10 @@ from tokenglass.engine.models.sources.stores import EMBEDDER
 
 
 class Embedder(AbstractContextManager["Embedder"]):
-    """Keyword arguments beyond the three named are settings, such as `model`, `context`, `threads` and `url`."""
+    """Embeds texts of any length, each as one unit vector.
+
+    Keyword arguments beyond the three named are settings, such as `model`, `context`, `threads` and `url`.
+    """
 
     def __init__(
         self,
@@ -27,28 +30,30 @@ class Embedder(AbstractContextManager["Embedder"]):
         **values: Any,
     ) -> None:
         settings = (settings or Settings()).changed(values)
-        self.settings = settings.changed(model=EMBEDDER) if settings.model is None and not settings.url else settings
+        if settings.model is None and not settings.url:
+            settings = settings.changed(model=EMBEDDER)
+        self.settings = settings
         self.options = Options(pooling, combine, overlap)
-        self.engine = Engine(self.settings)
+        self.engine = Engine(settings)
 
     def run(self, texts: Iterable[str], *, chunk_vectors: bool = False, listener: Listener = ignore) -> Report:
         """Embed each text. One that cannot be embedded gets an `error` and does not stop the others."""
         texts = [texts] if isinstance(texts, str) else list(texts)
         if not all(isinstance(text, str) for text in texts):
             raise InputError("only text can be embedded")
-        arguments = self.settings, self.options, texts, chunk_vectors
         if self.settings.url:
             from tokenglass.engine.embedding import remote
 
-            return remote.embed(*arguments, listener)
-        return self.engine.call(job.embed, *arguments, listener=listener)
+            return remote.embed(self.settings, self.options, texts, chunk_vectors, listener)
+        return self.engine.call(job.embed, self.settings, self.options, texts, chunk_vectors, listener=listener)
 
     def embed(self, texts: str | Iterable[str]) -> Vectors:
         """A unit vector for a text, or a row for each of several. Raises if any cannot be embedded."""
         vectors = []
         for index, document in enumerate(self.run(texts).documents):
             if document.vector is None:
-                raise (EngineError if document.engine_fault else InputError)(f"text {index} {document.error}")
+                error_type = EngineError if document.engine_fault else InputError
+                raise error_type(f"text {index} {document.error}")
             vectors.append(document.vector)
         if not vectors:
             raise InputError("there is nothing to embed")

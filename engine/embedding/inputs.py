@@ -8,27 +8,37 @@ from typing import NamedTuple
 
 from tokenglass.configs import MIB, InputError, read_text
 
-FILE_LIMIT = 256 * MIB
+_FILE_LIMIT = 256 * MIB
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 class Input(NamedTuple):
+    """One document to embed, or the reason why it could not be read."""
+
     name: str
     text: str = ""
     error: str | None = None  # a whole message, which names the input
 
 
 def gather(sources: Sequence[str], jsonl: bool = False) -> Iterator[Input]:
-    """A source is a file, a folder or "-" for stdin. Files named .jsonl or .ndjson are always JSON Lines."""
+    """The documents in these sources, each of which is a file, a folder or "-" for stdin.
+
+    With `jsonl`, every file is read as JSON Lines. Those named .jsonl or .ndjson always are.
+    """
     for source in sources:
         if source == "-":
-            yield from _file(None, jsonl)
+            yield from _from_file(None, jsonl)
         elif os.path.isdir(source):
-            yield from list(_folder(Path(source), jsonl)) or [Input(source, error=f"{source} holds no files")]
+            documents = list(_from_folder(Path(source), jsonl))
+            if not documents:
+                yield Input(source, error=f"{source} holds no files")
+            yield from documents
         else:
-            yield from _file(Path(source), jsonl)
+            yield from _from_file(Path(source), jsonl)
 
 
-def _folder(folder: Path, jsonl: bool) -> Iterator[Input]:
+def _from_folder(folder: Path, jsonl: bool) -> Iterator[Input]:
+    """The documents in every file under a folder, by name, leaving out names that start with a dot."""
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
@@ -36,29 +46,33 @@ def _folder(folder: Path, jsonl: bool) -> Iterator[Input]:
         return
     for path in paths:
         if os.path.isfile(path):
-            yield from _file(path, jsonl)
+            yield from _from_file(path, jsonl)
         elif os.path.isdir(path) and not os.path.islink(path):
-            yield from _folder(path, jsonl)
+            yield from _from_folder(path, jsonl)
         else:  # a pipe would hang, and a linked folder could loop
             yield Input(str(path), error=f"{path} is not a regular file; to read it, name it on the command line")
 
 
-def _file(path: Path | None, jsonl: bool) -> Iterator[Input]:
+def _from_file(path: Path | None, jsonl: bool) -> Iterator[Input]:
+    """A file, or stdin for None, as one document or as one for each line."""
     name = str(path or "stdin")
     try:
-        text = read_text(path, FILE_LIMIT)
+        text = read_text(path, _FILE_LIMIT)
     except InputError as error:
         yield Input(name, error=str(error))
         return
-    if (jsonl or name.lower().endswith((".jsonl", ".ndjson"))) and text.strip() and "\0" not in text:
-        # Not splitlines, which also cuts at U+2028: JSON allows that inside a string.
-        lines = enumerate(text.split("\n"), 1)
-        yield from (_line(f"{name} line {number}", line) for number, line in lines if line.strip())
-    else:
+
+    is_json_lines = jsonl or name.lower().endswith(_JSON_LINES_SUFFIXES)
+    if not is_json_lines or not text.strip() or "\0" in text:  # an empty or binary file is refused later, as a whole
         yield Input(name, text)
+        return
+    # Not splitlines, which also cuts at U+2028: JSON allows that inside a string.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield _from_json_line(f"{name} line {number}", line)
 
 
-def _line(name: str, line: str) -> Input:
+def _from_json_line(name: str, line: str) -> Input:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):

@@ -15,6 +15,8 @@ Combine = Literal["weighted", "mean"]
 
 @dataclass(frozen=True)
 class Options:
+    """How a text's chunks are cut, pooled and combined."""
+
     pooling: Pooling | None = None  # None is the model's own
     combine: Combine = "weighted"
     overlap: int = 0  # tokens
@@ -46,17 +48,21 @@ class Layout:
 
 @dataclass(slots=True)
 class Chunk:
+    """A span of a text that was embedded by itself."""
+
     start: int  # in characters, the overlap included
     end: int
     tokens: int | None  # without the overlap and special tokens
     weight: int  # its share in the document's vector
-    batch: int
+    batch: int  # its index in the report's batches
     norm: float | None  # of the pooled vector; None if not finite
     vector: Vectors | None = None  # of length 1; kept on request
 
 
 @dataclass(slots=True)
 class Document:
+    """The result for one text: its vector, or an error."""
+
     vector: Vectors | None = None  # of length 1; None if there is an error
     chunks: list[Chunk] = field(default_factory=list)
     norm: float | None = None  # of the mean of the chunks' unit vectors: lower as they disagree
@@ -65,8 +71,8 @@ class Document:
 
     @property
     def tokens(self) -> int | None:
-        counts = [chunk.tokens for chunk in self.chunks if chunk.tokens is not None]
-        return sum(counts) if len(counts) == len(self.chunks) else None
+        """The text's own tokens; None if a server could not count them."""
+        return _total([chunk.tokens for chunk in self.chunks])
 
 
 @dataclass(slots=True)
@@ -80,6 +86,8 @@ class Pass:
 
 @dataclass
 class Report:
+    """The results of a run, with how it was made."""
+
     layout: Layout
     options: Options
     documents: list[Document]  # one per text, in order
@@ -88,5 +96,10 @@ class Report:
     @property
     def tokens(self) -> int | None:
         """All that the model read, special and overlapping tokens included."""
-        counts = [batch.tokens for batch in self.batches if batch.tokens is not None]
-        return sum(counts) if len(counts) == len(self.batches) else None
+        return _total([batch.tokens for batch in self.batches])
+
+
+def _total(counts: list[int | None]) -> int | None:
+    """The sum of some counts; None if any is unknown."""
+    known = [count for count in counts if count is not None]
+    return sum(known) if len(known) == len(counts) else None
