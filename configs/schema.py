@@ -10,7 +10,8 @@ from typing import Any, Literal
 from tokenglass.configs import documents, forms
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.origins import Origin
-from tokenglass.configs.spec import Bounds, Group, setting
+from tokenglass.configs.spec import Bounds, setting
+from tokenglass.configs.spec import Group as Group
 from tokenglass.configs.spec import Spec as Spec
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
