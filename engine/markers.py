@@ -100,7 +100,7 @@ class Framing:
     """What a model writes around its reasoning and its answer, beyond the MARKERS that any reply may use.
 
     Command R7B writes `<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Yes.<|END_RESPONSE|>`. The first two
-    markers are a pair, the third is a lead, and the fourth begins the tail.
+    markers start and end the reasoning, the third is a lead, and the fourth begins the tail.
     """
 
     pairs: tuple[tuple[str, str], ...] = ()  # the start and the end of reasoning

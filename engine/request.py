@@ -10,9 +10,9 @@ from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Exchange, Step
 from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
+from tokenglass.engine.text.message import PROMPT_LIMIT, Message
 
-__all__ = ["PROMPT_LIMIT", "ROLES", "Cancellation", "Image", "Message", "Request"]
+__all__ = ["PROMPT_LIMIT", "Cancellation", "Image", "Request"]
 
 
 class Cancellation:
