@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from tokenglass.configs.schema import SPECS, named
 from tokenglass.diagnostics.compare.reference import ORIGINAL, ORIGINAL_FILES, OWN_ANSWERS, OWN_FILE, SAME_BUILD, Basis
-from tokenglass.diagnostics.doctor import reasoning, tools, vision
-from tokenglass.diagnostics.doctor.asker import Asker
+from tokenglass.diagnostics.doctor.chat import reasoning, tools, vision
+from tokenglass.diagnostics.doctor.chat.asker import Asker
 from tokenglass.diagnostics.doctor.local.handles import checks
 from tokenglass.diagnostics.doctor.original.handles import checks as original_checks
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result, Suite

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tokenglass.configs.schema import Settings
-from tokenglass.diagnostics.doctor.pace import Pace
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
+from tokenglass.diagnostics.doctor.time_left import Pace
 from tokenglass.engine import structured
 from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted

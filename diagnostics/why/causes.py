@@ -10,7 +10,7 @@ from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, Basis
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import KINDS, STRUCTURAL
-from tokenglass.diagnostics.doctor.asker import Asker
+from tokenglass.diagnostics.doctor.chat.asker import Asker
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
-from tokenglass.diagnostics.doctor import tools
-from tokenglass.diagnostics.doctor.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.chat import tools
+from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation, Verdict

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
-from tokenglass.diagnostics.doctor.endpoint.handles import scoring
+from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
 from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -79,7 +79,9 @@ class Twin:
         rendered, text = self.prompt(reply), reply.text.rstrip("\ufffd")[:2000]
         arguments = self._asking(reply, rendered), text, False, IMPLAUSIBLE  # a stop string may have ended it
         scored = (
-            None if reply.request.images else self._engine.call(scoring.follow, *arguments, listener=self._listener)
+            None
+            if reply.request.images
+            else self._engine.call(teacher_forcing.follow, *arguments, listener=self._listener)
         )
         if not scored or (scored["prompt_tokens"] != reply.prompt_tokens if reply.prompt_tokens else not rendered):
             return None  # it was given another prompt

@@ -6,7 +6,7 @@ from PIL import Image
 
 from support import damage, tiny
 from support.server import serve
-from tokenglass.diagnostics.doctor import vision
+from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Message, Settings, Text, connect, read_image
 from tokenglass.engine.models.gguf.header import read_header

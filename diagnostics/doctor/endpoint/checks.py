@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import cast
 
-from tokenglass.diagnostics.doctor import reasoning, tools, vision
-from tokenglass.diagnostics.doctor.asker import Asker
-from tokenglass.diagnostics.doctor.endpoint import embedding, length, sampler, state, text
+from tokenglass.diagnostics.doctor.chat import reasoning, tools, vision
+from tokenglass.diagnostics.doctor.chat.asker import Asker
+from tokenglass.diagnostics.doctor.endpoint import embedding, length, projector, sampler, state, text
 from tokenglass.diagnostics.doctor.endpoint import reference as referee
-from tokenglass.diagnostics.doctor.endpoint import vision as sight
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe, Result
 from tokenglass.diagnostics.doctor.result import Suite, group
 from tokenglass.engine import Backend, InputError, Interrupted, Listener, Settings
@@ -38,7 +37,7 @@ CHECKS: dict[str, Callable[[Probe], Result]] = {
     **group("template", text.special_tokens),
     **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
     **{name: _asking(check) for name, check in (tools.CHECKS | reasoning.CHECKS).items()},
-    **group("vision", sight.projector, sight.finite, sight.state),
+    **group("vision", projector.projector, projector.finite, projector.state),
     **{name: _asking(check) for name, check in vision.CHECKS.items()},
     "backend.reference": referee.check,
     **group("length", length.sweep, length.truncation),

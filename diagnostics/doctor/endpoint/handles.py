@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.job import JobModule
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.doctor.endpoint import scoring
+    from tokenglass.diagnostics.doctor.endpoint import teacher_forcing
 else:
-    scoring = JobModule("tokenglass.diagnostics.doctor.endpoint.scoring")
+    teacher_forcing = JobModule("tokenglass.diagnostics.doctor.endpoint.teacher_forcing")
 
-__all__ = ["scoring"]
+__all__ = ["teacher_forcing"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar, cast
 
-from tokenglass.diagnostics.doctor.asker import REASONING_ROOM
+from tokenglass.diagnostics.doctor.chat.asker import REASONING_ROOM
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer
 from tokenglass.diagnostics.doctor.endpoint.prompts import user
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result

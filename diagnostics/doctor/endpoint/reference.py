@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
-from tokenglass.diagnostics.doctor.endpoint.copies import prose
-from tokenglass.diagnostics.doctor.endpoint.handles import scoring
+from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
 from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
+from tokenglass.diagnostics.doctor.endpoint.sample_replies import prose
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, Request, Settings
 
 IMPLAUSIBLE = 5.0  # nats behind the likeliest token; another quantisation of one model stays well inside this
@@ -49,7 +49,7 @@ def score(probe: Probe, answer: Answer) -> Score:
     settings = probe.reference.settings.changed(context=max(2048, 2 * words + 256))
     arguments = Request(answer.messages, settings), answer.whole, answer.stopped, IMPLAUSIBLE
     try:
-        return Score(**probe.reference.call(scoring.follow, *arguments))
+        return Score(**probe.reference.call(teacher_forcing.follow, *arguments))
     except InternalError:
         raise
     except (InputError, EngineError) as error:

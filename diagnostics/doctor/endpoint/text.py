@@ -6,8 +6,8 @@ from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.copies import Copy, gather, prose
 from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Inconclusive, Probe, Result
+from tokenglass.diagnostics.doctor.endpoint.sample_replies import Copy, gather, prose
 
 _HOLD_BACK = "The server must keep a token's bytes until they make a whole character, and never delete them."
 _NAMED = {name for name, kind in KINDS.items() if kind.explains_lost_characters}  # each has a check of its own

@@ -11,13 +11,13 @@ from tokenglass.diagnostics.doctor.local import (
     embedding,
     file,
     length,
+    projector,
     quality,
     sampler,
     splitting,
     state,
     template,
     tokenizer,
-    vision,
 )
 from tokenglass.diagnostics.doctor.local.exam import Check, Exam, with_defaults
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result
@@ -37,7 +37,7 @@ CHECKS: dict[str, Check] = {
     **backend.CHECKS,
     **sampler.CHECKS,
     **embedding.CHECKS,
-    **vision.CHECKS,
+    **projector.CHECKS,
 }
 _LOADING_CHECKS = ("file.structure", "file.loads")
 

@@ -15,7 +15,7 @@ from support.proxy import Upstream, healthy, looping_past, proxy
 from support.server import Response, llama_server, scripted, stream
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.compare.servers import compare
-from tokenglass.diagnostics.doctor.endpoint.handles import scoring
+from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
 from tokenglass.diagnostics.doctor.endpoint.prompts import filler
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
@@ -194,7 +194,7 @@ def test_a_reply_is_scored_in_any_plausible_spelling(engine):
     chat = "<|im_start|>assistant\nNoted, thank you.\n\nNoted, thank you.<|im_end|>\n<|im_start|>user\nWhat was note 0?"
     asked = [Message("user", f"{chat}<|im_end|>\n<|im_start|>assistant\n")]
     job, request = (
-        scoring.follow,
+        teacher_forcing.follow,
         Request(asked, engine.settings.changed(raw=True, special=True)),
     )
     assert engine.call(job, request, "Noted, thank you.", False, 5)["implausible"] is None

@@ -1,6 +1,6 @@
 """What a server shows of its projector: that it takes an image, and that its replies stay sound around one."""
 
-from tokenglass.diagnostics.doctor import vision
+from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
 from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result

@@ -5,10 +5,10 @@ from itertools import groupby
 import numpy as np
 
 from tokenglass.diagnostics.compare.divergence import figure
+from tokenglass.diagnostics.doctor.chat.vision import picture, showing
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.local.state import compare_with_new_context
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
-from tokenglass.diagnostics.doctor.vision import picture, showing
 from tokenglass.engine import Image, InputError, Message
 from tokenglass.engine.errors import Unsupported
 from tokenglass.engine.text.prompt import Prompter

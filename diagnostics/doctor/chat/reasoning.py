@@ -1,6 +1,6 @@
 """The `reasoning` group, for a local model or a server."""
 
-from tokenglass.diagnostics.doctor.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
 from tokenglass.engine.text.parser import Reasoning, split

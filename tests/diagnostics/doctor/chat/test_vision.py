@@ -6,7 +6,7 @@ import pytest
 from support import damage, seeing
 from support.seeing import failing, spoilt, statuses
 from support.server import DONE, Response, chunk, event
-from tokenglass.diagnostics.doctor import vision
+from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import explain

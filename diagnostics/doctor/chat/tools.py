@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL
 from tokenglass.diagnostics.detectors.reply.structure import Schemas, is_encoded_twice
-from tokenglass.diagnostics.doctor.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
 from tokenglass.engine.remote.errors import Refused, TooLong

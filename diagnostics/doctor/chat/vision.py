@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from tokenglass.diagnostics.doctor.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import Image, Message, Text, read_image
 from tokenglass.engine.text.images import from_bytes

@@ -10,7 +10,7 @@ from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak
 from tokenglass.diagnostics.detectors.reply.structure import judge
-from tokenglass.diagnostics.doctor.handles import abilities
+from tokenglass.diagnostics.doctor.chat.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Backend, Engine, InputError, Interrupted, Message, Reply, Request, structured
 from tokenglass.engine.backend import Arguments
@@ -19,7 +19,7 @@ from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.text.parser import split
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.doctor.abilities import Abilities
+    from tokenglass.diagnostics.doctor.chat.abilities import Abilities
     from tokenglass.engine.remote.endpoint import Endpoint
 
 T = TypeVar("T")
