@@ -73,7 +73,7 @@ class _Local(Suite):
 
 
 @contextmanager
-def opened(
+def open_suite(
     backend: Backend,
     settings: Settings,
     quick: bool,

@@ -10,53 +10,76 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenglass.configs import Settings, one_line
-from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.diagnostics.doctor.result import Result, group_of
 from tokenglass.diagnostics.render import markdown as md
 
-_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_STATUS_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_PROBLEMS = ("warn", "fail")
+_STATUS_WIDTH = 4
+_LEAST_ID_WIDTH = 26  # so that tables of one result each line up; a longer id stays whole
 
 
 def table(results: Iterable[Result]) -> Table:
-    """The id column has a least width, so tables of one result each line up. A longer id stays whole."""
+    """A row for each result: its status, its id and its summary, with the advice below if it warned or failed."""
     grid = Table.grid(padding=(0, 1))
-    grid.add_column(width=4, no_wrap=True)
-    grid.add_column(min_width=26, no_wrap=True)
+    grid.add_column(width=_STATUS_WIDTH, no_wrap=True)
+    grid.add_column(min_width=_LEAST_ID_WIDTH, no_wrap=True)
     grid.add_column(overflow="fold")
     for result in results:
-        text = Text(one_line(result.summary), "dim" if result.status == "skip" else "")
-        if result.advice and result.status in ("warn", "fail"):
-            text.append(f"\n→ {one_line(result.advice)}", "italic")
-        grid.add_row(Text(result.status, _STYLES[result.status]), Text(result.id), text)
+        status = Text(result.status, style=_STATUS_STYLES[result.status])
+        details = Text(one_line(result.summary), style="dim" if result.status == "skip" else "")
+        if result.advice and result.status in _PROBLEMS:
+            details.append(f"\n→ {one_line(result.advice)}", style="italic")
+        grid.add_row(status, Text(result.id), details)
     return grid
 
 
 def tally(results: Sequence[Result]) -> str:
+    """How many results have each status, in words."""
     counts = Counter(result.status for result in results)
     return f"{counts['pass']} passed, {counts['warn']} warned, {counts['fail']} failed, {counts['skip']} skipped"
 
 
 def bases(results: Sequence[Result]) -> list[str]:
-    """A sentence for each reference that the verdicts rest on."""
-    groups: dict[tuple[str, str | None], dict[str, None]] = {}
+    """A sentence for each reference that the verdicts rest on: which groups it judged, and what it cannot see."""
+    groups_by_basis: dict[tuple[str, str | None], list[str]] = {}
     for result in results:
-        if result.reference:
-            groups.setdefault((result.reference, result.blind_to), {})[result.id.partition(".")[0]] = None
-    return [f"{', '.join(ids)}: judged by {name}, which cannot see {blind}." for (name, blind), ids in groups.items()]
+        if not result.reference:
+            continue
+        groups = groups_by_basis.setdefault((result.reference, result.blind_to), [])
+        group = group_of(result.id)
+        if group not in groups:
+            groups.append(group)
+    return [
+        f"{', '.join(groups)}: judged by {reference}, which cannot see {blind_to}."
+        for (reference, blind_to), groups in groups_by_basis.items()
+    ]
 
 
 def offer(source: str | None) -> str:
-    return f"The file names its source. To compare with that, add --original {shlex.quote(source)}" if source else ""
+    """A sentence that suggests comparing a file with the checkpoint that it names. It is empty if there is none."""
+    if not source:
+        return ""
+    return f"The file names its source. To compare with that, add --original {shlex.quote(source)}"
 
 
 def markdown(results: Sequence[Result], settings: Settings) -> str:
+    """The whole report: every result, the evidence of each problem, and the settings of a local model."""
     subject = settings.url or PurePath(settings.model or "").name
-    parts = [f"# Tokenglass doctor: {md.text(subject)}", f"{tally(results)}."]
-    parts.append(md.table(["Check", "Status", "Summary"], [(each.id, each.status, each.summary) for each in results]))
-    parts += map(md.text, bases(results))
+    rows = [(result.id, result.status, result.summary) for result in results]
+    blocks = [
+        f"# Tokenglass doctor: {md.text(subject)}",
+        f"{tally(results)}.",
+        md.table(["Check", "Status", "Summary"], rows),
+    ]
+    blocks += [md.text(sentence) for sentence in bases(results)]
     for result in results:
-        if result.status in ("warn", "fail"):
-            parts += [f"## {result.id}", md.text(f"{result.summary} {result.advice}")]
-            parts.append(md.code(json.dumps(result.evidence, indent=2, ensure_ascii=False), "json"))
+        if result.status in _PROBLEMS:
+            evidence = json.dumps(result.evidence, indent=2, ensure_ascii=False)
+            blocks.append(f"## {result.id}")
+            blocks.append(md.text(f"{result.summary} {result.advice}"))
+            blocks.append(md.code(evidence, "json"))
     if not settings.url:
-        parts += ["## Settings", md.table(["Setting", "Value"], settings.values("Runtime", "Offload").items())]
-    return "\n\n".join(parts) + "\n"
+        blocks.append("## Settings")
+        blocks.append(md.table(["Setting", "Value"], settings.values("Runtime", "Offload").items()))
+    return "\n\n".join(blocks) + "\n"

@@ -6,7 +6,7 @@ from functools import cache
 
 from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
-from tokenglass.diagnostics.doctor.time_left import Pace
+from tokenglass.diagnostics.doctor.time_left import TimeLeft
 from tokenglass.engine import structured
 from tokenglass.engine.backend import Backend, Listener, ignore
 from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted
@@ -37,25 +37,26 @@ def examine(
 
         if original:
             raise InputError("--original goes with a local model; a server's file can be checked with -m")
-        opening = checks.opened(
-            backend, settings, quick, reference, listener, any(n.startswith("vision") for n in only)
+        expects_vision = any(name.startswith("vision") for name in only)
+        opening = checks.open_suite(
+            backend, settings, listener, quick=quick, reference_model=reference, expects_vision=expects_vision
         )
     else:
         from tokenglass.diagnostics.doctor import local_suite as local
 
         if not original and any(name.startswith("original") for name in only):
             raise InputError("the original checks need --original REPO or --original FOLDER")
-        opening = local.opened(backend, settings, quick, tokenizer, listener, original, ids)
+        opening = local.open_suite(backend, settings, quick, tokenizer, listener, original, ids)
 
     with backend.cancellable() as cancellation, opening as suite:
-        pace = Pace(names := selected(suite.names, only))
+        time_left = TimeLeft(names := selected(suite.names, only))
 
         @cache
         def run(name: str) -> Result:
             cancellation.check()
             done, began = names.index(name) if name in names else 0, time.perf_counter()
 
-            left = pace.left(name)
+            left = time_left.describe(name)
 
             def report(event: Event) -> None:
                 if isinstance(event, Progress) and not event.loading_model:
@@ -67,7 +68,7 @@ def examine(
             result = _attempt(suite, name, report)
             result.id, result.seconds = name, round(time.perf_counter() - began, 3)
             if result.status != "skip":
-                pace.add(name, result.seconds)
+                time_left.record(name, result.seconds)
                 result.reference, result.blind_to = suite.basis(name)
             return result
 

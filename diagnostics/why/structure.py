@@ -33,7 +33,7 @@ def unshown(asker: Asker, recording: Recording, note: Callable[[str], object]) -
     names = ["offered"] * bool(structured.offered(request.settings) and kinds - {"reasoning_leak", "schema_violation"})
     for name in names + ["history", "encoding"] * uses_tools(request.messages):
         result = _checked(asker, f"tools.{name}", note)
-        lacking = name == "offered" and result.status != "pass" and asker.abilities and not asker.abilities.tools
+        lacking = name == "offered" and result.status != "pass" and asker.abilities and not asker.abilities.shows_tools
         if result.status == "fail" or lacking or (result.status == "warn" and asker.remote):
             return replace(result, advice=result.advice or "Use a model, or a template, that takes tools.")
     return None
@@ -63,10 +63,10 @@ class Structure:
 
     def parser(self) -> bool:
         offered = structured.offered(self.heard.request.settings)
-        if (offered or "empty_reply" in self.kinds) and (how := tools.lost(self.asker, self.heard)):
+        if (offered or "empty_reply" in self.kinds) and (how := tools.how_call_was_lost(self.asker, self.heard)):
             what = "made a call" if offered else "wrote a reply"
             return self.blame("server", "parser", f"The model {what}, and the server lost it: {how}.", PARSER)
-        if tools.misplaced(self.heard):
+        if tools.json_came_as_reasoning(self.heard):
             return self.blame("server", "parser", "The server took the JSON for reasoning.", "Try --thinking off.")
         if "reasoning_leak" in self.kinds and not any(map(is_apart, self.recording.parts)):
             summary = "The model marked its reasoning, and the server did not set it apart."

@@ -6,7 +6,7 @@ from typing import Any
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
-from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE
+from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE_GAP
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
@@ -77,11 +77,11 @@ class Twin:
         ):
             return None
         rendered, text = self.prompt(reply), reply.text.rstrip("\ufffd")[:2000]
-        arguments = self._asking(reply, rendered), text, False, IMPLAUSIBLE  # a stop string may have ended it
+        arguments = self._asking(reply, rendered), text, False, IMPLAUSIBLE_GAP  # a stop string may have ended it
         scored = (
             None
             if reply.request.images
-            else self._engine.call(teacher_forcing.follow, *arguments, listener=self._listener)
+            else self._engine.call(teacher_forcing.score_reply, *arguments, listener=self._listener)
         )
         if not scored or (scored["prompt_tokens"] != reply.prompt_tokens if reply.prompt_tokens else not rendered):
             return None  # it was given another prompt

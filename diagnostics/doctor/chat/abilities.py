@@ -1,4 +1,7 @@
-"""What a chat template can do with tools and reasoning. It runs in the worker, where a template can be timed out."""
+"""Jobs that find what a chat template can do with tools and reasoning.
+
+They run in the worker, where a template that never ends can be timed out.
+"""
 
 from dataclasses import dataclass
 
@@ -11,42 +14,71 @@ from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import parse
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.text.tooling import tooling
-from tokenglass.engine.worker.lab import Lab
+from tokenglass.engine.worker.lab import Lab, Vocab
+
+_WAYS_TO_READ_CALLS = (".tool_calls", "'tool_calls'", '"tool_calls"')  # in a template's source
+_CALL_MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call>", "<|tool_call_start|>")
 
 
 @dataclass
 class Abilities:
-    tools: bool  # it shows them
-    calls: bool
-    results: bool
-    reads_tools: bool  # its source has code for them, whether or not that works
+    """A template shows what it really puts into the prompt. It reads what it has code for, working or not."""
+
+    shows_tools: bool
+    shows_calls: bool
+    shows_results: bool
+    reads_tools: bool
     reads_calls: bool
-    reasons: bool
-    switches: bool
-    sign: str | None = None  # what shows that the model has learnt tools, whatever this template does
+    has_reasoning: bool
+    has_reasoning_switch: bool
+    sign_of_tools: str | None = None  # what suggests that the model has learnt tools, whatever this template does
 
 
 def of_source(lab: Lab, source: str) -> Abilities:
-    tools = tooling(template := conventions(source))
-    reasons = bool(derive(template).pairs or template.switch["off"]) or any(end in source for _, end in MARKERS)
-    shown = bool(tools.variable), tools.shows_calls, tools.shows_results
-    reads = "tools" in template.names, any(key in source for key in (".tool_calls", "'tool_calls'", '"tool_calls"'))
-    return Abilities(*shown, *reads, reasons, bool(template.switch["off"]))
+    """The abilities of the template with this source."""
+    template = conventions(source)
+    tools = tooling(template)
+    frames_reasoning = bool(derive(template).pairs)
+    has_switch = bool(template.switch["off"])
+    mentions_reasoning = any(closing_marker in source for _, closing_marker in MARKERS)
+    return Abilities(
+        shows_tools=bool(tools.variable),
+        shows_calls=tools.shows_calls,
+        shows_results=tools.shows_results,
+        reads_tools="tools" in template.names,
+        reads_calls=any(spelling in source for spelling in _WAYS_TO_READ_CALLS),
+        has_reasoning=frames_reasoning or has_switch or mentions_reasoning,
+        has_reasoning_switch=has_switch,
+    )
 
 
 def of_model(lab: Lab, settings: Settings) -> Abilities:
+    """The abilities of the template that a local model runs with, and any sign that the model has learnt tools."""
     with lab.vocabulary(settings) as vocab:
         metadata = lab.header(settings).metadata
-        found = of_source(lab, Prompter(vocab, metadata).source(settings))
-        marks = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call>", "<|tool_call_start|>")
-        own = next((mark for mark in marks if len(vocab.encode(mark, parse_special=True)) == 1), None)
-    found.sign = own and f"the vocabulary has {own}"
-    if settings.template and of_source(lab, str(metadata.get("tokenizer.chat_template", ""))).tools:
-        found.reads_tools, found.sign = True, "the model's own template shows them"
-    return found
+        abilities = of_source(lab, Prompter(vocab, metadata).source(settings))
+        call_token = _call_token(vocab)
+    if call_token:
+        abilities.sign_of_tools = f"the vocabulary has {call_token}"
+    if settings.template:
+        file_template = str(metadata.get("tokenizer.chat_template", ""))
+        if of_source(lab, file_template).shows_tools:
+            abilities.reads_tools = True
+            abilities.sign_of_tools = "the model's own template shows them"
+    return abilities
 
 
-def calls_well(lab: Lab, source: str, settings: Settings, text: str) -> bool:
-    """Whether a text holds a whole call in the format of this template."""
-    framing = tooling(template := conventions(source)).framing(derive(template), structured.offered(settings))
-    return any(call.closed and call.values is not None for call in calls_in(parse(text, framing=framing)))
+def _call_token(vocab: Vocab) -> str | None:
+    """A marker of tool calls that is a single token in this vocabulary."""
+    for marker in _CALL_MARKERS:
+        if len(vocab.encode(marker, parse_special=True)) == 1:
+            return marker
+    return None
+
+
+def holds_call(lab: Lab, source: str, settings: Settings, text: str) -> bool:
+    """Whether a text holds a whole call in the format of the template with this source."""
+    template = conventions(source)
+    framing = tooling(template).framing(derive(template), structured.offered(settings))
+    calls = calls_in(parse(text, framing=framing))
+    return any(call.closed and call.values is not None for call in calls)

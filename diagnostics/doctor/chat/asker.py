@@ -148,7 +148,7 @@ class Asker:
         """Whether a server's text holds a call that a parser for its template should have taken. None if not known."""
         if not self.source:
             return None
-        return bool(self._job(abilities.calls_well, self.source, heard.request.settings, heard.reply.text))
+        return bool(self._job(abilities.holds_call, self.source, heard.request.settings, heard.reply.text))
 
     def unenforced(self, summary: str, heard: Heard) -> Result:
         """Here that would be Tokenglass's own fault, which is no verdict on the model."""

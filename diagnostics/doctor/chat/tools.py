@@ -1,4 +1,7 @@
-"""The `tools` group, for a local model or a server: what the model is shown, and what becomes of its calls."""
+"""The `tools` group, for a local model or a server: what the model is shown, and what becomes of its calls.
+
+A check fails only for a fault of the template or the server. What a weak model does is a warning.
+"""
 
 import functools
 import json
@@ -14,204 +17,289 @@ from tokenglass.engine.remote.errors import Refused, TooLong
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import ToolResult, split
 
-_QUESTION, _ID = "What is the weather in Paris now? Use the tool.", "a1b2c3d4e"
-_SCHEMA = {"type": "object", "properties": {"mood": {"enum": ["calm", "wild"]}}, "required": ["mood"]}
-_TEMPLATE = "Use a template that has tools, with --chat-template-file."
-_PARSER = "Give the server a template whose calls it can parse, or the right tool parser; llama-server needs --jinja."
+_QUESTION = "What is the weather in Paris now? Use the tool."
+_CALL_ID = "a1b2c3d4e"
+_RARE_CITY = "Zanzibar"  # to look for in a prompt
+_SCHEMA = {
+    "type": "object",
+    "properties": {"mood": {"enum": ["calm", "wild"]}},
+    "required": ["mood"],
+    "additionalProperties": False,
+}
+
+_FEATURE_REFUSED = (400, 422, 501)  # HTTP statuses
+_CHECKS_OF_THE_PROMPT = ("offered", "history")  # these report a refusal of tools, which only makes the others skip
+_LEAST_LOST_TOKENS = 8  # counted for an empty reply, before a call is taken to be lost
+
+_FIX_THE_TEMPLATE = "Use a template that has tools, with --chat-template-file."
+_FIX_THE_PARSER = (
+    "Give the server a template whose calls it can parse, or the right tool parser; llama-server needs --jinja."
+)
+_HELP_THE_MODEL = "--tool-choice required holds it to the format; otherwise, use a stronger model."
 
 
-def _tools(description: str = "Get the current weather in a city.") -> dict[str, Any]:
+def _weather_tool(description: str = "Get the current weather in a city.") -> str:
+    """The value of the `tools` setting that offers one tool."""
     city = {"type": "string", "description": "The city's name."}
     parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
-    return {"tools": json.dumps([{"name": "get_weather", "description": description, "parameters": parameters}])}
+    return json.dumps([{"name": "get_weather", "description": description, "parameters": parameters}])
 
 
-def _exchange(city: str = "Paris", weather: str = "Rain") -> tuple[list[Message], dict[str, Any]]:
-    called = Message("assistant", [ToolCall("get_weather", json.dumps({"city": city}), _ID)])
-    return [Message("user", _QUESTION), called, Message("tool", [ToolResult(weather, _ID)])], _tools()
+def _greeting_with_tool(description: str) -> tuple[list[Message], dict[str, Any]]:
+    """The messages and settings of a chat in which the tool is offered and not needed."""
+    return [Message("user", "Hello")], {"tools": _weather_tool(description)}
+
+
+def _answered_call(*, city: str = "Paris", weather: str = "Rain") -> tuple[list[Message], dict[str, Any]]:
+    """The messages and settings of a chat in which the tool has been called and has given its result."""
+    messages = [
+        Message("user", _QUESTION),
+        Message("assistant", [ToolCall("get_weather", json.dumps({"city": city}), _CALL_ID)]),
+        Message("tool", [ToolResult(weather, _CALL_ID)]),
+    ]
+    return messages, {"tools": _weather_tool()}
+
+
+def _ask_for_call(asker: Asker, *, stream: bool = True, again: bool = False) -> Heard:
+    return asker.ask(_QUESTION, stream=stream, again=again, tools=_weather_tool())
 
 
 def _refusable(check: Callable[[Asker], Result]) -> Callable[[Asker], Result]:
-    """A server that says no to a feature misleads nobody. One that breaks on it fails."""
+    """Give a check its result for a request that the server or the template refuses.
+
+    A server that says no to a feature misleads nobody, so it does not fail. One that breaks on the feature does.
+    """
+    checks_the_prompt = check.__name__ in _CHECKS_OF_THE_PROMPT
 
     @functools.wraps(check)
-    def guarded(asker: Asker) -> Result:
+    def run(asker: Asker) -> Result:
         try:
             return check(asker)
         except TooLong as error:
             raise Inconclusive(f"The context is too small for this check: {error}.") from None
         except Refused as error:
-            if error.status not in (400, 422, 501) and "jinja" not in error.detail:
+            if error.status not in _FEATURE_REFUSED and "jinja" not in error.detail:
                 raise
-            status: Any = "warn" if check.__name__ in ("offered", "history") else "skip"
-            return Result(status, f"The request is refused: {error}.", {"refused": True}, _PARSER)
+            summary = f"The request is refused: {error}."
+            return Result("warn" if checks_the_prompt else "skip", summary, {"refused": True}, _FIX_THE_PARSER)
         except (ContextFull, Inconclusive):
             raise
         except InputError as error:
-            if asker.remote or check.__name__ not in ("offered", "history"):
+            if asker.remote or not checks_the_prompt:
                 raise Inconclusive(f"It cannot be asked: {error}.") from None
-            return Result("fail", f"With tools, {error}.", {"key": "tokenizer.chat_template"}, _TEMPLATE)
+            return Result("fail", f"With tools, {error}.", {"key": "tokenizer.chat_template"}, _FIX_THE_TEMPLATE)
 
-    return guarded
+    return run
 
 
 @_refusable
 def offered(asker: Asker) -> Result:
-    can = asker.abilities
-    if asker.reaches("walrus", lambda word: ([Message("user", "Hello")], _tools(word))):
+    """Tests that a tool's description reaches the prompt.
+
+    If it does not, the check fails when the template has code for tools. It warns when the template is hidden, or has
+    no tools although the model seems to have learnt them.
+    """
+    template = asker.abilities
+    if asker.reaches("walrus", _greeting_with_tool):
         return Result("pass", "The tools reach the model.")
-    if not can:
-        return Result(
-            "warn", "The server takes tools without an error, and the prompt does not show them.", {}, _PARSER
-        )
-    if can.tools:
-        return Result("fail", "The server's template shows tools, and its prompt does not.", {}, _PARSER)
-    if can.reads_tools:
-        return Result(
-            "fail", f"The template does not show the tools, though {can.sign or 'it reads them'}.", {}, _TEMPLATE
-        )
-    if sign := can.sign or ("it shows calls" if can.calls else None):
-        return Result("warn", f"The template does not show the tools, though {sign}.", {}, _TEMPLATE)
+    if not template:
+        summary = "The server takes tools without an error, and the prompt does not show them."
+        return Result("warn", summary, advice=_FIX_THE_PARSER)
+    if template.shows_tools:
+        return Result("fail", "The server's template shows tools, and its prompt does not.", advice=_FIX_THE_PARSER)
+    if template.reads_tools:
+        sign = template.sign_of_tools or "it reads them"
+        return Result("fail", f"The template does not show the tools, though {sign}.", advice=_FIX_THE_TEMPLATE)
+    if template.sign_of_tools or template.shows_calls:
+        sign = template.sign_of_tools or "it shows calls"
+        return Result("warn", f"The template does not show the tools, though {sign}.", advice=_FIX_THE_TEMPLATE)
     return Result("skip", "The template takes no tools.")
 
 
-def _needs_tools(asker: Asker) -> None:
-    if (found := asker.once(offered)).status != "pass":
-        raise Inconclusive(found.summary if found.status == "skip" else "The tools do not reach the model.")
+def _require_tools(asker: Asker) -> None:
+    """Raise Inconclusive unless the tools reach the model."""
+    result = asker.once(offered)
+    if result.status == "skip":
+        raise Inconclusive(result.summary)
+    if result.status != "pass":
+        raise Inconclusive("The tools do not reach the model.")
 
 
 @_refusable
 def history(asker: Asker) -> Result:
-    _needs_tools(asker)
-    can = asker.abilities
-    calls = asker.reaches("Zanzibar", lambda word: _exchange(city=word))
-    results = asker.reaches("Drizzle", lambda word: _exchange(weather=word))
-    if can and not asker.remote:  # Tokenglass writes in as text what the template leaves out
-        calls, results = calls and can.calls, results and can.results
-    evidence = {"calls": calls, "results": results}
-    if not results:
-        return Result("fail", "The template drops a tool's result.", evidence, _TEMPLATE)
-    if not calls and can and can.reads_calls:
-        return Result(
-            "fail", "Earlier calls do not reach the model, though the template reads them.", evidence, _TEMPLATE
-        )
-    if not calls:
-        advice = "Through a server, the model sees a result and not the call that it answers. " + _TEMPLATE
-        return Result("warn", "The template has no place for earlier calls.", evidence, advice)
-    return Result("pass", "An earlier call and its result reach the model.", evidence)
+    """Tests that an earlier call and its result reach the prompt.
+
+    Fails if the result does not, or if the call does not although the template reads calls. Warns if the template has
+    no place for calls.
+    """
+    _require_tools(asker)
+    template = asker.abilities
+    call_shown = asker.reaches(_RARE_CITY, lambda word: _answered_call(city=word))
+    result_shown = asker.reaches("Drizzle", lambda word: _answered_call(weather=word))
+    if template and not asker.remote:  # Tokenglass writes in as text what the template leaves out
+        call_shown = call_shown and template.shows_calls
+        result_shown = result_shown and template.shows_results
+
+    evidence = {"calls": call_shown, "results": result_shown}
+    if not result_shown:
+        return Result("fail", "The template drops a tool's result.", evidence, _FIX_THE_TEMPLATE)
+    if call_shown:
+        return Result("pass", "An earlier call and its result reach the model.", evidence)
+    if template and template.reads_calls:
+        summary = "Earlier calls do not reach the model, though the template reads them."
+        return Result("fail", summary, evidence, _FIX_THE_TEMPLATE)
+    advice = f"Through a server, the model sees a result and not the call that it answers. {_FIX_THE_TEMPLATE}"
+    return Result("warn", "The template has no place for earlier calls.", evidence, advice)
 
 
 @_refusable
 def encoding(asker: Asker) -> Result:
-    _needs_tools(asker)
-    messages, values = _exchange("Zanzibar")
-    if (prompt := asker.prompt(messages, **values)) is None or "Zanzibar" not in prompt:
-        raise Inconclusive("The server does not show its prompt." if prompt is None else "Earlier calls are not shown.")
-    at = prompt.index("Zanzibar")
-    evidence = {"prompt": (shown := prompt[max(0, at - 80) : at + 40])}
-    if '\\"Zanzibar\\"' in shown:
+    """Fails if the prompt has an earlier call's arguments encoded twice, and warns if they are spelt as in Python."""
+    _require_tools(asker)
+    messages, values = _answered_call(city=_RARE_CITY)
+    prompt = asker.prompt(messages, **values)
+    if prompt is None:
+        raise Inconclusive("The server does not show its prompt.")
+    if _RARE_CITY not in prompt:
+        raise Inconclusive("Earlier calls are not shown.")
+
+    offset = prompt.index(_RARE_CITY)
+    excerpt = prompt[max(0, offset - 80) : offset + 40]
+    evidence = {"prompt": excerpt}
+    if rf"\"{_RARE_CITY}\"" in excerpt:
         advice = "The model will copy that. The template must take arguments as an object, and encode them once."
         return Result("fail", "The arguments of an earlier call are encoded twice in the prompt.", evidence, advice)
-    if "{'city':" in shown:
-        return Result("warn", "Earlier arguments are shown as Python writes them, not as JSON.", evidence, _TEMPLATE)
+    if "{'city':" in excerpt:
+        summary = "Earlier arguments are shown as Python writes them, not as JSON."
+        return Result("warn", summary, evidence, _FIX_THE_TEMPLATE)
     return Result("pass", "The arguments of an earlier call are encoded once.", evidence)
 
 
-def lost(asker: Asker, heard: Heard) -> str | None:
-    """The evidence that the model made a call which did not come back as one."""
-    reply = heard.reply
+def how_call_was_lost(asker: Asker, response: Heard) -> str | None:
+    """What shows that the model made a call which a server did not pass on as one. None if nothing does."""
     if not asker.remote:
         return None
+    reply = response.reply
     if reply.calls:
-        twice = any(is_encoded_twice(call, heard.request.settings) for call in reply.calls)
-        return "its arguments are encoded twice" if twice else None
-    if "tool_call_leak" in heard.findings:
-        known, marked = asker.in_format(heard), MARKED_CALL.search(heard.answer)
-        return "it came back as text" if known or (known is None and marked) else None
+        encoded_twice = any(is_encoded_twice(call, response.request.settings) for call in reply.calls)
+        return "its arguments are encoded twice" if encoded_twice else None
+    if "tool_call_leak" in response.findings:
+        return "it came back as text" if _should_have_been_parsed(asker, response) else None
     if reply.done and reply.done.reported == "tool_calls":
         return "the finish_reason is tool_calls, and no call came"
-    if not heard.ended:
+    if not response.ended:
         return None
-    if not reply.text.strip() and (reply.completion_tokens or 0) >= 8:
+    if not reply.text.strip() and (reply.completion_tokens or 0) >= _LEAST_LOST_TOKENS:
         return f"the server counts {reply.completion_tokens} tokens, and sent nothing"
-    if not heard.answer and asker.unparsed(heard):
+    if not response.answer and asker.unparsed(response):
         return "the reply is empty, and the same prompt gives a call as a plain completion"
     return None
 
 
+def _should_have_been_parsed(asker: Asker, response: Heard) -> bool:
+    """Whether a call in a reply's text is in the template's format or, where that is hidden, has a call's markers."""
+    in_format = asker.in_format(response)
+    if in_format is None:
+        return bool(MARKED_CALL.search(response.answer))
+    return in_format
+
+
 @_refusable
 def call(asker: Asker) -> Result:
-    _needs_tools(asker)
-    heard = asker.ask(_QUESTION, **_tools())
-    evidence, bad = heard.evidence(), heard.findings.get("bad_tool_call")
-    if how := lost(asker, heard):
-        return Result("fail", f"The model made a call, and it was lost: {how}.", evidence, _PARSER)
-    if heard.reply.calls and heard.ended and evidence["finish_reason"] != "tool_calls":
-        summary = f"A call comes with the finish_reason {evidence['finish_reason']!r}, not 'tool_calls'."
+    """Asks a question that needs the tool.
+
+    Fails if the model makes a call that is lost, or that comes with the wrong finish reason. Warns if the model makes
+    no call, or a wrong one.
+    """
+    _require_tools(asker)
+    response = _ask_for_call(asker)
+    evidence = response.evidence()
+    loss = how_call_was_lost(asker, response)
+    if loss:
+        return Result("fail", f"The model made a call, and it was lost: {loss}.", evidence, _FIX_THE_PARSER)
+    finish_reason = evidence["finish_reason"]
+    if response.reply.calls and response.ended and finish_reason != "tool_calls":
+        summary = f"A call comes with the finish_reason {finish_reason!r}, not 'tool_calls'."
         return Result("fail", summary, evidence, "Agents read that to know that a tool must run.")
-    weak = "--tool-choice required holds it to the format; otherwise, use a stronger model."
-    if bad or "tool_call_leak" in heard.findings:
-        seen = bad.message if bad else "It wrote a call as text, in no format that the parser is known to take."
-        return Result("warn", f"The model is weak at calls. {seen}", evidence, weak)
-    if not heard.reply.calls:
-        return Result("warn", "The model made no call, so none was lost: it may be too weak for tools.", evidence, weak)
-    return Result("pass", "A call comes back as a call, with the finish_reason tool_calls.", evidence)
 
-
-def _outline(heard: Heard) -> object:
-    """Without the ids, and the spacing of the JSON."""
-    calls = [(call.name, call.values) for call in heard.reply.calls]
-    return calls, sorted(heard.findings), heard.evidence()["finish_reason"]
+    if "bad_tool_call" in response.findings:
+        summary = f"The model is weak at calls. {response.findings['bad_tool_call'].message}"
+    elif "tool_call_leak" in response.findings:
+        summary = "The model is weak at calls. It wrote a call as text, in no format that the parser is known to take."
+    elif not response.reply.calls:
+        summary = "The model made no call, so none was lost: it may be too weak for tools."
+    else:
+        return Result("pass", "A call comes back as a call, with the finish_reason tool_calls.", evidence)
+    return Result("warn", summary, evidence, _HELP_THE_MODEL)
 
 
 @_refusable
 def stream(asker: Asker) -> Result:
-    _needs_tools(asker)
-    streamed, whole = (asker.ask(_QUESTION, mode, **_tools()) for mode in (True, False))
+    """Fails if a call differs between a streamed and an unstreamed reply, and does so again when both are repeated."""
+    _require_tools(asker)
+    streamed = _ask_for_call(asker, stream=True)
+    whole = _ask_for_call(asker, stream=False)
     evidence = {"streamed": streamed.evidence(), "whole": whole.evidence()}
     if not streamed.reply.calls and not whole.reply.calls:
         raise Inconclusive("Neither reply holds a call.")
-    if _outline(streamed) == _outline(whole):
+    if _same_calls(streamed, whole):
         return Result("pass", "A call is the same streamed and whole.", evidence)
-    again = [asker.ask(_QUESTION, mode, True, **_tools()) for mode in (True, False)]
-    if [each.evidence() for each in again] != [*evidence.values()]:
+
+    streamed_again = _ask_for_call(asker, stream=True, again=True)
+    whole_again = _ask_for_call(asker, stream=False, again=True)
+    if streamed_again.evidence() != evidence["streamed"] or whole_again.evidence() != evidence["whole"]:
         raise Inconclusive("Replies to one request vary, so the two ways cannot be compared.")
-    return Result("fail", "A call differs between a streamed and a whole reply, each time.", evidence, _PARSER)
+    return Result("fail", "A call differs between a streamed and a whole reply, each time.", evidence, _FIX_THE_PARSER)
+
+
+def _same_calls(first: Heard, second: Heard) -> bool:
+    """Whether two replies have the same calls, findings and finish reason. Ids and the JSON's spacing do not count."""
+    first_calls = [(call.name, call.values) for call in first.reply.calls]
+    second_calls = [(call.name, call.values) for call in second.reply.calls]
+    return (
+        first_calls == second_calls
+        and first.findings.keys() == second.findings.keys()
+        and first.evidence()["finish_reason"] == second.evidence()["finish_reason"]
+    )
 
 
 @_refusable
 def required(asker: Asker) -> Result:
-    _needs_tools(asker)
-    heard = asker.ask("Say hello.", tool_choice="required", **_tools())
-    if heard.reply.calls and not heard.findings:
-        return Result("pass", "A required call is made, unasked.", heard.evidence())
-    if not heard.ended:
+    """Requires a call where the prompt needs none. Fails if a server's reply ends without a valid one."""
+    _require_tools(asker)
+    response = asker.ask("Say hello.", tool_choice="required", tools=_weather_tool())
+    if response.reply.calls and not response.findings:
+        return Result("pass", "A required call is made, unasked.", response.evidence())
+    if not response.ended:
         raise Inconclusive("The reply reached the token limit before a call.")
-    return asker.unenforced("With tool_choice required, no valid call came.", heard)
+    return asker.unenforced("With tool_choice required, no valid call came.", response)
 
 
-def misplaced(heard: Heard) -> bool:
-    """Whether the answer that a schema asked for came as the reasoning."""
-    schema, thought = heard.request.settings.json_schema, split(heard.reply.parts).reasoning
-    if not schema or heard.answer:
+def json_came_as_reasoning(response: Heard) -> bool:
+    """Whether the answer is empty, and the JSON that a schema asked for came as the reasoning."""
+    json_schema = response.request.settings.json_schema
+    if not json_schema or response.answer:
         return False
+    reasoning = split(response.reply.parts).reasoning
     schemas = Schemas()
-    return not schemas.misfit(thought, json.loads(schema)) and not schemas.unchecked
+    misfit = schemas.misfit(reasoning, json.loads(json_schema))
+    return not misfit and not schemas.unchecked
 
 
 @_refusable
 def schema(asker: Asker) -> Result:
-    _ = asker.abilities
-    heard = asker.ask("Write a line about the sea.", json_schema=json.dumps(_SCHEMA | {"additionalProperties": False}))
-    if "schema_violation" in heard.findings or heard.answer[:1] not in ("", "{"):
-        return asker.unenforced("A JSON schema is not enforced.", heard)
-    if asker.remote and heard.ended and misplaced(heard):
-        return Result(
-            "fail", "The schema's JSON arrives as reasoning, and the content is empty.", heard.evidence(), _PARSER
-        )
-    if not heard.ended or heard.findings:
+    """Asks for prose under a JSON schema. Fails if a server does not enforce it, or sends the JSON as reasoning."""
+    _ = asker.abilities  # reading this skips the check for a model that has no template
+    response = asker.ask("Write a line about the sea.", json_schema=json.dumps(_SCHEMA))
+    is_not_an_object = bool(response.answer) and not response.answer.startswith("{")
+    if "schema_violation" in response.findings or is_not_an_object:
+        return asker.unenforced("A JSON schema is not enforced.", response)
+    if asker.remote and response.ended and json_came_as_reasoning(response):
+        summary = "The schema's JSON arrives as reasoning, and the content is empty."
+        return Result("fail", summary, response.evidence(), _FIX_THE_PARSER)
+    if not response.ended or response.findings:
         raise Inconclusive("The reply did not come to a whole answer.")
-    return Result("pass", "A JSON schema is enforced.", heard.evidence())
+    return Result("pass", "A JSON schema is enforced.", response.evidence())
 
 
 CHECKS = group("tools", offered, history, encoding, call, stream, required, schema)

@@ -1,4 +1,7 @@
-"""The checks of the `vision` group that go by a model's answers, for a local model or a server."""
+"""The checks of the `vision` group that go by a model's answers, for a local model or a server.
+
+The model is shown a red, a green and a blue picture, and is asked for the colour of each.
+"""
 
 import io
 import os
@@ -15,108 +18,164 @@ from tokenglass.engine.text.images import from_bytes
 
 COLOURS = {"red": (220, 20, 20), "green": (20, 170, 40), "blue": (20, 40, 220)}
 QUESTION = "What color is this image? Answer in one word."
-_SIZE = 448, 112  # a strip makes the fewest tiles where every picture is scaled up
-_SAME, _ROUNDING = 1e-3, 0.3  # nats between two first tokens' logprobs: no change at all, and what a cache can cause
-IGNORED = "The image is dropped, or arrives blank. Check the projector, and that the client and server pass images on."
+ANSWER_TOKENS = 12
+IMAGE_IS_IGNORED = (
+    "The image is dropped, or arrives blank. Check the projector, and that the client and server pass images on."
+)
+
+_PICTURE_SIZE = 448, 112  # a strip makes the fewest tiles where every picture is scaled up
+_COLOUR_NAME = re.compile(rf"\b(?:{'|'.join(COLOURS)})\b")
+
+# The distance between two replies is in nats, between the logprobs of their first tokens.
+_NO_CHANGE = 1e-3
+_ROUNDING = 0.3  # what a prompt cache can cause
+_NOTHING_IN_COMMON = 99  # stands for the distance between replies that share no likely first token
+_NEAR_SHARE = 0.25  # a reply is near one of two others if it is within this share of the distance between them
 
 
-def picture(colour: str, copy: int = 0) -> Image:
-    """Each `copy` is another file with the same pixels, which no cache knows."""
-    from PIL import Image as pillow
+def picture(colour: str, *, variant: int = 0) -> Image:
+    """A plain picture of one colour. Each variant is another file with the same pixels, which no cache knows."""
+    import PIL.Image
 
-    pillow.new("RGB", _SIZE, COLOURS[colour]).save(data := io.BytesIO(), "PNG", compress_level=0, dpi=(72 + copy,) * 2)
-    return from_bytes(data.getvalue(), f"{colour}.png")
+    pixels = PIL.Image.new("RGB", _PICTURE_SIZE, COLOURS[colour])
+    dpi = 72 + variant
+    file = io.BytesIO()
+    pixels.save(file, "PNG", compress_level=0, dpi=(dpi, dpi))  # uncompressed, so that every colour has one size
+    return from_bytes(file.getvalue(), f"{colour}.png")
 
 
-def showing(image: Image) -> Message:
+def question_about(image: Image) -> Message:
+    """A message that shows an image and asks for its colour."""
     return Message("user", [image, Text(QUESTION)])
 
 
 def _ask(asker: Asker, image: Image) -> Heard:
-    return asker.ask(showing(image), again=True, max_tokens=12)
+    return asker.ask(question_about(image), again=True, max_tokens=ANSWER_TOKENS)
 
 
-def shown(asker: Asker) -> dict[str, Heard]:
-    """The reply to each colour, from an empty cache."""
-    found = {}
+def _show_each_colour(asker: Asker) -> dict[str, Heard]:
+    """The reply to each colour's picture, from an empty cache."""
+    responses = {}
     for colour in COLOURS:
         asker.backend.reset()
-        found[colour] = _ask(asker, picture(colour))
-    return found
+        responses[colour] = _ask(asker, picture(colour))
+    return responses
 
 
-def _named(heard: Heard) -> str | None:
-    names = set(re.findall(rf"\b(?:{'|'.join(COLOURS)})\b", heard.answer.lower()))
+def _colour_named(response: Heard) -> str | None:
+    """The colour in a reply. None if it names none, or several."""
+    names = set(_COLOUR_NAME.findall(response.answer.lower()))
     return names.pop() if len(names) == 1 else None
 
 
+def _first_token_logprobs(response: Heard) -> dict[str, float]:
+    tokens = response.reply.tokens
+    if not tokens:
+        return {}
+    return {alternative.text: alternative.logprob for alternative in tokens[0].top}
+
+
 def _distance(first: Heard, second: Heard) -> float | None:
-    """How far apart the probabilities of their first tokens are, if they are known."""
-    tops = [{each.text: each.logprob for token in h.reply.tokens[:1] for each in token.top} for h in (first, second)]
-    common = tops[0].keys() & tops[1].keys()
-    return max((abs(tops[0][text] - tops[1][text]) for text in common), default=99) if all(tops) else None
+    """The largest difference between two replies in the logprob of a first token. None if either has no logprobs."""
+    first_logprobs = _first_token_logprobs(first)
+    second_logprobs = _first_token_logprobs(second)
+    if not first_logprobs or not second_logprobs:
+        return None
+    in_both = first_logprobs.keys() & second_logprobs.keys()
+    differences = [abs(first_logprobs[text] - second_logprobs[text]) for text in in_both]
+    return max(differences, default=_NOTHING_IN_COMMON)
 
 
-def _names_colours(asker: Asker) -> bool:
+def _can_name_colours(asker: Asker) -> bool:
     """Whether the model can do the task when the picture is put into words."""
-    asked = (f"The image shows a plain {colour} background. {QUESTION}" for colour in COLOURS)
-    return [_named(asker.ask(text, max_tokens=12)) for text in asked] == [*COLOURS]
+    names = []
+    for colour in COLOURS:
+        response = asker.ask(f"The image shows a plain {colour} background. {QUESTION}", max_tokens=ANSWER_TOKENS)
+        names.append(_colour_named(response))
+    return names == list(COLOURS)
 
 
-def evidence(heard: dict[str, Heard]) -> dict[str, Any]:
-    return {"answers": {colour: each.answer[:80] for colour, each in heard.items()}}
+def _answers_differ(responses: dict[str, Heard]) -> bool:
+    return len({response.answer for response in responses.values()}) > 1
+
+
+def _evidence(responses: dict[str, Heard]) -> dict[str, Any]:
+    return {"answers": {colour: response.answer[:80] for colour, response in responses.items()}}
 
 
 def answers(asker: Asker) -> Result:
-    heard = asker.shared(shown)
-    if len({each.answer for each in heard.values()}) > 1:
-        return Result("pass", "Different images get different answers.", evidence(heard))
-    distances = [_distance(*pair) for pair in combinations(heard.values(), 2)]
-    spread = max((each for each in distances if each is not None), default=None)
-    same = f"A red, a green and a blue image all get the answer {heard['red'].answer!r:.60}"
-    if spread is not None and spread < _SAME:
-        summary = f"{same}, with the same probabilities."
-    elif _names_colours(asker):
-        summary = f"{same}, though the model names a colour that it is told."
+    """Fails if every picture gets one answer, with the same probabilities or from a model that can name colours.
+
+    It only warns if the probabilities do move, or if a server was not expected to take images.
+    """
+    responses = asker.shared(_show_each_colour)
+    if _answers_differ(responses):
+        return Result("pass", "Different images get different answers.", _evidence(responses))
+
+    distances = [_distance(first, second) for first, second in combinations(responses.values(), 2)]
+    spread = max((distance for distance in distances if distance is not None), default=None)
+    one_answer = f"A red, a green and a blue image all get the answer {responses['red'].answer!r:.60}"
+    if spread is not None and spread < _NO_CHANGE:
+        summary = f"{one_answer}, with the same probabilities."
+    elif _can_name_colours(asker):
+        summary = f"{one_answer}, though the model names a colour that it is told."
     else:
-        raise Inconclusive(f"{same}, but the model cannot name a colour that it is told either.")
-    certain = asker.should_see and (spread or 0) < _ROUNDING
-    return Result("fail" if certain else "warn", summary, evidence(heard) | {"spread": spread}, IGNORED)
+        raise Inconclusive(f"{one_answer}, but the model cannot name a colour that it is told either.")
+    certain = asker.should_see and (spread is None or spread < _ROUNDING)
+    return Result("fail" if certain else "warn", summary, {**_evidence(responses), "spread": spread}, IMAGE_IS_IGNORED)
 
 
 def colours(asker: Asker) -> Result:
-    heard = asker.shared(shown)
-    named = {colour: _named(each) for colour, each in heard.items()}
-    wrong = {colour: name for colour, name in named.items() if name != colour}
-    if not wrong:
-        return Result("pass", "Red, green and blue are each named rightly.", evidence(heard))
-    if {*wrong} == {*wrong.values()} or any(wrong.get(name or "") == colour for colour, name in wrong.items()):
-        said = " and ".join(f"{colour} is called {name}" for colour, name in wrong.items() if name)
+    """Fails if colours get each other's names. Warns if a model that can name colours misses most in the pictures."""
+    responses = asker.shared(_show_each_colour)
+    names = {colour: _colour_named(response) for colour, response in responses.items()}
+    misnamed = {colour: name for colour, name in names.items() if name != colour}
+    if not misnamed:
+        return Result("pass", "Red, green and blue are each named rightly.", _evidence(responses))
+
+    permuted = set(misnamed) == set(misnamed.values())
+    two_exchanged = any(name and misnamed.get(name) == colour for colour, name in misnamed.items())
+    if permuted or two_exchanged:
+        mistakes = " and ".join(f"{colour} is called {name}" for colour, name in misnamed.items() if name)
         advice = "The channels are in the wrong order, such as BGR for RGB, in the preprocessing or in the projector."
-        return Result("fail", f"Colours are swapped: {said}.", evidence(heard), advice)
-    if len({each.answer for each in heard.values()}) > 1 and len(wrong) > 1 and _names_colours(asker):
+        return Result("fail", f"Colours are swapped: {mistakes}.", _evidence(responses), advice)
+    if _answers_differ(responses) and len(misnamed) > 1 and _can_name_colours(asker):
+        summary = f"The model does not name {' or '.join(misnamed)} in an image."
         advice = "Check that the projector is this model's own, and its mean and standard deviation."
-        return Result("warn", f"The model does not name {' or '.join(wrong)} in an image.", evidence(heard), advice)
+        return Result("warn", summary, _evidence(responses), advice)
     raise Inconclusive("The answers do not name the colours, so they cannot show a swap.")
 
 
 def cache(asker: Asker) -> Result:
-    """One path, one size, one time of change and one question; only the pixels differ."""
-    old, new = (heard := asker.shared(shown))["red"], heard["blue"]
-    apart = _distance(old, new) or 0
-    if old.answer == new.answer and apart < _ROUNDING:
+    """Replaces a red picture by a blue one in the same file. Fails if that gets the red one's answer."""
+    responses = asker.shared(_show_each_colour)
+    red = responses["red"]
+    blue = responses["blue"]
+    red_to_blue = _distance(red, blue) or 0
+    if red.answer == blue.answer and red_to_blue < _ROUNDING:
         raise Inconclusive("The two images get the same answer from an empty cache too.")
+
     with tempfile.TemporaryDirectory() as folder:
-        for colour in ("red", "blue"):
-            (path := Path(folder, "picture.png")).write_bytes(picture(colour).data)
-            os.utime(path, (0, 0))
-            second = _ask(asker, read_image(path))
-    near_old = (_distance(second, old) or 0) < apart / 4
-    found = {"before": old.answer, "after": second.answer, "expected": new.answer}
-    if second.answer == old.answer and (near_old or (not apart and old.answer != new.answer)):
+        path = Path(folder, "picture.png")
+        _ask_through_file(asker, path, "red")
+        replaced = _ask_through_file(asker, path, "blue")
+
+    served_from_cache = replaced.answer == red.answer
+    if red_to_blue:  # the logprobs tell the two apart, so they must point to red too
+        replaced_to_red = _distance(replaced, red) or 0
+        served_from_cache = served_from_cache and replaced_to_red < _NEAR_SHARE * red_to_blue
+    evidence = {"before": red.answer, "after": replaced.answer, "expected": blue.answer}
+    if served_from_cache:
         advice = "A cache knows an image by its path, size or place, not by its pixels. Turn the prompt cache off."
-        return Result("fail", "A new image in the old one's place gets the old one's answer.", found, advice)
-    return Result("pass", "A new image at the same path is not served from the cache.", found)
+        return Result("fail", "A new image in the old one's place gets the old one's answer.", evidence, advice)
+    return Result("pass", "A new image at the same path is not served from the cache.", evidence)
+
+
+def _ask_through_file(asker: Asker, path: Path, colour: str) -> Heard:
+    """Write a picture to a file and ask about it. The file's size and time of change are the same for every colour."""
+    path.write_bytes(picture(colour).data)
+    os.utime(path, times=(0, 0))
+    return _ask(asker, read_image(path))
 
 
 CHECKS = group("vision", answers, colours, cache)

@@ -1,4 +1,4 @@
-"""One reply as the checks see it, and telling a real difference between two from rounding."""
+"""A server's reply as the checks see it, and how to tell a real difference between two replies from rounding."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,79 +11,117 @@ from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.text.parser import Parts, split
 from tokenglass.engine.text.prefix import shared
 
-TIE = 0.5  # nats: a prompt cache changes batch shapes, and so can swap two tokens that are this close
+_NEAR_TIE = 0.5  # nats: a prompt cache changes batch shapes, and so can swap two tokens that are this close
+_QUOTED_CHARACTERS = 60
 
-Difference = Literal["none", "tie", "sampled", "real", "unknown"]
+# Why two greedy replies to one prompt part. The values appear in the checks' evidence.
+Difference = Literal[
+    "none",  # they do not
+    "tie",  # at two tokens that are almost equally likely
+    "sampled",  # the server did not take the likeliest token
+    "real",  # the model's distribution was another
+    "unknown",  # there are no logprobs to tell by
+]
 
 
 @dataclass
 class Answer:
+    """A reply, with the messages that it answers."""
+
     messages: list[Message]
     reply: Reply
-    spelt: bytes  # the reply according to its logprobs; empty if there are none
+    logprob_bytes: bytes  # the reply as its logprobs spell it; empty if there are none
 
     @property
-    def whole(self) -> str:
-        """With its reasoning. A character that the token limit cut in two is nobody's fault, and is left out."""
-        return self.reply.text if self.stopped else self.reply.text.rstrip("\ufffd")
+    def prompt(self) -> str:
+        """The text of the last message."""
+        return self.messages[-1].content
 
     @property
     def parts(self) -> Parts:
         return split(self.reply.parts)
 
     @property
-    def text(self) -> str:
-        return self.parts.answer if self.stopped else self.parts.answer.rstrip("\ufffd")
+    def full_text(self) -> str:
+        """The reply with its reasoning."""
+        return self._without_cut_character(self.reply.text)
 
     @property
-    def reasoned(self) -> bool:
-        return self.text != self.whole
+    def text(self) -> str:
+        """The reply without its reasoning."""
+        return self._without_cut_character(self.parts.answer)
+
+    def _without_cut_character(self, text: str) -> str:
+        """A character that the token limit cut in two is nobody's fault, so it is left out."""
+        return text if self.stopped else text.rstrip("\ufffd")
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.full_text.strip()
+
+    @property
+    def has_reasoning(self) -> bool:
+        return self.text != self.full_text
 
     @property
     def stopped(self) -> bool:
+        """Whether the reply came to its own end, and was not cut off."""
         return self.reply.finish_reason in ENDED
 
     @property
-    def kinds(self) -> set[str]:
-        return {finding.kind for finding in scan_text(self.whole)}
+    def finding_kinds(self) -> set[str]:
+        return {finding.kind for finding in scan_text(self.full_text)}
 
     @property
     def broken(self) -> bool:
         """Whether the reply failed, or is a loop or gibberish."""
-        return bool(self.reply.error) or is_broken(self.whole, self.reply.tokens)
+        return bool(self.reply.error) or is_broken(self.full_text, self.reply.tokens)
 
 
 def quote(text: str) -> str:
-    return f'"{one_line(text, 60)}"'
+    """The start of a text in quotation marks, for a summary."""
+    return f'"{one_line(text, _QUOTED_CHARACTERS)}"'
 
 
 def difference(first: Answer, second: Answer) -> Difference:
-    """Why two greedy replies to one prompt part, according to the logprobs where they do."""
-    if first.whole.strip() == second.whole.strip():
+    """Why two greedy replies to one prompt part, according to the logprobs of each at the place where they do."""
+    if first.full_text.strip() == second.full_text.strip():
         return "none"
-    at = shared(first.whole, second.whole)
-    found: Difference = "unknown"
-    for own, other in ((first, second), (second, first)):
-        token, start = _token_at(own, at)
-        if token is None or token.logprob is None or len(token.top) < 2:
-            continue
-        rest = other.whole[start:]
-        rivals = [a for a in token.top if a.text != token.text and a.logprob != token.logprob]
-        nameless = not rest[:2].isascii() or not rest  # servers spell end tokens and lone bytes in their own ways
-        taken = [a for a in rivals if nameless or (a.text and rest.startswith(a.text))]
-        if any(abs(a.logprob - token.logprob) < TIE for a in taken):
-            return "tie"
-        if max(a.logprob for a in token.top) - token.logprob > TIE:
-            found = "sampled"
-        elif found == "unknown":
-            found = "real"
-    return found
+    offset = shared(first.full_text, second.full_text)
+    reasons = {_difference_by_logprobs(first, second, offset), _difference_by_logprobs(second, first, offset)}
+    if "tie" in reasons:
+        return "tie"
+    if "sampled" in reasons:
+        return "sampled"
+    if "real" in reasons:
+        return "real"
+    return "unknown"
 
 
-def _token_at(answer: Answer, at: int) -> tuple[Token | None, int]:
+def _difference_by_logprobs(answer: Answer, other: Answer, offset: int) -> Difference:
+    """Why a reply parts from another at this character, according to its own logprobs alone."""
+    token, token_start = _token_at(answer, offset)
+    if token is None or token.logprob is None or len(token.top) < 2:
+        return "unknown"
+
+    rivals = [rival for rival in token.top if rival.text != token.text and rival.logprob != token.logprob]
+    other_continuation = other.full_text[token_start:]
+    # Servers spell end tokens and lone bytes in their own ways. If the other reply took one, it may be any rival.
+    if other_continuation and other_continuation[:2].isascii():
+        rivals = [rival for rival in rivals if rival.text and other_continuation.startswith(rival.text)]
+    if any(abs(rival.logprob - token.logprob) < _NEAR_TIE for rival in rivals):
+        return "tie"
+
+    best_logprob = max(alternative.logprob for alternative in token.top)
+    return "sampled" if best_logprob - token.logprob > _NEAR_TIE else "real"
+
+
+def _token_at(answer: Answer, offset: int) -> tuple[Token | None, int]:
+    """The token that holds a character of the reply, if any does, and the offset at which that token begins."""
     start = 0
     for token in answer.reply.tokens:
-        if start + len(token.text) > at:
+        end = start + len(token.text)
+        if end > offset:
             return token, start
-        start += len(token.text)
+        start = end
     return None, start

@@ -1,4 +1,7 @@
-"""Checks of long prompts: where replies degenerate, and whether the whole prompt is read."""
+"""Checks of long prompts: where replies degenerate, and whether the whole prompt is read.
+
+A prompt's length is given in words of filler, because only the server knows its tokens.
+"""
 
 import re
 import time
@@ -7,165 +10,303 @@ from dataclasses import dataclass, field
 from tokenglass.configs import EngineError
 from tokenglass.diagnostics.doctor.endpoint import prompts, reference
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Inconclusive, Probe, Result
+from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
-_SIZES = (128, 512, 1024, 2048, 4096, 8192)  # words; in tokens, each lies just past a usual batch size
-_SHORT, _QUICK = 8, 1024
-_LONGEST_WAIT = 90  # seconds that the next prefill may be expected to take
-_COMMON = re.compile(r"\b(?:the|is|a|an|of|to|and|in|it|i|you|that|this|not|no|was|secret|word)\b", re.IGNORECASE)
-_LOST = "The server should refuse a prompt that does not fit. Raise its context size, or shorten the prompt."
+_SHORT_LENGTH = 8
+_LONG_LENGTHS = (128, 512, 1024, 2048, 4096, 8192)  # in tokens, each lies just past a usual batch size
+_QUICK_LONGEST = 1024
+
+# Keeping a prompt within the context, and within the user's patience
+_GUESSED_TOKENS_PER_WORD = 1.3  # until the server has counted two prompts
+_GUESSED_OTHER_TOKENS = 64
+_ROOM_FOR_REPLY = 64  # tokens
+_SHARE_OF_ROOM_USED = 0.95
+_NEXT_PREFILL_FACTOR = 3  # the next prefill is expected to take this many times as long as the last
+_LONGEST_WAIT = 90  # seconds
+
+# A reply of more characters than this is not English if it has none of these words.
+_LONGEST_EXEMPT_REPLY = 20
+_COMMON_WORD = re.compile(r"\b(?:the|is|a|an|of|to|and|in|it|i|you|that|this|not|no|was|secret|word)\b", re.IGNORECASE)
+
+# Locating the length at which replies degenerate
+_RESOLUTION = 256  # it is found to one part in this many
+_FINEST_STEP = 2  # or to this many words, if that is more
+_QUICK_RESOLUTION = 16
+_QUICK_FINEST_STEP = 16
+_NEAR_TRAINED_LENGTH = 0.9  # past this share of it, the model may be to blame
+_OTHER_TEXTS = (1, 2, 3)  # variants of the filler
+
+# Finding a prompt that was cut
+_LARGEST_CONTEXT_OVERFILLED = 32768  # tokens
+_OVERFILL = 64  # words beyond the context's size in tokens
+_LEAST_SHARE_COUNTED = 0.88  # of the tokens that a prompt is expected to have
+_COARSE_DECIMALS = 3  # logprobs that are rounded to this many cannot show a small change
+
+_REFUSE_WHAT_DOES_NOT_FIT = (
+    "The server should refuse a prompt that does not fit. Raise its context size, or shorten the prompt."
+)
 
 
 @dataclass
-class Sweep:
-    answers: dict[int, Answer] = field(default_factory=dict)  # by words of filler, ascending
-    end: str = ""  # why it went no further
+class _Series:
+    """The replies to ever longer prompts."""
+
+    answers: dict[int, Answer] = field(default_factory=dict)  # by length, shortest first
+    stop_reason: str = ""  # why no longer prompt was tried, if a limit was met
     refusal: TooLong | None = None
 
-    def expected(self, words: int) -> float | None:
-        """The tokens in a prompt, from the two shortest."""
-        counts = [(size, answer.reply.prompt_tokens) for size, answer in self.answers.items()][:2]
-        (few, base), (more, tokens) = counts[0], counts[-1]
-        if not (base and tokens and more > few):
+    def expected_tokens(self, words: int) -> float | None:
+        """The tokens in a prompt of this length, extrapolated from the two shortest. None if they are not known."""
+        if len(self.answers) < 2:
             return None
-        return base + max(1, (tokens - base) / (more - few)) * (words - few)
+        first_words, second_words = list(self.answers)[:2]
+        first_tokens = self.answers[first_words].reply.prompt_tokens
+        second_tokens = self.answers[second_words].reply.prompt_tokens
+        if not first_tokens or not second_tokens:
+            return None
+        tokens_per_word = max(1, (second_tokens - first_tokens) / (second_words - first_words))
+        return first_tokens + tokens_per_word * (words - first_words)
 
 
-def _ask(probe: Probe, words: int, variant: int = 0) -> Answer:
+def _ask(probe: Probe, words: int, *, variant: int = 0) -> Answer:
     probe.tell(f"{words} words")
     probe.endpoint.reset()  # a cached prefix would shorten the prefill, and hide its faults
-    return probe.ask(prompts.recall(words, variant))
+    return probe.ask(prompts.recall(words, variant=variant))
 
 
-def _size(answer: Answer) -> str:
+def _prompt_size(answer: Answer) -> str:
+    """The size of a prompt, for a summary: in tokens if the server counts them."""
     tokens = answer.reply.prompt_tokens
-    return f"{tokens} tokens" if tokens else f"{len(answer.messages[-1].content.split())} words"
+    return f"{tokens} tokens" if tokens else f"{len(answer.prompt.split())} words"
 
 
-def _degenerate(answer: Answer) -> bool:
-    """Forgetting the word is only weakness. This is a loop, silence, or something that is not English."""
-    text = re.sub("[^A-Za-z]", " ", answer.whole)
-    sensible = _COMMON.search(text) or any(word in text.lower() for word in prompts.SECRETS)
-    return answer.broken or not answer.whole.strip() or (len(answer.whole) > 20 and not sensible)
+def _is_degenerate(answer: Answer) -> bool:
+    """Whether a reply is a loop, is empty, or is not English. Forgetting the secret word is only weakness."""
+    if answer.broken or answer.is_blank:
+        return True
+    if len(answer.full_text) <= _LONGEST_EXEMPT_REPLY:
+        return False
+    letters = re.sub("[^A-Za-z]", " ", answer.full_text)
+    has_secret_word = any(word in letters.lower() for word in prompts.SECRET_WORDS)
+    return not has_secret_word and not _COMMON_WORD.search(letters)
 
 
-def climb(probe: Probe) -> Sweep:
-    found, context = Sweep(), probe.loaded.context
-    found.answers[_SHORT] = _ask(probe, _SHORT)
-    for words in _SIZES:
-        if probe.quick and words > _QUICK:
+def _ask_ever_longer(probe: Probe) -> _Series:
+    """Send longer and longer prompts, until a reply degenerates or the context, the server or the time says stop."""
+    series = _Series()
+    series.answers[_SHORT_LENGTH] = _ask(probe, _SHORT_LENGTH)
+    for planned_words in _LONG_LENGTHS:
+        if probe.quick and planned_words > _QUICK_LONGEST:
             break
-        room, estimate = (context or 1 << 30) - 64, found.expected(words) or 1.3 * words + 64
-        if estimate > room:
-            words, found.end = int(words * 0.95 * room / estimate), "near the end of the context"
-        if words <= max(found.answers):
+        words = _fit_to_context(series, planned_words, probe.loaded.context)
+        if words != planned_words:
+            series.stop_reason = "near the end of the context"
+        if words <= max(series.answers):
             break
+
         began = time.monotonic()
         try:
-            found.answers[words] = _ask(probe, words)
+            series.answers[words] = _ask(probe, words)
         except TooLong as error:
-            found.end, found.refusal = f"the server refuses {words} words", error
+            series.stop_reason = f"the server refuses {words} words"
+            series.refusal = error
         except Refused as error:
             raise EngineError(f"at {words} words, though shorter prompts work, {error}") from None
-        slow = 3 * (time.monotonic() - began) > min(probe.settings.timeout, _LONGEST_WAIT)
-        if slow and words > _SIZES[0] and not found.end:
-            found.end = "longer ones would take too long"
-        if found.end or _degenerate(found.answers[words]):
+        if series.stop_reason:
             break
-    return found
+
+        next_wait = _NEXT_PREFILL_FACTOR * (time.monotonic() - began)
+        if words > _LONG_LENGTHS[0] and next_wait > min(probe.settings.timeout, _LONGEST_WAIT):
+            series.stop_reason = "longer ones would take too long"
+            break
+        if _is_degenerate(series.answers[words]):
+            break
+    return series
+
+
+def _fit_to_context(series: _Series, words: int, context: int | None) -> int:
+    """This length, or a shorter one if the prompt would leave the context no room for a reply."""
+    if not context:
+        return words
+    room = context - _ROOM_FOR_REPLY
+    tokens = series.expected_tokens(words) or _GUESSED_TOKENS_PER_WORD * words + _GUESSED_OTHER_TOKENS
+    if tokens <= room:
+        return words
+    return int(words * _SHARE_OF_ROOM_USED * room / tokens)
 
 
 def sweep(probe: Probe) -> Result:
-    found = probe.shared(climb)
-    answers, longest = found.answers, max(found.answers)
-    if _degenerate(answers[_SHORT]):
-        raise Inconclusive(f"Even a short prompt gives {quote(answers[_SHORT].whole)}, so length is not the cause.")
-    if _degenerate(answers[longest]):
-        return _bisect(probe, dict(answers))
-    if longest == _SHORT:
-        raise Inconclusive(f"No long prompt could be tried: {found.end}.")
+    """Sends ever longer prompts. Fails if the server's replies degenerate from some length on, and bisects to it.
+
+    Warns if the model may be to blame for that, or if the server refuses a prompt that fits its context.
+    """
+    series = probe.shared(_ask_ever_longer)
+    answers = series.answers
+    longest = max(answers)
+    shortest_answer = answers[_SHORT_LENGTH]
+    if _is_degenerate(shortest_answer):
+        raise Inconclusive(f"Even a short prompt gives {quote(shortest_answer.full_text)}, so length is not the cause.")
+    if _is_degenerate(answers[longest]):
+        return _judge_degeneration(probe, dict(answers))
+    if longest == _SHORT_LENGTH:
+        raise Inconclusive(f"No long prompt could be tried: {series.stop_reason}.")
+
     evidence = {"words": list(answers), "prompt_tokens": [answer.reply.prompt_tokens for answer in answers.values()]}
-    summary = f"Replies stay sound up to {_size(answers[longest])}" + (f" ({found.end})." if found.end else ".")
-    if found.refusal and probe.loaded.context:
-        advice = f"Its context is {probe.loaded.context} tokens, yet {found.refusal}."
-        return Result("warn", summary, evidence, advice)
-    return Result("pass", summary, evidence)
+    summary = f"Replies stay sound up to {_prompt_size(answers[longest])}"
+    if series.stop_reason:
+        summary += f" ({series.stop_reason})"
+    if series.refusal and probe.loaded.context:
+        advice = f"Its context is {probe.loaded.context} tokens, yet {series.refusal}."
+        return Result("warn", f"{summary}.", evidence, advice)
+    return Result("pass", f"{summary}.", evidence)
 
 
-def _bisect(probe: Probe, answers: dict[int, Answer]) -> Result:
+def _bisect(probe: Probe, answers: dict[int, Answer]) -> tuple[int, int]:
+    """Narrow the last two lengths down to a good one and a bad one close together. New replies go into `answers`."""
+    resolution = _QUICK_RESOLUTION if probe.quick else _RESOLUTION
+    finest_step = _QUICK_FINEST_STEP if probe.quick else _FINEST_STEP
     good, bad = list(answers)[-2:]
-    longest = bad
-    while bad - good > (max(16, bad // 16) if probe.quick else max(2, bad // 256)):
+    while bad - good > max(finest_step, bad // resolution):
         middle = (good + bad) // 2
         answers[middle] = _ask(probe, middle)
-        good, bad = (good, middle) if _degenerate(answers[middle]) else (middle, bad)
-    summary = f"Replies are sound at {_size(answers[good])} and degenerate at {_size(answers[bad])}"
-    summary += f": {quote(answers[bad].whole)}"
-    evidence: dict[str, object] = {"reply": answers[bad].whole}
-    for name, words in (("last_good", good), ("first_bad", bad)):
-        evidence |= {f"{name}_tokens": answers[words].reply.prompt_tokens, f"{name}_words": words}
+        if _is_degenerate(answers[middle]):
+            bad = middle
+        else:
+            good = middle
+    return good, bad
 
-    tokens, loaded = answers[bad].reply.prompt_tokens, answers[bad].reply.loaded or probe.loaded
+
+def _judge_degeneration(probe: Probe, answers: dict[int, Answer]) -> Result:
+    """The result for a series whose last reply is degenerate: where that begins, and whether the server is to blame."""
+    longest = max(answers)
+    good_words, bad_words = _bisect(probe, answers)
+    good = answers[good_words]
+    bad = answers[bad_words]
+    summary = f"Replies are sound at {_prompt_size(good)} and degenerate at {_prompt_size(bad)}: {quote(bad.full_text)}"
+    evidence = {
+        "reply": bad.full_text,
+        "last_good_tokens": good.reply.prompt_tokens,
+        "last_good_words": good_words,
+        "first_bad_tokens": bad.reply.prompt_tokens,
+        "first_bad_words": bad_words,
+    }
+
+    tokens = bad.reply.prompt_tokens
+    loaded = bad.reply.loaded or probe.loaded
     if tokens and tokens == loaded.context:
         raise Inconclusive(f"{summary}; the server cut that prompt, so see length.truncation.")
-    if tokens and loaded.trained_context and tokens > 0.9 * loaded.trained_context:
+    if tokens and loaded.trained_context and tokens > _NEAR_TRAINED_LENGTH * loaded.trained_context:
         advice = "Lower the server's context, or scale RoPE."
         return Result("warn", f"{summary}; the model was trained on {loaded.trained_context} tokens.", evidence, advice)
-    # A runtime breaks at a length whatever the text. A weak model fades, and differently on each text.
-    around = (good * 19 // 20, False), (min(longest + 8, bad * 21 // 20 + 4), True)
-    if not answers[bad].reasoned and reference.is_at_hand(probe):
-        if not reference.score(probe, answers[bad]).implausible:
+    if not bad.has_reasoning and reference.find_reference(probe):
+        if not reference.score(probe, bad).implausible:
             raise Inconclusive(f"{summary}; the reference model would write that too, so it is the model's weakness.")
-    elif any(_degenerate(_ask(probe, words, text)) != breaks for text in (1, 2, 3) for words, breaks in around):
+    elif not _other_texts_break_alike(probe, good_words, bad_words, longest):
         return Result("warn", f"{summary}; another text does not break at that length.", evidence, UNSURE)
     advice = "Suspect the server's long prefills: try a smaller micro-batch, no flash attention, or its CPU backend."
     return Result("fail", f"{summary}.", evidence, advice)
 
 
+def _other_texts_break_alike(probe: Probe, good_words: int, bad_words: int, longest: int) -> bool:
+    """Whether other filler is also sound a little below these lengths, and degenerate a little above them.
+
+    A runtime breaks at a length whatever the text. A weak model fades, and differently on each text.
+    """
+    # Each margin is a twentieth, and the upper one goes only a few words past the longest prompt that was taken.
+    below = good_words * 19 // 20
+    above = min(bad_words * 21 // 20 + 4, longest + 8)
+    for variant in _OTHER_TEXTS:
+        shorter = _ask(probe, below, variant=variant)
+        if _is_degenerate(shorter):
+            return False
+        longer = _ask(probe, above, variant=variant)
+        if not _is_degenerate(longer):
+            return False
+    return True
+
+
 def truncation(probe: Probe) -> Result:
-    found, context = probe.shared(climb), probe.loaded.context
-    answers, refused = dict(found.answers), found.refusal is not None
-    if context and context <= 32768 and not refused:
+    """Fails if the server cuts a long prompt without saying so.
+
+    The signs are a count of too few tokens, a part of the prompt that moves no logprob, and a reply to a prompt that
+    is longer than the context.
+    """
+    series = probe.shared(_ask_ever_longer)
+    context = probe.loaded.context
+    answers = dict(series.answers)
+    refuses = series.refusal is not None
+    if context and context <= _LARGEST_CONTEXT_OVERFILLED and not refuses:
         try:
-            answers[context + 64] = _ask(probe, context + 64)
+            answers[context + _OVERFILL] = _ask(probe, context + _OVERFILL)
         except Refused:
-            refused = True
+            refuses = True
+
     for words, answer in answers.items():
-        tokens, expected = answer.reply.prompt_tokens, found.expected(words)
-        if tokens and expected and tokens < 0.88 * expected:
-            summary = f"Of a prompt of about {expected:.0f} tokens the server counted {tokens}, and gave no error."
-            return Result("fail", summary, {"words": words, "prompt_tokens": tokens}, _LOST)
+        counted = answer.reply.prompt_tokens
+        expected = series.expected_tokens(words)
+        if counted and expected and counted < _LEAST_SHARE_COUNTED * expected:
+            summary = f"Of a prompt of about {expected:.0f} tokens the server counted {counted}, and gave no error."
+            return Result("fail", summary, {"words": words, "prompt_tokens": counted}, _REFUSE_WHAT_DOES_NOT_FIT)
 
-    sound = [words for words, answer in answers.items() if words > _SHORT and not _degenerate(answer)]
-    if not sound:
+    sound_lengths = [words for words, answer in answers.items() if words > _SHORT_LENGTH and not _is_degenerate(answer)]
+    if not sound_lengths:
         raise Inconclusive("No long prompt gave a sound reply.")
-    last = answers[sound[-1]]
-    recalled = prompts.SECRETS[0] in last.text.lower()
-    if not recalled and (part := _unread(probe, last)):
-        summary = f"Changing the {part} of a prompt of {_size(last)} changes no logprob: that part is never read."
-        return Result("fail", summary, {"words": sound[-1], "unread": part}, _LOST)
-    if context and sound[-1] > context and not recalled:
-        summary = f"A prompt of over {sound[-1]} tokens was answered without an error, in a context of {context}."
-        return Result("fail", summary, {"words": sound[-1], "context": context}, _LOST)
-    if not (recalled or last.reply.prompt_tokens):
-        raise Inconclusive("The model lost a word from the start, and the server gives no token counts to show why.")
-    how = "its first words are recalled" if recalled else "its token count is as expected"
-    summary = f"A prompt of {_size(last)} is not cut: {how}" + ("; one too long is refused." if refused else ".")
-    return Result("pass", summary, {"words": sound[-1], "recalled": recalled, "refuses": refused})
+    longest = sound_lengths[-1]
+    return _judge_recall(probe, answers[longest], words=longest, refuses=refuses)
 
 
-def _unread(probe: Probe, answer: Answer) -> str | None:
-    """However weak a model is, any word that it reads moves its logprobs a little."""
+def _judge_recall(probe: Probe, answer: Answer, *, words: int, refuses: bool) -> Result:
+    """Whether a long prompt was read whole, judged by its reply. `refuses` says that a longer one was refused."""
+    size = _prompt_size(answer)
+    recalled = prompts.SECRET_WORDS[0] in answer.text.lower()
+    if not recalled:
+        part = _unread_part(probe, answer)
+        if part:
+            summary = f"Changing the {part} of a prompt of {size} changes no logprob: that part is never read."
+            return Result("fail", summary, {"words": words, "unread": part}, _REFUSE_WHAT_DOES_NOT_FIT)
+        context = probe.loaded.context
+        if context and words > context:
+            summary = f"A prompt of over {words} tokens was answered without an error, in a context of {context}."
+            return Result("fail", summary, {"words": words, "context": context}, _REFUSE_WHAT_DOES_NOT_FIT)
+        if not answer.reply.prompt_tokens:
+            raise Inconclusive(
+                "The model lost a word from the start, and the server gives no token counts to show why."
+            )
 
-    def scores(each: Answer) -> list[tuple[str, float]]:
-        return [(other.text, other.logprob) for token in each.reply.tokens[:1] for other in token.top]
+    sign = "its first words are recalled" if recalled else "its token count is as expected"
+    summary = f"A prompt of {size} is not cut: {sign}"
+    if refuses:
+        summary += "; one too long is refused"
+    return Result("pass", f"{summary}.", {"words": words, "recalled": recalled, "refuses": refuses})
 
-    prompt = answer.messages[-1].content
-    if len(set(dict(scores(answer)).values())) < 2 or all(round(p, 3) == p for _, p in scores(answer)):
-        return None  # absent, or too coarse to show a small change
-    for part, old, new in (("start", prompts.SECRETS[0], "dragon"), ("end", "What is the secret", "Who is the oldest")):
+
+def _unread_part(probe: Probe, answer: Answer) -> str | None:
+    """Which end of a prompt, "start" or "end", can be changed without moving a logprob. None if neither can.
+
+    However weak a model is, any word that it reads moves its logprobs a little.
+    """
+    logprobs = _first_token_logprobs(answer)
+    are_informative = len(set(dict(logprobs).values())) > 1
+    are_coarse = all(round(logprob, _COARSE_DECIMALS) == logprob for _, logprob in logprobs)
+    if not are_informative or are_coarse:
+        return None
+
+    changed_prompts = {
+        "start": answer.prompt.replace(prompts.SECRET_WORDS[0], "dragon"),
+        "end": answer.prompt.replace("What is the secret", "Who is the oldest"),
+    }
+    for part, prompt in changed_prompts.items():
         probe.endpoint.reset()
-        if scores(probe.once(prompt.replace(old, new), probe.settings.changed(max_tokens=1))) == scores(answer):
+        changed = probe.once(prompt, probe.settings.changed(max_tokens=1))
+        if _first_token_logprobs(changed) == logprobs:
             return part
     return None
+
+
+def _first_token_logprobs(answer: Answer) -> list[tuple[str, float]]:
+    tokens = answer.reply.tokens
+    if not tokens:
+        return []
+    return [(alternative.text, alternative.logprob) for alternative in tokens[0].top]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from tokenglass.diagnostics.doctor.chat.asker import REASONING_ROOM
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer
 from tokenglass.diagnostics.doctor.endpoint.prompts import user
-from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.diagnostics.doctor.result import Inconclusive
 from tokenglass.engine import Engine, EngineError, Listener, Message, Reply, Request, Settings
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote import servers
@@ -18,7 +18,6 @@ from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.request import Cancellation
 
-__all__ = ["UNSURE", "Inconclusive", "Probe", "Result"]
 T = TypeVar("T")
 WAITS = (1.0, 2.0, 4.0)  # seconds before each new try at a server that is busy
 UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."

@@ -1,53 +1,97 @@
-"""What a server shows of its projector: that it takes an image, and that its replies stay sound around one."""
+"""The checks of the `vision` group for what a server shows of its projector.
+
+They test that it takes an image, and that its replies stay sound around one.
+"""
+
+from typing import NamedTuple
 
 from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
-from tokenglass.diagnostics.doctor.endpoint.state import compare
+from tokenglass.diagnostics.doctor.endpoint.probe import Probe
+from tokenglass.diagnostics.doctor.endpoint.state import Rerun, ask_again, judge_reruns
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
-
-def _ask(probe: Probe, colour: str) -> Answer:
-    return probe.ask([vision.showing(vision.picture(colour))], max_tokens=12)
+_MOST_TOKENS_OF_DROPPED_IMAGE = 1  # a prompt that grows by no more than this holds no image
 
 
-def _first(probe: Probe) -> tuple[Answer, Answer, Answer]:
-    """The question alone and another text, before any image; then the question with an image."""
-    return probe.ask(vision.QUESTION, max_tokens=12), probe.ask(prompts.CAPITAL), _ask(probe, "red")
+class _FirstAnswers(NamedTuple):
+    """Two replies from before the server met any image, and the reply to its first."""
+
+    without_image: Answer  # to the question about a colour
+    other_text: Answer
+    with_image: Answer
+
+
+def _show(probe: Probe, colour: str) -> Answer:
+    return probe.ask([vision.question_about(vision.picture(colour))], max_tokens=vision.ANSWER_TOKENS)
+
+
+def _first_answers(probe: Probe) -> _FirstAnswers:
+    without_image = probe.ask(vision.QUESTION, max_tokens=vision.ANSWER_TOKENS)
+    other_text = probe.ask(prompts.CAPITAL)
+    with_image = _show(probe, "red")
+    return _FirstAnswers(without_image, other_text, with_image)
 
 
 def projector(probe: Probe) -> Result:
+    """Fails if the server accepts an image, and neither the prompt grows nor the answer changes.
+
+    It only warns of that if the server was not expected to take images.
+    """
     if probe.loaded.sees is False:
         raise Inconclusive("The server says that its model takes no images.")
     try:
-        alone, _, shown = probe.shared(_first)
+        answers = probe.shared(_first_answers)
     except Refused as error:
-        if not probe.answered or (probe.loaded.sees and not isinstance(error, TooLong)):
+        should_have_taken_it = probe.loaded.sees and not isinstance(error, TooLong)
+        if should_have_taken_it or not probe.answered:
             raise
         raise Inconclusive(f"The server takes no image: {error}.") from None
-    counts = {"with_image": shown.reply.prompt_tokens, "without": alone.reply.prompt_tokens}
-    added = (shown.reply.prompt_tokens or 0) - (alone.reply.prompt_tokens or 0) if all(counts.values()) else None
-    if added is not None and added <= 1 and _ask(probe, "blue").text == shown.text:
-        summary = "The server accepts an image and drops it: the prompt does not grow, and the answer does not change."
-        return Result("fail" if probe.should_see else "warn", summary, counts, vision.IGNORED)
-    return Result("pass", f"The server takes an image{f', as {added} tokens' if added else ''}.", counts)
+
+    tokens_with = answers.with_image.reply.prompt_tokens
+    tokens_without = answers.without_image.reply.prompt_tokens
+    evidence = {"with_image": tokens_with, "without": tokens_without}
+    if not tokens_with or not tokens_without:
+        return Result("pass", "The server takes an image.", evidence)
+
+    image_tokens = tokens_with - tokens_without
+    if image_tokens <= _MOST_TOKENS_OF_DROPPED_IMAGE:
+        blue = _show(probe, "blue")
+        if blue.text == answers.with_image.text:
+            summary = (
+                "The server accepts an image and drops it: the prompt does not grow, and the answer does not change."
+            )
+            return Result("fail" if probe.should_see else "warn", summary, evidence, vision.IMAGE_IS_IGNORED)
+    size = f", as {image_tokens} tokens" if image_tokens else ""
+    return Result("pass", f"The server takes an image{size}.", evidence)
 
 
 def finite(probe: Probe) -> Result:
-    """A server hides its rows, but values that are not finite leave no sound reply."""
-    *texts, shown = probe.shared(_first)
-    if not shown.broken:
-        return Result("pass", "The reply to an image is sound text.", {"text": shown.whole})
-    if any(answer.broken for answer in texts):
+    """Fails if only the reply to an image is broken.
+
+    A server hides the projector's rows, but values that are not finite leave no sound reply.
+    """
+    answers = probe.shared(_first_answers)
+    text = answers.with_image.full_text
+    if not answers.with_image.broken:
+        return Result("pass", "The reply to an image is sound text.", {"text": text})
+    if answers.without_image.broken or answers.other_text.broken:
         raise Inconclusive("The replies are broken without an image too.")
     advice = "The projector's output may be NaN. Run `doctor --only vision` on its files, or keep it on the CPU."
-    return Result("fail", f"Only the reply to an image is broken: {quote(shown.whole)}.", {"text": shown.whole}, advice)
+    return Result("fail", f"Only the reply to an image is broken: {quote(text)}.", {"text": text}, advice)
 
 
 def state(probe: Probe) -> Result:
-    _, text, image = probe.shared(_first)
-    _ask(probe, "blue")
-    pairs = [(text, probe.ask(text.messages))]
+    """Repeats a text after another image and then, with the prompt cache reset, the first image and the text.
+
+    Fails if a reply changes by more than rounding explains, and warns if there are no logprobs to tell by.
+    """
+    answers = probe.shared(_first_answers)
+    _show(probe, "blue")
+    text_after_image = ask_again(probe, answers.other_text)
     probe.endpoint.reset()
-    return compare([*pairs, (image, _ask(probe, "red")), (text, probe.ask(text.messages))])
+    image_after_reset = Rerun(answers.with_image, _show(probe, "red"))
+    text_after_reset = ask_again(probe, answers.other_text)
+    return judge_reruns([text_after_image, image_after_reset, text_after_reset])

@@ -1,4 +1,7 @@
-"""Scoring the server's greedy replies under a local copy of its model."""
+"""Judging a server's greedy replies by a reference: a local copy of its model.
+
+A token's gap is how many nats less likely the reference finds it than its own likeliest token.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,76 +11,122 @@ from typing import Any
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
 from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
-from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
-from tokenglass.diagnostics.doctor.endpoint.sample_replies import prose
+from tokenglass.diagnostics.doctor.endpoint.probe import Probe
+from tokenglass.diagnostics.doctor.endpoint.sample_replies import prose_replies
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, Request, Settings
 
-IMPLAUSIBLE = 5.0  # nats behind the likeliest token; another quantisation of one model stays well inside this
-_DRIFT = 0.5  # the same, on average over all tokens
-_ADVICE = "If the reference is the served model, the server computes, prompts or decodes it wrongly."
+IMPLAUSIBLE_GAP = 5.0  # another quantisation of the same model stays well inside this
+_LARGEST_MEAN_GAP = 0.5
+
+_LONG_PROMPT_WORDS = 1024
+_QUICK_LONG_PROMPT_WORDS = 128
+_TOKENS_ALLOWED_PER_WORD = 2
+_USUAL_CONTEXT = 2048  # the reference's least, and what a server is taken to have if it does not say
+_SPARE_CONTEXT = 256
+
+_BLAME_THE_SERVER = "If the reference is the served model, the server computes, prompts or decodes it wrongly."
 
 
 @dataclass
 class Score:
+    """What the reference makes of one reply."""
+
     prompt_tokens: int
-    gaps: list[float]
-    implausible: dict[str, Any] | None
+    gaps: list[float]  # of each token, up to the first implausible one
+    implausible: dict[str, Any] | None  # that token, as evidence
 
 
-def engine(model: str, settings: Settings) -> Engine:
-    """On the CPU, so that it cannot share a GPU backend's fault with the server."""
-    return Engine(model=model, threads=settings.threads, device="none", watch="off", thinking="off", context=2048)
+def open_reference(model: str, settings: Settings) -> Engine:
+    """An engine for the reference. It runs on the CPU, so it cannot share a GPU backend's fault with the server."""
+    return Engine(
+        model=model, threads=settings.threads, device="none", watch="off", thinking="off", context=_USUAL_CONTEXT
+    )
 
 
-def is_at_hand(probe: Probe) -> bool:
-    """Without --reference, the server's own file is one, if that is on this machine and its prompt can be made here."""
-    if not probe.reference and (file := probe.endpoint.file(probe.settings)):
-        probe.reference, asked = (
-            probe.stack.enter_context(engine(str(file), probe.settings)),
-            probe.ask(prompts.CAPITAL),
-        )
-        with suppress(Inconclusive):
-            if score(probe, asked).prompt_tokens == asked.reply.prompt_tokens:
-                return True
-        probe.reference = None
-    return probe.reference is not None
+def find_reference(probe: Probe) -> bool:
+    """Give the probe a reference if it has none, and say whether it has one then.
+
+    The server's own file will do, if it is on this machine and gives a prompt as many tokens as the server does.
+    """
+    if probe.reference:
+        return True
+    file = probe.endpoint.file(probe.settings)
+    if not file:
+        return False
+    engine = probe.stack.enter_context(open_reference(str(file), probe.settings))
+    answer = probe.ask(prompts.CAPITAL)
+    probe.reference = engine
+    with suppress(Inconclusive):
+        if score(probe, answer).prompt_tokens == answer.reply.prompt_tokens:
+            return True
+    probe.reference = None
+    return False
 
 
 def score(probe: Probe, answer: Answer) -> Score:
+    """Score a reply under the probe's reference. Raises Inconclusive if the reference cannot be run."""
     assert probe.reference
     words = sum(len(message.content.split()) for message in answer.messages)
-    settings = probe.reference.settings.changed(context=max(2048, 2 * words + 256))
-    arguments = Request(answer.messages, settings), answer.whole, answer.stopped, IMPLAUSIBLE
+    context = max(_USUAL_CONTEXT, _TOKENS_ALLOWED_PER_WORD * words + _SPARE_CONTEXT)
+    request = Request(answer.messages, probe.reference.settings.changed(context=context))
     try:
-        return Score(**probe.reference.call(teacher_forcing.follow, *arguments))
+        fields = probe.reference.call(
+            teacher_forcing.score_reply, request, answer.full_text, answer.stopped, IMPLAUSIBLE_GAP
+        )
     except InternalError:
         raise
     except (InputError, EngineError) as error:
         raise Inconclusive(f"The reference model could not be run: {error}.") from None
+    return Score(**fields)
 
 
-def check(probe: Probe) -> Result:
+def reference(probe: Probe) -> Result:
+    """Scores short replies, and one to a long prompt, under the reference.
+
+    Fails if it finds a token implausible, and warns if the tokens are far from its own choices on average.
+    """
     if not probe.reference:
         raise Inconclusive("Give --reference MODEL.gguf to score the server's replies under a local model.")
-    words = min(128 if probe.quick else 1024, (probe.loaded.context or 2048) // 2)
-    answers = [*probe.shared(prose), probe.ask(prompts.recall(words))]
+    words = _QUICK_LONG_PROMPT_WORDS if probe.quick else _LONG_PROMPT_WORDS
+    server_context = probe.loaded.context or _USUAL_CONTEXT
+    words = min(words, server_context // _TOKENS_ALLOWED_PER_WORD)
+    answers = [*probe.shared(prose_replies), probe.ask(prompts.recall(words))]
+
     gaps: list[float] = []
     for answer in answers:
-        if answer.reasoned:
+        if answer.has_reasoning:
             raise Inconclusive("The server separates reasoning from the reply, so its tokens cannot be rebuilt.")
-        scored, theirs = score(probe, answer), answer.reply.prompt_tokens
-        gaps += scored.gaps
-        if found := scored.implausible:
-            summary = f"Token {found['first_token']} of {quote(answer.whole)} is implausible: {quote(found['token'])}"
-            summary += f" where the reference expects {quote(found['expected'])}."
-            evidence = {"prompt": answer.messages[-1].content[:200], "reply": answer.whole, **found}
-            evidence |= {"prompt_tokens": theirs, "reference_prompt_tokens": scored.prompt_tokens}
-            other = theirs and theirs != scored.prompt_tokens
-            advice = f"The server's prompt has {theirs} tokens, not {scored.prompt_tokens}: compare the templates."
-            return Result("fail", summary, evidence, advice if other else _ADVICE)
+        reply_score = score(probe, answer)
+        if reply_score.implausible:
+            return _implausible_token(answer, reply_score.implausible, reply_score.prompt_tokens)
+        gaps += reply_score.gaps
     if not gaps:
         raise Inconclusive("The replies hold no token to score.")
-    evidence = {"tokens": len(gaps), "mean_nats_behind": round(fmean(gaps), 3)}
-    if fmean(gaps) > _DRIFT:
-        return Result("warn", "No token is implausible, but many are not the reference's choice.", evidence, _ADVICE)
+
+    mean_gap = fmean(gaps)
+    evidence = {"tokens": len(gaps), "mean_nats_behind": round(mean_gap, 3)}
+    if mean_gap > _LARGEST_MEAN_GAP:
+        summary = "No token is implausible, but many are not the reference's choice."
+        return Result("warn", summary, evidence, _BLAME_THE_SERVER)
     return Result("pass", f"All {len(gaps)} tokens of {len(answers)} replies are plausible.", evidence)
+
+
+def _implausible_token(answer: Answer, token: dict[str, Any], reference_tokens: int) -> Result:
+    """The failure for a token that the reference would not write, after a prompt of `reference_tokens`."""
+    server_tokens = answer.reply.prompt_tokens
+    summary = (
+        f"Token {token['first_token']} of {quote(answer.full_text)} is implausible: "
+        f"{quote(token['token'])} where the reference expects {quote(token['expected'])}."
+    )
+    evidence = {
+        "prompt": answer.prompt[:200],
+        "reply": answer.full_text,
+        **token,
+        "prompt_tokens": server_tokens,
+        "reference_prompt_tokens": reference_tokens,
+    }
+    advice = _BLAME_THE_SERVER
+    if server_tokens and server_tokens != reference_tokens:
+        advice = f"The server's prompt has {server_tokens} tokens, not {reference_tokens}: compare the templates."
+    return Result("fail", summary, evidence, advice)

@@ -1,8 +1,7 @@
-"""Having the server write known multilingual text, streamed and unstreamed."""
+"""The replies that several checks read: plain English, and copies of known multilingual text."""
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
@@ -11,20 +10,35 @@ from tokenglass.diagnostics.doctor.endpoint.answers import Answer
 from tokenglass.diagnostics.doctor.endpoint.probe import Probe
 from tokenglass.engine.remote.errors import Refused
 
-_CONTROL = "zq47xv"  # no model says this unless a grammar makes it
+_UNLIKELY_TEXT = "zq47xv"  # no model says this unless a grammar makes it
+_COPY_TOKENS = 72
+_QUICK_SAMPLES = 2
+_LEAST_LIKENESS = 0.7  # between the letters of a sample and of a reply that counts as a copy of it
+
+_ALL_BUT_PLAIN_LETTERS = re.compile(
+    r"""
+      <0x..>                # a byte token
+    | <\|.*?\|>             # a control token
+    | \\[ux][0-9a-fA-F]+    # an escape
+    | [^A-Za-z]
+    """,
+    re.VERBOSE,
+)
 
 
-def skeleton(text: str) -> str:
-    """The ASCII letters, which survive every fault of decoding."""
-    return re.sub(r"<0x..>|<\|.*?\|>|\\[ux][0-9a-fA-F]+|[^A-Za-z]", "", text)
+def _ascii_letters(text: str) -> str:
+    """The ASCII letters of a text, which survive every fault of decoding."""
+    return _ALL_BUT_PLAIN_LETTERS.sub("", text)
 
 
 @dataclass
-class Copy:
+class SampleCopy:
+    """The server's reply when the model was led to copy a multilingual sample."""
+
     sample: str
     answer: Answer
-    twin: Answer  # the same request in the other mode
     streamed: bool
+    other_mode: Answer  # the reply to the same request, unstreamed if this one is streamed and the reverse
     forced: bool  # a grammar left the model no other text to write
 
     @property
@@ -34,52 +48,79 @@ class Copy:
     @property
     def attempted(self) -> bool:
         """Whether this is a copy at all, rather than a refusal or a reply to something else."""
-        return SequenceMatcher(None, skeleton(self.sample), skeleton(self.text)).ratio() > 0.7
+        matcher = SequenceMatcher(a=_ascii_letters(self.sample), b=_ascii_letters(self.text))
+        return matcher.ratio() > _LEAST_LIKENESS
 
     @property
     def missing(self) -> list[str]:
-        return [char for char in dict.fromkeys(self.sample) if not char.isascii() and char not in self.answer.whole]
+        """The sample's characters beyond ASCII that are nowhere in the reply."""
+        reply = self.answer.full_text
+        return [char for char in dict.fromkeys(self.sample) if not char.isascii() and char not in reply]
 
     @property
-    def proof(self) -> str | None:
-        """How it is known that the model wrote something that did not arrive."""
-        spelt, twin = self.answer.spelt.decode(errors="ignore"), self.twin.text
-        if not self.attempted or self.model_wrote_invalid_bytes:
-            return None
-        if self.forced and self.answer.stopped and self.text != self.sample:
-            return "a grammar forced the model to write it"
-        if any(char in spelt for char in self.missing) and self.answer.stopped:
-            return "the server's own logprobs spell it"
-        if self.missing and twin.strip() == self.sample and skeleton(twin) == skeleton(self.text):
-            return f"it arrives whole when {'not ' * self.streamed}streamed"
-        return None
+    def has_only_gaps(self) -> bool:
+        """Whether the copy is exact, but for missing characters and any ? or U+FFFD in their places."""
+        missing = self.missing
+        sample_with_gaps = "".join(char for char in self.sample if char not in missing)
+        return re.sub("[?\ufffd]", "", self.text).split() == sample_with_gaps.split()
 
     @property
     def model_wrote_invalid_bytes(self) -> bool:
-        spelt = self.answer.spelt
-        return spelt.decode(errors="ignore").encode() != spelt
+        """Whether the logprobs show that the model's own tokens are not UTF-8."""
+        try:
+            self.answer.logprob_bytes.decode()
+        except UnicodeDecodeError:
+            return True
+        return False
+
+    @property
+    def proof(self) -> str | None:
+        """How it is known that the model wrote something that did not arrive. None if that is not known."""
+        if not self.attempted or self.model_wrote_invalid_bytes:
+            return None
+        if self.answer.stopped:
+            if self.forced and self.text != self.sample:
+                return "a grammar forced the model to write it"
+            logprob_text = self.answer.logprob_bytes.decode()
+            if any(char in logprob_text for char in self.missing):
+                return "the server's own logprobs spell it"
+        whole_in_other_mode = self.other_mode.text.strip() == self.sample
+        if self.missing and whole_in_other_mode and _ascii_letters(self.text) == _ascii_letters(self.sample):
+            return "it arrives whole when not streamed" if self.streamed else "it arrives whole when streamed"
+        return None
 
     def evidence(self) -> dict[str, object]:
         return {"expected": self.sample, "received": self.text, "streamed": self.streamed, "proof": self.proof}
 
 
-def gather(probe: Probe) -> list[Copy]:
-    forced = False
-    with suppress(Refused):
-        forced = _CONTROL in probe.ask("Hello", extra=_grammar(_CONTROL), max_tokens=12).text
+def multilingual_copies(probe: Probe) -> list[SampleCopy]:
+    """Have each sample copied, streamed and unstreamed. A grammar forces the copy if the server takes one."""
+    forced = _takes_grammars(probe)
+    samples = prompts.MULTILINGUAL[:_QUICK_SAMPLES] if probe.quick else prompts.MULTILINGUAL
     copies = []
-    for sample in prompts.SAMPLES[: 2 if probe.quick else None]:
+    for sample in samples:
         prompt = prompts.user(f"Repeat: {sample}") if forced else prompts.echo(sample)
-        extra = _grammar(sample) if forced else None
-        streamed, whole = (probe.ask(prompt, stream=stream, extra=extra, max_tokens=72) for stream in (True, False))
-        copies += [Copy(sample, streamed, whole, True, forced), Copy(sample, whole, streamed, False, forced)]
+        extra = _grammar_for(sample) if forced else None
+        streamed = probe.ask(prompt, stream=True, extra=extra, max_tokens=_COPY_TOKENS)
+        unstreamed = probe.ask(prompt, stream=False, extra=extra, max_tokens=_COPY_TOKENS)
+        copies.append(SampleCopy(sample, streamed, streamed=True, other_mode=unstreamed, forced=forced))
+        copies.append(SampleCopy(sample, unstreamed, streamed=False, other_mode=streamed, forced=forced))
     return copies
 
 
-def _grammar(text: str) -> dict[str, str]:
+def _takes_grammars(probe: Probe) -> bool:
+    try:
+        answer = probe.ask("Hello", extra=_grammar_for(_UNLIKELY_TEXT), max_tokens=12)
+    except Refused:
+        return False
+    return _UNLIKELY_TEXT in answer.text
+
+
+def _grammar_for(text: str) -> dict[str, str]:
+    """The field of a request that allows no reply but this text."""
     return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
 
 
-def prose(probe: Probe) -> list[Answer]:
-    """Plain English, with spaces and newlines."""
+def prose_replies(probe: Probe) -> list[Answer]:
+    """Short replies in plain English, with spaces and newlines."""
     return [probe.ask(prompt) for prompt in (prompts.COLOURS, prompts.CAPITAL, prompts.SEA)]

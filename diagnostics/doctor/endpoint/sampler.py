@@ -2,33 +2,71 @@
 
 from collections import Counter
 from itertools import combinations
-from typing import Any
+from typing import Any, Literal
 
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import Inconclusive, Probe, Result
+from tokenglass.diagnostics.doctor.endpoint.probe import Probe
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 
-_PENALTY = 2.0  # the most that OpenAI's API allows
 _PASS_IT_ON = "Check that the server, and any gateway before it, passes the field to its sampler."
 
+# `greedy` and `seed`
+_STORY_TOKENS = 16
+_OPENING_CHARACTERS = 30  # replies that share this many at the start have begun alike
+_HOT_TEMPERATURE = 1.5
+_REPEATED_SEED = 7
+_OTHER_SEEDS = (8, 9, 10)
+_DRAWS_WITH_ONE_SEED = 4
+_LEAST_OPENINGS = 3  # among those draws; with fewer, rounding may be why they differ
 
-def _warm(probe: Probe, prompt: str) -> None:
-    """So that the requests to be compared meet the same cache."""
+# `max_tokens`
+_TOKEN_LIMIT = 4
+_MOST_CHARACTERS_PER_TOKEN = 16
+
+# `stop`
+_STOP_REPLY_TOKENS = 20
+_SHORTEST_USABLE_REPLY = 16  # characters
+_LONG_STOP_CHARACTERS = 5  # enough to reach across tokens
+_UNUSED_STOP = "§never§"
+
+# `penalties`
+_PENALTY = 2.0  # the most that OpenAI's API allows
+_SAFETY_MARGIN = 1  # nats by which a penalty must exceed a token's lead
+_OVERWHELMING_PENALTY = 8  # nats that are taken to exceed a lead which is not known
+_LONGEST_FRAGMENT = 2  # characters; a chunk this short may be only a part of a token
+_LEAST_MISSED_CHANGES = 2  # before a penalty is called ignored
+_Outcome = Literal["unknown", "rejected", "honoured", "ignored"]
+
+
+def _warm_cache(probe: Probe, prompt: str) -> None:
+    """Send a prompt once, so that the requests to be compared all meet the same cache."""
     probe.once(prompt, probe.settings.changed(max_tokens=1))
 
 
-def greedy(probe: Probe) -> Result:
-    def draw(value: int) -> Answer:
-        return probe.ask(prompts.STORY, max_tokens=16, seed=value, top_k=0, top_p=1, min_p=0)
+def _count_openings(texts: list[str]) -> int:
+    """In how many different ways these replies begin."""
+    return len({text[:_OPENING_CHARACTERS] for text in texts})
 
-    _warm(probe, prompts.STORY)
-    answers = [draw(1), draw(2)]
-    if difference(*answers) == "none":
+
+def greedy(probe: Probe) -> Result:
+    """Fails if replies at temperature 0 change with the seed, other than at near ties."""
+
+    def draw(*, seed: int) -> Answer:
+        return probe.ask(prompts.STORY, max_tokens=_STORY_TOKENS, seed=seed, top_k=0, top_p=1, min_p=0)
+
+    _warm_cache(probe, prompts.STORY)
+    first = draw(seed=1)
+    second = draw(seed=2)
+    if difference(first, second) == "none":
         return Result("pass", "At temperature 0, the seed makes no difference.")
-    answers += [draw(3), draw(4)]
-    reasons = {difference(*pair) for pair in combinations(answers, 2)}
-    texts = [answer.whole for answer in answers]
-    if ("sampled" in reasons and len(set(texts)) > 2) or len({text[:30] for text in texts}) == len(texts):
+
+    answers = [first, second, draw(seed=3), draw(seed=4)]
+    reasons = {difference(one, other) for one, other in combinations(answers, 2)}
+    texts = [answer.full_text for answer in answers]
+    logprobs_show_sampling = "sampled" in reasons and len(set(texts)) > 2
+    all_begin_differently = _count_openings(texts) == len(texts)
+    if logprobs_show_sampling or all_begin_differently:
         return Result("fail", "At temperature 0, replies change with the seed.", {"replies": texts}, _PASS_IT_ON)
     if reasons <= {"none", "tie"}:
         return Result("pass", "At temperature 0, replies differ only at near ties.", {"replies": texts})
@@ -36,110 +74,171 @@ def greedy(probe: Probe) -> Result:
 
 
 def seed(probe: Probe) -> Result:
-    def draw(value: int) -> str:
-        answer = probe.once(prompts.STORY, probe.settings.changed(max_tokens=16, temperature=1.5, seed=value))
-        if answer.reply.prompt and answer.reply.prompt.seed is None:
-            raise Inconclusive("The server rejects the seed field.")
-        if answer.broken or not answer.whole.strip():
-            raise Inconclusive("A sampled reply was empty or broken, so replies cannot be compared.")
-        return answer.whole
+    """Samples at a high temperature. Fails if different seeds all give one reply, or if one seed never repeats one."""
+    _warm_cache(probe, prompts.STORY)
+    first = _sample_story(probe, seed=_REPEATED_SEED)
+    if all(_sample_story(probe, seed=other) == first for other in _OTHER_SEEDS):
+        summary = (
+            f"At temperature {_HOT_TEMPERATURE}, four seeds give one reply: the seed or the temperature is ignored."
+        )
+        return Result("fail", summary, {"reply": first}, _PASS_IT_ON)
 
-    _warm(probe, prompts.STORY)
-    same = [draw(7)]
-    if all(draw(other) == same[0] for other in (8, 9, 10)):
-        summary = "At temperature 1.5, four seeds give one reply: the seed or the temperature is ignored."
-        return Result("fail", summary, {"reply": same[0]}, _PASS_IT_ON)
-    while len(same) < 4:
-        if (text := draw(7)) in same:
+    texts = [first]
+    while len(texts) < _DRAWS_WITH_ONE_SEED:
+        text = _sample_story(probe, seed=_REPEATED_SEED)
+        if text in texts:
             return Result("pass", "The same seed repeats a reply, and another seed changes it.")
-        same.append(text)
-    if len({text[:30] for text in same}) < 3:
+        texts.append(text)
+    if _count_openings(texts) < _LEAST_OPENINGS:
         raise Inconclusive("Replies with one seed begin alike and then part, as rounding can make them.")
-    return Result("fail", "Four requests with one seed gave four different replies.", {"replies": same}, _PASS_IT_ON)
+    return Result("fail", "Four requests with one seed gave four different replies.", {"replies": texts}, _PASS_IT_ON)
+
+
+def _sample_story(probe: Probe, *, seed: int) -> str:
+    """A reply drawn with this seed. Raises Inconclusive if the server refuses the seed, or the reply is of no use."""
+    settings = probe.settings.changed(max_tokens=_STORY_TOKENS, temperature=_HOT_TEMPERATURE, seed=seed)
+    answer = probe.once(prompts.STORY, settings)
+    if answer.reply.prompt and answer.reply.prompt.seed is None:
+        raise Inconclusive("The server rejects the seed field.")
+    if answer.broken or answer.is_blank:
+        raise Inconclusive("A sampled reply was empty or broken, so replies cannot be compared.")
+    return answer.full_text
 
 
 def max_tokens(probe: Probe) -> Result:
-    limit = 4
-    answer = probe.once(prompts.SEA, probe.settings.changed(max_tokens=limit))
-    count, evidence = answer.reply.completion_tokens, {"limit": limit, "reply": answer.whole}
-    if (count or 0) > limit + 1 or len(answer.whole) > 16 * limit:
-        return Result("fail", f"A limit of {limit} tokens gave {quote(answer.whole)}.", evidence, _PASS_IT_ON)
-    if answer.stopped and (more := probe.ask(prompts.SEA).whole).startswith(answer.whole) and more != answer.whole:
-        summary = "A reply that the token limit cut is not reported with finish_reason length."
-        return Result("warn", summary, evidence, "Clients cannot tell that this reply is incomplete.")
+    """Fails if a reply runs past its token limit. Warns if one is cut there, and does not say so."""
+    answer = probe.once(prompts.SEA, probe.settings.changed(max_tokens=_TOKEN_LIMIT))
+    text = answer.full_text
+    evidence = {"limit": _TOKEN_LIMIT, "reply": text}
+    too_many_tokens = (answer.reply.completion_tokens or 0) > _TOKEN_LIMIT + 1
+    too_much_text = len(text) > _MOST_CHARACTERS_PER_TOKEN * _TOKEN_LIMIT
+    if too_many_tokens or too_much_text:
+        return Result("fail", f"A limit of {_TOKEN_LIMIT} tokens gave {quote(text)}.", evidence, _PASS_IT_ON)
+
+    if answer.stopped:
+        with_more_room = probe.ask(prompts.SEA).full_text
+        if with_more_room.startswith(text) and with_more_room != text:
+            summary = "A reply that the token limit cut is not reported with finish_reason length."
+            return Result("warn", summary, evidence, "Clients cannot tell that this reply is incomplete.")
     if answer.stopped or answer.reply.error:
         raise Inconclusive("The reply ended before the limit.")
     return Result("pass", "A reply ends at the token limit, and says so.", evidence)
 
 
 def stop(probe: Probe) -> Result:
-    for prompt in (prompts.COUNT, prompts.SEA, prompts.STORY):
-        free = probe.ask(prompt, max_tokens=20)
-        text = free.text
-        if len(text) >= 16 and text.isascii() and " " in text and not (free.kinds or free.broken):
-            break
-    else:
-        raise Inconclusive("The replies that stop strings would be taken from are too short or are damaged.")
-    middle = next((at for at in range(len(text) // 2, len(text)) if text[at].isalnum()), -1)
-    stops = [text.rstrip()[middle:][:size].rstrip() for size in (5, 1)]  # across several tokens, and inside one
-    held = 0
-    for string, stream in [(stops[0], True), (stops[0], False), (stops[1], True)]:
-        expected = text[: text.find(string)]
-        answer = probe.ask(prompt, stream=stream, max_tokens=20, stop=("§never§", string))
-        got = answer.text
-        ran_on = got.startswith(expected) and got[len(expected) :].strip() and difference(free, answer) != "tie"
-        if string in got or ran_on:
-            summary = f"With the stop string {quote(string)}, the reply is {quote(got)}, not {quote(expected)}."
-            evidence = {"stop": string, "expected": expected, "received": got, "streamed": stream}
+    """Asks again with stop strings taken from the middle of a reply. Fails if the reply holds one or runs past it."""
+    unstopped = _reply_to_take_stops_from(probe)
+    text = unstopped.text
+    second_half = range(len(text) // 2, len(text))
+    start = next((index for index in second_half if text[index].isalnum()), -1)
+    from_the_middle = text.rstrip()[start:]
+    across_tokens = from_the_middle[:_LONG_STOP_CHARACTERS].rstrip()
+    inside_a_token = from_the_middle[:1]
+
+    stopped_as_expected = False
+    for stop_string, stream in ((across_tokens, True), (across_tokens, False), (inside_a_token, True)):
+        expected = text[: text.find(stop_string)]
+        stops = (_UNUSED_STOP, stop_string)
+        answer = probe.ask(unstopped.prompt, stream=stream, max_tokens=_STOP_REPLY_TOKENS, stop=stops)
+        received = answer.text
+        ran_on = received.startswith(expected) and bool(received[len(expected) :].strip())
+        if stop_string in received or (ran_on and difference(unstopped, answer) != "tie"):
+            summary = (
+                f"With the stop string {quote(stop_string)}, the reply is {quote(received)}, not {quote(expected)}."
+            )
+            evidence = {"stop": stop_string, "expected": expected, "received": received, "streamed": stream}
             advice = "The server must hold back text that could begin a stop string, and cut before the string."
             return Result("fail", summary, evidence, advice)
-        held += got.strip() == expected.strip()
-    if not held:
+        if received.strip() == expected.strip():
+            stopped_as_expected = True
+
+    if not stopped_as_expected:
         raise Inconclusive("The replies changed before they reached the stop string.")
-    return Result("pass", "Replies end just before a stop string, within a token or across several.", {"stops": stops})
+    summary = "Replies end just before a stop string, within a token or across several."
+    return Result("pass", summary, {"stops": [across_tokens, inside_a_token]})
+
+
+def _reply_to_take_stops_from(probe: Probe) -> Answer:
+    """A sound reply of several words of ASCII. Raises Inconclusive if no prompt gives one."""
+    for prompt in (prompts.COUNT, prompts.SEA, prompts.STORY):
+        answer = probe.ask(prompt, max_tokens=_STOP_REPLY_TOKENS)
+        text = answer.text
+        is_plain_words = len(text) >= _SHORTEST_USABLE_REPLY and text.isascii() and " " in text
+        if is_plain_words and not answer.finding_kinds and not answer.broken:
+            return answer
+    raise Inconclusive("The replies that stop strings would be taken from are too short or are damaged.")
 
 
 def penalties(probe: Probe) -> Result:
-    server = probe.endpoint.server
-    names = ["frequency_penalty", "presence_penalty", *(["repeat_penalty"] * ("repeat_penalty" in server.fields))]
-    outcome: dict[str, Any] = dict.fromkeys(names, "unknown")
-    baselines = []
-    for prompt in (prompts.APPLE, prompts.SEA, prompts.STORY):
-        if not (undecided := [name for name in names if outcome[name] == "unknown"]):
-            break
-        _warm(probe, prompt)
-        baselines.append(plain := probe.ask(prompt))
-        for name in undecided:
-            values: dict[str, Any] = {name: _PENALTY}
-            answer = probe.ask(prompt, **values)
-            if probe.endpoint.refusals.has_refused(server.fields.get(name, name), _PENALTY):
-                outcome[name] = "rejected"
-            elif answer.whole != plain.whole:
-                outcome[name] = "honoured"
-            elif sum(_must_change(each, name) for each in baselines) >= 2:
-                outcome[name] = "ignored"
+    """Fails if a strong penalty leaves replies unchanged, although they repeat tokens that it must have displaced.
 
-    ignored, honoured = ([name for name in names if outcome[name] == state] for state in ("ignored", "honoured"))
+    It only warns if that is so of repeat_penalty alone, on an unknown server: OpenAI's API has no such field.
+    """
+    outcomes = _try_penalties(probe)
+    ignored = [name for name, outcome in outcomes.items() if outcome == "ignored"]
+    honoured = [name for name, outcome in outcomes.items() if outcome == "honoured"]
     if ignored:
-        optional = not server.is_known and ignored == ["repeat_penalty"]  # it is not part of OpenAI's API
+        is_optional = ignored == ["repeat_penalty"] and not probe.endpoint.server.is_known
         summary = f"A value of {_PENALTY:g} leaves a repetitive reply unchanged for {', '.join(ignored)}."
-        return Result("warn" if optional else "fail", summary, outcome, _PASS_IT_ON)
+        return Result("warn" if is_optional else "fail", summary, outcomes, _PASS_IT_ON)
     if not honoured:
         raise Inconclusive("No penalty changed a reply, but no reply repeated itself enough to say that one should.")
-    rest = [name for name in names if name not in honoured]
-    untested = f"; nothing could be concluded for {', '.join(rest)}" if rest else ""
-    return Result("pass", f"Replies change with {', '.join(honoured)}{untested}.", outcome)
+
+    summary = f"Replies change with {', '.join(honoured)}"
+    undecided = [name for name in outcomes if name not in honoured]
+    if undecided:
+        summary += f"; nothing could be concluded for {', '.join(undecided)}"
+    return Result("pass", f"{summary}.", outcomes)
 
 
-def _must_change(answer: Answer, name: str) -> int:
-    """How many repeated tokens this penalty would have put behind a new one."""
-    seen, count, prompt = Counter[str](), 0, answer.messages[-1].content
+def _try_penalties(probe: Probe) -> dict[str, _Outcome]:
+    """What the server does with each penalty. More prompts are tried for as long as that is unknown for any."""
+    outcomes: dict[str, _Outcome] = {"frequency_penalty": "unknown", "presence_penalty": "unknown"}
+    if "repeat_penalty" in probe.endpoint.server.fields:
+        outcomes["repeat_penalty"] = "unknown"
+    unpenalised: list[Answer] = []
+    for prompt in (prompts.APPLE, prompts.SEA, prompts.STORY):
+        undecided = [name for name, outcome in outcomes.items() if outcome == "unknown"]
+        if not undecided:
+            break
+        _warm_cache(probe, prompt)
+        unpenalised.append(probe.ask(prompt))
+        for name in undecided:
+            outcomes[name] = _try_penalty(probe, name, unpenalised)
+    return outcomes
+
+
+def _try_penalty(probe: Probe, name: str, unpenalised: list[Answer]) -> _Outcome:
+    """Ask for the last of these replies again, with a penalty. It has left the earlier ones unchanged."""
+    latest = unpenalised[-1]
+    penalty: dict[str, Any] = {name: _PENALTY}
+    penalised = probe.ask(latest.prompt, **penalty)
+    field = probe.endpoint.server.fields.get(name, name)
+    if probe.endpoint.refusals.has_refused(field, _PENALTY):
+        return "rejected"
+    if penalised.full_text != latest.full_text:
+        return "honoured"
+    missed_changes = sum(_tokens_displaced_by(name, answer) for answer in unpenalised)
+    return "ignored" if missed_changes >= _LEAST_MISSED_CHANGES else "unknown"
+
+
+def _tokens_displaced_by(name: str, answer: Answer) -> int:
+    """How many repeated tokens of a reply the penalty of this name would have put behind a new one."""
+    prompt = answer.prompt
+    occurrences: Counter[str] = Counter()
+    displaced = 0
     for token in answer.reply.tokens:
-        push = _PENALTY * (seen[token.text] if name == "frequency_penalty" else min(1, seen[token.text]))
-        new = [other.logprob for other in token.top if not seen[other.text] and other.text not in prompt]
-        if token.logprob is not None and new:
-            count += push > token.logprob - max(new) + 1
-        elif not token.top and len(token.text) > 2:  # a shorter chunk may be only a part of a token
-            count += push >= 8
-        seen[token.text] += 1
-    return count
+        repeats = occurrences[token.text]
+        if name != "frequency_penalty":  # the others apply once, however often a token has occurred
+            repeats = min(repeats, 1)
+        penalty = _PENALTY * repeats
+
+        new_rivals = [rival for rival in token.top if not occurrences[rival.text] and rival.text not in prompt]
+        if token.logprob is not None and new_rivals:
+            lead = token.logprob - max(rival.logprob for rival in new_rivals)
+            if penalty > lead + _SAFETY_MARGIN:
+                displaced += 1
+        elif not token.top and len(token.text) > _LONGEST_FRAGMENT and penalty >= _OVERWHELMING_PENALTY:
+            displaced += 1
+        occurrences[token.text] += 1
+    return displaced

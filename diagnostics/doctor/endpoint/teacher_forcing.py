@@ -1,8 +1,12 @@
-"""The worker's job of following another runtime's reply under a local model."""
+"""The worker's job of scoring another runtime's reply under a local model.
+
+The server's tokens are unknown, and need not be those that the tokenizer would give its text. So the job searches for
+any plausible spelling of the text. A token's gap is how many nats less likely it is than the likeliest token.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,95 +15,152 @@ from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab, Vocab
 from tokenglass.engine.worker.sequence import Floats, Sequence
 
-_LABEL = "Scoring under the reference"
-_BACK, _TRIES = 4, 12  # how many tokens a dead end may go back, and how often
+_MOST_TOKENS_BACK = 4  # how far the search may go back from a dead end
+_MOST_RETRIES = 12  # without getting further into the text
+_LONGEST_CHARACTER = 4  # bytes, in UTF-8
 
 
 @dataclass
-class _Place:
-    """A position in the reply, and the reference's opinion there."""
+class _Position:
+    """A place in the reply, and what the model expects there."""
 
     vocab: Vocab
-    index: int
+    index: int  # how many tokens come before it
     before: bytes
     rest: bytes
-    behind: Floats  # each token's nats behind the likeliest
+    gaps: Floats  # of every token in the vocabulary
 
-    def piece(self, token: int) -> bytes:
-        """Servers trim the start of a reply."""
-        piece = self.vocab.bytes_of(token)
-        return piece if self.before or self.rest[:1].isspace() else piece.lstrip()
+    def bytes_spelt_by(self, token: int) -> bytes:
+        """The bytes that a token accounts for here. Servers trim whitespace from the start of a reply."""
+        data = self.vocab.bytes_of(token)
+        was_trimmed = not self.before and not self.rest[:1].isspace()
+        return data.lstrip() if was_trimmed else data
 
-    def fitting(self, tokens: Iterable[int]) -> list[int]:
-        return [token for token in map(int, tokens) if self._fits(token)]
+    def end_of(self, token: int) -> int:
+        """How many bytes of the reply are spelt once a token is taken here."""
+        return len(self.before) + len(self.bytes_spelt_by(token))
 
-    def longest(self, tokens: Iterable[int]) -> int | None:
-        """The token that spells most of what comes next."""
-        return max(
-            self.fitting(tokens), key=lambda t: (min(len(self.piece(t)), len(self.rest)), -self.behind[t]), default=None
-        )
+    def fits(self, token: int) -> bool:
+        """Whether the server's text is what this token, coming next, would have given."""
+        data = self.bytes_spelt_by(token)
+        if not self.rest:
+            return self.vocab.ends_turn(token) or data.isspace()  # servers trim the end of a reply too
+        if not data:  # whitespace that was trimmed away counts only as the model's own first choice
+            return self.index == 0 and self.gaps[token] == 0 and not self.vocab.ends_turn(token)
+        return self.rest.startswith(data) or data.startswith(self.rest)
 
-    def _fits(self, token: int) -> bool:
-        piece = self.piece(token)
-        if not self.rest:  # they trim its end too
-            return self.vocab.ends_turn(token) or piece.isspace()
-        trimmed = not piece and self.index == 0 and self.behind[token] == 0 and not self.vocab.ends_turn(token)
-        return trimmed or (bool(piece) and (self.rest.startswith(piece) or piece.startswith(self.rest)))
+    def plausible_tokens(self, largest_gap: float) -> list[int]:
+        """The tokens within this gap that fit here, the likeliest last."""
+        likely = np.flatnonzero(self.gaps <= largest_gap).tolist()
+        return sorted(filter(self.fits, likely), key=lambda token: -self.gaps[token])
 
-    def describe(self, token: int | None) -> dict[str, Any]:
+    def longest_fit(self, tokens: Iterable[int]) -> int | None:
+        """Of these tokens, the one that spells most of what comes next; between equals, the likeliest."""
+
+        def merit(token: int) -> tuple[int, float]:
+            length = min(len(self.bytes_spelt_by(token)), len(self.rest))
+            return length, -self.gaps[token]
+
+        return max(filter(self.fits, map(int, tokens)), key=merit, default=None)
+
+    def evidence(self, token: int | None) -> dict[str, Any]:
+        """Describe an implausible token here, or the next few bytes if no token spells them."""
+        if token is None:
+            data = self.rest[:_LONGEST_CHARACTER]
+            gap = None
+        else:
+            data = self.vocab.bytes_of(token)
+            gap = round(float(self.gaps[token]), 2)
+        likeliest = int(self.gaps.argmin())
         return {
             "first_token": self.index,
             "offset": len(self.before.decode(errors="ignore")),
-            "token": (self.rest[:4] if token is None else self.vocab.bytes_of(token)).decode(errors="replace"),
-            "expected": self.vocab.bytes_of(int(self.behind.argmin())).decode(errors="replace"),
-            "nats_behind": None if token is None else round(float(self.behind[token]), 2),
+            "token": data.decode(errors="replace"),
+            "expected": self.vocab.bytes_of(likeliest).decode(errors="replace"),
+            "nats_behind": gap,
         }
 
 
-def follow(lab: Lab, request: Request, text: str, ended: bool, limit: float) -> dict[str, Any]:
-    """Spell `text` with tokens within `limit` nats of the likeliest, until none fits.
+class _Option(NamedTuple):
+    """A token that the search may take, and where."""
 
-    The server's tokens are unknown and need not be the tokenizer's, so any plausible spelling counts.
+    position: _Position
+    token: int
+
+
+class _Spelling(NamedTuple):
+    gaps: list[float]  # of the tokens that spell the reply, or as much of it as is plausible
+    implausible: dict[str, Any] | None  # the token at which it stops being so
+
+
+def score_reply(lab: Lab, request: Request, text: str, ended: bool, largest_gap: float) -> dict[str, Any]:
+    """Spell a reply to this request with tokens within `largest_gap`, and then an end token if the reply `ended`.
+
+    Returns the fields of a `reference.Score`.
     """
     with lab.sequence(request.settings) as sequence:
-        vocab = sequence.vocab
-        ids = Prompter(vocab, sequence.model.header.metadata).fit(request.messages, request.settings, sequence.size).ids
-        lab.progress(_LABEL)
-        sequence.prefill(ids)
-        gaps, found = _spell(sequence, text.encode(), ended, limit)
-    return {"prompt_tokens": len(ids), "gaps": gaps, "implausible": found}
+        prompter = Prompter(sequence.vocab, sequence.model.header.metadata)
+        prompt = prompter.fit(request.messages, request.settings, sequence.size).ids
+        lab.progress("Scoring under the reference")
+        sequence.prefill(prompt)
+        spelling = _spell(sequence, text.encode(), ended=ended, largest_gap=largest_gap)
+    return {"prompt_tokens": len(prompt), "gaps": spelling.gaps, "implausible": spelling.implausible}
 
 
-def _spell(sequence: Sequence, data: bytes, ended: bool, limit: float) -> tuple[list[float], dict[str, Any] | None]:
-    """The likeliest token that fits comes first. At a dead end, as "Note" is for "Noted", others are tried."""
-    start, done, furthest, tries = len(sequence.tokens), 0, -1, 0
-    gaps, found, last = list[float](), None, None
-    others: list[tuple[_Place, int]] = []
-    while (done < len(data) or ended) and len(sequence.tokens) < sequence.size:
-        logits = sequence.logits()
-        if not np.isfinite(logits.max()):
-            raise EngineError("its logits are not finite")
-        place = _Place(sequence.vocab, len(gaps), data[:done], data[done:], logits.max() - logits)
-        fitting = sorted(place.fitting(np.flatnonzero(place.behind <= limit)), key=lambda each: -place.behind[each])
-        others = [each for each in others if each[0].index >= place.index - _BACK] + [(place, t) for t in fitting]
-        if not fitting and done > furthest:
-            furthest, found, tries = done, (list(gaps), _culprit(place, last)), 0
-        if not fitting and found and ((tries := tries + 1) > _TRIES or not others):
-            return found
-        last, token = others.pop()
-        gaps[last.index :] = [float(last.behind[token])]
-        if not last.rest:
+def _spell(sequence: Sequence, reply: bytes, *, ended: bool, largest_gap: float) -> _Spelling:
+    """Search depth first, taking the likeliest token that fits.
+
+    At a dead end, as "Note" is for "Noted", the search goes back and takes another. If it gives up, it reports the
+    dead end that lay furthest into the reply.
+    """
+    prompt_length = len(sequence.tokens)
+    offset = 0  # bytes of the reply that are spelt
+    gaps: list[float] = []
+    options: list[_Option] = []  # a stack
+    previous: _Position | None = None
+    furthest_dead_end = _Spelling([], None)
+    furthest_offset = -1
+    retries = 0
+    while (offset < len(reply) or ended) and len(sequence.tokens) < sequence.size:
+        position = _Position(sequence.vocab, len(gaps), reply[:offset], reply[offset:], _next_gaps(sequence))
+        tokens = position.plausible_tokens(largest_gap)
+        options = [option for option in options if position.index - option.position.index <= _MOST_TOKENS_BACK]
+        options += [_Option(position, token) for token in tokens]
+        if not tokens:
+            if offset > furthest_offset:
+                furthest_dead_end = _Spelling(gaps, _implausible_token(position, previous))
+                furthest_offset = offset
+                retries = 0
+            if retries == _MOST_RETRIES or not options:
+                return furthest_dead_end
+            retries += 1
+
+        previous, token = options.pop()
+        gaps = [*gaps[: previous.index], float(previous.gaps[token])]
+        if not previous.rest:  # that token ended the reply
             break
-        done = len(last.before) + len(last.piece(token))
-        sequence.seek(start + last.index)
+        offset = previous.end_of(token)
+        sequence.seek(prompt_length + previous.index)
         sequence.decode([token])
-    return gaps, None
+    return _Spelling(gaps, None)
 
 
-def _culprit(place: _Place, last: _Place | None) -> dict[str, Any]:
-    """The last token taken, such as a lone space, may be only the start of the implausible one."""
-    every = range(place.vocab.size)
-    token = last.longest(every) if last else None
-    if last and token is not None and len(place.before) < len(last.before) + len(last.piece(token)) and place.rest:
-        return last.describe(token)
-    return place.describe(place.longest(every if place.rest else place.vocab.end_tokens))
+def _next_gaps(sequence: Sequence) -> Floats:
+    logits = sequence.logits()
+    best = logits.max()
+    if not np.isfinite(best):
+        raise EngineError("its logits are not finite")
+    gaps: Floats = best - logits
+    return gaps
+
+
+def _implausible_token(dead_end: _Position, previous: _Position | None) -> dict[str, Any]:
+    """Describe the token that the server most likely took at a dead end."""
+    every_token = range(dead_end.vocab.size)
+    if not dead_end.rest:
+        return dead_end.evidence(dead_end.longest_fit(dead_end.vocab.end_tokens))
+    if previous:  # the last token taken, such as a lone space, may be only the start of the implausible one
+        longer = previous.longest_fit(every_token)
+        if longer is not None and previous.end_of(longer) > len(dead_end.before):
+            return previous.evidence(longer)
+    return dead_end.evidence(dead_end.longest_fit(every_token))

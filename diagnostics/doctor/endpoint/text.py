@@ -1,157 +1,276 @@
-"""Checks that what the model wrote is what arrives."""
+"""Checks that what the model wrote is what arrives.
 
-import re
+A model may write anything, so damage fails a check only when something shows that the server did it.
+"""
+
+from typing import NamedTuple
 
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import KINDS
+from tokenglass.diagnostics.detectors.findings import KINDS, Finding
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Inconclusive, Probe, Result
-from tokenglass.diagnostics.doctor.endpoint.sample_replies import Copy, gather, prose
+from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
+from tokenglass.diagnostics.doctor.endpoint.sample_replies import SampleCopy, multilingual_copies, prose_replies
+from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.engine.events import Token
 
-_HOLD_BACK = "The server must keep a token's bytes until they make a whole character, and never delete them."
-_NAMED = {name for name, kind in KINDS.items() if kind.explains_lost_characters}  # each has a check of its own
+_HOLD_BYTES_BACK = "The server must keep a token's bytes until they make a whole character, and never delete them."
+_TRY_A_STRONGER_MODEL = "Try a stronger model on this server."
+
+_KINDS_WITH_THEIR_OWN_CHECK = {name for name, kind in KINDS.items() if kind.explains_lost_characters}
+_MOST_SURPLUS_TOKENS = 2  # that a server may count beyond those of the text that it sent
+
+
+def short_replies(probe: Probe) -> Result:
+    """Warns if a short, easy prompt gets an empty reply, a loop or gibberish."""
+    answers = probe.shared(prose_replies)
+    bad = [answer for answer in answers if answer.broken or answer.is_blank]
+    if not bad:
+        return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
+    summary = f"{len(bad)} of {len(answers)} short prompts give an empty or broken reply: {quote(bad[0].full_text)}."
+    return Result("warn", summary, {"replies": [answer.full_text for answer in bad]}, UNSURE)
 
 
 def split_characters(probe: Probe) -> Result:
-    damaged = [c for c in probe.shared(gather) if "\ufffd" in c.text and "mojibake" not in c.answer.kinds]
-    unexplained = [copy for copy in damaged if not copy.model_wrote_invalid_bytes]
-    if not unexplained and (cuts := [t for c in probe.shared(gather) for t in c.answer.reply.tokens[:-1] if t.pending]):
-        halves = "eda0" <= cuts[0].pending <= "edb0"  # valid JSON, which only some clients mishandle
-        summary = f"Chunks end inside a character, as {'surrogate halves' if halves else 'invalid UTF-8'}."
-        advice = f"Tokenglass joins them, but other clients may show U+FFFD. {_HOLD_BACK}"
-        return Result("warn" if halves else "fail", summary, {"raw": cuts[0].raw}, advice)
-    return _judge(probe, unexplained, "Characters arrive as U+FFFD", _HOLD_BACK)
+    """Fails if the server turns characters into U+FFFD, or ends its chunks inside a character.
+
+    It only warns if the model may have written the U+FFFD, or if chunks end between the halves of a surrogate pair.
+    """
+    copies = probe.shared(multilingual_copies)
+    damaged = [
+        copy
+        for copy in copies
+        if "\ufffd" in copy.text and "mojibake" not in copy.answer.finding_kinds and not copy.model_wrote_invalid_bytes
+    ]
+    chunk = _first_chunk_cut_short(copies)
+    if damaged or not chunk:
+        return _judge_damage(probe, damaged, "Characters arrive as U+FFFD", _HOLD_BYTES_BACK)
+
+    evidence = {"raw": chunk.raw}
+    advice = f"Tokenglass joins them, but other clients may show U+FFFD. {_HOLD_BYTES_BACK}"
+    is_high_surrogate = "eda0" <= chunk.pending <= "edb0"  # the bytes of U+D800 to U+DBFF, in hex
+    if is_high_surrogate:  # that is valid JSON, which only some clients mishandle
+        return Result("warn", "Chunks end inside a character, as surrogate halves.", evidence, advice)
+    return Result("fail", "Chunks end inside a character, as invalid UTF-8.", evidence, advice)
+
+
+def _first_chunk_cut_short(copies: list[SampleCopy]) -> Token | None:
+    """The first chunk that ends inside a character. A reply's last chunk does not count."""
+    for copy in copies:
+        for token in copy.answer.reply.tokens[:-1]:
+            if token.pending:
+                return token
+    return None
 
 
 def mojibake(probe: Probe) -> Result:
-    damaged = [copy for copy in probe.shared(gather) if "mojibake" in copy.answer.kinds]
-    return _judge(probe, damaged, "UTF-8 is read in another encoding", "Decode the tokens' bytes as UTF-8, once.")
+    """Fails if the server reads UTF-8 in another encoding. It only warns if the model may have written the text so."""
+    damaged = [copy for copy in probe.shared(multilingual_copies) if "mojibake" in copy.answer.finding_kinds]
+    return _judge_damage(
+        probe, damaged, "UTF-8 is read in another encoding", "Decode the tokens' bytes as UTF-8, once."
+    )
 
 
-def _judge(probe: Probe, damaged: list[Copy], fault: str, advice: str) -> Result:
-    """One damaged copy could be the model's doing, unless it took the tokens of a whole one. Two texts are not."""
+def _judge_damage(probe: Probe, damaged: list[SampleCopy], fault: str, advice: str) -> Result:
+    """The result for copies that show a fault.
+
+    Without proof, one damaged sample could be the model's doing, unless it took the tokens of a whole copy. Two
+    damaged samples are not.
+    """
     proven = [copy for copy in damaged if copy.proof]
-    suspect = [copy for copy in damaged if copy.attempted and copy.missing]
-    counted = (_only_deletions(c) and _unseen_tokens(probe, c.answer, c.sample) == 0 for c in suspect)
-    if proven or len({copy.sample for copy in suspect}) > 1 or any(counted):
-        return _failure((proven or suspect)[0], fault, advice)
-    if suspect:
-        summary = f"{fault} in one reply, {quote(suspect[0].text)}, but the model may have written that."
-        return Result("warn", summary, suspect[0].evidence(), "Try a stronger model on this server.")
-    return _intact(probe)
+    if proven:
+        return _failure(proven[0], fault, advice)
+    suspects = [copy for copy in damaged if copy.attempted and copy.missing]
+    if not suspects:
+        return _intact(probe)
+    if _several_samples(suspects) or any(_took_tokens_of_whole_copy(probe, copy) for copy in suspects):
+        return _failure(suspects[0], fault, advice)
+    summary = f"{fault} in one reply, {quote(suspects[0].text)}, but the model may have written that."
+    return Result("warn", summary, suspects[0].evidence(), _TRY_A_STRONGER_MODEL)
 
 
-def _failure(copy: Copy, fault: str, advice: str) -> Result:
+def _several_samples(copies: list[SampleCopy]) -> bool:
+    return len({copy.sample for copy in copies}) > 1
+
+
+def _took_tokens_of_whole_copy(probe: Probe, copy: SampleCopy) -> bool:
+    return copy.has_only_gaps and _surplus_tokens(probe, copy.answer, copy.sample) == 0
+
+
+def _failure(copy: SampleCopy, fault: str, advice: str) -> Result:
     summary = f"{fault}: {quote(copy.sample)} came as {quote(copy.text)}"
-    return Result("fail", summary + (f", though {copy.proof}." if copy.proof else "."), copy.evidence(), advice)
+    if copy.proof:
+        summary += f", though {copy.proof}"
+    return Result("fail", f"{summary}.", copy.evidence(), advice)
 
 
 def _intact(probe: Probe) -> Result:
-    copies = probe.shared(gather)
+    """The result when no copy shows a fault. It is a pass only if some copy arrived whole."""
+    copies = probe.shared(multilingual_copies)
     whole = [copy for copy in copies if not copy.missing]
-    if not whole:
-        forced = any(copy.proof for copy in copies)
-        cause = "another fault damages all of it" if forced else "the model may be too weak to copy it"
-        raise Inconclusive(f"No multilingual text came back whole; {cause}.")
-    evidence = {"whole": len(whole), "replies": len(copies), "forced": copies[0].forced}
-    return Result("pass", f"{len(whole)} of {len(copies)} multilingual copies arrived whole.", evidence)
+    if whole:
+        evidence = {"whole": len(whole), "replies": len(copies), "forced": copies[0].forced}
+        return Result("pass", f"{len(whole)} of {len(copies)} multilingual copies arrived whole.", evidence)
+    if any(copy.proof for copy in copies):
+        raise Inconclusive("No multilingual text came back whole; another fault damages all of it.")
+    raise Inconclusive("No multilingual text came back whole; the model may be too weak to copy it.")
 
 
 def dropped_characters(probe: Probe) -> Result:
-    copies = [c for c in probe.shared(gather) if not c.answer.kinds & _NAMED and "\ufffd" not in c.text]
-    if proven := [copy for copy in copies if copy.proof]:
-        return _failure(proven[0], "Characters are lost or altered", _HOLD_BACK)
-    if result := _found(probe.shared(prose), "missing_spaces"):
-        return result
-    gapped = [copy for copy in copies if copy.missing and _only_deletions(copy)]
-    for copy in gapped:
-        if (unseen := _unseen_tokens(probe, copy.answer, copy.text) or 0) > 2:
-            summary = f"Characters are lost: {quote(copy.sample)} came as {quote(copy.text)}"
-            summary += f", which is {unseen} tokens fewer than the server says it generated."
-            return Result("fail", summary, copy.evidence() | {"unseen_tokens": unseen}, _HOLD_BACK)
-    if len({copy.sample for copy in gapped}) > 1:
-        summary = f"Copies have gaps, as in {quote(gapped[0].text)}; nothing shows whether the model left them."
-        return Result("warn", summary, gapped[0].evidence(), "Try a stronger model on this server.")
+    """Fails if characters or spaces that the model wrote never arrive.
+
+    It only warns if copies of several samples have gaps, and nothing shows whether the model left them.
+    """
+    copies = [
+        copy
+        for copy in probe.shared(multilingual_copies)
+        if copy.answer.finding_kinds.isdisjoint(_KINDS_WITH_THEIR_OWN_CHECK) and "\ufffd" not in copy.text
+    ]
+    proven = [copy for copy in copies if copy.proof]
+    if proven:
+        return _failure(proven[0], "Characters are lost or altered", _HOLD_BYTES_BACK)
+    missing_spaces = _judge_findings(probe.shared(prose_replies), "missing_spaces")
+    if missing_spaces:
+        return missing_spaces
+
+    with_gaps = [copy for copy in copies if copy.missing and copy.has_only_gaps]
+    for copy in with_gaps:
+        surplus = _surplus_tokens(probe, copy.answer, copy.text)
+        if surplus is not None and surplus > _MOST_SURPLUS_TOKENS:
+            summary = (
+                f"Characters are lost: {quote(copy.sample)} came as {quote(copy.text)}, "
+                f"which is {surplus} tokens fewer than the server says it generated."
+            )
+            return Result("fail", summary, {**copy.evidence(), "unseen_tokens": surplus}, _HOLD_BYTES_BACK)
+    if _several_samples(with_gaps):
+        summary = f"Copies have gaps, as in {quote(with_gaps[0].text)}; nothing shows whether the model left them."
+        return Result("warn", summary, with_gaps[0].evidence(), _TRY_A_STRONGER_MODEL)
     return _intact(probe)
 
 
-def _only_deletions(copy: Copy) -> bool:
-    kept = "".join(char for char in copy.sample if char not in copy.missing)
-    return re.sub("[?\ufffd]", "", copy.text).split() == kept.split()
+def _surplus_tokens(probe: Probe, answer: Answer, text: str) -> int | None:
+    """How many tokens a reply took beyond those of `text` and an end token. None if that cannot be told.
 
-
-def _unseen_tokens(probe: Probe, answer: Answer, text: str) -> int | None:
-    """Tokens generated beyond those of `text` and an end token. The server counts the text as part of a prompt."""
+    The server is made to count the text as one more line of a prompt, where the newline stands for the end token.
+    """
     generated = answer.reply.completion_tokens
-    if not generated or answer.reasoned or not answer.stopped:
+    if not generated or answer.has_reasoning or not answer.stopped:
         return None
-    brief = probe.settings.changed(max_tokens=1)
-    short, long = (probe.once(f"A\n{last}", brief).reply.prompt_tokens for last in ("A", f"A\n{text}"))
-    return generated - (long - short) if short and long and long - short >= len(text.split()) else None
+    one_token = probe.settings.changed(max_tokens=1)
+    without_text = probe.once("A\nA", one_token).reply.prompt_tokens
+    with_text = probe.once(f"A\nA\n{text}", one_token).reply.prompt_tokens
+    if not without_text or not with_text:
+        return None
+    text_tokens = with_text - without_text
+    if text_tokens < len(text.split()):  # a true count has at least a token for each word
+        return None
+    return generated - text_tokens
 
 
 def markers(probe: Probe) -> Result:
-    return _found(_everything(probe), "marker_leak") or _clean(probe, "vocabulary markers")
+    """Fails if a reply has a vocabulary's markers, such as Ġ for a space."""
+    answers = _all_answers(probe)
+    return _judge_findings(answers, "marker_leak", always_the_server=True) or _free_of(answers, "vocabulary markers")
 
 
 def special_tokens(probe: Probe) -> Result:
-    return _found(_everything(probe), "special_token_leak") or _clean(probe, "control tokens")
+    """Fails if the server lets control tokens into replies. It only warns if the model may have spelt one out."""
+    answers = _all_answers(probe)
+    return _judge_findings(answers, "special_token_leak") or _free_of(answers, "control tokens")
 
 
-def _everything(probe: Probe) -> list[Answer]:
-    return [*probe.shared(prose), *(copy.answer for copy in probe.shared(gather))]
+def _all_answers(probe: Probe) -> list[Answer]:
+    prose = probe.shared(prose_replies)
+    copies = probe.shared(multilingual_copies)
+    return prose + [copy.answer for copy in copies]
 
 
-def _clean(probe: Probe, what: str) -> Result:
-    if not (count := sum(bool(answer.whole.strip()) for answer in _everything(probe))):
+def _free_of(answers: list[Answer], what: str) -> Result:
+    """The pass for replies in which something was not found, unless they are all empty."""
+    count = len([answer for answer in answers if not answer.is_blank])
+    if not count:
         raise Inconclusive("Every reply was empty.")
     return Result("pass", f"No {what} in {count} replies.", {"replies": count})
 
 
-def _found(answers: list[Answer], kind: str) -> Result | None:
-    """A model may write anything once. In replies to different prompts, it is the server."""
-    hits = []
+def _judge_findings(answers: list[Answer], kind: str, *, always_the_server: bool = False) -> Result | None:
+    """The result for replies that have a finding of this kind. None if no reply has one.
+
+    A model may write anything once, so that is a warning. The server is to blame if the finding is in the replies to
+    different prompts, or if the logprobs do not spell it.
+    """
+    affected: list[tuple[Answer, Finding]] = []
     for answer in answers:
-        specials = answer.reply.loaded.special_tokens if answer.reply.loaded else []
-        hits += [(answer, finding) for finding in scan_text(answer.whole, specials) if finding.kind == kind][:1]
-    if not hits:
+        finding = _first_finding(answer, kind)
+        if finding:
+            affected.append((answer, finding))
+    if not affected:
         return None
-    answer, finding = hits[0]
-    unspelt = answer.spelt and answer.whole[finding.start : finding.end].encode() not in answer.spelt
-    sure = kind == "marker_leak" or unspelt or len({each.messages[-1] for each, _ in hits}) > 1
-    evidence = {"reply": answer.whole, "affected": len(hits), "replies": len(answers)}
-    return Result("fail" if sure else "warn", finding.message, evidence, finding.cause)
+
+    several_prompts = len({answer.messages[-1] for answer, _ in affected}) > 1
+    answer, finding = affected[0]
+    faulty_bytes = answer.full_text[finding.start : finding.end].encode()
+    not_in_logprobs = bool(answer.logprob_bytes) and faulty_bytes not in answer.logprob_bytes
+    certain = always_the_server or several_prompts or not_in_logprobs
+    evidence = {"reply": answer.full_text, "affected": len(affected), "replies": len(answers)}
+    return Result("fail" if certain else "warn", finding.message, evidence, finding.cause)
+
+
+def _first_finding(answer: Answer, kind: str) -> Finding | None:
+    loaded = answer.reply.loaded
+    findings = scan_text(answer.full_text, loaded.special_tokens if loaded else [])
+    return next((finding for finding in findings if finding.kind == kind), None)
+
+
+class _BothModes(NamedTuple):
+    """The replies to one request."""
+
+    streamed: Answer
+    unstreamed: Answer
+
+    @property
+    def agree(self) -> bool:
+        return difference(self.streamed, self.unstreamed) in ("none", "tie")
 
 
 def stream(probe: Probe) -> Result:
-    advice = "The two modes assemble text differently; compare the chunks in a trace with the unstreamed reply."
-    pairs = [(c.answer, c.twin) for c in probe.shared(gather) if c.streamed and c.proof]
-    pairs += [(c.twin, c.answer) for c in probe.shared(gather) if not c.streamed and c.proof]
-    pairs = [pair for pair in pairs if difference(*pair) != "none"]
-    for prompt in (prompts.COLOURS, prompts.SEA)[: 1 if probe.quick else None]:
-        whole, streamed = probe.ask(prompt, stream=False), probe.ask(prompt)
-        if pairs or difference(streamed, whole) in ("none", "tie"):
-            continue
-        whole = probe.ask(prompt, stream=False)  # now both meet the same cache
-        if difference(streamed, whole) in ("none", "tie"):
-            continue
-        if probe.ask(prompt).whole != streamed.whole or probe.ask(prompt, stream=False).whole != whole.whole:
-            raise Inconclusive("Greedy replies differ from one request to the next, so the modes cannot be compared.")
-        if (streamed.broken and whole.broken) or streamed.reply.error or whole.reply.error:
-            raise Inconclusive("The replies are broken, so the modes cannot be compared.")
-        pairs.append((streamed, whole))
-    if not pairs:
+    """Fails if one request gives different text streamed and unstreamed, and neither a near tie nor chance is why."""
+    disagreement = _disagreement_in_copies(probe.shared(multilingual_copies))
+    questions = [prompts.COLOURS] if probe.quick else [prompts.COLOURS, prompts.SEA]
+    for question in questions:
+        unstreamed = probe.ask(question, stream=False)
+        streamed = probe.ask(question)
+        if not disagreement and not _BothModes(streamed, unstreamed).agree:
+            disagreement = _confirm_disagreement(probe, question, streamed)
+    if not disagreement:
         return Result("pass", "Streamed and unstreamed replies agree.")
-    texts = {"streamed": pairs[0][0].whole, "unstreamed": pairs[0][1].whole}
+
+    texts = {"streamed": disagreement.streamed.full_text, "unstreamed": disagreement.unstreamed.full_text}
     summary = f"One request gives {quote(texts['streamed'])} streamed and {quote(texts['unstreamed'])} unstreamed."
+    advice = "The two modes assemble text differently; compare the chunks in a trace with the unstreamed reply."
     return Result("fail", summary, texts, advice)
 
 
-def short_replies(probe: Probe) -> Result:
-    answers = probe.shared(prose)
-    bad = [answer for answer in answers if answer.broken or not answer.whole.strip()]
-    if not bad:
-        return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
-    summary = f"{len(bad)} of {len(answers)} short prompts give an empty or broken reply: {quote(bad[0].whole)}."
-    return Result("warn", summary, {"replies": [answer.whole for answer in bad]}, UNSURE)
+def _disagreement_in_copies(copies: list[SampleCopy]) -> _BothModes | None:
+    """The first copy that is proven to be damaged, and that reads differently in the other mode."""
+    proven = [copy for copy in copies if copy.proof]
+    pairs = [_BothModes(copy.answer, copy.other_mode) for copy in proven if copy.streamed]
+    pairs += [_BothModes(copy.other_mode, copy.answer) for copy in proven if not copy.streamed]
+    return next((pair for pair in pairs if difference(pair.streamed, pair.unstreamed) != "none"), None)
+
+
+def _confirm_disagreement(probe: Probe, question: str, streamed: Answer) -> _BothModes | None:
+    """Ask unstreamed again, to meet the cache that the streamed request met. None if the two modes then agree."""
+    unstreamed = probe.ask(question, stream=False)
+    pair = _BothModes(streamed, unstreamed)
+    if pair.agree:
+        return None
+
+    def repeats(answer: Answer, *, stream: bool) -> bool:
+        return probe.ask(question, stream=stream).full_text == answer.full_text
+
+    if not repeats(streamed, stream=True) or not repeats(unstreamed, stream=False):
+        raise Inconclusive("Greedy replies differ from one request to the next, so the modes cannot be compared.")
+    if (streamed.broken and unstreamed.broken) or streamed.reply.error or unstreamed.reply.error:
+        raise Inconclusive("The replies are broken, so the modes cannot be compared.")
+    return pair

@@ -5,7 +5,7 @@ from itertools import groupby
 import numpy as np
 
 from tokenglass.diagnostics.compare.divergence import figure
-from tokenglass.diagnostics.doctor.chat.vision import picture, showing
+from tokenglass.diagnostics.doctor.chat.vision import picture, question_about
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.local.state import compare_with_new_context
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
@@ -81,7 +81,7 @@ def embeddings(exam: Exam) -> Result:
     """Encodes a red image, a blue one and a red one again. Fails if red is like blue, or unlike the other red."""
     red = _encode(exam, picture("red"))
     blue = _encode(exam, picture("blue"))
-    red_again = _encode(exam, picture("red", 1))
+    red_again = _encode(exam, picture("red", variant=1))
     _require_finite(red, blue, red_again)
 
     distance = _relative_distance(red, blue)
@@ -101,13 +101,13 @@ def embeddings(exam: Exam) -> Result:
 def state(exam: Exam) -> Result:
     """Serves an image and a text, resets, and serves another of each. Fails if one differs from a new context's."""
     _require_finite(_encode(exam, picture("red")))
-    red_question = showing(picture("red"))
+    red_question = question_about(picture("red"))
     chats_before_reset = [
         [red_question],
         [red_question, Message("assistant", "Red."), Message("user", "Name a fruit of that colour.")],
     ]
     chats_after_reset = [
-        [showing(picture("blue"))],
+        [question_about(picture("blue"))],
         [Message("user", "Name three rivers, and the sea of each.")],
     ]
     with exam.lab.sequence(exam.settings) as sequence:

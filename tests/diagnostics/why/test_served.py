@@ -28,7 +28,7 @@ from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.launch import Launched
 
 LOOP, FINE = stream(*[" again"] * 90), stream("A", " fine", " reply.")
-CHAT = [Message(role, " ".join(filler(30, n))) for n, role in enumerate(("user", "assistant") * 3)] + [
+CHAT = [Message(role, " ".join(filler(30, variant=n))) for n, role in enumerate(("user", "assistant") * 3)] + [
     Message("user", "Well?")
 ]
 FLAGGED = f"{sys.executable} {Path(__file__).parents[2] / 'support' / 'flagged_server.py'} --port {{port}}"
@@ -147,7 +147,7 @@ def test_diff_compares_two_real_servers(tiny, starter):
 
 
 def test_a_long_loop_is_given_room_to_show_again():
-    paragraph = [f" {word}" for word in filler(110, 3)]
+    paragraph = [f" {word}" for word in filler(110, variant=3)]
     with scripted(lambda body: stream(*(paragraph * 5)[: body.get("max_tokens")])) as server:
         assert why(server.url).verdict == "model"
 
@@ -194,7 +194,7 @@ def test_a_reply_is_scored_in_any_plausible_spelling(engine):
     chat = "<|im_start|>assistant\nNoted, thank you.\n\nNoted, thank you.<|im_end|>\n<|im_start|>user\nWhat was note 0?"
     asked = [Message("user", f"{chat}<|im_end|>\n<|im_start|>assistant\n")]
     job, request = (
-        teacher_forcing.follow,
+        teacher_forcing.score_reply,
         Request(asked, engine.settings.changed(raw=True, special=True)),
     )
     assert engine.call(job, request, "Noted, thank you.", False, 5)["implausible"] is None

@@ -30,7 +30,9 @@ def test_faults_in_the_projectors_file(tiny, tiny_eyes, tmp_path):
     values = spoilt(tiny_eyes(), tmp_path, np.nan)
     assert "finite" in failing(**values)
     with Engine(**values, max_tokens=4) as engine:
-        reply = record(engine, Recording(request=Request([vision.showing(vision.picture("red"))], engine.settings)))
+        reply = record(
+            engine, Recording(request=Request([vision.question_about(vision.picture("red"))], engine.settings))
+        )
         assert "The projector made" in reply.findings[0].message
         assert (found := explain(engine, reply)).verdict == "model_file" and "vision.finite" in found.evidence
 
