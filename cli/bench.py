@@ -122,7 +122,7 @@ def command(
         judge.check_coverage(bench.rows)
         try:
             if kl_base:
-                bench.add_fidelity(kl_base, kl_text, chunks)
+                bench.add_kl_base(kl_base, kl_text, chunks)
             bench.run(repetitions)
             bench.look_again(repetitions, judge.loss_of_speed)
             if kl:

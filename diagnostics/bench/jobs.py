@@ -1,4 +1,4 @@
-"""What `bench` asks of the worker."""
+"""The small jobs that `bench` runs in the worker."""
 
 import sys
 from pathlib import Path
@@ -13,25 +13,28 @@ from tokenglass.engine.worker.lab import Lab
 
 
 def prose(lab: Lab, settings: Settings, count: int) -> list[int]:
+    """This many tokens of English prose, in the model's vocabulary."""
     return prose_tokens(lab.model(settings).vocab, count)
 
 
-def parameters(lab: Lab, settings: Settings) -> int:
+def parameter_count(lab: Lab, settings: Settings) -> int:
     return lab.header(settings).parameters
 
 
 def peak_memory(lab: Lab) -> int:
-    """The most that the worker has had resident, in bytes; on Linux, without the originals of repacked weights."""
+    """The most that the worker has had resident, in bytes. On Linux, the originals of repacked weights do not count."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":  # its getrusage would count the parent's peak from before exec
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+        status = Path("/proc/self/status").read_text()
+        kibibytes = status.partition("VmHWM:")[2].split()[0]
+        return 1024 * int(kibibytes)
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def divergence(lab: Lab, settings: Settings) -> float:
-    """Mean KL from the plain CPU reference, as the doctor's backend checks measure it."""
+def kl_from_cpu_reference(lab: Lab, settings: Settings) -> float:
+    """The mean KL from the same file on the CPU reference, as the doctor's backend checks measure it."""
     lab.memo.clear()
     return against_reference(Exam(lab, settings), settings).mean

@@ -1,8 +1,8 @@
-"""From flags to the configurations and tests of a benchmark."""
+"""From flags to the configurations and tests of a benchmark. Each pair of the two becomes a row."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
-from math import inf, prod
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings
@@ -11,8 +11,25 @@ from tokenglass.diagnostics.bench.scenario import Scenario
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.command_secrets import public
 
-MOST_CONFIGURATIONS, MOST_STREAMS = 1000, 512
-_NEVER_SPLIT = (
+_MOST_CONFIGURATIONS = 1000
+_MOST_CONCURRENCY = 512
+_MOST_DIGITS = 8  # in a number of tokens
+
+# The defaults of -p and -n.
+_PROMPT_TOKENS = "512"
+_REPLY_TOKENS = "128"
+_PROMPT_TOKENS_UNDER_LOAD = "128"
+_REPLY_TOKENS_UNDER_LOAD = "64"
+# Without --num-prompts, a load has at least this many requests, and this many for each that is under way at once.
+_FEWEST_REQUESTS = 16
+_REQUESTS_PER_CLIENT = 4
+
+# Without -c, a test of more than this many tokens is given a context that holds it, and at least the second size.
+_LONG_TEST = 2048
+_CONTEXT_FOR_A_LONG_TEST = 4096
+
+# The settings in which a comma is part of the value.
+_NEVER_SWEPT = (
     "system",
     "template",
     "url",
@@ -23,88 +40,140 @@ _NEVER_SPLIT = (
     "json_schema",
     "grammar",
 )
-_SLASHED = ("device", "tensor_split")  # as in llama-bench, a slash joins within one value
+_SLASH_FOR_COMMA = ("device", "tensor_split")  # as in llama-bench, a slash joins the parts of one value
 
 
 @dataclass(frozen=True)
 class Load:
+    """Requests that go to a server side by side."""
+
     concurrency: int | None  # the most requests under way
     rate: float | None  # requests that begin each second, on average; None is as fast as they may
     requests: int
-    replayed: tuple[Exchange, ...] = ()
+    replayed: tuple[Exchange, ...] = ()  # tapped requests, to send in place of synthetic ones
 
 
 @dataclass(frozen=True)
 class Test:
+    """What a row measures: a scenario, a load, or a synthetic prefill or decode. The counts are llama-bench's."""
+
     n_prompt: int = 0
     n_gen: int = 0
-    n_depth: int = 0
+    n_depth: int = 0  # tokens that are already in the cache
     scenario: Scenario | None = None
     load: Load | None = None
 
     @property
     def name(self) -> str:
+        """The name in the table, such as "pp512", "tg128 @ d256" or "pp128+tg64 x4"."""
         if self.scenario:
             return self.scenario.name
-        if load := self.load:
-            what = "replay" if load.replayed else f"pp{self.n_prompt}+tg{self.n_gen}"
-            return (
-                what + f" x{load.concurrency}" * bool(load.concurrency) + (f" @ {load.rate:g}/s" if load.rate else "")
-            )
+        if self.load:
+            name = "replay" if self.load.replayed else f"pp{self.n_prompt}+tg{self.n_gen}"
+            if self.load.concurrency:
+                name += f" x{self.load.concurrency}"
+            if self.load.rate:
+                name += f" @ {self.load.rate:g}/s"
+            return name
         name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
-        return f"{name} @ d{self.n_depth}" if self.n_depth else name
+        if self.n_depth:
+            name += f" @ d{self.n_depth}"
+        return name
 
 
 @dataclass
 class Configuration:
-    base: Settings  # the defaults and files
+    """One combination of the swept settings, on one server or on this machine."""
+
+    base: Settings  # from the defaults and the settings files
     flags: dict[str, Any]  # these also override a scenario's settings
-    swept: list[str]
-    place: str | None = None  # what names its server, or "local", where there are several
+    swept: list[str]  # the names of the flags that differ between configurations
+    place: str | None = None  # what names its server, or "local"; None unless there are several places
 
     def settings(self, test: Test | None = None, longest: int = 0) -> Settings:
-        """`longest` is the most tokens that a synthetic test needs, which an unset context grows to hold."""
-        settings = self.base.changed(test.scenario.settings if test and test.scenario else None).changed(self.flags)
-        context = max(4096, longest) if settings.context is None and longest > 2048 and not settings.url else None
-        return settings.changed(trace=False, context=context or settings.context)
+        """The settings for a test. `longest` is the most tokens that any synthetic test of the benchmark needs."""
+        scenario_settings = test.scenario.settings if test and test.scenario else None
+        settings = self.base.changed(scenario_settings).changed(self.flags)
+        context = settings.context
+        if context is None and longest > _LONG_TEST and not settings.url:
+            context = max(_CONTEXT_FOR_A_LONG_TEST, longest)
+        return settings.changed(trace=False, context=context)
 
 
 def sweeps(name: str) -> bool:
     """Whether a comma list in this setting is a sweep."""
-    return name in SPECS and name not in _NEVER_SPLIT
+    return name in SPECS and name not in _NEVER_SWEPT
 
 
 def configurations(base: Settings, flags: dict[str, Any]) -> list[Configuration]:
-    """Every combination of the comma lists."""
-    choices: dict[str, list[Any]] = {}
-    for name, value in flags.items():
-        values = value.split(",") if isinstance(value, str) and sweeps(name) else [value]
-        values = [each.replace("/", ",") for each in values] if name in _SLASHED else values
-        choices[name] = list(dict.fromkeys(SPECS[name].check(each) for each in values))
-    if (count := prod(map(len, choices.values()))) > MOST_CONFIGURATIONS:
-        raise InputError(f"the sweep has {count} configurations, over the limit of {MOST_CONFIGURATIONS}")
+    """Make a configuration for every combination of the flags' comma lists."""
+    choices = {name: _swept_values(name, value) for name, value in flags.items()}
+    count = math.prod(len(values) for values in choices.values())
+    if count > _MOST_CONFIGURATIONS:
+        raise InputError(f"the sweep has {count} configurations, over the limit of {_MOST_CONFIGURATIONS}")
     swept = [name for name, values in choices.items() if len(values) > 1]
-    return [Configuration(base, dict(zip(choices, each, strict=True)), swept) for each in product(*choices.values())]
+    combinations = product(*choices.values())
+    return [Configuration(base, dict(zip(choices, values, strict=True)), swept) for values in combinations]
 
 
-def _counts(flag: str, text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and len(part) < 9 and int(part) <= MOST for part in parts):
-        raise InputError(f"{flag} takes numbers of tokens up to {MOST}, separated by commas, not {text!r}")
-    return list(dict.fromkeys(map(int, parts)))
+def _swept_values(name: str, given: Any) -> list[Any]:
+    """The distinct values that a flag stands for, each checked."""
+    values = [given]
+    if isinstance(given, str) and sweeps(name):
+        values = given.split(",")
+    if name in _SLASH_FOR_COMMA:
+        values = [value.replace("/", ",") for value in values]
+    return list(dict.fromkeys(SPECS[name].check(value) for value in values))
+
+
+def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None]) -> list[Configuration]:
+    """Make the configurations for each place, given by its label as URL or URL#MODEL, or as None for this machine.
+
+    Where this machine is among them, -m and the settings of the runtime go to it alone.
+    """
+    server_base = base
+    server_flags = flags
+    if None in places.values():
+        local_only = named("model", "Runtime", "Offload", "watch")
+        server_base = base.changed(model=None)
+        server_flags = {name: value for name, value in flags.items() if name not in local_only}
+
+    all_configurations = []
+    for label, url in places.items():
+        if url:
+            at_this_place = configurations(server_base, server_flags | _flags_of_url(url))
+        else:
+            at_this_place = configurations(base, flags | {"url": None})
+        if len(places) > 1:
+            for configuration in at_this_place:
+                configuration.place = public(label)
+        all_configurations += at_this_place
+    return all_configurations
+
+
+def _flags_of_url(url: str) -> dict[str, str | None]:
+    """The flags that URL or URL#MODEL stands for."""
+    address, _, model = url.partition("#")
+    flags = {"url": address or None}
+    if model:
+        flags["model"] = model
+    return flags
 
 
 def tests(prompt: str | None, generate: str | None, depth: str, scenarios: list[Scenario]) -> list[Test]:
-    """With a scenario, the synthetic tests run only if asked for."""
-    prompts = _counts("-p", prompt or ("0" if scenarios else "512"))
-    lengths = _counts("-n", generate or ("0" if scenarios else "128"))
-    found = []
+    """Make the tests of -p, -n, -d and --scenario. With a scenario, the synthetic tests run only if asked for."""
+    default_prompt = "0" if scenarios else _PROMPT_TOKENS
+    default_generate = "0" if scenarios else _REPLY_TOKENS
+    prompt_lengths = _counts("-p", prompt or default_prompt)
+    reply_lengths = _counts("-n", generate or default_generate)
+    planned = []
     for n_depth in _counts("-d", depth):
-        found += [Test(n_prompt=count, n_depth=n_depth) for count in prompts if count]
-        found += [Test(n_gen=count, n_depth=n_depth) for count in lengths if count]
-    if not found and not scenarios:
+        planned += [Test(n_prompt=length, n_depth=n_depth) for length in prompt_lengths if length]
+        planned += [Test(n_gen=length, n_depth=n_depth) for length in reply_lengths if length]
+    planned += [Test(scenario=scenario) for scenario in scenarios]
+    if not planned:
         raise InputError("there is nothing to measure: give -p, -n or --scenario")
-    return found + [Test(scenario=scenario) for scenario in scenarios]
+    return planned
 
 
 def loads(
@@ -115,42 +184,56 @@ def loads(
     requests: int | None,
     replayed: list[Exchange],
 ) -> list[Test]:
+    """Make a test under load for every combination of -p, -n, --concurrency and --request-rate."""
+    concurrencies, rates = _concurrencies_and_rates(concurrency, rate)
+    if replayed:  # the requests bring their own lengths
+        prompt_lengths = [0]
+        reply_lengths = [0]
+    else:
+        prompt_lengths = _counts("-p", prompt or _PROMPT_TOKENS_UNDER_LOAD)
+        reply_lengths = _counts("-n", generate or _REPLY_TOKENS_UNDER_LOAD)
+        if 0 in prompt_lengths or 0 in reply_lengths:
+            raise InputError("under load, each request has both a prompt and a reply: -p and -n must be above 0")
+
+    planned = []
+    for n_prompt, n_gen, clients, per_second in product(prompt_lengths, reply_lengths, concurrencies, rates):
+        load = Load(
+            concurrency=clients,
+            rate=None if per_second == math.inf else per_second,
+            requests=requests or _default_requests(clients or 1, replayed),
+            replayed=tuple(replayed),
+        )
+        planned.append(Test(n_prompt, n_gen, load=load))
+    return planned
+
+
+def _concurrencies_and_rates(concurrency: str | None, rate: str | None) -> tuple[list[int | None], list[float]]:
+    """Read --concurrency and --request-rate. With neither, there is one request at a time, as fast as it may be."""
+    refusal = f"--request-rate takes numbers above 0 or inf, and --concurrency from 1 to {_MOST_CONCURRENCY}"
+    concurrencies: list[int | None] = [None] if rate else [1]
+    if concurrency:
+        counts = _counts("--concurrency", concurrency)
+        if not all(0 < count <= _MOST_CONCURRENCY for count in counts):
+            raise InputError(refusal)
+        concurrencies = list(counts)
     try:
-        rates = [float(part) for part in rate.split(",")] if rate else [inf]
+        rates = [float(part) for part in (rate or "inf").split(",")]
     except ValueError:
-        rates = [0]
-    limits: list[Any] = _counts("--concurrency", concurrency) if concurrency else [None if rate else 1]
-    if not all(each > 0 for each in rates) or not all(each is None or 0 < each <= MOST_STREAMS for each in limits):
-        raise InputError(f"--request-rate takes numbers above 0 or inf, and --concurrency from 1 to {MOST_STREAMS}")
-    sizes = [(0, 0)] if replayed else [*product(_counts("-p", prompt or "128"), _counts("-n", generate or "64"))]
-    if not replayed and not all(map(all, sizes)):
-        raise InputError("under load, each request has both a prompt and a reply: -p and -n must be above 0")
-    return [
-        Test(
-            size[0],
-            size[1],
-            load=Load(
-                most,
-                None if each == inf else each,
-                requests or max(16, 4 * (most or 0), len(replayed) * (most or 1)),
-                tuple(replayed),
-            ),
-        )
-        for size, most, each in product(sizes, limits, rates)
-    ]
+        raise InputError(refusal) from None
+    if not all(per_second > 0 for per_second in rates):
+        raise InputError(refusal)
+    return concurrencies, rates
 
 
-def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None]) -> list[Configuration]:
-    """For each server's address, by its label; None is the local engine, which then has -m to itself."""
-    found, own = [], named("model", "Runtime", "Offload", "watch") if None in places.values() else []
-    for label, url in places.items():
-        address, _, served = (url or "").partition("#")
-        values = {name: value for name, value in flags.items() if not (url and name in own)} | {"url": address or None}
-        found += (
-            new := configurations(
-                base.changed(model=None) if url and own else base, values | ({"model": served} if served else {})
-            )
-        )
-        for each in new:
-            each.place = public(label) if len(places) > 1 else None
-    return found
+def _default_requests(clients: int, replayed: list[Exchange]) -> int:
+    """Enough requests for each client to send several, and a whole replayed session."""
+    return max(_FEWEST_REQUESTS, clients * _REQUESTS_PER_CLIENT, clients * len(replayed))
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    """Read a flag's comma list of whole numbers, without repeats."""
+    parts = [part.strip() for part in text.split(",")]
+    for part in parts:
+        if not part.isdecimal() or len(part) > _MOST_DIGITS or int(part) > MOST:
+            raise InputError(f"{flag} takes numbers of tokens up to {MOST}, separated by commas, not {text!r}")
+    return list(dict.fromkeys(int(part) for part in parts))

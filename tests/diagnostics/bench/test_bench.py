@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import cli
 from tokenglass.diagnostics.bench import baseline, formats, plan, runner, scenario
 from tokenglass.diagnostics.bench.measure import Sample
-from tokenglass.diagnostics.bench.row import spread
+from tokenglass.diagnostics.bench.row import percentiles
 from tokenglass.diagnostics.bench.runner import Bench
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import InputError, Request, Settings
@@ -46,9 +46,9 @@ def test_a_sweep_has_a_row_for_each_test_with_every_sample(tiny):
 
 
 def test_percentiles_need_enough_samples():
-    assert spread([3, 1, 2]) == {"median": 2, "p95": None, "p99": None}
-    assert spread(list(range(21))) == {"median": 10, "p95": 19, "p99": None}
-    assert spread(list(range(101)))["p99"] == 99
+    assert percentiles([3, 1, 2]) == {"median": 2, "p95": None, "p99": None}
+    assert percentiles(list(range(21))) == {"median": 10, "p95": 19, "p99": None}
+    assert percentiles(list(range(101)))["p99"] == 99
 
 
 def test_the_cache_is_cold_unless_asked(tiny):
@@ -153,7 +153,7 @@ def test_a_baseline_flags_a_real_slowdown_and_not_noise():
     ids=["a spell is waited out", "a regression outlasts it", "a collapse is no spell", "a good row is left"],
 )
 def test_a_slow_row_is_measured_until_a_spell_would_have_passed(tiny, monkeypatch, change, lasts, spell, taken):
-    monkeypatch.setattr(runner, "SPELL", spell)
+    monkeypatch.setattr(runner, "SLOW_SPELL_SECONDS", spell)
     configurations = plan.configurations(Settings(model=str(tiny()), threads=1), {})
     with closing(Bench(configurations, [plan.Test(n_prompt=8)])) as running:
         running.run(1)

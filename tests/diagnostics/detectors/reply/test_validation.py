@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support import cli
 from support.server import scripted, stream
-from tokenglass.diagnostics.bench.scenario import Turn
+from tokenglass.diagnostics.bench.scenario import ScenarioTurn
 from tokenglass.diagnostics.detectors.reply import validation
 from tokenglass.diagnostics.detectors.reply.structure import Schemas
 from tokenglass.engine import Reply
@@ -125,5 +125,7 @@ def test_it_agrees_with_jsonschema(schema, value):
 def test_a_scenario_does_not_pass_a_schema_that_it_could_not_check():
     reply = Reply()
     reply.add(Token(None, None, "", '"b"', 0))
-    assert Turn(prompt="Go", expect_schema={"pattern": "^b"}).missed(reply) is None
-    assert "not fully checked" in Turn(prompt="Go", expect_schema={"pattern": "^(?!a)"}).missed(reply)
+    assert ScenarioTurn(prompt="Go", expect_schema={"pattern": "^b"}).unmet_expectation(reply) is None
+    assert "not fully checked" in ScenarioTurn(prompt="Go", expect_schema={"pattern": "^(?!a)"}).unmet_expectation(
+        reply
+    )
