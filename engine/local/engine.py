@@ -17,42 +17,54 @@ from tokenglass.engine.worker.handles import generation, jobs
 
 
 class Engine(Backend):
+    """The backend for a local model. It runs one job at a time, and a call from another thread waits for its turn."""
+
     def __init__(self, settings: Settings | None = None, **values: Any) -> None:
         super().__init__(settings, **values)
         self._worker: Worker | None = None
-        self._busy = threading.Lock()
-        self._owner: int | None = None
-        self._shown: list[Image] = []
-        self._shown_to: Worker | None = None
+        self._job_lock = threading.Lock()
+        self._job_thread: int | None = None  # the thread that holds the lock
+        self._images: list[Image] = []  # those of `show`
+        self._worker_with_images: Worker | None = None
 
     @property
     def pid(self) -> int | None:
+        """The worker's process id, while there is one."""
         worker = self._worker
         return worker.pid if worker and worker.alive else None
 
     def start(self) -> Worker:
-        """Start the worker now, so that it imports llama.cpp while the caller does something else."""
+        """The worker, started now if none is alive. It imports llama.cpp while the caller does something else."""
         if not (self._worker and self._worker.alive):
             self.close()
             self._worker = new_worker()
         return self._worker
 
     def _run(
-        self, job: Callable[..., Any], arguments: tuple[Any, ...], asked: Cancellation
+        self, job: Callable[..., Any], arguments: tuple[Any, ...], callers_cancellation: Cancellation
     ) -> Generator[Event, None, Any]:
-        if self._owner == threading.get_ident():
+        """Yield a job's events and return its value. Both the caller's cancellation and `cancel` stop it."""
+        if self._job_thread == threading.get_ident():  # it would wait for itself
             raise RuntimeError("finish or close the engine's running stream before the next call")
-        with self._busy, self.cancellable() as cancellation, asked.calling(cancellation.cancel):
-            self._owner = threading.get_ident()
+        with self._job_lock, self.cancellable() as cancellation, callers_cancellation.calling(cancellation.cancel):
+            self._job_thread = threading.get_ident()
             try:
-                self.start().settle()
+                # Any of these steps may find the worker dead, so each asks for it anew.
+                self.start().drain()
                 cancellation.check()
-                if self._shown and self._shown_to is not self.start():  # a new worker knows none
-                    yield from self.start().run(job_name(jobs.show), (self._shown,), self.interval, cancellation)
-                    self._shown_to = self._worker
+                yield from self._send_images(cancellation)
                 return (yield from self.start().run(job_name(job), arguments, self.interval, cancellation))
             finally:
-                self._owner = None
+                self._job_thread = None
+
+    def _send_images(self, cancellation: Cancellation) -> Generator[Event, None, None]:
+        """Give the worker the images of `show`, unless this very worker has them."""
+        if not self._images:
+            return
+        worker = self.start()
+        if worker is not self._worker_with_images:
+            yield from worker.run(job_name(jobs.show), (self._images,), self.interval, cancellation)
+            self._worker_with_images = worker
 
     def call(
         self, job: Callable[[Any, *Arguments], Value], *arguments: *Arguments, listener: Listener = ignore
@@ -66,21 +78,23 @@ class Engine(Backend):
                 listener(event)
 
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
-        heard = listener is not ignore  # notices that nobody would hear wait for the first reply
-        return self.call(jobs.load, settings or self.settings, heard, listener=listener)
+        wants_notices = listener is not ignore  # notices that nobody would hear wait for the first reply
+        return self.call(jobs.load, settings or self.settings, wants_notices, listener=listener)
 
     def generate(self, request: Request) -> Events:
-        last, job = 0.0, generation.generate
+        last_token_time = 0.0
         try:
-            with closing(self._run(job, (request,), request.cancellation)) as events:
+            with closing(self._run(generation.generate, (request,), request.cancellation)) as events:
                 for event in events:
-                    last = event.time if isinstance(event, Token) else last
+                    if isinstance(event, Token):
+                        last_token_time = event.time
                     yield event
         except Interrupted:
-            yield Done("cancelled", last)
+            yield Done("cancelled", last_token_time)
 
     def show(self, images: Iterable[Image]) -> None:
-        self._shown, self._shown_to = [image for image in images if image.data], None
+        self._images = [image for image in images if image.data]
+        self._worker_with_images = None
 
     def preview(self, request: Request) -> Preview:
         return self.call(jobs.preview, request)
@@ -96,11 +110,13 @@ class Engine(Backend):
             self.call(jobs.reset)
 
     def kill(self) -> None:
-        if worker := self._worker:
+        worker = self._worker
+        if worker:
             worker.kill()
         self.cancel()
 
     def close(self) -> None:
-        worker, self._worker = self._worker, None
+        worker = self._worker
+        self._worker = None
         if worker:
             worker.close()

@@ -15,27 +15,32 @@ from tokenglass.engine.errors import Crashed, EngineError, InputError, InternalE
 from tokenglass.engine.events import Event
 from tokenglass.engine.request import Cancellation
 from tokenglass.engine.system import watchdog
+from tokenglass.engine.worker.protocol import Frame, JobRequest, Outcome
 
 _ENVIRONMENT = {
     "GGML_NO_BACKTRACE": "1",  # an abort would otherwise start a debugger
     "OPENBLAS_NUM_THREADS": "1",  # numpy's own threads would compete with the decoder's
     "PYTHONIOENCODING": "utf-8",
 }
+_STDERR_LINES_KEPT = 200
+_STDERR_LINES_QUOTED = 3
+_STDERR_WAIT_SECONDS = 2  # for the last lines of a worker that has died
 
-
-_spare: list["Worker"] = []
+_started_early: list["Worker"] = []
 
 
 def start_early() -> None:
     """Start the next engine's worker now: importing llama.cpp then overlaps with reading the command line."""
-    _spare.append(Worker())
+    _started_early.append(Worker())
 
 
 def new_worker() -> "Worker":
-    return _spare.pop() if _spare else Worker()
+    return _started_early.pop() if _started_early else Worker()
 
 
 class Worker:
+    """One worker process, and the pipes to it. See `engine/worker/protocol.py` for what crosses them."""
+
     def __init__(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tokenglass.engine.worker"],  # -P keeps the current folder off sys.path
@@ -46,83 +51,54 @@ class Worker:
             start_new_session=True,  # Ctrl+C is the parent's to interpret
         )
         self.pid = self._process.pid
-        self._stderr: deque[str] = deque(maxlen=200)
-        self._reader = threading.Thread(target=self._read_stderr, daemon=True)
-        self._reader.start()
-        self._sending = threading.RLock()  # cancel may come from another thread, or from a signal handler
-        self._job = self._finished = 0  # the numbers of the last job that was sent, and that was read to its end
+        self._stderr: deque[str] = deque(maxlen=_STDERR_LINES_KEPT)
+        self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
+        self._stderr_reader.start()
+        self._send_lock = threading.RLock()  # a cancel may come from another thread, or from a signal handler
+        self._last_job_sent = 0
+        self._last_job_finished = 0  # and read to its end
         self._killed = False
 
     @property
     def alive(self) -> bool:
         return not self._killed and self._process.poll() is None
 
-    def _read_stderr(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as lines:
-            self._stderr.extend(line.decode(errors="replace").strip() for line in lines)
-
-    def _send(self, message: object) -> None:
-        assert self._process.stdin
-        with self._sending, suppress(OSError, ValueError, RuntimeError):  # reading will find out that it has died
-            self._process.stdin.write(pickle.dumps(message))
-            self._process.stdin.flush()
-
-    def run(self, job: str, arguments: object, interval: float, stop: Cancellation) -> Generator[Event, None, Any]:
+    def run(
+        self, job: str, arguments: object, interval: float, cancellation: Cancellation
+    ) -> Generator[Event, None, Any]:
         """Yield a job's events and return its value. Closing the generator cancels the job."""
-        message = (number := self._job + 1), interval, job, pickle.dumps(arguments)
+        number = self._last_job_sent + 1
+        request = JobRequest(number, interval, job, pickle.dumps(arguments))
+
+        def cancel() -> None:
+            self._send(number)
+
         self._stderr.clear()
         try:
-            self._job = number
-            self._send(message)
-            with stop.calling(lambda: self._send(number)):
-                value, error = yield from self._receive()
+            self._last_job_sent = number
+            self._send(request)
+            with cancellation.calling(cancel):
+                outcome = yield from self._receive()
         except GeneratorExit:
-            self._send(number)
+            cancel()
             raise
         except BaseException:  # such as Ctrl+C in mid-frame, after which the pipes cannot be trusted
             self.kill()
             raise
-        if error:
-            raise error
-        return value
+        if outcome.error:
+            raise outcome.error
+        return outcome.value
 
-    def settle(self) -> None:
-        """Read an abandoned job to its end, so that not even its crash is taken for the next one's."""
+    def drain(self) -> None:
+        """Read any abandoned job to its end, so that not even its crash is taken for the next one's."""
         try:
-            deque(self._receive(), 0)
-        except BaseException as error:
+            for _event in self._receive():
+                pass
+        except (EngineError, InputError):
             self.kill()
-            if not isinstance(error, EngineError | InputError):
-                raise
-
-    def _receive(self) -> Generator[Event, None, Any]:
-        assert self._process.stdout
-        outcome = None
-        while self._finished != self._job:
-            try:
-                number, events, outcome = pickle.load(self._process.stdout)
-            except (EOFError, ValueError, pickle.UnpicklingError):
-                raise self._death() from None
-            if number == self._job:
-                self._finished = number if outcome else self._finished
-                yield from events
-        return outcome
-
-    def _death(self) -> Exception:
-        status = self._process.wait()
-        self._reader.join(2)
-        if self._killed:
-            return Interrupted()
-        if overrun := watchdog.expired(list(self._stderr)):
-            return InputError(f"{overrun} and was stopped")
-        how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
-        last = [line for line in self._stderr if line and not watchdog.is_note(line)][-3:]
-        if status > 0 and "Traceback (most recent call last):" in self._stderr:
-            return InternalError(f"the worker ended with {last[-1]}")
-        if how in ("SIGKILL", "SIGTERM"):
-            return EngineError(f"the engine died ({how}): it was killed from outside, perhaps for lack of memory")
-        return Crashed(f"the engine died ({how}): {'; '.join(last) or 'no message'}")
+        except BaseException:
+            self.kill()
+            raise
 
     def kill(self) -> None:
         self._killed = True
@@ -131,6 +107,60 @@ class Worker:
     def close(self) -> None:
         self.kill()
         self._process.wait()
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with suppress(OSError):
-                pipe.close()
+        for pipe in (self._process.stdin, self._process.stdout):
+            if pipe:
+                with suppress(OSError):
+                    pipe.close()
+
+    def _read_stderr(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            for line in lines:
+                self._stderr.append(line.decode(errors="replace").strip())
+
+    def _send(self, message: JobRequest | int) -> None:
+        assert self._process.stdin
+        with self._send_lock, suppress(OSError, ValueError, RuntimeError):  # reading will find out that it has died
+            self._process.stdin.write(pickle.dumps(message))
+            self._process.stdin.flush()
+
+    def _receive(self) -> Generator[Event, None, Outcome]:
+        """Yield the events of the last job that was sent, and return its outcome. Other jobs' frames are skipped."""
+        outcome = Outcome()
+        while self._last_job_finished != self._last_job_sent:
+            frame = self._read_frame()
+            if frame.job_number != self._last_job_sent:
+                continue
+            if frame.outcome is not None:
+                outcome = frame.outcome
+                self._last_job_finished = frame.job_number  # first, since the caller may not take all the events
+            yield from frame.events
+        return outcome
+
+    def _read_frame(self) -> Frame:
+        assert self._process.stdout
+        try:
+            frame: Frame = pickle.load(self._process.stdout)
+        except (EOFError, ValueError, pickle.UnpicklingError):
+            raise self._cause_of_death() from None
+        return frame
+
+    def _cause_of_death(self) -> Exception:
+        """Wait for the worker to end, and make the error that says why it did."""
+        status = self._process.wait()
+        self._stderr_reader.join(_STDERR_WAIT_SECONDS)
+        if self._killed:
+            return Interrupted()
+        stderr = list(self._stderr)
+        overrun = watchdog.expired(stderr)
+        if overrun:
+            return InputError(f"{overrun} and was stopped")
+
+        messages = [line for line in stderr if line and not watchdog.is_note(line)]
+        if status > 0 and "Traceback (most recent call last):" in stderr:
+            return InternalError(f"the worker ended with {messages[-1]}")
+        ending = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+        if ending in ("SIGKILL", "SIGTERM"):
+            return EngineError(f"the engine died ({ending}): it was killed from outside, perhaps for lack of memory")
+        last_words = "; ".join(messages[-_STDERR_LINES_QUOTED:]) or "no message"
+        return Crashed(f"the engine died ({ending}): {last_words}")

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from tokenglass.configs import Settings
 from tokenglass.engine.errors import Crashed, Interrupted
-from tokenglass.engine.native.context import parameters
-from tokenglass.engine.native.graph import Floats
-from tokenglass.engine.native.lib import captured, llama
-from tokenglass.engine.native.model import Weights, failure
+from tokenglass.engine.native.arrays import Floats
+from tokenglass.engine.native.context import ABORTED, context_parameters
+from tokenglass.engine.native.lib import llama
+from tokenglass.engine.native.log import capture_log, failure
+from tokenglass.engine.native.model import Weights
 
-_INTERRUPTIBLE = 512  # tokens; shorter calls end soon by themselves, and are spared a Python call per node
+_LONGEST_UNABORTABLE_CALL = 512  # tokens; such a call ends soon by itself, and is spared a Python call per node
 
 
 def is_encoder_decoder(model: Weights) -> bool:
@@ -22,56 +23,96 @@ def is_encoder_decoder(model: Weights) -> bool:
 
 
 class EmbeddingContext:
-    """llama.cpp pools within a micro-batch, even for a causal model, so each call here is exactly one."""
+    """A context that embeds up to `sequences` sequences of `batch` tokens in all, in one call.
+
+    llama.cpp pools within a micro-batch, even for a causal model, so each call is exactly one micro-batch.
+    """
 
     def __init__(
         self, model: Weights, settings: Settings, batch: int, sequences: int, pooling: str, stop: Callable[[], bool]
     ) -> None:
-        params = parameters(model, settings)
-        params.n_ctx = params.n_batch = params.n_ubatch = batch
+        params = context_parameters(model, settings)
+        params.n_ctx = batch
+        params.n_batch = batch
+        params.n_ubatch = batch
         params.n_seq_max = sequences
-        params.embeddings = params.kv_unified = params.swa_full = True
+        params.embeddings = True
+        params.kv_unified = True
+        params.swa_full = True
         # With any pooling but none, llama.cpp neither computes nor allocates logits.
         params.pooling_type = getattr(llama, f"LLAMA_POOLING_TYPE_{pooling.upper()}")
-        with captured() as log:
-            self.pointer = model.create(params)
+        with capture_log() as log:
+            self.pointer = model.new_context(params)
         if not self.pointer:
             raise failure("create an embedding context with these settings", log)
 
         self.width: int = llama.llama_model_n_embd_out(model.pointer)
         self._run = llama.llama_encode if llama.llama_model_has_encoder(model.pointer) else llama.llama_decode
-        self._cache = llama.llama_get_memory(self.pointer)
-        self._abort, self._never = llama.ggml_abort_callback(lambda _: stop()), llama.ggml_abort_callback()
-        self._ids, self._positions, self._owners = np.zeros((3, batch), np.int32)
-        self._wanted, self._counts = np.ones(batch, np.int8), np.ones(batch, np.int32)
-        # Each token has a list of the sequences that it belongs to: here, the address of its one owner.
-        self._lists = np.arange(batch, dtype=np.uintp) * self._owners.itemsize + self._owners.ctypes.data
-        self._batch, types = llama.llama_batch(), dict(llama.llama_batch._fields_)
-        arrays: list[NDArray[Any]] = [self._ids, self._positions, self._counts, self._lists, self._wanted]
-        for name, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays, strict=True):
-            setattr(self._batch, name, ctypes.cast(array.ctypes.data, types[name]))
+        self._cache = llama.llama_get_memory(self.pointer)  # an encoder has none
+        self._abort_if_stopped = llama.ggml_abort_callback(lambda _: stop())
+        self._never_abort = llama.ggml_abort_callback()
+        self._batch = _PackedBatch(batch)
 
     def close(self) -> None:
         llama.llama_free(self.pointer)
-        del self.pointer, self._cache
+        del self.pointer, self._cache  # a later use raises, where llama.cpp would crash
 
     def embed(self, sequences: Sequence[Sequence[int]]) -> Floats:
         """One row per sequence, not normalised. Together they must fit the batch."""
-        count = 0
-        for number, ids in enumerate(sequences):
-            at, count = count, count + len(ids)
-            self._ids[at:count], self._positions[at:count], self._owners[at:count] = ids, np.arange(len(ids)), number
-        self._batch.n_tokens = count
+        count = self._batch.pack(sequences)
         if self._cache:
-            llama.llama_memory_clear(self._cache, True)
-        llama.llama_set_abort_callback(self.pointer, self._abort if count > _INTERRUPTIBLE else self._never, None)
-        if (status := self._run(self.pointer, self._batch)) == 2:
+            also_zero_the_data = True
+            llama.llama_memory_clear(self._cache, also_zero_the_data)
+        abort = self._abort_if_stopped if count > _LONGEST_UNABORTABLE_CALL else self._never_abort
+        llama.llama_set_abort_callback(self.pointer, abort, None)
+        status = self._run(self.pointer, self._batch.struct)
+        if status == ABORTED:
             raise Interrupted
         if status:
             raise Crashed(f"llama.cpp returned {status} for a batch of {count} tokens in {len(sequences)} chunks")
+
         vectors = np.empty((len(sequences), self.width), np.float32)
-        for number, vector in enumerate(vectors):
-            if not (pooled := llama.llama_get_embeddings_seq(self.pointer, number)):
+        for sequence_id, vector in enumerate(vectors):
+            pooled = llama.llama_get_embeddings_seq(self.pointer, sequence_id)
+            if not pooled:
                 raise Crashed("llama.cpp returned no embedding")
             ctypes.memmove(vector.ctypes.data, pooled, vector.nbytes)
         return vectors
+
+
+class _PackedBatch:
+    """A llama_batch whose fields point into numpy arrays, which this object keeps alive."""
+
+    def __init__(self, size: int) -> None:
+        self._tokens = np.zeros(size, np.int32)
+        self._positions = np.zeros(size, np.int32)
+        self._sequence_ids = np.zeros(size, np.int32)
+        self._wants_output = np.ones(size, np.int8)
+        # llama.cpp takes a list of sequences for each token. Here each list is that token's entry in `_sequence_ids`.
+        self._list_lengths = np.ones(size, np.int32)
+        offsets = np.arange(size, dtype=np.uintp) * self._sequence_ids.itemsize
+        self._list_addresses = offsets + self._sequence_ids.ctypes.data
+
+        arrays: dict[str, NDArray[Any]] = {
+            "token": self._tokens,
+            "pos": self._positions,
+            "n_seq_id": self._list_lengths,
+            "seq_id": self._list_addresses,
+            "logits": self._wants_output,
+        }
+        field_types = dict(llama.llama_batch._fields_)
+        self.struct = llama.llama_batch()
+        for field, array in arrays.items():
+            setattr(self.struct, field, ctypes.cast(array.ctypes.data, field_types[field]))
+
+    def pack(self, sequences: Sequence[Sequence[int]]) -> int:
+        """Put these sequences one after another, and return the number of their tokens."""
+        start = 0
+        for sequence_id, tokens in enumerate(sequences):
+            end = start + len(tokens)
+            self._tokens[start:end] = tokens
+            self._positions[start:end] = np.arange(len(tokens))
+            self._sequence_ids[start:end] = sequence_id
+            start = end
+        self.struct.n_tokens = start
+        return start

@@ -9,74 +9,43 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings
-from tokenglass.engine.errors import InputError, OutOfMemory
+from tokenglass.engine.errors import InputError
 from tokenglass.engine.events import Log
-from tokenglass.engine.native import devices as hardware
-from tokenglass.engine.native import overrides, pages
-from tokenglass.engine.native.devices import Device
-from tokenglass.engine.native.lib import POINTER, captured, llama, reason
+from tokenglass.engine.native import hardware, overrides, pages
+from tokenglass.engine.native.buffers import logged_buffers
+from tokenglass.engine.native.ggml import POINTER
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.native.lib import llama
+from tokenglass.engine.native.log import capture_log, failure, log_matches
 from tokenglass.engine.native.vocab import Vocab
 
-Going = Callable[[float], bool]  # hears the share that is loaded, and says whether to go on
-_PLACED = re.compile(r"layer +(\d+) assigned to device ([^,]+),")
-_BUFFER = re.compile(r": +(\S+) +(model|LoRA|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
-_ALLOCATION = re.compile(r"alloc|out of memory", re.IGNORECASE)
+LoadProgress = Callable[[float], bool]  # takes the share that is loaded, and says whether to go on
 
-
-def failure(doing: str, log: list[Log]) -> Exception:
-    full = any(line.level == "error" and _ALLOCATION.search(line.text) for line in log)
-    return (OutOfMemory if full else InputError)(f"llama.cpp cannot {doing}: {reason(log)}")
-
-
-def buffers(log: list[Log], devices: list[Device]) -> list[tuple[str, str, int]]:
-    """Device, kind and bytes of each buffer that the log reports. Pinned and mapped host memory count as CPU."""
-    found = filter(None, (_BUFFER.search(line.text) for line in log))
-    return [(owner(match[1], devices), match[2], round(float(match[3]) * 2**20)) for match in found]
-
-
-def owner(buffer: str, devices: list[Device]) -> str:
-    """The device behind a buffer type such as CUDA0, MTL0_Mapped, CUDA_Host or RPC0[host:port]."""
-    if remote := re.fullmatch(r"RPC(\d+)\[(.*)\]", buffer):  # the number counts devices within that server
-        return [device.name for device in devices if device.description == remote[2]][int(remote[1])]
-    return next((device.name for device in devices if device.name == buffer.split("_")[0]), "CPU")
-
-
-def _shares(text: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
-    try:
-        shares = [float(part) for part in re.split("[,/]", text)]
-    except ValueError:
-        shares = []
-    if not shares or not 0 < sum(shares) < math.inf or min(shares) < 0:
-        raise InputError(f"--tensor-split takes shares such as 3,1, not {text!r}")
-    if len(shares) > len(devices):
-        raise InputError(f"--tensor-split has {len(shares)} shares, but {len(devices)} devices are in use")
-    return (ctypes.c_float * hardware.most_devices())(*shares)
+# What the log says during a load
+_LAYER_PLACED = re.compile(r"layer +(?P<layer>\d+) assigned to device (?P<device>[^,]+),")
+_MLOCK_FAILED = "failed to mlock"
+_REPACKED = "REPACK model buffer"
 
 
 class Weights:
-    """Without `progress`, llama.cpp plans every buffer and allocates none."""
+    """A llama_model with `layers` offloaded to `devices`.
+
+    Without `progress` the load is only simulated: llama.cpp plans every buffer and allocates none.
+    """
 
     def __init__(
         self,
         path: Path,
         devices: list[Device],
         layers: int,
-        split: str | None,
-        progress: Going | None,
+        tensor_split: str | None,
+        progress: LoadProgress | None,
         settings: Settings,
     ) -> None:
-        simulate = progress is None
-        params = llama.llama_model_default_params()
-        self._arrays = hardware.pointers(devices), _shares(split, devices) if split else None  # llama.cpp keeps both
-        params.devices, params.tensor_split = ctypes.cast(self._arrays[0], POINTER), self._arrays[1]
-        self._overrides = overrides.metadata(settings), overrides.placements(settings, devices)
-        params.kv_overrides, params.tensor_buft_overrides = self._overrides[0], ctypes.cast(self._overrides[1], POINTER)
-        params.load_mode = overrides.load_mode(settings)
-        params.n_gpu_layers = layers if devices else 0
-        params.progress_callback = llama.llama_progress_callback(lambda done, _: not progress or progress(done))
-        if simulate:
-            params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
-        with captured(quiet=simulate) as log:
+        self.devices = devices
+        self.simulated = progress is None
+        params = self._load_parameters(layers, tensor_split, progress, settings)
+        with capture_log(quiet=self.simulated) as log:
             self.pointer = llama.llama_model_load_from_file(os.fsencode(path), params)
         if not self.pointer:
             raise failure(f"load {path}", log)
@@ -86,9 +55,6 @@ class Weights:
             llama.llama_model_free(self.pointer)
             raise
 
-        self.devices, self.simulated = devices, simulate
-        self.unlocked = any("failed to mlock" in line.text for line in log)
-        self._adapters: list[tuple[Any, float]] = []
         self.vocab = Vocab(self.pointer)
         self.layers: int = llama.llama_model_n_layer(self.pointer)
         self.width: int = llama.llama_model_n_embd(self.pointer)
@@ -96,32 +62,83 @@ class Weights:
         self.window: int = llama.llama_model_n_swa(self.pointer)  # 0 without sliding-window attention
         self.attends: bool = not llama.llama_model_is_recurrent(self.pointer)  # a hybrid attends, and is recurrent too
         self.recurrent: bool = not self.attends or llama.llama_model_is_hybrid(self.pointer)
-        self.roped: bool = llama.llama_model_rope_type(self.pointer) != llama.LLAMA_ROPE_TYPE_NONE
+        self.has_rope: bool = llama.llama_model_rope_type(self.pointer) != llama.LLAMA_ROPE_TYPE_NONE
         self.decodes = not (llama.llama_model_has_encoder(self.pointer) or llama.llama_model_is_diffusion(self.pointer))
-        placed = {int(match[1]): match[2] for line in log if (match := _PLACED.search(line.text))}
-        self.placement = [placed[layer] for layer in sorted(placed)]
-        self.buffers = buffers(log, devices)
-        if not (simulate or settings.mlock) and any("REPACK model buffer" in line.text for line in log):
+
+        self.placement = _placement(log)
+        self.buffers = logged_buffers(log, devices)
+        self.mlock_failed = any(_MLOCK_FAILED in line.text for line in log)
+        self._lora_pointers: list[Any] = []
+        self._lora_scales: list[float] = []
+
+        repacked = any(_REPACKED in line.text for line in log)
+        if repacked and not self.simulated and not settings.mlock:
             pages.release(path)
 
-    def adapt(self, path: Path, scale: float) -> None:
-        """Load a LoRA for every later context. It is freed with the model."""
-        with captured() as log:
-            adapter = llama.llama_adapter_lora_init(self.pointer, os.fsencode(path))
-        if not adapter:
-            raise failure(f"apply the adapter {path} to this model", log)
-        self._adapters.append((adapter, scale))
-        self.buffers += buffers(log, self.devices)
+    def _load_parameters(
+        self, layers: int, tensor_split: str | None, progress: LoadProgress | None, settings: Settings
+    ) -> Any:
+        """llama_model_params. The arrays become attributes because llama.cpp keeps pointers to them."""
+        self._device_array = hardware.device_array(self.devices)
+        self._split_array = _split_array(tensor_split, self.devices) if tensor_split else None
+        self._metadata_array = overrides.metadata_array(settings)
+        self._placement_array = overrides.placement_array(settings, self.devices)
 
-    def create(self, params: Any) -> Any:
-        """A llama_context with the adapters applied, or None."""
+        def on_progress(share: float, _user_data: Any) -> bool:
+            return progress is None or progress(share)
+
+        params = llama.llama_model_default_params()
+        params.devices = ctypes.cast(self._device_array, POINTER)
+        params.tensor_split = self._split_array
+        params.kv_overrides = self._metadata_array
+        params.tensor_buft_overrides = ctypes.cast(self._placement_array, POINTER)
+        params.load_mode = overrides.load_mode(settings)
+        params.n_gpu_layers = layers if self.devices else 0
+        params.progress_callback = llama.llama_progress_callback(on_progress)  # `params` keeps it alive
+        if self.simulated:
+            params.no_alloc = True
+            params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        return params
+
+    def add_lora(self, path: Path, scale: float) -> None:
+        """Load a LoRA for every later context. It is freed with the model."""
+        with capture_log() as log:
+            lora = llama.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not lora:
+            raise failure(f"apply the adapter {path} to this model", log)
+        self._lora_pointers.append(lora)
+        self._lora_scales.append(scale)
+        self.buffers += logged_buffers(log, self.devices)
+
+    def new_context(self, params: Any) -> Any:
+        """A llama_context with the LoRAs applied, or None if llama.cpp cannot make one."""
         context = llama.llama_init_from_model(self.pointer, params)
-        if context and (count := len(self._adapters)):
-            adapters, scales = zip(*self._adapters, strict=True)
-            pointers = (llama.llama_adapter_lora_p_ctypes * count)(*adapters)
-            llama.llama_set_adapters_lora(context, pointers, count, (ctypes.c_float * count)(*scales))
+        count = len(self._lora_pointers)
+        if context and count:
+            pointers = (llama.llama_adapter_lora_p_ctypes * count)(*self._lora_pointers)
+            scales = (ctypes.c_float * count)(*self._lora_scales)
+            llama.llama_set_adapters_lora(context, pointers, count, scales)
         return context
 
     def close(self) -> None:
         llama.llama_model_free(self.pointer)
         del self.pointer, self.vocab.pointer  # a later use raises, where llama.cpp would crash
+
+
+def _split_array(tensor_split: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
+    """Each device's share of the layers, as llama.cpp takes them, from a text such as "3,1" or "3/1"."""
+    try:
+        shares = [float(part) for part in re.split("[,/]", tensor_split)]
+    except ValueError:
+        shares = []
+    if not shares or not 0 < sum(shares) < math.inf or min(shares) < 0:
+        raise InputError(f"--tensor-split takes shares such as 3,1, not {tensor_split!r}")
+    if len(shares) > len(devices):
+        raise InputError(f"--tensor-split has {len(shares)} shares, but {len(devices)} devices are in use")
+    return (ctypes.c_float * hardware.max_devices())(*shares)
+
+
+def _placement(log: list[Log]) -> list[str]:
+    """The device of each layer, in order."""
+    device_by_layer = {int(match["layer"]): match["device"] for match in log_matches(_LAYER_PLACED, log)}
+    return [device_by_layer[layer] for layer in sorted(device_by_layer)]

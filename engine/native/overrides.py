@@ -6,61 +6,100 @@ from typing import Any
 
 from tokenglass.configs import InputError, Settings, forms
 from tokenglass.engine.events import Log
-from tokenglass.engine.native.devices import Device
-from tokenglass.engine.native.lib import POINTER, TEXT, ggml, llama
+from tokenglass.engine.native import ggml
+from tokenglass.engine.native.ggml import POINTER, TEXT
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.native.lib import llama
 
-EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-_FIELDS = {int: ("INT", "val_i64"), float: ("FLOAT", "val_f64"), bool: ("BOOL", "val_bool"), str: ("STR", "val_str")}
+EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+
+# What the log says about an override of metadata
+_WRONG_TYPE = re.compile(r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)")
+_USED_KEY = re.compile(r"Using metadata override \(.*?\) '(.*?)' = ")
 
 
-class _Placement(ctypes.Structure):
+class _TensorOverride(ctypes.Structure):
     """llama_model_tensor_buft_override"""
 
-    _fields_ = [("pattern", TEXT), ("buffer_type", POINTER)]
+    _fields_ = [("pattern", TEXT), ("buft", POINTER)]
 
 
-def metadata(settings: Settings) -> Any:
-    """An array of llama_model_kv_override that ends with an empty key, or None."""
+def metadata_array(settings: Settings) -> Any:
+    """--override-kv as an array of llama_model_kv_override that ends with an empty key, or None."""
     values = forms.overrides(*settings.override_kv)
+    if not values:
+        return None
     array = (llama.llama_model_kv_override * (len(values) + 1))()
     for entry, (key, value) in zip(array, values.items(), strict=False):
-        kind, field = _FIELDS[type(value)]
-        entry.key, entry.tag = key.encode(), getattr(llama, f"LLAMA_KV_OVERRIDE_TYPE_{kind}")
-        setattr(entry.value, field, value.encode() if isinstance(value, str) else value)
-    return array if values else None
+        entry.key = key.encode()
+        _set_value(entry, value)
+    return array
+
+
+def _set_value(entry: Any, value: object) -> None:
+    """Fill the tagged union of a llama_model_kv_override."""
+    match value:
+        case bool():  # before int, of which it is a subclass
+            entry.tag = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL
+            entry.value.val_bool = value
+        case int():
+            entry.tag = llama.LLAMA_KV_OVERRIDE_TYPE_INT
+            entry.value.val_i64 = value
+        case float():
+            entry.tag = llama.LLAMA_KV_OVERRIDE_TYPE_FLOAT
+            entry.value.val_f64 = value
+        case str():
+            entry.tag = llama.LLAMA_KV_OVERRIDE_TYPE_STR
+            entry.value.val_str = value.encode()
 
 
 def unused_metadata(settings: Settings, log: list[Log]) -> list[str]:
-    """The keys that llama.cpp did not read. It would carry on after one of the wrong type too; that is refused."""
+    """The keys of --override-kv that llama.cpp did not read during a load.
+
+    A value of the wrong type is refused here, though llama.cpp would carry on without it.
+    """
     text = "\n".join(line.text for line in log)
-    if wrong := re.search(r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)", text):
-        raise InputError("--override-kv: {} takes {}, not {}".format(*wrong.groups()))
-    used = re.findall(r"Using metadata override \(.*?\) '(.*?)' = ", text)
-    return [key for key in forms.overrides(*settings.override_kv) if key not in used]
+    wrong_type = _WRONG_TYPE.search(text)
+    if wrong_type:
+        key, expected, given = wrong_type.groups()
+        raise InputError(f"--override-kv: {key} takes {expected}, not {given}")
+    used_keys = _USED_KEY.findall(text)
+    return [key for key in forms.overrides(*settings.override_kv) if key not in used_keys]
 
 
-def rules(settings: Settings, devices: list[Device]) -> list[tuple[str, str]]:
-    """Patterns with their device's name. The first that finds a tensor places it."""
-    known, found = {name.lower(): name for name in ("CPU", *(device.name for device in devices))}, []
+def placement_rules(settings: Settings, devices: list[Device]) -> list[tuple[str, str]]:
+    """Patterns of tensor names, each with the name of a device. The first pattern that finds a tensor places it."""
+    device_names = ["CPU", *(device.name for device in devices)]
+    by_lower_case = {name.lower(): name for name in device_names}
+    rules = []
     for pattern, name in forms.placements(*settings.override_tensor):
-        if name.lower() not in known:
-            raise InputError(f"--override-tensor names {name!r}; the devices in use are {', '.join(known.values())}")
-        found.append((pattern, known[name.lower()]))
-    if settings.cpu_moe or settings.n_cpu_moe:
-        layers = "" if settings.cpu_moe else rf"blk\.({'|'.join(map(str, range(settings.n_cpu_moe)))})"
-        found.append((layers + EXPERTS, "CPU"))
-    return found
+        if name.lower() not in by_lower_case:
+            in_use = ", ".join(by_lower_case.values())
+            raise InputError(f"--override-tensor names {name!r}; the devices in use are {in_use}")
+        rules.append((pattern, by_lower_case[name.lower()]))
+    if settings.cpu_moe:
+        rules.append((EXPERT_TENSORS, "CPU"))
+    elif settings.n_cpu_moe:
+        first_layers = "|".join(str(layer) for layer in range(settings.n_cpu_moe))
+        rules.append((rf"blk\.({first_layers}){EXPERT_TENSORS}", "CPU"))
+    return rules
 
 
-def placements(settings: Settings, devices: list[Device]) -> Any:
-    """`rules` as the array that llama.cpp takes, or None."""
-    if not (found := rules(settings, devices)):
+def placement_array(settings: Settings, devices: list[Device]) -> Any:
+    """The placement rules as the null-terminated array that llama.cpp takes, or None."""
+    rules = placement_rules(settings, devices)
+    if not rules:
         return None
-    types = {each.name: ggml("ggml_backend_dev_buffer_type", POINTER, POINTER)(each.pointer) for each in devices}
-    types["CPU"] = ggml("ggml_backend_cpu_buffer_type", POINTER)()
-    return (_Placement * (len(found) + 1))(*(_Placement(pattern.encode(), types[name]) for pattern, name in found))
+    buffer_types = {device.name: ggml.backend_dev_buffer_type(device.pointer) for device in devices}
+    buffer_types["CPU"] = ggml.backend_cpu_buffer_type()
+    entries = [_TensorOverride(pattern.encode(), buffer_types[name]) for pattern, name in rules]
+    return (_TensorOverride * (len(entries) + 1))(*entries)
 
 
 def load_mode(settings: Settings) -> int:
-    name = {(True, False): "AUTO", (True, True): "MMAP_MLOCK", (False, False): "NONE", (False, True): "MLOCK"}
-    return int(getattr(llama, f"LLAMA_LOAD_MODE_{name[settings.mmap, settings.mlock]}"))
+    """The llama_load_mode for --mmap and --mlock."""
+    if settings.mmap:
+        mode = llama.LLAMA_LOAD_MODE_MMAP_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_AUTO
+    else:
+        mode = llama.LLAMA_LOAD_MODE_MLOCK if settings.mlock else llama.LLAMA_LOAD_MODE_NONE
+    return int(mode)

@@ -3,16 +3,19 @@
 import ctypes
 import os
 
-from tokenglass.engine.native.lib import captured, listeners, llama, reason
+from tokenglass.engine.native.lib import llama
+from tokenglass.engine.native.log import capture_log, first_error, log_listeners
 from tokenglass.engine.system.machine import usable_cores
 
 
 def quantise(source: str, output: str, file_type: str) -> None:
-    """Prints llama.cpp's log, and exits with the reason if it fails."""
+    """Write `source` again with the llama_ftype of this number. It prints the log, and exits with a failure's cause."""
     params = llama.llama_model_quantize_default_params()
     params.ftype = int(file_type)
-    params.nthread, params.allow_requantize = usable_cores(), True  # gpt-oss is published with MXFP4 experts
-    listeners.append(lambda line: print(line.text, flush=True))
-    with captured() as log:
-        if llama.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)):
-            raise SystemExit(reason(log))
+    params.nthread = usable_cores()
+    params.allow_requantize = True  # gpt-oss is published with MXFP4 experts
+    log_listeners.append(lambda line: print(line.text, flush=True))
+    with capture_log() as log:
+        status = llama.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params))
+    if status:
+        raise SystemExit(first_error(log))

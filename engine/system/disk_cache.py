@@ -47,7 +47,7 @@ class DiskCache:
         except OSError:
             return None
 
-    def put(self, key: object, *parts: bytes | bytearray) -> None:
+    def put(self, key: object, *parts: bytes | bytearray | memoryview) -> None:
         """Keep these bytes, joined, under a key. Its old entry is deleted even if they are too large to keep."""
         file = self._file(key)
         size = _HEADER_BYTES + sum(len(part) for part in parts)

@@ -9,41 +9,44 @@ import signal
 import sys
 import threading
 import time
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from tokenglass.engine.errors import EngineError, InputError, InternalError, Interrupted
 from tokenglass.engine.events import Event, Later, Log
 from tokenglass.engine.system import watchdog
+from tokenglass.engine.worker.protocol import Frame, JobRequest, Outcome
+
+if TYPE_CHECKING:
+    from tokenglass.engine.worker.host import Host
+
+_STDOUT = 1
+_STDERR = 2
 
 
 class _Outbox:
-    """Sends events in groups: waking the parent for each token would take a core from the decoder.
+    """Sends a job's events in groups, because waking the parent for each token would take a core from the decoder.
 
-    A frame is the job's number, its events and, in the last one, its value and error.
     Each call of the model empties the CPU's caches, so a group's events also cost less when they are made together.
     """
 
     def __init__(self, pipe: BinaryIO) -> None:
-        self.job, self.interval = 0, 0.0
-        self._pipe, self._waiting, self._sent = pipe, list[Any](), 0.0
+        self.job_number = 0
+        self.interval = 0.0
+        self._pipe = pipe
+        self._waiting: list[Event | Later] = []
+        self._last_sent = 0.0
         self._lock = threading.Lock()  # downloads and backends report from their own threads
 
-    def emit(self, event: Event | Later, now: bool = False, outcome: object = None) -> None:
+    def emit(self, event: Event | Later, now: bool = False) -> None:
         with self._lock:
             self._waiting.append(event)
-            if now or time.monotonic() - self._sent >= self.interval:
-                group, self._waiting, self._sent = self._waiting, [], time.monotonic()
-                events = [each for item in group for each in (item() if callable(item) else [item])]
-                data = pickle.dumps((self.job, events, outcome))
-                try:
-                    self._pipe.write(data)
-                    self._pipe.flush()
-                except OSError:
-                    os._exit(0)
+            if now or time.monotonic() - self._last_sent >= self.interval:
+                self._send_waiting()
 
-    def finish(self, value: object = None, error: BaseException | None = None) -> None:
+    def finish(self, outcome: Outcome) -> None:
         """Send a job's last frame, with whatever events still wait."""
-        self.emit(lambda: [], now=True, outcome=(value, error))
+        with self._lock:
+            self._send_waiting(outcome)
 
     def log(self, line: Log) -> None:
         if line.level == "error":  # the parent quotes stderr if an abort follows
@@ -51,50 +54,86 @@ class _Outbox:
         if line.level != "debug":
             self.emit(line)
 
+    def _send_waiting(self, outcome: Outcome | None = None) -> None:
+        """Make the waiting events and write them as one frame. The caller holds the lock."""
+        group = self._waiting
+        self._waiting = []
+        self._last_sent = time.monotonic()
+        events: list[Event] = []
+        for item in group:
+            if callable(item):
+                events.extend(item())
+            else:
+                events.append(item)
+        data = pickle.dumps(Frame(self.job_number, events, outcome))
+        try:
+            self._pipe.write(data)
+            self._pipe.flush()
+        except OSError:  # the parent is gone
+            os._exit(0)
 
-def _listen(jobs: "queue.Queue[tuple[Any, ...]]", cancelled: set[int]) -> None:
+
+def _take_stdout() -> BinaryIO:
+    """The pipe to the parent. Whatever a library prints goes to stderr from here on, and not among the events."""
+    pipe = os.fdopen(os.dup(_STDOUT), "wb")
+    os.dup2(_STDERR, _STDOUT)
+    return pipe
+
+
+def _read_stdin(requests: "queue.Queue[JobRequest]", cancelled: set[int]) -> None:
+    """Take in the parent's jobs and cancels, and end the process when there can be no more."""
     try:
         while True:
             message = pickle.load(sys.stdin.buffer)
             if isinstance(message, int):
                 cancelled.add(message)
             else:
-                jobs.put(message)
+                requests.put(message)
     finally:
         os._exit(0)  # the parent is gone, however it went
 
 
+def _run_job(request: JobRequest, host: "Host", outbox: _Outbox) -> None:
+    """Run one job and send its outcome. An error that Tokenglass did not mean to raise becomes InternalError."""
+    module_name, function_name = request.name.split(":")
+    try:
+        job = getattr(importlib.import_module(module_name), function_name)
+        value = job(host, *pickle.loads(request.arguments))
+        outbox.finish(Outcome(value))
+    except (InputError, EngineError, Interrupted) as error:
+        outbox.finish(Outcome(error=error))
+    except (MemoryError, OSError) as error:  # the machine's doing
+        outbox.finish(Outcome(error=EngineError(str(error) or "out of memory")))
+    except Exception as error:
+        outbox.finish(Outcome(error=InternalError.of(error)))
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    outbox = _Outbox(os.fdopen(os.dup(1), "wb"))
-    os.dup2(2, 1)  # whatever a library prints must not land among the events
-    jobs: queue.Queue[tuple[Any, ...]] = queue.Queue()
+    outbox = _Outbox(_take_stdout())
+    requests: queue.Queue[JobRequest] = queue.Queue()
     cancelled: set[int] = set()
-    threading.Thread(target=_listen, args=(jobs, cancelled), daemon=True).start()
+    threading.Thread(target=_read_stdin, args=(requests, cancelled), daemon=True).start()
     watchdog.armed = True
 
+    # The slow imports come once stdout is taken and stdin is watched.
     import numpy as np
 
-    from tokenglass.engine.native import lib
+    from tokenglass.engine.native.log import log_listeners
     from tokenglass.engine.worker.host import Host
 
     gc.freeze()  # a collection in mid-reply need not walk the modules
     np.seterr(all="ignore")  # values that are not finite are looked for, and reported, where they matter
-    lib.listeners.append(outbox.log)
-    host = Host(outbox.emit, lambda: outbox.job in cancelled)
+    log_listeners.append(outbox.log)
+    host = Host(outbox.emit, cancelled=lambda: outbox.job_number in cancelled)
     while True:
-        outbox.job, outbox.interval, job, arguments = jobs.get()
-        cancelled.difference_update([number for number in list(cancelled) if number < outbox.job])
-        module, name = job.split(":")
-        try:
-            value = getattr(importlib.import_module(module), name)(host, *pickle.loads(arguments))
-            outbox.finish(value)
-        except (InputError, EngineError, Interrupted) as error:
-            outbox.finish(error=error)
-        except (MemoryError, OSError) as error:  # the machine's doing
-            outbox.finish(error=EngineError(str(error) or "out of memory"))
-        except Exception as error:
-            outbox.finish(error=InternalError.of(error))
+        request = requests.get()
+        outbox.job_number = request.number
+        outbox.interval = request.interval
+        # The set is copied because the other thread may add to it.
+        finished = [number for number in list(cancelled) if number < request.number]
+        cancelled.difference_update(finished)
+        _run_job(request, host, outbox)
 
 
 main()

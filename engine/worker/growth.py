@@ -4,13 +4,13 @@ from collections import Counter
 from functools import cached_property
 
 from tokenglass.configs import Settings
-from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import hardware
+from tokenglass.engine.native.context import CONTEXT_PADDING
 from tokenglass.engine.system.machine import free_memory
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.sequence import Sequence
 
-_PADDING = 256  # llama.cpp rounds a context up to a multiple of this
-_LONGEST_PLAN = 65536  # tokens: even a plan allocates a record for each, and from here on memory is linear in them
+_LONGEST_ESTIMATE = 65536  # tokens: even an estimate allocates a record for each, and from here on memory is linear
 _HOST = "CPU"
 
 
@@ -35,7 +35,8 @@ class Growth:
         self._sequence = sequence
         self._sequences = [sequence, draft] if draft else [sequence]
         self._settings = settings
-        self._longest = self.limit = sequence.size
+        self._longest = sequence.size  # what the model allows, whatever the memory
+        self.limit = sequence.size
         if settings.context is None:
             self._begin_past_long_rope()
             self._longest = self._longest_valid()
@@ -46,7 +47,7 @@ class Growth:
         """What would give a prompt more room."""
         if self._settings.context is None and self.limit < self._longest:
             return "free some memory, since the context can grow no further in what is left"
-        if self.limit >= self._sequence.model.trained_context > 0:
+        if 0 < self._sequence.model.trained_context <= self.limit:
             return "use a model that was trained on a longer context"
         return "raise the context (-c)"
 
@@ -92,31 +93,34 @@ class Growth:
         return max(self._sequence.model.trained_context, self._sequence.size)
 
     def _begin_past_long_rope(self) -> None:
-        """A context that begins just at that size, as Phi-3's does, could never grow. It moves while it is empty."""
+        """Move an empty context that begins just at LongRoPE's change, as Phi-3's does, or it could never grow."""
         size = self._sequence.size
         if size == self._long_rope_from and size < self._trained:
-            self._resize(size + _PADDING)
+            self._resize(size + CONTEXT_PADDING)
 
     def _longest_valid(self) -> int:
+        """The largest size at which the keys that are cached now would still be right."""
         if self._long_rope_from is None or self._sequence.size > self._long_rope_from:
             return self._trained
-        return self._long_rope_from // _PADDING * _PADDING
+        return self._long_rope_from // CONTEXT_PADDING * CONTEXT_PADDING
 
     def _affordable(self, wanted: int) -> int:
         """The largest context up to `wanted` that fits in the memory which is free now."""
         if wanted <= self._sequence.size:
             return self._sequence.size
-        # A plan costs a second reading of the model's file, so it is made only when the rough bound falls short.
+        # An estimate costs a second reading of the model's file, so it is made only when the rough bound falls short.
         fitting = self._fitting(_rough_costs(self._sequences))
         if fitting < wanted:
             drafts = self._sequences[1:]
-            fitting = self._fitting(self._planned_costs + _rough_costs(drafts))
+            fitting = self._fitting(self._estimated_costs + _rough_costs(drafts))
         return min(wanted, fitting)
 
     def _fitting(self, bytes_per_token: Counter[str]) -> int:
+        """The largest context that free memory holds at these costs."""
         room = self._room()
-        more = min((room[device] // cost for device, cost in bytes_per_token.items() if cost), default=self._longest)
-        return self._sequence.size + max(0, more) // _PADDING * _PADDING
+        tokens_by_device = [room[device] // cost for device, cost in bytes_per_token.items() if cost]
+        more_tokens = max(0, min(tokens_by_device, default=self._longest))
+        return self._sequence.size + more_tokens // CONTEXT_PADDING * CONTEXT_PADDING
 
     def _room(self) -> dict[str, int]:
         """The free bytes of each device. The host also needs room for the copy of the cache that a move makes."""
@@ -130,17 +134,17 @@ class Growth:
         return room
 
     @cached_property
-    def _planned_costs(self) -> Counter[str]:
-        """Bytes per token on each device, by llama.cpp's plan. A sliding window and a recurrent state do not grow."""
+    def _estimated_costs(self) -> Counter[str]:
+        """Bytes per token on each device, as estimated. A sliding window and a recurrent state do not grow."""
         sequence = self._sequence
         model = sequence.model
-        size = max(min(self._longest, _LONGEST_PLAN), 2 * sequence.size)
+        size = max(min(self._longest, _LONGEST_ESTIMATE), 2 * sequence.size)
         layers = offload.obtained(model, self._settings).layers
-        plan = offload.estimate(model.header, model.devices, layers, self._settings.changed(context=size))
+        estimate = offload.estimate(model.header, model.devices, layers, self._settings.changed(context=size))
         costs = Counter[str]()
-        for now, then in zip(sequence.memory, plan.memory, strict=True):
-            cache = max(0, then.cache - now.cache) // (size - sequence.size)
-            compute = max(0, then.compute - now.compute) // (size - sequence.size)
-            costs[now.device] += cache + compute
+        for present, grown in zip(sequence.memory, estimate.memory, strict=True):
+            cache = max(0, grown.cache - present.cache) // (size - sequence.size)
+            compute = max(0, grown.compute - present.compute) // (size - sequence.size)
+            costs[present.device] += cache + compute
             costs[_HOST] += cache
         return costs

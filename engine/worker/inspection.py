@@ -1,51 +1,78 @@
-"""What a model file is, and what it would need. It runs in the worker."""
+"""The job that tells what a model file is, and how much memory it would need."""
 
 from typing import Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.models.gguf.header import Array, Header
 from tokenglass.engine.models.sources.naming import known_name
-from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import hardware
 from tokenglass.engine.worker import offload
-from tokenglass.engine.worker.contents import plain
+from tokenglass.engine.worker.contents import json_value
 from tokenglass.engine.worker.lab import Lab
 
 
 def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
-    header, settings = lab.header(settings), lab.advised(settings)
-    tokens = header.metadata.get("tokenizer.ggml.tokens", [])
-    pieces = tokens.read() if isinstance(tokens, Array) else tokens if isinstance(tokens, list) else []
-    special = {
-        key.removeprefix("tokenizer.ggml.").removesuffix("_token_id"): {"id": token, "piece": pieces[token]}
-        for key, token in header.metadata.items()
-        if key.endswith("_token_id") and isinstance(token, int) and 0 <= token < len(pieces)
-    }
-    template, advice = header.metadata.get("tokenizer.chat_template"), lab.advice(settings)
+    """All that `tokenglass inspect` shows, except the tensors. No weights are loaded."""
+    header = lab.header(settings)
+    settings = lab.advised(settings)
+    pieces = _vocabulary(header)
+    template = header.metadata.get("tokenizer.chat_template")
+    advice = lab.advice(settings)
     return {
         "name": header.name,
         "title": known_name(settings.model or "", header),
         "path": str(header.path),
-        **{key: getattr(header, key) for key in ("fingerprint", "architecture", "quantisation", "parameters", "size")},
-        "layers": plain(header.get("block_count")),
-        "trained_context": plain(header.get("context_length")),
+        "fingerprint": header.fingerprint,
+        "architecture": header.architecture,
+        "quantisation": header.quantisation,
+        "parameters": header.parameters,
+        "size": header.size,
+        "layers": json_value(header.get("block_count")),
+        "trained_context": json_value(header.get("context_length")),
         "vocabulary": len(pieces),
-        "special_tokens": special,
+        "special_tokens": _special_tokens(header, pieces),
         "template": template if isinstance(template, str) else None,
         "advice": {name: {"value": value, "origin": origin} for name, (value, origin) in advice.values.items()},
         "notices": advice.notices,
-        **_memory(header, settings),
-        "metadata": {key: plain(value) for key, value in header.metadata.items()},
+        **_memory_and_offload(header, settings),
+        "metadata": {key: json_value(value) for key, value in header.metadata.items()},
     }
 
 
-def _memory(header: Header, settings: Settings) -> dict[str, Any]:
-    devices = hardware.chosen(settings)
+def _vocabulary(header: Header) -> list[Any]:
+    """The file's tokens as it spells them. There are none if the key is missing or is not a list."""
+    pieces = header.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(pieces, Array):
+        return pieces.read()
+    return pieces if isinstance(pieces, list) else []
+
+
+def _special_tokens(header: Header, pieces: list[Any]) -> dict[str, dict[str, Any]]:
+    """By role, such as "eos", the tokens that the metadata names."""
+    special_tokens = {}
+    for key, token in header.metadata.items():
+        if key.endswith("_token_id") and isinstance(token, int) and 0 <= token < len(pieces):
+            role = key.removeprefix("tokenizer.ggml.").removesuffix("_token_id")
+            special_tokens[role] = {"id": token, "piece": pieces[token]}
+    return special_tokens
+
+
+def _memory_and_offload(header: Header, settings: Settings) -> dict[str, Any]:
+    """The estimate of what loading would take, or a note on why there is none."""
+    devices = hardware.offload_devices(settings)
     try:
-        plan = offload.estimate(header, devices, offload.wanted_layers(header, devices, settings), settings)
+        layers = offload.wanted_layers(header, devices, settings)
+        estimate = offload.estimate(header, devices, layers, settings)
     except InputError as error:
         return {"memory": None, "offload": None, "note": f"No memory estimate: {error}."}
-    spans = plan.offload.spans()
-    rows = [{**vars(memory), "layers": spans.get(memory.device)} for memory in plan.memory]
-    totals = {part: sum(getattr(m, part) for m in plan.memory) for part in ("weights", "cache", "compute", "total")}
-    memory = {"estimated": True, "context": plan.context, **totals, "devices": rows}
-    return {"memory": memory, "offload": plan.offload, "note": plan.offload.note}
+    layers_by_device = estimate.offload.spans()
+    totals = {
+        "estimated": True,
+        "context": estimate.context,
+        "weights": sum(memory.weights for memory in estimate.memory),
+        "cache": sum(memory.cache for memory in estimate.memory),
+        "compute": sum(memory.compute for memory in estimate.memory),
+        "total": sum(memory.total for memory in estimate.memory),
+        "devices": [{**vars(memory), "layers": layers_by_device.get(memory.device)} for memory in estimate.memory],
+    }
+    return {"memory": totals, "offload": estimate.offload, "note": estimate.offload.note}

@@ -1,6 +1,6 @@
 """What a job is given: one model and one context at a time, opened as it asks for them. See `Backend.call`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -15,196 +15,257 @@ from tokenglass.engine.models.advice import Recommended, recommended
 from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
 from tokenglass.engine.models.sources import ollama, projectors
 from tokenglass.engine.models.sources.locate import resolve
-from tokenglass.engine.native import devices as hardware
+from tokenglass.engine.native import hardware
 from tokenglass.engine.native.context import DEFAULT_CONTEXT
-from tokenglass.engine.native.graph import Table
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.native.table import Table
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.worker import offload
-from tokenglass.engine.worker.drafter import require_same_vocabulary
-from tokenglass.engine.worker.model import Model
+from tokenglass.engine.worker.model import Model, open_table
+from tokenglass.engine.worker.model_draft import require_same_vocabulary
 from tokenglass.engine.worker.sequence import Sequence
-from tokenglass.engine.worker.vision import Gallery, Vision
+from tokenglass.engine.worker.vision import ImageStore, Vision
 
-__all__ = ["SIZING", "Lab", "Vocab"]
+__all__ = ["SIZING", "Lab", "Vocab", "values_of"]  # diagnostics may not import Vocab from engine.native
+
 T = TypeVar("T")
+
+# The settings that decide the size of a context's buffers, and those that take effect when a model is loaded.
 SIZING = ("context", "batch", "ubatch", "flash_attn", "cache_type_k", "cache_type_v", "swa_full", "kv_offload")
 _LOADING = ("mmap", "mlock", "lora", "override_kv", "cpu_moe", "n_cpu_moe", "override_tensor")
 _LARGE_CONTEXT = 16384  # from here on, check that the cache fits before allocating it
 
 
 class Emit(Protocol):
+    """Sends an event to the parent: `now`, or else with the next group."""
+
     def __call__(self, event: Event | Later, now: bool = False) -> None: ...
 
 
 class Lab:
-    """Opening a model or a context closes the one before. Using a closed one raises, and never reaches llama.cpp."""
+    """Opens models and contexts for jobs, and keeps the latest of each for as long as the same one is asked for.
+
+    Opening a model or a context closes the one before. Using a closed one raises, and never reaches llama.cpp.
+    """
 
     def __init__(self, emit: Emit, cancelled: Callable[[], bool] = lambda: False) -> None:
-        self.emit, self.cancelled = emit, cancelled
+        self.emit = emit
+        self.cancelled = cancelled
         self.memo: dict[Any, Any] = {}  # for jobs to keep results between calls
-        self._headers: dict[object, tuple[Header, object]] = {}
+        self.images = ImageStore()
+        self._headers: dict[object, tuple[Header, object]] = {}  # each with the stamp that its files had
         self._advice: dict[object, Recommended] = {}
+        self._projector_paths: dict[str | None, Path] = {}  # by model
+
+        # What is open. A key holds all that would make a difference to it.
         self._model: Model | None = None
-        self._context: Any = None
         self._model_key: object = None
+        self._context: Any = None
         self._context_key: object = None
-        self._draft: Model | None = None
-        self.gallery = Gallery()
-        self._projectors: dict[object, Path] = {}
-        self._vision: tuple[object, Vision] | None = None
+        self._vision: Vision | None = None
+        self._vision_key: object = None
+        self._draft_model: Model | None = None
 
     def progress(self, label: str, done: int = 0, total: int = 0) -> None:
+        """Report how far a job is. It raises Interrupted if the job has been cancelled."""
         if self.cancelled():
             raise Interrupted
         self.emit(Progress(label, done, total), now=done == 0)
 
+    # The model's file
+
     def header(self, settings: Settings) -> Header:
-        """Find, download or convert the model, and read its header."""
+        """Find, download or convert the model, and read its header, with --override-kv applied."""
         if not settings.model:
             raise InputError("no model was given: pass -m MODEL, or see `tokenglass models`")
-        header, stamp = self._headers.get(key := (settings.model, settings.override_kv), (None, None))
-        if header is None or stamp != _stamp(header.files):
-            header = read_header(resolve(settings.model, self.progress))
-            header = replace(header, metadata=header.metadata | forms.overrides(*settings.override_kv))
-            self._headers[key] = header, _stamp(header.files)
+        key = (settings.model, settings.override_kv)
+        if key in self._headers:
+            header, stamp = self._headers[key]
+            if stamp == _stamp(header.files):
+                return header
+        header = read_header(resolve(settings.model, self.progress))
+        header = replace(header, metadata=header.metadata | forms.overrides(*settings.override_kv))
+        self._headers[key] = (header, _stamp(header.files))
         return header
 
     def advice(self, settings: Settings) -> Recommended:
+        """The defaults that come with the model."""
         header = self.header(settings)
-        if (key := (settings.model, settings.override_kv, _stamp(header.files))) not in self._advice:
+        key = (settings.model, settings.override_kv, _stamp(header.files))
+        if key not in self._advice:
             self._advice[key] = recommended(settings.model or "", header)
         return self._advice[key]
 
     def advised(self, settings: Settings) -> Settings:
-        """With the model's own defaults. Whatever opens a model or a context applies them."""
-        return settings.advised(self.advice(settings).values) if settings.model_defaults else settings
+        """The settings with the model's own defaults. Whatever opens a model or a context applies them."""
+        if not settings.model_defaults:
+            return settings
+        return settings.advised(self.advice(settings).values)
 
     def sized_for(self, settings: Settings, tokens: int) -> Settings:
-        """With a context that holds this many tokens, up to the trained length, unless -c is given."""
+        """The settings with a context that holds this many tokens, up to the trained length, unless -c is given."""
         trained = self.header(settings).get("context_length", 0)
-        if self.advised(settings).context is None and min(tokens, trained) > DEFAULT_CONTEXT:
-            return settings.changed(context=min(tokens, trained))
-        return settings
+        if self.advised(settings).context is not None:
+            return settings
+        size = min(tokens, trained)
+        return settings.changed(context=size) if size > DEFAULT_CONTEXT else settings
 
     def identity(self, settings: Settings) -> object:
-        """It changes when the model does or its file is replaced, so it belongs in the key of whatever is kept."""
+        """A value that changes when the model does or its file is replaced, for the key of whatever is kept."""
         settings = self.advised(settings)
-        return self._files(settings), tuple(getattr(settings, name) for name in ADAPTING)
+        return self._files_stamp(settings), tuple(values_of(settings, ADAPTING))
 
-    def _files(self, settings: Settings) -> object:
-        return _stamp([*self.header(settings).files, *(Path(forms.adapter(each)[0]) for each in settings.lora)])
+    def _files_stamp(self, settings: Settings) -> object:
+        """The stamp of the model's files and its adapters'."""
+        files = list(self.header(settings).files)
+        for lora in settings.lora:
+            file, _scale = forms.adapter(lora)
+            files.append(Path(file))
+        return _stamp(files)
 
     @contextmanager
     def vocabulary(self, settings: Settings) -> Iterator[Vocab]:
         """The vocabulary without the weights."""
-        with ollama.explaining(header := self.header(settings)), Vocab.open(header.path, settings) as vocab:
+        header = self.header(settings)
+        with ollama.explaining(header), Vocab.open(header.path, settings) as vocab:
             yield vocab
 
     def weights(self, tensor: Tensor) -> Table:
-        return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
+        """A tensor's values, read from its file."""
+        return open_table(tensor)
+
+    # Models
 
     def model(self, settings: Settings) -> Model:
+        """The open model if it was loaded with these settings. Otherwise all is closed, and it is loaded anew."""
         settings = self.advised(settings)
-        header, devices = self.header(settings), hardware.chosen(settings, self._model.devices if self._model else ())
-        sizing = [getattr(settings, name) for name in SIZING if settings.gpu_layers == "auto"]
-        split = settings.tensor_split if devices or not settings.device else None
-        loading = self._files(settings), [getattr(settings, name) for name in _LOADING]
-        key = (loading, split, devices and ([d.name for d in devices], settings.gpu_layers, sizing))
+        header = self.header(settings)
+        devices_in_use = self._model.devices if self._model else []
+        devices = hardware.offload_devices(settings, devices_in_use)
+        told_to_use_no_device = bool(settings.device) and not devices
+        tensor_split = None if told_to_use_no_device else settings.tensor_split
+        key = (
+            self._files_stamp(settings),
+            values_of(settings, _LOADING),
+            tensor_split,
+            _offload_key(devices, settings),
+        )
         if self._model is None or key != self._model_key:
             self.close()
-            devices = hardware.refreshed(devices)
+            devices = hardware.refreshed(devices)  # what was just closed has freed some memory
             layers = offload.wanted_layers(header, devices, settings)
-
-            def report(share: float) -> bool:
-                self.emit(Progress("Loading the model", round(share * 100), 100, loading_model=True), now=share == 0)
-                return not self.cancelled()
-
             with self._allocating(settings):
-                self._model, self._model_key = Model(header, devices, layers, split, report, settings), key
+                self._model = Model(header, devices, layers, tensor_split, self._report_loading, settings)
+            self._model_key = key
         return self._model
+
+    def _report_loading(self, share: float) -> bool:
+        """Emit how much of the model is loaded, and say whether to go on."""
+        self.emit(Progress("Loading the model", round(share * 100), 100, loading_model=True), now=share == 0)
+        return not self.cancelled()
+
+    def draft_model(self, settings: Settings) -> Model | None:
+        """The model of -md, beside the open one and on its devices."""
+        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
+        if self._draft_model and self._draft_model.header is not header:
+            self._draft_model.close()
+            self._draft_model = None
+        if not header or not self._model:
+            return None
+        if not self._draft_model:
+            self.progress("Loading the draft model")
+            layers = 0 if settings.gpu_layers == 0 else offload.layer_count(header)
+            self._draft_model = Model(
+                header, self._model.devices, layers, tensor_split=None, progress=lambda _: not self.cancelled()
+            )
+        require_same_vocabulary(self._model, self._draft_model)
+        return self._draft_model
+
+    # The projector
 
     def projector(self, settings: Settings) -> Path:
         """Find, download or convert the model's projector. Raises Unsupported if it has none."""
         if settings.mmproj:
             return Path(settings.mmproj).expanduser().absolute()
-        if not (path := self._projectors.get(settings.model)) or not path.exists():
-            path, doubt = projectors.find(settings.model or "", self.header(settings), self.progress)
-            self._projectors[settings.model] = path
-            if doubt:
-                self.emit(Notice(doubt))
+        known_path = self._projector_paths.get(settings.model)
+        if known_path and known_path.exists():
+            return known_path
+        path, doubt = projectors.find(settings.model or "", self.header(settings), self.progress)
+        self._projector_paths[settings.model] = path
+        if doubt:
+            self.emit(Notice(doubt))
         return path
 
     def projector_stamp(self, settings: Settings) -> object:
-        """Of the projector that has been found, if any. This looks for none."""
-        path = self.projector(settings) if settings.mmproj else self._projectors.get(settings.model)
+        """The stamp of the projector that was given or has been found, if any. This looks for none."""
+        path = self.projector(settings) if settings.mmproj else self._projector_paths.get(settings.model)
         return _stamp([path]) if path else None
 
-    def draft_model(self, settings: Settings) -> Model | None:
-        """The model of -md, beside the open one and on its devices."""
-        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
-        if self._draft and self._draft.header is not header:
-            self._draft.close()
-            self._draft = None
-        if header and self._model and not self._draft:
-            self.progress("Loading the draft model")
-            layers = header.get("block_count", 0) + 1 if settings.gpu_layers != 0 else 0
-            self._draft = Model(header, self._model.devices, layers, None, lambda _: not self.cancelled())
-        if self._draft and self._model:
-            require_same_vocabulary(self._model, self._draft)
-        return self._draft
+    def vision_loader(self, settings: Settings) -> Callable[[], Vision]:
+        """A function that gives one context its projector, which is loaded only when the first image needs it."""
+        return cache(partial(self._open_vision, settings))
 
     def _open_vision(self, settings: Settings) -> Vision:
+        """The open projector if it was loaded with these settings, or else a new one."""
         assert self._model
-        stamp = _stamp([path := self.projector(settings)])
-        key = stamp, [getattr(settings, name) for name in (*SEEING, "threads", "flash_attn")]
-        if not self._vision or self._vision[0] != key:
+        path = self.projector(settings)
+        stamp = _stamp([path])
+        key = (stamp, values_of(settings, (*SEEING, "threads", "flash_attn")))
+        if self._vision is None or key != self._vision_key:
             self._close_vision()
             self.progress("Loading the projector")
-            self._vision = key, Vision(read_header(path), stamp, self._model, settings, self.gallery)
-        return self._vision[1]
-
-    def seeing(self, settings: Settings) -> Callable[[], Vision]:
-        """The projector for one context. It is loaded when the first image needs it."""
-        return cache(partial(self._open_vision, settings))
+            self._vision = Vision(read_header(path), stamp, self._model, settings, self.images)
+            self._vision_key = key
+        return self._vision
 
     def _close_vision(self) -> None:
         if self._vision:
-            self._vision[1].close()
+            self._vision.close()
         self._vision = None
+
+    # Contexts
 
     @contextmanager
     def sequence(self, settings: Settings, *, watch: str = "off", read_graph: bool = False) -> Iterator[Sequence]:
-        """A new context, which has served nothing."""
+        """A new context, which has served nothing. It is closed after the block. See `Sequence` for the options."""
         settings = self.advised(settings)
-        make = partial(Sequence, settings=settings, cancelled=self.cancelled, watch=watch, read_graph=read_graph)
-        opened = self.kept(object(), settings, partial(make, vision=self.seeing(settings)))
+
+        def make(model: Model) -> Sequence:
+            vision = self.vision_loader(settings)
+            return Sequence(model, settings, self.cancelled, watch=watch, read_graph=read_graph, vision=vision)
+
+        unique_key = object()
+        sequence = self.kept(unique_key, settings, make)
         try:
-            yield opened
+            yield sequence
         finally:
-            if self._context is opened:
+            if self._context is sequence:
                 self.close_context()
 
     def kept(self, key: object, settings: Settings, make: Callable[[Model], T]) -> T:
-        """The context that `make` gives, anything with a `close` method. It is made anew when `key` changes."""
+        """The context that `make` gives, which is anything with a `close` method.
+
+        It is kept for later calls, and made anew when `key` or the model changes.
+        """
         settings = self.advised(settings)
-        if (key := (key, self.identity(settings), [getattr(settings, name) for name in _LOADING])) != self._context_key:
+        context_key = (key, self.identity(settings), values_of(settings, _LOADING))
+        if context_key != self._context_key:
             model = self.model(settings)
             self.close_context()
-            if model.generates and (settings.context == 0 or (settings.context or 0) >= _LARGE_CONTEXT):
-                layers = offload.obtained(model, settings).layers
-                if shortage := offload.host_shortage(model.header, model.devices, layers, settings):
-                    raise InputError(shortage)
+            _require_memory_for_cache(model, settings)
             with self._allocating(settings):
-                self._context, self._context_key = make(model), key
+                self._context = make(model)
+            self._context_key = context_key
         return cast(T, self._context)
 
     @contextmanager
     def _allocating(self, settings: Settings) -> Iterator[None]:
+        """Explain a failure to open a model or a context: as a cancel, or with advice on what would fit."""
         try:
             yield
         except OutOfMemory as error:
             self.close()
-            advice = offload.what_fits(self.header(settings), hardware.chosen(settings), settings)
+            advice = offload.what_fits(self.header(settings), hardware.offload_devices(settings), settings)
             raise OutOfMemory(f"{error}; {advice}") from None
         except InputError:
             if self.cancelled():  # llama.cpp reports a stopped load as a failed one
@@ -214,16 +275,54 @@ class Lab:
     def close_context(self) -> None:
         if self._context:
             self._context.close()
-        self._context = self._context_key = None
+        self._context = None
+        self._context_key = None
 
     def close(self) -> None:
+        """Close all that is open, each thing before what it depends on."""
         self.close_context()
         self._close_vision()
-        for model in filter(None, (self._draft, self._model)):
-            model.close()
-        self._model = self._draft = None
+        if self._draft_model:
+            self._draft_model.close()
+        if self._model:
+            self._model.close()
+        self._draft_model = None
+        self._model = None
+
+
+def values_of(settings: Settings, names: Iterable[str]) -> list[Any]:
+    """The values of these settings, for a key."""
+    return [getattr(settings, name) for name in names]
+
+
+def _offload_key(devices: list[Device], settings: Settings) -> object:
+    """All that decides which layers go where. Under -ngl auto, the size of the context does too."""
+    if not devices:
+        return None
+    sizing = values_of(settings, SIZING) if settings.gpu_layers == "auto" else []
+    return [device.name for device in devices], settings.gpu_layers, sizing
+
+
+def _require_memory_for_cache(model: Model, settings: Settings) -> None:
+    """Refuse a large context whose cache would not fit in this machine's memory."""
+    if settings.context is None or not model.generates:
+        return
+    asks_for_trained_length = settings.context == 0
+    if asks_for_trained_length or settings.context >= _LARGE_CONTEXT:
+        layers = offload.obtained(model, settings).layers
+        shortage = offload.host_shortage(model.header, model.devices, layers, settings)
+        if shortage:
+            raise InputError(shortage)
 
 
 def _stamp(files: list[Path]) -> object:
-    found = [(file, file.stat()) for file in files if file.exists()]
-    return tuple((file, stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in found)
+    """A value that changes when one of these files is written, replaced or removed.
+
+    Its repr goes into the names of files in the disk cache, so it stays a plain tuple.
+    """
+    stamps = []
+    for file in files:
+        if file.exists():
+            stat = file.stat()
+            stamps.append((file, stat.st_ino, stat.st_size, stat.st_mtime_ns))
+    return tuple(stamps)

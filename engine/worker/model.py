@@ -3,39 +3,55 @@
 from pathlib import Path
 
 from tokenglass.configs import InputError, Settings, forms
-from tokenglass.engine.models.gguf.header import Header, read_header
+from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
 from tokenglass.engine.models.sources import ollama
-from tokenglass.engine.native.devices import Device
-from tokenglass.engine.native.model import Going, Weights
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.native.model import LoadProgress, Weights
+from tokenglass.engine.native.table import Table
 
 
 class Model(Weights):
+    """Weights with their file's header and the settings' LoRAs. A simulated load, without `progress`, has no LoRAs."""
+
     def __init__(
         self,
         header: Header,
         devices: list[Device],
         layers: int,
-        split: str | None,
-        progress: Going | None,
+        tensor_split: str | None,
+        progress: LoadProgress | None,
         settings: Settings | None = None,
     ) -> None:
         if not header.tensors:
             raise InputError(f"{header.path} holds only a vocabulary, with no weights")
         settings = settings or Settings()
-        self.adapters = [(_adapter(file), scale) for file, scale in map(forms.adapter, settings.lora) if progress]
-        with ollama.explaining(header, bool(settings.override_kv or settings.override_tensor)):
-            super().__init__(header.path, devices, layers, split, progress, settings)
         self.header = header
-        self.generates = bool(self.decodes and header.get("attention.causal", "bert" not in header.architecture))
+        self.adapters: list[tuple[Header, float]] = []  # each with its scale
+        if progress:
+            for lora in settings.lora:
+                file, scale = forms.adapter(lora)
+                self.adapters.append((_read_adapter(file), scale))
+
+        overridden = bool(settings.override_kv or settings.override_tensor)
+        with ollama.explaining(header, overridden):
+            super().__init__(header.path, devices, layers, tensor_split, progress, settings)
+        causal_by_default = "bert" not in header.architecture
+        self.generates = bool(self.decodes and header.get("attention.causal", causal_by_default))
         try:
             for adapter, scale in self.adapters:
-                self.adapt(adapter.path, scale)
+                self.add_lora(adapter.path, scale)
         except Exception:
             self.close()
             raise
 
 
-def _adapter(file: str) -> Header:
+def open_table(tensor: Tensor) -> Table:
+    """A tensor's values, read from its file."""
+    return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
+
+
+def _read_adapter(file: str) -> Header:
+    """The header of a LoRA's GGUF. Any other kind of file is refused, with what to do about it."""
     if (Path(file) / "adapter_config.json").is_file() or file.endswith(".safetensors"):
         raise InputError(f"{file} is a PEFT adapter: make a GGUF of it with llama.cpp's convert_lora_to_gguf.py")
     header = read_header(Path(file))

@@ -2,83 +2,120 @@
 
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
 import psutil
 
-from tokenglass.configs import SPECS, Settings, forms, size
+from tokenglass.configs import MIB, SPECS, Settings, forms, size
 from tokenglass.engine.events import Log, Memory, Offload
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native import overrides
-from tokenglass.engine.native.context import Context
-from tokenglass.engine.native.devices import Device
+from tokenglass.engine.native.buffers import empty_memory
+from tokenglass.engine.native.context import CONTEXT_PADDING, Context
+from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.system.builds import gpus_present
 from tokenglass.engine.system.machine import free_memory
 from tokenglass.engine.worker.model import Model
 
-_PLACING = ("cpu_moe", "n_cpu_moe", "override_tensor", "kv_offload")
-_CACHE_LAYER = re.compile(r"layer +\d+: dev = (\S+)")
-_CACHE_SIZE = re.compile(r"size = +([\d.]+) MiB \( *\d+ cells")
+_PLACEMENT_SETTINGS = ("cpu_moe", "n_cpu_moe", "override_tensor", "kv_offload")
+_BLOCK_TENSOR = re.compile(r"blk\.(?P<layer>\d+)\.")
+
+# Drivers need some memory for themselves: a tenth of what is free, up to a limit.
+_RESERVE_DIVISOR = 10
+_LARGEST_RESERVE = 1024 * MIB
+
+# What the log says of each cache: the device of each of its layers, then its size.
+_CACHE_LAYER_LINE = re.compile(r"layer +\d+: dev = (?P<device>\S+)")
+_CACHE_SIZE_LINE = re.compile(r"size = +(?P<mib>[\d.]+) MiB \( *\d+ cells")
 
 
-def layer_count(header: Header) -> int:
-    """The blocks and the output layer."""
-    blocks = header.get("block_count", 0)
-    return blocks + 1 if isinstance(blocks, int) else 1
+class Estimate(NamedTuple):
+    """What a model and its context would take, if they were loaded."""
 
-
-class Plan(NamedTuple):
     memory: list[Memory]  # the CPU's first
     offload: Offload
     context: int | None  # None for an encoder, whose buffers depend on its input
 
 
-def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> Plan:
-    """llama.cpp plans the placement, cache and compute buffers without allocating; the file gives the weights."""
-    with closing(Model(header, devices, layers, settings.tensor_split if devices else None, None, settings)) as model:
-        memory = {name: Memory(name) for name in ("CPU", *(device.name for device in devices))}
-        report, length = obtained(model, settings), None
-        if model.generates:
-            with closing(Context(model, settings)) as context:
-                length = context.size
-                for planned in context.memory():
-                    memory[planned.device].compute = planned.compute
-                for device, count in _cache_shares(context.log):
-                    memory.get(device, memory["CPU"]).cache += count
-        placement = model.placement
-    tied = all(tensor.name != "output.weight" for tensor in header.tensors)
-    placed = overrides.rules(settings, devices)
-    for tensor in header.tensors:
-        block = re.match(r"blk\.(\d+)\.", tensor.name)
-        if forced := next((device for pattern, device in placed if re.search(pattern, tensor.name)), None):
-            homes = {forced}
-        elif block and int(block[1]) < len(placement):
-            homes = {placement[int(block[1])]}
-        elif tensor.name.startswith("output"):
-            homes = {placement[-1]}
-        else:  # inputs stay on the CPU; a table that doubles as the output is copied to that layer's device
-            homes = {"CPU", placement[-1]} if tied and tensor.name == "token_embd.weight" else {"CPU"}
-        for home in homes:
-            memory[home].weights += tensor.nbytes
-    return Plan(list(memory.values()), report, length)
-
-
-def _cache_shares(log: list[Log]) -> list[tuple[str, int]]:
-    """Each cache logs its layers' devices, then its size."""
-    shares, devices = [], []
-    for line in log:
-        if layer := _CACHE_LAYER.search(line.text):
-            devices.append(layer[1])
-        elif total := _CACHE_SIZE.search(line.text):
-            shares += [(device, round(float(total[1]) * 2**20 / len(devices))) for device in devices]
-            devices = []
-    return shares
+def layer_count(header: Header) -> int:
+    """The number of layers that can be offloaded: the blocks and the output layer."""
+    blocks = header.get("block_count", 0)
+    return blocks + 1 if isinstance(blocks, int) else 1
 
 
 def usable(free: int) -> int:
-    return free - min(free // 10, 1 << 30)  # drivers need some for themselves
+    """How many of a device's free bytes may be used."""
+    return free - min(free // _RESERVE_DIVISOR, _LARGEST_RESERVE)
+
+
+def estimate(header: Header, devices: list[Device], layers: int, settings: Settings) -> Estimate:
+    """The memory that each device would need with `layers` offloaded.
+
+    llama.cpp plans the placement, cache and compute buffers without allocating them. The file gives the weights.
+    """
+    memory = empty_memory(devices)
+    context_size = None
+    tensor_split = settings.tensor_split if devices else None
+    with closing(Model(header, devices, layers, tensor_split, progress=None, settings=settings)) as model:
+        offload = obtained(model, settings)
+        if model.generates:
+            with closing(Context(model, settings)) as context:
+                context_size = context.size
+                for planned in context.memory():
+                    memory[planned.device].compute = planned.compute
+                for device, cache_bytes in _cache_by_device(context.log).items():
+                    memory.get(device, memory["CPU"]).cache += cache_bytes
+    rules = overrides.placement_rules(settings, devices)
+    for device, weight_bytes in _weights_by_device(header, offload.placement, rules).items():
+        memory[device].weights = weight_bytes
+    return Estimate(list(memory.values()), offload, context_size)
+
+
+def _cache_by_device(log: list[Log]) -> Counter[str]:
+    """The bytes of cache on each device, taking all the layers of one cache to be equally large."""
+    cache_bytes = Counter[str]()
+    layer_devices = []
+    for line in log:
+        layer = _CACHE_LAYER_LINE.search(line.text)
+        if layer:
+            layer_devices.append(layer["device"])
+            continue
+        total = _CACHE_SIZE_LINE.search(line.text)
+        if total:
+            for device in layer_devices:
+                cache_bytes[device] += round(float(total["mib"]) * MIB / len(layer_devices))
+            layer_devices = []
+    return cache_bytes
+
+
+def _weights_by_device(header: Header, placement: list[str], rules: list[tuple[str, str]]) -> Counter[str]:
+    """The bytes of weights on each device, given the device of each layer and the rules that override it."""
+    output_is_tied = all(tensor.name != "output.weight" for tensor in header.tensors)
+    weight_bytes = Counter[str]()
+    for tensor in header.tensors:
+        for device in _devices_holding(tensor.name, placement, rules, output_is_tied=output_is_tied):
+            weight_bytes[device] += tensor.nbytes
+    return weight_bytes
+
+
+def _devices_holding(
+    tensor_name: str, placement: list[str], rules: list[tuple[str, str]], *, output_is_tied: bool
+) -> set[str]:
+    """The devices on which llama.cpp would put a tensor."""
+    for pattern, device in rules:
+        if re.search(pattern, tensor_name):
+            return {device}
+    block = _BLOCK_TENSOR.match(tensor_name)
+    if block and int(block["layer"]) < len(placement):
+        return {placement[int(block["layer"])]}
+    if tensor_name.startswith("output"):
+        return {placement[-1]}
+    if output_is_tied and tensor_name == "token_embd.weight":  # it is copied to the output layer's device
+        return {"CPU", placement[-1]}
+    return {"CPU"}  # where inputs stay
 
 
 def fitting_layers(header: Header, devices: list[Device], settings: Settings) -> int:
@@ -86,13 +123,18 @@ def fitting_layers(header: Header, devices: list[Device], settings: Settings) ->
     room = {device.name: usable(device.free) for device in devices}
 
     def too_many(layers: int) -> bool:
-        return any(m.total > room[m.device] for m in estimate(header, devices, layers, settings).memory[1:])
+        _cpu, *needs = estimate(header, devices, layers, settings).memory
+        return any(need.total > room[need.device] for need in needs)
 
     total = layer_count(header)
-    return total if not too_many(total) else max(0, bisect_left(range(total), True, lo=1, key=too_many) - 1)
+    if not too_many(total):
+        return total
+    fewest_too_many = bisect_left(range(total), x=True, lo=1, key=too_many)
+    return max(0, fewest_too_many - 1)
 
 
 def wanted_layers(header: Header, devices: list[Device], settings: Settings) -> int:
+    """How many layers -ngl asks to offload to these devices."""
     if not devices:
         return 0
     if settings.gpu_layers == "auto":
@@ -100,25 +142,34 @@ def wanted_layers(header: Header, devices: list[Device], settings: Settings) -> 
     return _as_count(settings.gpu_layers, layer_count(header))
 
 
-def _as_count(asked: int | str, total: int) -> int:
-    return min(asked, total) if isinstance(asked, int) and asked >= 0 else total
+def _as_count(requested: int | str, total: int) -> int:
+    """A value of -ngl as a number of layers. "all" and a negative number mean all of them."""
+    if isinstance(requested, int) and requested >= 0:
+        return min(requested, total)
+    return total
 
 
 def host_shortage(header: Header, devices: list[Device], layers: int, settings: Settings) -> str | None:
-    """Why the context cannot fit in this machine's memory. The system would kill the process, not refuse it."""
-    host, room = estimate(header, devices, layers, settings).memory[0], free_memory()
-    if host.cache <= room + psutil.swap_memory().free:
+    """Why the context cannot fit in this machine's memory, or None if it can.
+
+    The system would kill the process, not refuse it.
+    """
+    host = estimate(header, devices, layers, settings).memory[0]
+    free = free_memory()
+    if host.cache <= free + psutil.swap_memory().free:
         return None
     context = settings.context or header.get("context_length")
-    fits = int(context * max(0, usable(room) - host.weights) / (host.cache + host.compute)) // 256 * 256
-    advice = f"-c {fits} would fit" if fits else "try a smaller model"
-    return f"a context of {context} needs {size(host.cache)} of cache and {size(room)} is free: {advice}"
+    room_beside_weights = max(0, usable(free) - host.weights)
+    fitting_tokens = int(context * room_beside_weights / (host.cache + host.compute))
+    fitting_context = fitting_tokens // CONTEXT_PADDING * CONTEXT_PADDING
+    advice = f"-c {fitting_context} would fit" if fitting_context else "try a smaller model"
+    return f"a context of {context} needs {size(host.cache)} of cache and {size(free)} is free: {advice}"
 
 
 def what_fits(header: Header, devices: list[Device], settings: Settings) -> str:
     """Advice after a failed allocation."""
     if not devices:
-        return host_shortage(header, devices, 0, settings) or "try a smaller -c, -ub or model"
+        return host_shortage(header, devices, layers=0, settings=settings) or "try a smaller -c, -ub or model"
     free = ", ".join(f"{device.name} has {size(device.free)} free" for device in devices)
     fitting = fitting_layers(header, devices, settings)
     if fitting >= wanted_layers(header, devices, settings):
@@ -127,31 +178,50 @@ def what_fits(header: Header, devices: list[Device], settings: Settings) -> str:
 
 
 def obtained(model: Model, settings: Settings) -> Offload:
-    """Requested against obtained. Placement is what llama.cpp assigned, not what it was asked for."""
-    asked, total = settings.gpu_layers, len(model.placement)
-    report = Offload(asked, sum(device != "CPU" for device in model.placement), total, model.placement)
-    if asked == "auto":
-        if model.devices and report.layers < total:
-            report.note = f"Only {report.layers} of {total} layers fit in the devices' free memory."
-        elif not model.devices and not settings.device and (makers := gpus_present()):
-            report.note = f"This build cannot use the {' or '.join(makers)} GPU; see `tokenglass devices`."
-    elif report.layers != _as_count(asked, total):
-        cause = "" if model.devices else ": there is no GPU or RPC device in use (see `tokenglass devices`)"
-        report.note = f"Offload of {asked} layers was requested, but {report.layers} of {total} were offloaded{cause}."
-    report.note = " ".join(filter(None, [report.note, *_idle(model, settings)])) or None
-    return report
+    """The offload that llama.cpp made, beside what was requested, with a note on any difference."""
+    offloaded = len([device for device in model.placement if device != "CPU"])
+    notes = [*_missing_layer_notes(model, settings, offloaded), *_idle_setting_notes(model, settings)]
+    return Offload(
+        requested=settings.gpu_layers,
+        layers=offloaded,
+        total=len(model.placement),
+        placement=model.placement,
+        note=" ".join(notes) or None,
+    )
 
 
-def _idle(model: Model, settings: Settings) -> Iterator[str]:
-    names = [tensor.name for tensor in model.header.tensors]
+def _missing_layer_notes(model: Model, settings: Settings, offloaded: int) -> Iterator[str]:
+    """Why the number of offloaded layers is not what was requested, if it is not."""
+    requested = settings.gpu_layers
+    total = len(model.placement)
+    if requested != "auto":
+        if offloaded != _as_count(requested, total):
+            cause = "" if model.devices else ": there is no GPU or RPC device in use (see `tokenglass devices`)"
+            yield f"Offload of {requested} layers was requested, but {offloaded} of {total} were offloaded{cause}."
+    elif model.devices:
+        if offloaded < total:
+            yield f"Only {offloaded} of {total} layers fit in the devices' free memory."
+    elif not settings.device:
+        makers = gpus_present()
+        if makers:
+            yield f"This build cannot use the {' or '.join(makers)} GPU; see `tokenglass devices`."
+
+
+def _idle_setting_notes(model: Model, settings: Settings) -> Iterator[str]:
+    """The settings about placement that were given, and changed nothing."""
     if not model.devices:
         if settings.rpc or settings.tensor_split:
             yield "--rpc and --tensor-split have no effect: no device is in use."
-        if given := [name for name in _PLACING if getattr(settings, name) != SPECS[name].default]:
+        given = [name for name in _PLACEMENT_SETTINGS if getattr(settings, name) != SPECS[name].default]
+        if given:
             yield f"No device is in use, so these have no effect: {', '.join(given)}."
         return
-    if (settings.cpu_moe or settings.n_cpu_moe) and not any(re.search(overrides.EXPERTS, name) for name in names):
+    if (settings.cpu_moe or settings.n_cpu_moe) and not _finds_tensor(overrides.EXPERT_TENSORS, model.header):
         yield "--cpu-moe and --n-cpu-moe have no effect: this model has no experts."
     for pattern, _ in forms.placements(*settings.override_tensor):
-        if not any(re.search(pattern, name) for name in names):
+        if not _finds_tensor(pattern, model.header):
             yield f"--override-tensor {pattern} finds no tensor."
+
+
+def _finds_tensor(pattern: str, header: Header) -> bool:
+    return any(re.search(pattern, tensor.name) for tensor in header.tensors)

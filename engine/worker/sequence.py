@@ -1,31 +1,38 @@
 """The owner of a context's cache: what it holds, what a prompt can keep of that, and the calls that change it."""
 
-import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine import tiles
 from tokenglass.engine.errors import ContextFull, Interrupted
 from tokenglass.engine.events import MOVE, RESTORE, SAVE, Batch, Phase, Step, prefill_steps
+from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.native.context import Context
-from tokenglass.engine.native.graph import Floats
 from tokenglass.engine.native.sampler import Sampler, likeliest
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.prefix import shared
-from tokenglass.engine.worker.checkpoints import Checkpoints
+from tokenglass.engine.worker.checkpoints import Checkpoints, up_to
 from tokenglass.engine.worker.journal import Journal
 from tokenglass.engine.worker.model import Model
-from tokenglass.engine.worker.vision import Tile, Vision
-from tokenglass.engine.worker.watch import Fed, Watch, needs_tap
+from tokenglass.engine.worker.positions import Positions
+from tokenglass.engine.worker.snapshot import Snapshot
+from tokenglass.engine.worker.vision import ImageRows, Tile, Vision, has_image
+from tokenglass.engine.worker.watch import LaterBatches, Watch, needs_graph_reader
 
-__all__ = ["Floats", "PrefillPlan", "Sequence", "likeliest"]
+__all__ = ["Floats", "PrefillPlan", "Sequence", "likeliest"]  # diagnostics may not import from engine.native
+
+_CHECKPOINTS_IN_SNAPSHOT = 2  # the latest ones
+_ImageListener = Callable[[ImageRows], object]
 
 
 @dataclass(frozen=True)
 class PrefillPlan:
+    """How a prompt enters the cache."""
+
     ids: list[int]
     keep: int  # tokens that stay in the cache
     prefill: list[Step]  # the calls that add the rest
@@ -33,12 +40,15 @@ class PrefillPlan:
     boundaries: tuple[int, ...] = ()  # the lengths at which a checkpoint is made
 
 
-def _blind() -> Vision:
+def _no_vision() -> Vision:
     raise InputError("no image can go here")
 
 
 class Sequence:
-    """`tokens` is what the cache holds. `watch` is the level of the input check, and `tap` allows `subscribe`."""
+    """A context, with the `tokens` that its cache holds and a journal of how they got there.
+
+    `watch` is the level of the input check that `submit` makes, and `read_graph` allows `subscribe`.
+    """
 
     def __init__(
         self,
@@ -47,65 +57,70 @@ class Sequence:
         cancelled: Callable[[], bool],
         watch: str = "off",
         read_graph: bool = False,
-        vision: Callable[[], Vision] = _blind,
+        vision: Callable[[], Vision] = _no_vision,
     ) -> None:
         if not model.generates:
             raise InputError(f"{model.header.name} is not a model that continues text; try `tokenglass embed`")
-        self.model, self.vocab, self.cancelled = model, model.vocab, cancelled
-        self._context = context = Context(model, settings, read_graph=read_graph or needs_tap(model.header, watch))
-        self.size, self.batch, self.ubatch, self.threads = context.size, context.batch, context.ubatch, context.threads
-        self.most_outputs, self.flash_attn, self.memory = context.most_outputs, context.flash_attn, context.memory()
-        self.vision, self.logits, self.subscribe = vision, context.logits, context.subscribe
-        self.synchronize, self.close = context.synchronize, context.close
+        self.model = model
+        self.vocab = model.vocab
+        self.cancelled = cancelled
+        self.vision = vision
+        self._settings = settings
+
+        context = Context(model, settings, read_graph=read_graph or needs_graph_reader(model.header, watch))
+        self._context = context
+        self.size = context.size
+        self.batch = context.batch
+        self.ubatch = context.ubatch
+        self.threads = context.threads
+        self.most_outputs = context.most_outputs
+        self.flash_attn = context.flash_attn
+        self.memory = context.memory()
+        self.logits = context.logits
+        self.subscribe = context.subscribe
+        self.synchronize = context.synchronize
+        self.close = context.close
+
         self.tokens: list[int] = []
-        self._saved: dict[int, int] = {}  # M-RoPE: by where a tile ends, how many fewer positions it has than rows
-        self._mark: dict[int, bytearray] = {}  # a recurrent state from just before the latest draft, by its length
-        self.loaded = 0  # tokens at the start that came from disk
+        self.tokens_from_disk = 0  # how many, at the start
         self.requests = 0
         self.history: list[Step] = []  # the calls that rebuild the state which the latest request met
-        self._settings = settings
         self.checkpoints = Checkpoints(self._most_checkpoints())
-        self._boundaries: tuple[int, ...] = ()
-        self._watch, self._journal = Watch(context, model, watch), Journal(ring=self._slides())
+        self._boundaries: tuple[int, ...] = ()  # those of the plan that is being carried out
+        self._mark: dict[int, bytearray] = {}  # a recurrent state from just before the latest draft, by its length
+        self._positions = Positions()
+        self._watch = Watch(context, model, watch)
+        self._journal = Journal(ring=self._window_slides())
 
-    def _slides(self) -> bool:
+    def _window_slides(self) -> bool:
         """Whether the context is long enough for the model's window to move on."""
         return 0 < self.model.window < self.size and not self._settings.swa_full
 
     def _most_checkpoints(self) -> int:
-        return self._settings.checkpoints if self.model.recurrent or self._slides() else 0
-
-    def resize(self, size: int) -> None:
-        """Move into a context of `size` tokens, with no prefill. If that cannot be allocated, the size stays."""
-        self._context.resize(size)
-        self.size = self._context.size
-        self.memory = self._context.memory()
-        self.checkpoints.most = self._most_checkpoints()
-        self._journal.ring = self._slides()
-        if self.tokens:
-            self._journal.add(Step(len(self.tokens), [], MOVE))
-
-    def _position(self, length: int) -> int:
-        return length - sum(saved for end, saved in self._saved.items() if end <= length) if self._saved else length
+        """Only a cache that cannot always be rewound needs any."""
+        return self._settings.checkpoints if self.model.recurrent or self._window_slides() else 0
 
     def used(self) -> int:
         """Tokens in the cache, by the positions that llama.cpp reports."""
-        if len(self.tokens) in self._saved:  # all the rows of such a tile report its first position
+        shortfalls = self._positions.shortfalls
+        if len(self.tokens) in shortfalls:  # all the rows of such a tile report its first position
             return len(self.tokens)
-        return self._context.used() + sum(self._saved.values())
+        return self._context.used() + sum(shortfalls.values())
+
+    def sampler(self, settings: Settings, seed: int, history: list[int], longest: int = 0) -> closing[Sampler]:
+        """A sampler for a `with` block. The context may grow to `longest`, which a penalty's window may then span."""
+        return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), max(self.size, longest)))
 
     def see(self, image: Image) -> list[int]:
+        """The ids that stand for an image in a prompt."""
         return self.vision().ids(image)
 
-    def admit(self, ids: list[int]) -> None:
-        """Refuse a prompt whose images cannot enter."""
-        for start, end in tiles.spans(ids, len(ids)) if min(ids) < 0 else ():
-            shape = self.vision().shape(ids[start], end - start) if ids[start] < 0 else None
-            if shape and not shape.causal and shape.count > self.ubatch:
-                raise InputError(
-                    f"this model reads the {shape.count} tokens of an image in one micro-batch, and that holds "
-                    f"{self.ubatch}: use -ub {shape.count} -b {max(shape.count, self.batch)}, or --image-max-tokens"
-                )
+    def check_images(self, ids: list[int]) -> None:
+        """Refuse a prompt whose images cannot enter this context."""
+        if has_image(ids):
+            self.vision().check_tiles(ids, self.batch, self.ubatch)
+
+    # Planning a prompt
 
     def plan(
         self, ids: list[int], *, reuse: bool = True, dropped: bool = False, boundaries: Iterable[int] = ()
@@ -114,203 +129,255 @@ class Sequence:
 
         `boundaries` are the lengths that later prompts are likely to share with it.
         """
-        held = self.tokens if reuse else []
-        common = shared(ids, held)
-        keep, miss = tiles.outside(ids, min(common, len(ids) - 1)), None  # the last token must run, to give logits
-        keep = tiles.outside(held, keep)
-        if not held:
-            miss = "the cache was empty"
-        elif not self._can_keep(keep):
-            kind = "recurrent state" if self.model.recurrent else "sliding-window cache"
-            keep, miss = self.checkpoints.latest(keep), f"the {kind} cannot be rewound to token {common}"
-            if keep:
-                miss = f"the {kind} went back to its checkpoint at token {keep}"
-        elif common < min(len(held), len(ids)):
-            cause = "old turns left the context, so " if dropped else ""
-            miss = f"{cause}the prompt differs from the {len(held)} cached tokens at token {common}"
-        stops = sorted(
-            {
-                at
-                for at in (tiles.outside(ids, each) for each in boundaries)
-                if max(1, keep) <= at < len(ids) and self.checkpoints.most
-            }
-        )
+        keep, miss = self._reusable_prefix(ids, self.tokens if reuse else [], dropped=dropped)
+        stops = []
+        if self.checkpoints.most:
+            between_tiles = {tiles.outside(ids, boundary) for boundary in boundaries}
+            stops = sorted(length for length in between_tiles if max(1, keep) <= length < len(ids))
         return PrefillPlan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
+
+    def _reusable_prefix(self, ids: list[int], cached: list[int], *, dropped: bool) -> tuple[int, str | None]:
+        """How many of the cached tokens a prompt can keep, and why no more."""
+        if not cached:
+            return 0, "the cache was empty"
+        common = shared(ids, cached)
+        keep = min(common, len(ids) - 1)  # the last token must run, to give logits
+        keep = tiles.outside(ids, keep)
+        keep = tiles.outside(cached, keep)
+        if not self._can_rewind_to(keep):
+            kind = "recurrent state" if self.model.recurrent else "sliding-window cache"
+            checkpoint = self.checkpoints.latest(keep)
+            if checkpoint:
+                return checkpoint, f"the {kind} went back to its checkpoint at token {checkpoint}"
+            return 0, f"the {kind} cannot be rewound to token {common}"
+        if common < min(len(cached), len(ids)):
+            cause = "old turns left the context, so " if dropped else ""
+            return keep, f"{cause}the prompt differs from the {len(cached)} cached tokens at token {common}"
+        return keep, None
 
     def apply(self, plan: PrefillPlan) -> PrefillPlan:
         """Begin a request, with only what the plan keeps. Returns the plan that holds, whose prefill is to be made."""
-        self.requests, self.history = self.requests + 1, self._journal.begin_request()
-        if self._rewind(plan.keep) != plan.keep:
-            refused = f"llama.cpp refused to rewind the cache to token {plan.keep}"
-            plan = replace(self.plan(plan.ids, boundaries=plan.boundaries), miss=refused)
+        self.requests += 1
+        self.history = self._journal.begin_request()
+        kept = self._rewind(plan.keep)
+        if kept != plan.keep:
+            refusal = f"llama.cpp refused to rewind the cache to token {plan.keep}"
+            plan = replace(self.plan(plan.ids, boundaries=plan.boundaries), miss=refusal)
         self._boundaries = plan.boundaries
         if plan.keep in plan.boundaries:
-            self._save()
+            self._save_checkpoint()
         return plan
 
-    def _can_keep(self, length: int) -> bool:
-        slid_past = self.model.window and self._context.oldest() > max(0, self._position(length) - self.model.window)
-        return length in (0, len(self.tokens)) or not (self.model.recurrent or slid_past)
+    # Adding tokens
 
-    def _rewind(self, length: int) -> int:
-        """Keep the first `length` tokens, or as many of them as the cache can. Returns how many."""
-        if (length := tiles.outside(self.tokens, length)) >= len(self.tokens):
-            return self._cut(length)
-        if length and self._can_keep(length) and self._context.remove_from(self._position(length)):
-            return self._cut(length)
-        return self._restore(max([self.checkpoints.latest(length), *(at for at in self._mark if at <= length)]))
+    def prefill(self, tokens: list[int], outputs: int = 1) -> None:
+        """Append any number of tokens, a batch at a time."""
+        for start, end in tiles.spans(tokens, self.batch):
+            is_last = end == len(tokens)
+            self.decode(tokens[start:end], min(outputs, end - start) if is_last else 0)
 
-    def _cut(self, length: int) -> int:
-        del self.tokens[length:]
-        self._saved = {end: saved for end, saved in self._saved.items() if end <= length}
-        self._mark, self.loaded = (
-            {at: state for at, state in self._mark.items() if at <= length},
-            min(self.loaded, length),
-        )
-        self.checkpoints.cut(length)
-        return len(self.tokens)
-
-    def _save(self) -> None:
-        if self.checkpoints.most and (at := len(self.tokens)) not in self.checkpoints.states:
-            self.checkpoints.add(at, self._context.state())
-            self._journal.add(Step(at, [], SAVE))
-
-    def _restore(self, length: int) -> int:
-        if not (
-            length and self._context.restore((self.checkpoints.states | self._mark)[length], self._position(length))
-        ):
-            self.reset()
-            return 0
-        self._journal.add(Step(length, [], RESTORE))
-        return self._cut(length)
-
-    def mark(self) -> None:
-        """Make it cheap for a recurrent model to come back to this point."""
-        self._mark = {len(self.tokens): self._context.state()} if self.model.recurrent else {}
-
-    def dump(self) -> list[bytes | bytearray]:
-        """All that `load` needs: a line of JSON, the cache, and the latest checkpoints."""
-        states = {0: self._context.state(whole=True), **dict(sorted(self.checkpoints.states.items())[-2:])}
-        sizes = [(at, len(state)) for at, state in states.items()]
-        head = json.dumps([self.tokens, self._journal.steps, [*self._saved.items()], sizes]).encode()
-        return [len(head).to_bytes(8), head, *states.values()]
-
-    def load(self, data: memoryview, wanted: Callable[[list[int]], bool]) -> None:
-        """Become what was dumped, if its tokens are `wanted`. If llama.cpp refuses it, the cache is empty."""
-        at = 8 + int.from_bytes(data[:8])
-        tokens, steps, saved, sizes = json.loads(bytes(data[8:at]))
-        if not wanted(tokens):
-            return
-        self.reset()
-        states = {length: data[at : (at := at + size)] for length, size in sizes}
-        self._saved = dict(saved)
-        if not self._context.restore(states.pop(0), self._position(len(tokens)), whole=True):
-            return self.reset()
-        self.tokens, self.loaded = tokens, len(tokens)
-        self.checkpoints.states = {length: bytearray(state) for length, state in states.items()}
-        self._journal.become([Step(*step) for step in steps])
-
-    def reset(self) -> None:
-        self._context.clear()
-        self._cut(0)
-
-    def forget(self) -> None:
-        """`reset`, and take the text out of the journal too, which the next traces will carry."""
-        self.reset()
-        plain_tokens = self.vocab.encode("a") or [0]
-        self._journal.blank(filler=plain_tokens[-1])
-
-    def seek(self, length: int) -> None:
-        """Hold exactly the first `length` tokens, by prefilling them again if need be."""
-        if length < len(self.tokens):
-            wanted, self._boundaries = self.tokens[:length], ()
-            self.prefill(wanted[self._rewind(length) :], 0)
-
-    def begin(self, step: Step) -> None:
-        """Do all that a step says but decode its tokens."""
-        if step.outputs == RESTORE and step.start in self.checkpoints.states | self._mark:
-            self._restore(step.start)
-        self.seek(step.start)
-        if step.outputs == SAVE:
-            self._save()
-        elif step.outputs == MOVE:
-            self.resize(self.size)
-
-    def decode(self, tokens: list[int], outputs: int = 1, fed: Callable[[Fed], object] = lambda _: None) -> None:
+    def decode(self, tokens: list[int], outputs: int = 1, on_image_rows: _ImageListener | None = None) -> None:
         """Append at most `batch` tokens in one call, or a tile, keeping logits for the last `outputs` of them."""
         if self.cancelled():
             raise Interrupted
-        if (end := (start := len(self.tokens)) + len(tokens)) > self.size:
+        start = len(self.tokens)
+        end = start + len(tokens)
+        if end > self.size:
             raise ContextFull(f"{end} tokens do not fit in a context of {self.size}")
-        if tile := self.vision().tile(tokens[0], len(tokens)) if tokens[0] < 0 else None:
-            self.admit(tokens)
-        if self.model.recurrent and start and 1 < outputs == len(tokens):  # a draft, part of which may be taken back
+        tile = None
+        if tokens[0] < 0:
+            tile = self.vision().tile(tokens[0], len(tokens))
+            self.check_images(tokens)
+        is_draft = outputs > 1 and outputs == len(tokens)
+        if is_draft and start and self.model.recurrent:  # part of it may be taken back
             self.mark()
+
         try:
             if tile:
-                whole = all(self._feed(tile, len(tokens), outputs, fed))
+                completed = self._decode_tile(tile, len(tokens), outputs, on_image_rows)
             else:
-                whole = self._context.decode(tokens, self._position(start), outputs, self.cancelled)
+                completed = self._context.decode(tokens, self._positions.after(start), outputs, self.cancelled)
         except Exception:
             self.reset()
             raise
         self.tokens += tokens
-        if whole:
-            if tile and (saved := len(tokens) // tile.shape.count * (tile.shape.count - tile.shape.advance)):
-                self._saved[end] = saved
-            self._journal.add(Step(start, list(tokens), outputs))
-            if end in self._boundaries:
-                self._save()
-            return
-        # Whole micro-batches of text stay in the cache, but a recurrent state may be half written.
-        if self.model.recurrent:
-            self._restore(self.checkpoints.latest(start))
-        else:
-            if (kept := start if tile else min(self.used(), end)) > start:
-                self._journal.add(Step(start, self.tokens[start:kept], 0))
-            self._rewind(kept)
-        raise Interrupted
+        if not completed:
+            self._recover_from_cancel(start, was_tile=tile is not None)
+            raise Interrupted
 
-    def _feed(self, tile: Tile, count: int, outputs: int, fed: Callable[[Fed], object]) -> Iterator[bool]:
-        """A call for each batch of the rows, and whether it ran to its end. The tile may come several times over."""
-        shape, start, encoded = tile.shape, len(self.tokens), tile.encode_ms
-        for copy in range(count // shape.count):
-            positions = shape.positions(self._position(start) + copy * shape.advance)
-            for at in range(0, shape.count, self.batch):
-                rows, places = tile.rows[at : at + self.batch], positions[:, at : at + self.batch]
-                offset, began = copy * shape.count + at, time.perf_counter()
-                wanted = min(outputs, len(rows)) * (offset + len(rows) == count)
-                yield self._context.decode_rows(rows, places, shape.causal, wanted, self.cancelled)
+        if tile:
+            self._positions.add_tile(end, len(tokens), tile.layout)
+        self._journal.add(Step(start, list(tokens), outputs))
+        if end in self._boundaries:
+            self._save_checkpoint()
+
+    def _decode_tile(self, tile: Tile, count: int, outputs: int, on_image_rows: _ImageListener | None) -> bool:
+        """Submit `count` rows, which are a tile once or several times over, a batch at a time. False if cancelled."""
+        layout = tile.layout
+        start = len(self.tokens)
+        encode_ms = tile.encode_ms
+        submitted = 0
+        for copy in range(count // layout.row_count):
+            tile_positions = layout.positions(self._positions.after(start) + copy * layout.position_count)
+            for first in range(0, layout.row_count, self.batch):
+                rows = tile.rows[first : first + self.batch]
+                positions = tile_positions[:, first : first + self.batch]
+                is_last = submitted + len(rows) == count
+                wanted = min(outputs, len(rows)) if is_last else 0
+                began = time.perf_counter()
+                completed = self._context.decode_rows(rows, positions, wanted, self.cancelled, causal=layout.causal)
+                if not completed:
+                    return False
                 self.synchronize()
-                fed(Fed(start + offset, rows, places, encoded, round((time.perf_counter() - began) * 1000, 3)))
-                encoded = None
+                if on_image_rows:
+                    decode_ms = round((time.perf_counter() - began) * 1000, 3)
+                    on_image_rows(ImageRows(start + submitted, rows, positions, encode_ms, decode_ms))
+                submitted += len(rows)
+                encode_ms = None  # it is reported once
+        return True
+
+    def _recover_from_cancel(self, start: int, *, was_tile: bool) -> None:
+        """Make `tokens` agree with the cache after the call from `start` was cancelled part of the way."""
+        if self.model.recurrent:  # its state may be half written
+            self._restore(self.checkpoints.latest(start))
+            return
+        kept = start if was_tile else min(self.used(), len(self.tokens))  # whole micro-batches of text stay
+        if kept > start:
+            self._journal.add(Step(start, self.tokens[start:kept], outputs=0))
+        self._rewind(kept)
 
     def submit(
-        self, tokens: list[int], outputs: int, phase: Phase, meanwhile: Callable[[], object] = list
-    ) -> Callable[[], list[Batch]]:
-        """`decode` under the input check. What this returns describes each micro-batch, and can wait.
+        self, tokens: list[int], outputs: int, phase: Phase, meanwhile: Callable[[], object] | None = None
+    ) -> LaterBatches:
+        """`decode` under the input check. The function that it returns describes each micro-batch, and can wait.
 
         On a GPU, llama_decode returns before its work is done, so what is done `meanwhile` costs no time.
         """
-        start, calls = len(self.tokens), list[Callable[[], list[Batch]]]()
+        start = len(self.tokens)
+        image_calls: list[LaterBatches] = []
 
-        def fed(part: Fed) -> None:
-            call = Batch(
-                self.requests, phase, part.start, tokens[: len(part.rows)], kv_used=part.start + len(part.rows)
-            )
-            calls.append(self._watch.end(call, part))
+        def on_image_rows(image: ImageRows) -> None:
+            count = len(image.rows)
+            call = Batch(self.requests, phase, image.start, tokens[:count], kv_used=image.start + count)
+            image_calls.append(self._watch.end(call, image))
 
         self._watch.begin(phase)
-        self.decode(tokens, outputs, fed)
-        meanwhile()
-        if calls:
-            return lambda: [batch for call in calls for batch in call()]
+        self.decode(tokens, outputs, on_image_rows)
+        if meanwhile:
+            meanwhile()
+        if image_calls:
+            return lambda: list(chain.from_iterable(batches() for batches in image_calls))
         return self._watch.end(Batch(self.requests, phase, start, list(tokens), kv_used=self.used()))
 
-    def prefill(self, tokens: list[int], outputs: int = 1) -> None:
-        """Append any number of tokens, a batch at a time."""
-        for at, end in tiles.spans(tokens, self.batch):
-            self.decode(tokens[at:end], min(outputs, end - at) if end == len(tokens) else 0)
+    # Going back
+
+    def seek(self, length: int) -> None:
+        """Hold exactly the first `length` tokens, by prefilling them again if need be."""
+        if length >= len(self.tokens):
+            return
+        wanted = self.tokens[:length]
+        self._boundaries = ()
+        kept = self._rewind(length)
+        self.prefill(wanted[kept:], outputs=0)
+
+    def mark(self) -> None:
+        """Make it cheap for a recurrent model to come back to this point."""
+        if self.model.recurrent:
+            self._mark = {len(self.tokens): self._context.state()}
+
+    def reset(self) -> None:
+        """Empty the cache."""
+        self._context.clear()
+        self._cut(0)
+
+    def forget(self) -> None:
+        """Empty the cache, and take the text out of the journal too, which the next traces will carry."""
+        self.reset()
+        plain_tokens = self.vocab.encode("a") or [0]
+        self._journal.blank(filler=plain_tokens[-1])
+
+    def _can_rewind_to(self, length: int) -> bool:
+        """Whether the cache can be cut back to `length` tokens without a checkpoint."""
+        if length in (0, len(self.tokens)):
+            return True
+        if self.model.recurrent:
+            return False
+        if not self.model.window:
+            return True
+        oldest_needed = max(0, self._positions.after(length) - self.model.window)
+        return self._context.oldest_position() <= oldest_needed
+
+    def _rewind(self, length: int) -> int:
+        """Keep the first `length` tokens, or as many of them as the cache can. Returns how many."""
+        length = tiles.outside(self.tokens, length)
+        if length >= len(self.tokens):
+            self._cut(length)
+            return len(self.tokens)
+        if length and self._can_rewind_to(length):
+            removed = self._context.remove_from(self._positions.after(length))
+            if removed:
+                self._cut(length)
+                return length
+        self._restore(max(up_to(length, self._saved_states()), default=0))
+        return len(self.tokens)
+
+    def _saved_states(self) -> dict[int, bytearray]:
+        return self.checkpoints.states | self._mark
+
+    def _save_checkpoint(self) -> None:
+        length = len(self.tokens)
+        if self.checkpoints.most and length not in self.checkpoints.states:
+            self.checkpoints.add(length, self._context.state())
+            self._journal.add(Step(length, [], SAVE))
+
+    def _restore(self, length: int) -> None:
+        """Go back to the state that was saved at `length`. At 0, or if llama.cpp refuses it, the cache is emptied."""
+        restored = False
+        if length:
+            restored = self._context.restore(self._saved_states()[length], self._positions.after(length))
+        if restored:
+            self._journal.add(Step(length, [], RESTORE))
+            self._cut(length)
+        else:
+            self.reset()
+
+    def _cut(self, length: int) -> None:
+        """Drop every record of what lay beyond the first `length` tokens, once the cache itself has."""
+        del self.tokens[length:]
+        self.tokens_from_disk = min(self.tokens_from_disk, length)
+        self._positions.cut(length)
+        self._mark = up_to(length, self._mark)
+        self.checkpoints.cut(length)
+
+    # Moving a state: to a larger context, through the disk, or by its journal
+
+    def resize(self, size: int) -> None:
+        """Move into a context of `size` tokens, with no prefill. If that cannot be allocated, the size stays."""
+        self._context.resize(size)
+        self.size = self._context.size
+        self.memory = self._context.memory()
+        self.checkpoints.most = self._most_checkpoints()
+        self._journal.ring = self._window_slides()
+        if self.tokens:
+            self._journal.add(Step(len(self.tokens), [], MOVE))
+
+    def snapshot(self) -> Snapshot:
+        cache = self._context.state(whole=True)
+        checkpoints = dict(sorted(self.checkpoints.states.items())[-_CHECKPOINTS_IN_SNAPSHOT:])
+        return Snapshot(self.tokens, self._journal.steps, self._positions.shortfalls, cache, checkpoints)
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Take on a snapshot's state. If llama.cpp refuses it, the cache is left empty."""
+        self.reset()
+        self._positions.shortfalls = snapshot.position_shortfalls
+        restored = self._context.restore(snapshot.cache, self._positions.after(len(snapshot.tokens)), whole=True)
+        if not restored:
+            self.reset()
+            return
+        self.tokens = snapshot.tokens
+        self.tokens_from_disk = len(snapshot.tokens)
+        self.checkpoints.states = {length: bytearray(state) for length, state in snapshot.checkpoints.items()}
+        self._journal.replace_steps(snapshot.steps)
 
     def replay(self, steps: list[Step]) -> None:
         """Repeat another context's calls. Batch shapes change rounding, so this is how a state is rebuilt exactly."""
@@ -318,6 +385,12 @@ class Sequence:
             self.begin(step)
             self.prefill(step.tokens, min(step.outputs, self.most_outputs))
 
-    def sampler(self, settings: Settings, seed: int, history: list[int], longest: int = 0) -> closing[Sampler]:
-        """`longest` is how far the context may grow, for the penalties whose window is all of it."""
-        return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), max(self.size, longest)))
+    def begin(self, step: Step) -> None:
+        """Do all that a step of a journal says, except decode its tokens."""
+        if step.outputs == RESTORE and step.start in self._saved_states():
+            self._restore(step.start)
+        self.seek(step.start)
+        if step.outputs == SAVE:
+            self._save_checkpoint()
+        elif step.outputs == MOVE:
+            self.resize(self.size)

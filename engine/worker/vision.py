@@ -1,74 +1,106 @@
 """Images in the worker: the ids that stand for each, and the rows behind those ids, which are made once."""
 
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.engine import tiles
 from tokenglass.engine.events import Seen
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native import lib
-from tokenglass.engine.native.graph import Floats
-from tokenglass.engine.native.projector import Cut, Projector, Shape
+from tokenglass.engine.native.arrays import Floats
+from tokenglass.engine.native.projector import Chunk, ImageLayout, Projector, TileLayout
 from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.worker.model import Model
 
 T = TypeVar("T")
 
+_MOST_IMAGE_BYTES = 1024 * MIB
+_MOST_ROW_BYTES = 512 * MIB
 
-class _Recent(Generic[T]):
-    """The values last put, up to a number of bytes."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._items = limit, dict[object, tuple[T, int]]()
+@dataclass
+class Tile:
+    """A part of an image, as the projector made it."""
+
+    layout: TileLayout
+    rows: Floats
+    encode_ms: float | None  # None if the rows were kept from before
+
+
+class ImageRows(NamedTuple):
+    """The rows of a tile that one call has submitted."""
+
+    start: int  # the tokens before them
+    rows: Floats
+    positions: NDArray[np.int32]  # by section of RoPE, then by row
+    encode_ms: float | None  # in the projector; only with a tile's first rows, and only if they were made now
+    decode_ms: float  # in the model
+
+
+def has_image(ids: list[int]) -> bool:
+    return min(ids, default=0) < 0
+
+
+class _RecentValues(Generic[T]):
+    """The values that were put last, up to a number of bytes. The very last stays, however large it is."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._values: dict[object, T] = {}  # oldest first
+        self._sizes: dict[object, int] = {}
 
     def get(self, key: object) -> T | None:
-        return self._items[key][0] if key in self._items else None
+        return self._values.get(key)
 
     def put(self, key: object, value: T, size: int) -> None:
-        self._items.pop(key, None)
-        self._items[key] = value, size
-        while len(self._items) > 1 and sum(size for _, size in self._items.values()) > self._limit:
-            del self._items[next(iter(self._items))]
+        self._values.pop(key, None)
+        self._values[key] = value
+        self._sizes[key] = size
+        while len(self._values) > 1 and sum(self._sizes.values()) > self._most_bytes:
+            oldest = next(iter(self._values))
+            del self._values[oldest]
+            del self._sizes[oldest]
 
 
-class Gallery:
-    """What the worker has been shown and has encoded. It outlives a model."""
+class ImageStore:
+    """The images that the worker has been given, and the rows that it has made of them. It outlives a model."""
 
     def __init__(self) -> None:
-        self._images, self.rows = _Recent[Image](1024 * MIB), _Recent[Floats](512 * MIB)
-        self.shelf: DiskCache | None = None  # of the conversation that is being served
+        self.rows = _RecentValues[Floats](_MOST_ROW_BYTES)
+        self.disk_cache: DiskCache | None = None  # of the conversation that is being served
+        self._images = _RecentValues[Image](_MOST_IMAGE_BYTES)
 
     def add(self, image: Image) -> None:
         self._images.put(image.digest[: tiles.KEY_DIGITS], image, len(image.data))
 
     def __getitem__(self, key: str) -> Image:
-        if not (image := self._images.get(key)):
+        """The image whose digest starts with `key`, which is how a tile's id names it."""
+        image = self._images.get(key)
+        if not image:
             raise InputError(f"the image {key} is no longer kept: it belongs in the folder `images` beside the trace")
         return image
 
 
-@dataclass
-class Tile:
-    shape: Shape
-    rows: Floats
-    encode_ms: float | None  # None if the rows were kept from before
-
-
 class Vision:
-    """A projector under some settings. `stamp` changes with its file."""
+    """A projector under some settings, which turns images into ids and ids into rows. `stamp` changes with its file."""
 
-    def __init__(self, header: Header, stamp: object, model: Model, settings: Settings, gallery: Gallery) -> None:
+    def __init__(self, header: Header, stamp: object, model: Model, settings: Settings, images: ImageStore) -> None:
         if header.architecture != "clip":
             raise InputError(f"{header.path} is not a projector; a whole model goes to -m")
-        self.header, self._gallery, self._projector = header, gallery, Projector(header.path, model, settings)
+        self.header = header
+        self._images = images
+        self._projector = Projector(header.path, model, settings)
         device = model.devices[0].description if model.devices and settings.mmproj_offload else None
-        self._key = (
+        # All that the rows depend on, beside the image. Its repr goes into the names of files in the disk cache.
+        self._projector_key = (
             stamp,
             lib.build(),
             device,
@@ -76,78 +108,127 @@ class Vision:
             settings.image_min_tokens,
             settings.image_max_tokens,
         )
-        self._cuts: dict[tuple[int, int], Cut] = {}
-        self._prepared: tuple[str, list[Any]] = "", []
-        self._stack = ExitStack()
+        self._layouts_by_size: dict[tuple[int, int], ImageLayout] = {}
+
+        # One image stays preprocessed while its tiles are encoded, which happens a call at a time.
+        self._preprocessed_key: str | None = None
+        self._preprocessed_tiles: list[Chunk] = []
+        self._preprocessing = ExitStack()
 
     def close(self) -> None:
-        self._stack.close()
+        self._release_preprocessed()
         self._projector.close()
 
-    def _cut(self, image: Image) -> Cut:
-        if image.size not in self._cuts:
-            self._cuts[image.size] = self._projector.cut(image.size)
-        return self._cuts[image.size]
-
-    def _shapes(self, image: Image) -> list[Shape]:
-        return [piece for piece in self._cut(image).pieces if isinstance(piece, Shape)]
-
     def ids(self, image: Image) -> list[int]:
-        """With the tokens that the model wants around and between the tiles."""
-        if len(self._shapes(image)) > tiles.MOST_TILES:
+        """The ids of an image's tiles, with the tokens that the model wants around and between them."""
+        layout = self._layout(image)
+        if len(layout.tiles) > tiles.MOST_TILES:
             raise InputError(f"{image.name} makes over {tiles.MOST_TILES} tiles: lower --image-max-tokens")
-        self._gallery.add(image)
-        ids, numbers = list[int](), iter(range(tiles.MOST_TILES))
-        for piece in self._cut(image).pieces:
-            ids += [tiles.tile_id(image.digest, next(numbers))] * piece.count if isinstance(piece, Shape) else piece
+        self._images.add(image)
+        ids: list[int] = []
+        tile_number = 0
+        for piece in layout.pieces:
+            if isinstance(piece, TileLayout):
+                ids += [tiles.tile_id(image.digest, tile_number)] * piece.row_count
+                tile_number += 1
+            else:
+                ids += piece
         return ids
 
     def seen(self, ids: list[int]) -> list[Seen]:
         """The images in a prompt, in order."""
-        found = []
-        for start, end in tiles.spans(ids, len(ids)):
-            if ids[start] < 0 and not tiles.tile_of(ids[start])[1]:
-                image = self._gallery[tiles.tile_of(ids[start])[0]]
-                cut, shapes = self._cut(image), self._shapes(image)
-                one = Seen(image.digest, image.name, image.size, cut.seen, cut.views, sum(s.count for s in shapes))
-                found += [replace(one, causal=shapes[0].causal)] * ((end - start) // shapes[0].count)
-        return found
+        images = []
+        for tile_id, row_count in _tile_runs(ids):
+            image_key, tile_number = tiles.tile_of(tile_id)
+            if tile_number != 0:
+                continue
+            image = self._images[image_key]
+            layout = self._layout(image)
+            first_tile = layout.tiles[0]
+            total_rows = sum(tile.row_count for tile in layout.tiles)
+            description = Seen(
+                image.digest, image.name, image.size, layout.scaled_size, layout.views, total_rows, first_tile.causal
+            )
+            copies = row_count // first_tile.row_count  # an image of one tile may follow itself
+            images += [description] * copies
+        return images
 
-    def shape(self, token: int, count: int) -> Shape:
-        """Of the tile that `count` of this id stand for, once or several times over."""
-        key, number = tiles.tile_of(token)
-        shapes = self._shapes(image := self._gallery[key])
-        if number >= len(shapes) or count % shapes[number].count:
+    def check_tiles(self, ids: list[int], batch: int, ubatch: int) -> None:
+        """Refuse a prompt with a tile that this projector does not make, or that a micro-batch must hold and cannot."""
+        for tile_id, row_count in _tile_runs(ids):
+            layout = self._tile_layout(tile_id, row_count)
+            needed = layout.row_count
+            if not layout.causal and needed > ubatch:
+                raise InputError(
+                    f"this model reads the {needed} tokens of an image in one micro-batch, and that holds "
+                    f"{ubatch}: use -ub {needed} -b {max(needed, batch)}, or --image-max-tokens"
+                )
+
+    def tile(self, token: int, count: int) -> Tile:
+        """The tile that `count` of this id stand for. Its rows come from memory, from disk, or else the projector."""
+        layout = self._tile_layout(token, count)
+        key = (self._projector_key, token)
+        disk_cache = self._images.disk_cache
+        encode_ms = None
+
+        rows = self._images.rows.get(key)
+        if rows is None and disk_cache:
+            data = disk_cache.get(key)
+            if data:
+                rows = np.frombuffer(data, np.float32).reshape(layout.row_count, -1)
+        if rows is None:
+            began = time.perf_counter()
+            rows = self._encode(token)
+            encode_ms = round((time.perf_counter() - began) * 1000, 3)
+
+        self._images.rows.put(key, rows, rows.nbytes)
+        if disk_cache and not disk_cache.holds(key) and np.isfinite(rows).all():
+            disk_cache.put(key, rows.tobytes())
+        return Tile(layout, rows, encode_ms)
+
+    def _layout(self, image: Image) -> ImageLayout:
+        if image.size not in self._layouts_by_size:
+            self._layouts_by_size[image.size] = self._projector.layout(image.size)
+        return self._layouts_by_size[image.size]
+
+    def _tile_layout(self, tile_id: int, row_count: int) -> TileLayout:
+        """The layout of the tile that `row_count` of this id stand for, once or several times over."""
+        image_key, tile_number = tiles.tile_of(tile_id)
+        image = self._images[image_key]
+        layouts = self._layout(image).tiles
+        if tile_number >= len(layouts) or row_count % layouts[tile_number].row_count:
             raise InputError(
                 f"this projector, with these limits, cuts {image.name} into other tiles than were recorded"
             )
-        return shapes[number]
+        return layouts[tile_number]
 
-    def tile(self, token: int, count: int) -> Tile:
-        shape, key, shelf = self.shape(token, count), (self._key, token), self._gallery.shelf
-        rows, elapsed = self._gallery.rows.get(key), None
-        if rows is None and shelf and (kept := shelf.get(key)):
-            rows = np.frombuffer(kept, np.float32).reshape(shape.count, -1)
-        if rows is None:
-            began = time.perf_counter()
-            rows = self._encode(*tiles.tile_of(token))
-            elapsed = round((time.perf_counter() - began) * 1000, 3)
-        self._gallery.rows.put(key, rows, rows.nbytes)
-        if shelf and not shelf.holds(key) and np.isfinite(rows).all():
-            shelf.put(key, rows.tobytes())
-        return Tile(shape, rows, elapsed)
-
-    def _encode(self, key: str, number: int) -> Floats:
-        if self._prepared[0] != key:
-            self._release()
-            if (pixels := (image := self._gallery[key]).pixels()).size != image.size:
-                raise InputError(f"{image.name} is not of the size that was recorded")
-            self._prepared = key, self._stack.enter_context(self._projector.encoding(pixels.size, pixels.tobytes()))
-        rows = self._projector.encode(self._prepared[1][number])
-        if number + 1 == len(self._prepared[1]):
-            self._release()
+    def _encode(self, tile_id: int) -> Floats:
+        image_key, tile_number = tiles.tile_of(tile_id)
+        if self._preprocessed_key != image_key:
+            self._preprocess(image_key)
+        rows = self._projector.encode(self._preprocessed_tiles[tile_number])
+        if tile_number == len(self._preprocessed_tiles) - 1:
+            self._release_preprocessed()
         return rows
 
-    def _release(self) -> None:
-        self._prepared = "", []
-        self._stack.close()
+    def _preprocess(self, image_key: str) -> None:
+        self._release_preprocessed()
+        image = self._images[image_key]
+        pixels = image.pixels()
+        if pixels.size != image.size:
+            raise InputError(f"{image.name} is not of the size that was recorded")
+        preprocessed = self._projector.preprocess(pixels.size, pixels.tobytes())
+        self._preprocessed_tiles = self._preprocessing.enter_context(preprocessed)
+        self._preprocessed_key = image_key
+
+    def _release_preprocessed(self) -> None:
+        self._preprocessed_key = None
+        self._preprocessed_tiles = []
+        self._preprocessing.close()
+
+
+def _tile_runs(ids: list[int]) -> Iterator[tuple[int, int]]:
+    """The id and the length of each run of one tile's id."""
+    for start, end in tiles.spans(ids, size=len(ids)):
+        if ids[start] < 0:
+            yield ids[start], end - start

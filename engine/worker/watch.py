@@ -1,210 +1,175 @@
-"""The embedding path: what really entered the model, checked against the tokens that were submitted."""
+"""The embedding path: reading what really entered the model in each micro-batch.
 
-import math
-import zlib
+The levels are "off", "embeddings", "layers", which also reads the norm of each layer's output, and "start", which is
+"embeddings" for only the prefill and the step after it.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenglass.engine.events import Batch, Phase, Projected, Reading
-from tokenglass.engine.models.gguf.header import Header, Tensor
+from tokenglass.engine.events import Batch, Phase, Projected
+from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.native.context import Context
-from tokenglass.engine.native.graph import Floats, Table
 from tokenglass.engine.tiles import tile_of
+from tokenglass.engine.worker.input_check import PER_LAYER_TABLE, InputCheck, fingerprint, norm
 from tokenglass.engine.worker.model import Model
+from tokenglass.engine.worker.vision import ImageRows
+
+LaterBatches = Callable[[], list[Batch]]  # describes a call's micro-batches, when they are wanted
 
 # Architectures whose graphs let llama.cpp copy out the first layer's input. Asking any other aborts the process.
 _COPIES_INPUT = {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "granite", "lfm2", "gpt-oss"}
+_COPIED_INPUT = "layer_input"  # the source of such a reading
+
 # Some graphs rename the node, and some use one of those names for a later node too. The first that is there counts.
 _INPUT_NODES = ("embd", "inp_scaled", "inp_embd", "model.embed_tokens", "model.input_embed", "embedding_output")
 _PER_LAYER_NODE = "inp_per_layer_selected"
-_TABLES = {"embeddings": "token_embd.weight", "per_layer": "per_layer_token_embd.weight"}
-_SAME_DIRECTION = 0.999  # a cosine, since some models scale the row
+_LAYER_OUTPUT_PREFIX = "l_out-"
+
+_NO_ROWS = -1.0  # in place of a norm: the last layer has only the rows that give logits, and there may be none
+_SPATIAL_SECTIONS = 3  # of M-RoPE's positions: time, height and width
 
 
-def _has_per_layer(header: Header) -> bool:
-    return any(tensor.name == _TABLES["per_layer"] for tensor in header.tensors)
+def resolve_level(header: Header, requested: str) -> str:
+    """The level that --watch means for this model.
+
+    "auto" reads every step where that is nearly free, and for a per-layer input, which is where stale input has been
+    seen. Elsewhere it reads the start of a reply, where the shapes change.
+    """
+    if requested != "auto":
+        return requested
+    if header.architecture in _COPIES_INPUT or _has_per_layer_input(header):
+        return "embeddings"
+    return "start"
 
 
-def _is_free(header: Header) -> bool:
-    return header.architecture in _COPIES_INPUT and not _has_per_layer(header)
+def needs_graph_reader(header: Header, level: str) -> bool:
+    """Whether this level takes a callback for each node, and not just llama.cpp's copy of the input."""
+    if level == "off":
+        return False
+    return level == "layers" or header.architecture not in _COPIES_INPUT or _has_per_layer_input(header)
 
 
-def level(header: Header, asked: str) -> str:
-    """auto reads every step where that is nearly free, and for a per-layer input, which is where stale input has been
-    seen. Elsewhere it reads the `start` of a reply: the prefill and the step after it, where the shapes change."""
-    if asked != "auto":
-        return asked
-    return "embeddings" if header.architecture in _COPIES_INPUT or _has_per_layer(header) else "start"
+def _has_per_layer_input(header: Header) -> bool:
+    return any(tensor.name == PER_LAYER_TABLE for tensor in header.tensors)
 
 
-def needs_tap(header: Header, level: str) -> bool:
-    return level == "layers" or (level != "off" and not _is_free(header))
+class _Capture:
+    """What was read during one call. Each list has an entry for each micro-batch."""
 
-
-def _table(tensor: Tensor) -> Table:
-    return Table(tensor.file, tensor.offset, tensor.nbytes, tensor.shape, tensor.type)
-
-
-def _adaptations(model: Model) -> Iterator[tuple[Table, Floats]]:
-    """For each LoRA of the embedding table: its row for a token, times this matrix, is added to the token's own."""
-    for header, scale in model.adapters:
-        tensors = {tensor.name: tensor for tensor in header.tensors}
-        if (name := f"{_TABLES['embeddings']}.lora_") + "a" in tensors:
-            a, b = _table(tensors[name + "a"]), _table(tensors[name + "b"])
-            alpha = header.metadata.get("adapter.lora.alpha") or b.width
-            yield a, b.rows(range(b.count)).T * np.float32(scale * alpha / b.width)
-
-
-def _norm(values: Floats) -> float | None:
-    flat = values.reshape(-1)
-    norm = math.sqrt(flat @ flat)
-    return round(norm, 4) if math.isfinite(norm) else None
-
-
-class Fed(NamedTuple):
-    """Rows of an image that one call has submitted."""
-
-    start: int
-    rows: Floats
-    positions: NDArray[np.int32]
-    encode_ms: float | None
-    ms: float
-
-    def part(self, token: int, at: int, size: int) -> Projected:
-        rows, places = self.rows[at : at + size], self.positions[:3, at : at + size]
-        bad = rows.size - int(np.isfinite(rows).sum())
-        lengths = None if bad else np.linalg.norm(rows.astype(np.float64), axis=1).round(4)
-        norms = None if lengths is None else (float(lengths.min()), float(lengths.max()))
-        found = Projected(*tile_of(token), (int(places.min()), int(places.max())), norms, bad, _hash(rows.tobytes()))
-        found.encode_ms, found.ms = (None, 0.0) if at else (self.encode_ms, self.ms)
-        return found
-
-
-def _hash(data: bytes) -> str:
-    return f"{zlib.crc32(data):08x}"
+    def __init__(self) -> None:
+        self.rows_by_node: dict[str, list[Floats]] = defaultdict(list)
+        self.norms_by_layer: dict[str, list[float | None]] = defaultdict(list)
+        self.copied_input: Floats | None = None  # of the whole call
 
 
 class Watch:
     """Describes each micro-batch of the calls that a context makes between `begin` and `end`."""
 
     def __init__(self, context: Context, model: Model, level: str) -> None:
-        header, self._ends, self._steps = model.header, level == "start", 0
-        self.context, self._copies = context, level != "off" and not context.tap
-        tensors = {tensor.name: tensor for tensor in header.tensors if level != "off"}
-        rotated = any("hadamard" in key for key in header.metadata)  # such a table is not what enters the graph
-        found = {name: tensors[key] for name, key in _TABLES.items() if key in tensors}
-        tables = {name: _table(tensor) for name, tensor in found.items()}
-        self._tables = {name: table for name, table in tables.items() if table.readable and not rotated}
-        self._adaptations = list(_adaptations(model))
-        self._last: dict[str, bytes] = {}
-        self._forget()
-        if self._copies:
+        self._context = context
+        self._only_start = level == "start"
+        self._steps_since_prefill = 0
+        self._copies_input = level != "off" and not context.graph_reader
+        self._capture = _Capture()
+        self._input_check = InputCheck(model, read_tables=level != "off")
+        if self._copies_input:
             context.copy_inputs()
         elif level != "off":
-            layers = [f"l_out-{layer}" for layer in range(context.model.layers) if level == "layers"]
-            context.subscribe([*_INPUT_NODES, _PER_LAYER_NODE, *layers], self._read)
+            nodes = [*_INPUT_NODES, _PER_LAYER_NODE]
+            if level == "layers":
+                nodes += [f"{_LAYER_OUTPUT_PREFIX}{layer}" for layer in range(model.layers)]
+            context.subscribe(nodes, self._on_node)
 
     def begin(self, phase: Phase) -> None:
-        self._forget()
-        if self._ends:
-            self._steps = 0 if phase == "prefill" else self._steps + 1
-            self.context.pause_tap(self._steps > 1)
+        """Get ready for a call."""
+        self._capture = _Capture()
+        if self._only_start:
+            self._steps_since_prefill = 0 if phase == "prefill" else self._steps_since_prefill + 1
+            self._context.pause_graph_reader(paused=self._steps_since_prefill > 1)
 
-    def _forget(self) -> None:
-        self._nodes: dict[str, list[Floats]] = defaultdict(list)
-        self._norms: dict[int, list[float | None]] = defaultdict(list)
+    def end(self, call: Batch, image: ImageRows | None = None) -> LaterBatches:
+        """Take what was read during `call`. The function that this returns checks the readings, and can wait."""
+        capture = self._capture
+        if self._copies_input:
+            capture.copied_input = self._context.copied_inputs(len(call.tokens))
+        self._capture = _Capture()  # a call that nobody watches must not add to this one's
+        return partial(self._micro_batches, call, image, capture)
 
-    def _read(self, name: str, values: Floats) -> None:
-        if name.startswith("l_out-"):  # the last layer has only the rows that give logits
-            self._norms[int(name[6:])].append(_norm(values) if values.size else -1)
+    def _on_node(self, name: str, rows: Floats) -> None:
+        if name.startswith(_LAYER_OUTPUT_PREFIX):
+            self._capture.norms_by_layer[name].append(norm(rows) if rows.size else _NO_ROWS)
         else:
-            self._nodes[name].append(values)
+            self._capture.rows_by_node[name].append(rows)
 
-    def end(self, call: Batch, fed: Fed | None = None) -> Callable[[], list[Batch]]:
-        """Take what the graph held now. What this returns checks the readings, and can wait."""
-        copied = self.context.copied_inputs(len(call.tokens)) if self._copies else None
-        describe = partial(self._describe, call, fed, copied, self._nodes, self._norms)
-        self._forget()  # a call that nobody watches must not add to these
-        return describe
+    def _micro_batches(self, call: Batch, image: ImageRows | None, capture: _Capture) -> list[Batch]:
+        """Cut a call into its micro-batches, each with its checked readings."""
+        source = next((name for name in _INPUT_NODES if name in capture.rows_by_node), _COPIED_INPUT)
+        sizes, inputs = self._split(len(call.tokens), capture.rows_by_node.get(source, []), capture.copied_input)
+        per_layer_inputs = capture.rows_by_node.get(_PER_LAYER_NODE, [])
 
-    def _describe(
-        self,
-        call: Batch,
-        fed: Fed | None,
-        copied: Floats | None,
-        nodes: dict[str, list[Floats]],
-        layers: dict[int, list[float | None]],
-    ) -> list[Batch]:
-        count, step = len(call.tokens), self.context.ubatch
-        sizes = [min(step, count - at) for at in range(0, count, step)]
-        source = next((name for name in _INPUT_NODES if name in nodes), "layer_input")
-        inputs = nodes.get(source, [])
-        if sum(map(len, inputs)) == count:
-            sizes = [len(rows) for rows in inputs]
-        elif copied is not None:
-            inputs = [copied[at : at + step] for at in range(0, count, step)]
-        per_layer = nodes.get(_PER_LAYER_NODE, [])
-
-        batches, at = [], 0
+        batches = []
+        first = 0
         for index, size in enumerate(sizes):
-            batch = Batch(call.request, call.phase, call.start + at, call.tokens[at : at + size], kv_used=call.kv_used)
-            batch.image = fed and fed.part(call.tokens[0], at, size)
+            span = slice(first, first + size)
+            batch = Batch(call.request, call.phase, call.start + first, call.tokens[span], kv_used=call.kv_used)
+            if image:
+                batch.image = _describe_image_rows(image, call.tokens[0], span)
             if index < len(inputs):
-                made = fed.rows[at : at + size] if fed else None
-                batch.readings.append(self._check("embeddings", source, inputs[index], batch, made))
-            if index < len(per_layer) and not fed:  # an image has no tokens to look up there
-                batch.readings.append(self._check("per_layer", _PER_LAYER_NODE, per_layer[index], batch))
-            for norms in layers.values():
-                batch.layer_norms += [norm for norm in norms[index : index + 1] if norm != -1]
+                projected_rows = image.rows[span] if image else None
+                reading = self._input_check.check("embeddings", source, inputs[index], batch, projected_rows)
+                batch.readings.append(reading)
+            if index < len(per_layer_inputs) and not image:  # an image has no tokens to look up there
+                reading = self._input_check.check("per_layer", _PER_LAYER_NODE, per_layer_inputs[index], batch)
+                batch.readings.append(reading)
+            for norms in capture.norms_by_layer.values():
+                if index < len(norms) and norms[index] != _NO_ROWS:
+                    batch.layer_norms.append(norms[index])
             batches.append(batch)
-            at += size
+            first += size
         return batches
 
-    def _own(self, name: str, table: Table, tokens: list[int]) -> Floats:
-        rows = table.rows(tokens)
-        for first, second in self._adaptations if name == "embeddings" else ():
-            rows = rows + first.rows(tokens) @ second
-        return rows
+    def _split(
+        self, count: int, node_inputs: list[Floats], copied_input: Floats | None
+    ) -> tuple[list[int], list[Floats]]:
+        """The size and the input of each micro-batch in a call of `count` tokens.
 
-    def _check(
-        self,
-        name: Literal["embeddings", "per_layer"],
-        source: str,
-        rows: Floats,
-        batch: Batch,
-        made: Floats | None = None,
-    ) -> Reading:
-        """Against the table's rows for the tokens, or against what the projector `made`."""
-        table = self._tables.get(name)
-        if name == "per_layer" and table and rows.size % table.width == 0:
-            rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
-        data = rows.tobytes()
-        reading = Reading(name, source, list(rows.shape), _norm(rows), _hash(data), None)
-        if made is not None and made.shape[1] >= rows.shape[1]:  # any rest is for deeper layers
-            own, whose = made[:, : rows.shape[1]], "what the projector made"
-        elif made is None and table and table.width == rows.shape[1]:
-            own, whose = self._own(name, table, batch.tokens), "the submitted tokens' own"
-        else:
-            return reading
-        if reading.norm is None:
-            return reading
-        if len(rows) != len(batch.tokens):
-            reading.fault = f"it has length {len(rows)} for {len(batch.tokens)} submitted tokens"
-        elif own.tobytes() != data:  # equal, unless the model scales them
-            agreement, wanted, got = np.vecdot(rows, own), np.vecdot(own, own), np.vecdot(rows, rows)
-            wrong = (wanted > 1e-20) & (agreement <= _SAME_DIRECTION * np.sqrt(wanted * got))
-            if wrong.any():
-                first = int(wrong.argmax())
-                reading.fault = (
-                    f"{wrong.sum()} of {len(rows)} rows are not {whose}, the first at position {batch.start + first}"
-                )
-                if rows[first].tobytes() == self._last.get(name):
-                    reading.fault += ", which repeats the last row of the call before"
-        reading.matches = reading.fault is None
-        self._last[name] = data[-4 * rows.shape[1] :]
-        return reading
+        The graph's nodes give the sizes if they add up. Otherwise each micro-batch but the last is taken to be full.
+        """
+        node_sizes = [len(rows) for rows in node_inputs]
+        if sum(node_sizes) == count:
+            return node_sizes, node_inputs
+        ubatch = self._context.ubatch
+        starts = range(0, count, ubatch)
+        sizes = [min(ubatch, count - start) for start in starts]
+        if copied_input is None:
+            return sizes, node_inputs
+        return sizes, [copied_input[start : start + ubatch] for start in starts]
+
+
+def _describe_image_rows(image: ImageRows, tile_id: int, span: slice) -> Projected:
+    """The part of a call's rows that one micro-batch held."""
+    rows = image.rows[span]
+    positions = image.positions[:_SPATIAL_SECTIONS, span]
+    non_finite = rows.size - int(np.isfinite(rows).sum())
+    norm_range = None
+    if not non_finite:
+        norms = np.linalg.norm(rows.astype(np.float64), axis=1).round(4)
+        norm_range = (float(norms.min()), float(norms.max()))
+    image_key, tile_number = tile_of(tile_id)
+    projected = Projected(
+        image=image_key,
+        tile=tile_number,
+        positions=(int(positions.min()), int(positions.max())),
+        norms=norm_range,
+        non_finite=non_finite,
+        fingerprint=fingerprint(rows.tobytes()),
+    )
+    if span.start == 0:  # the times are the whole call's
+        projected.encode_ms = image.encode_ms
+        projected.ms = image.decode_ms
+    return projected

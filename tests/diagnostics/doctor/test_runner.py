@@ -60,7 +60,7 @@ def test_why_gives_no_verdict_when_it_meets_one(tiny, plant, bug, fault, functio
 
 
 def test_why_gives_no_verdict_on_a_reply_that_one_ended(tiny, bug, monkeypatch):
-    bug("engine.worker.generation.Lookup")
+    bug("engine.worker.generation.NgramDrafter")
     assert cli("run", "-m", tiny(), "-t", 1, "hi").returncode == 3
     monkeypatch.delenv("PYTHONPATH")
     result = cli("why")

@@ -201,8 +201,8 @@ def test_an_input_of_the_wrong_length_is_flagged(tiny):
     from tokenglass.engine.worker.host import Host
 
     host = Host(lambda event, now=False: None)
-    sequence = host.chat(Settings(model=tiny("gemma4"), threads=1)).sequence
-    readers = sequence._context.tap.readers[b"inp_per_layer_selected"]
+    sequence = host.slot(Settings(model=tiny("gemma4"), threads=1)).sequence
+    readers = sequence._context.graph_reader.listeners[b"inp_per_layer_selected"]
     readers[0] = lambda name, rows, read=readers[0]: read(name, rows[:1])
     (batch,) = sequence.submit([65] * 109, 1, "prefill")()
     host.close()

@@ -86,28 +86,30 @@ def test_draws_follow_the_distribution(vocab, logits):
 def test_figures_are_the_models_own_and_fates_name_the_stage(vocab, logits):
     settings = NEUTRAL.changed(top_k=3, temperature=0.3, repeat_penalty=1.1, repeat_last_n=1)
     with closing(Sampler(vocab, settings, 0, [A], 512)) as sampler:
-        choice = sampler.sample(logits)
+        sample = sampler.sample(logits)
     chances = softmax(logits)
-    assert choice.logprob == pytest.approx(np.log(chances[choice.token]), abs=1e-4)
-    assert choice.entropy == pytest.approx(-(chances * np.log(chances)).sum(), abs=1e-3)
-    assert [(token, fate) for token, _, _, fate in choice.top[:4]] == [(D, ""), (A, "penalties"), (B, ""), (2, "top_k")]
-    assert sum(final for _, _, final, _ in choice.top) == pytest.approx(1, abs=1e-4)
+    assert sample.logprob == pytest.approx(np.log(chances[sample.token]), abs=1e-4)
+    assert sample.entropy == pytest.approx(-(chances * np.log(chances)).sum(), abs=1e-3)
+    top = sample.alternatives(vocab)
+    assert [(other.id, other.fate) for other in top[:4]] == [(D, ""), (A, "penalties"), (B, ""), (2, "top_k")]
+    assert sum(other.final for other in top) == pytest.approx(1, abs=1e-4)
 
 
 def test_xtc_removes_the_likeliest_on_every_draw_and_says_so(vocab, logits):
     with closing(
         Sampler(vocab, NEUTRAL.changed(xtc_probability=1, xtc_threshold=0.05, top_k=4), 0, [], 512)
     ) as sampler:
-        choices = [sampler.sample(logits) for _ in range(50)]
-    assert {choice.token for choice in choices} == {B, 2}
-    assert [(token, fate) for token, _, _, fate in choices[-1].top[:3]] == [(D, "xtc"), (A, "xtc"), (B, "")]
+        samples = [sampler.sample(logits) for _ in range(50)]
+    assert {sample.token for sample in samples} == {B, 2}
+    top = samples[-1].alternatives(vocab)
+    assert [(other.id, other.fate) for other in top[:3]] == [(D, "xtc"), (A, "xtc"), (B, "")]
 
 
 def test_logits_that_are_not_finite_are_counted_and_never_drawn(vocab, logits):
     logits[[D, A]] = np.nan, np.inf
     with closing(Sampler(vocab, NEUTRAL.changed(temperature=0), 0, [], 512)) as sampler:
-        choice = sampler.sample(logits)
-        assert (choice.token, choice.non_finite) == (B, 2)
+        sample = sampler.sample(logits)
+        assert (sample.token, sample.non_finite) == (B, 2)
         assert sampler.sample(np.full_like(logits, np.nan)) is None
 
 

@@ -180,8 +180,8 @@ def test_the_limit_is_what_memory_holds_and_a_sliding_window_costs_less(tiny, mo
         with closing(InProcess(tiny(architecture, context=1 << 20))) as engine:
             start = engine.chat("Hello").loaded
             limits[architecture] = start.context_limit
-            assert engine.host.current.make_room(start.context_limit)
-            (before,), (after,) = start.memory, engine.host.current.sequence.memory
+            assert engine.host.open_slot.make_room(start.context_limit)
+            (before,), (after,) = start.memory, engine.host.open_slot.sequence.memory
             assert 32 * MIB < after.total - before.total + after.cache < 64 * MIB  # with the copy of a move
     assert 4096 < limits["llama"] < limits["gemma4"] < 1 << 20
 

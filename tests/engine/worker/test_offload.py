@@ -16,13 +16,13 @@ from tokenglass.diagnostics.why import explain
 from tokenglass.engine import Engine, EngineError, InputError, Message, Request, Settings
 from tokenglass.engine.events import Token
 from tokenglass.engine.job import JobModule
-from tokenglass.engine.native import devices
+from tokenglass.engine.native import hardware
 from tokenglass.engine.system import builds
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.handles import inspection
 from tokenglass.engine.worker.host import Host
 
-pytestmark = pytest.mark.skipif("RPC" not in devices.backends(), reason="this build of llama.cpp has no RPC backend")
+pytestmark = pytest.mark.skipif("RPC" not in hardware.backends(), reason="this build of llama.cpp has no RPC backend")
 
 
 def free_port():
@@ -99,7 +99,7 @@ def test_auto_offloads_everything_that_fits_and_device_chooses(tiny, endpoints):
 
 def fits(host, settings, free):
     """A job: the layers that auto picks for a device with this much free, and its need at that count and one more."""
-    header, small = host.header(settings), [replace(devices.chosen(settings)[0], free=free)]
+    header, small = host.header(settings), [replace(hardware.offload_devices(settings)[0], free=free)]
     layers = offload.fitting_layers(header, small, settings)
     needs = [offload.estimate(header, small, count, settings).memory[1].total for count in (layers, layers + 1)]
     return layers, needs, offload.what_fits(header, small, settings.changed(gpu_layers="all"))
@@ -192,9 +192,9 @@ def test_a_context_grows_on_its_devices_and_no_further_than_they_hold(tiny, endp
     assert (after.context, after.offload.layers) == (8192, 3)
     assert after.memory[1].cache == 2 * before.memory[1].cache > 0
 
-    refreshed, room = devices.refreshed, 32 << 20
-    monkeypatch.setattr(devices, "refreshed", lambda found: [replace(each, free=room) for each in refreshed(found)])
+    refreshed, room = hardware.refreshed, 32 << 20
+    monkeypatch.setattr(hardware, "refreshed", lambda found: [replace(each, free=room) for each in refreshed(found)])
     with closing(Host(lambda *_, **__: None)) as host:
-        chat = host.chat(settings)
-        assert chat.make_room(chat.growth.limit) and not chat.make_room(chat.growth.limit + 1)
-        assert room / 2 < chat.sequence.memory[1].total - before.memory[1].total < room
+        slot = host.slot(settings)
+        assert slot.make_room(slot.growth.limit) and not slot.make_room(slot.growth.limit + 1)
+        assert room / 2 < slot.sequence.memory[1].total - before.memory[1].total < room
