@@ -44,7 +44,7 @@ def _block(architecture, layer, experts):
     return {f"{name}.weight": shape for name, shape in shapes.items()} | (_mamba() if recurrent else {})
 
 
-def _own_vocabulary(writer, size, specials, add_bos):
+def add_vocabulary(writer, size, specials, add_bos):
     spelling = bytes_to_unicode()
     pieces = [spelling[byte] for byte in range(256)] + ["<|bos|>", "<|im_start|>", "<|im_end|>", "ab"]
     pieces += [piece for piece in specials if piece not in pieces]
@@ -104,7 +104,7 @@ def write(
     writer.add_head_count(0 if architecture == "mamba" else HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     own = isinstance(vocabulary, int)
-    size = _own_vocabulary(writer, vocabulary, specials, add_bos) if own else _copied_vocabulary(writer, vocabulary)
+    size = add_vocabulary(writer, vocabulary, specials, add_bos) if own else _copied_vocabulary(writer, vocabulary)
     if template:
         writer.add_chat_template(template)
     for key, value in metadata:

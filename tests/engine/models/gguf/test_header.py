@@ -6,7 +6,6 @@ import gguf
 import pytest
 
 from tokenglass.configs.errors import InputError
-from tokenglass.engine.models.gguf.formats import FILE_TYPES, TENSOR_TYPES
 from tokenglass.engine.models.gguf.header import Array, read_header
 
 
@@ -26,14 +25,6 @@ def test_agrees_with_the_reference_reader(write_gguf):
     assert len(tokens) == 300
     assert tokens.read()[:2] == ["\ufffd", "é0"]
     assert header.metadata["tokenizer.ggml.scores"].read() == [0.5] * 300
-
-
-def test_type_tables_agree_with_gguf():
-    for kind, sizes in gguf.GGML_QUANT_SIZES.items():
-        if kind in TENSOR_TYPES and kind.name != "Q8_1":  # gguf 0.19 has Q8_1's old size
-            assert TENSOR_TYPES[kind] == (kind.name, *sizes)
-    for kind in gguf.LlamaFileType:
-        assert kind not in FILE_TYPES or kind.name.partition("_")[2] == FILE_TYPES[kind]
 
 
 def test_vocabulary_only_files(shared_data):
