@@ -137,7 +137,7 @@ def _read_without_keys(response: RawResponse, api: Api, exchange: Exchange, keys
     """Read a response; and if its chunks spell a key between them, read it again with that key masked."""
 
     def read(key: str) -> _ReadReply:
-        reader = ReplyReader(api, Secret("", key), streamed=exchange.streamed)
+        reader = ReplyReader(api, Secret(key=key), streamed=exchange.streamed)
         events = list(reader.events(response))
         return _ReadReply(events, reader.server)
 

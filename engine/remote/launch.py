@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
-from typing import Self
+from typing import IO, Self
 
 import httpx
 import psutil
@@ -19,92 +19,97 @@ from tokenglass.engine.errors import NeverCameUp
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote.command_secrets import public_log
 
-_GRACE = 3  # seconds between asking it to end and ending it
-# The subshell waits for the end of our pipe, so the server's group goes however Tokenglass does.
-_GUARD = f"""exec 3<&0; (trap '' TERM; read _ <&3; kill -TERM 0; sleep {_GRACE}; kill -KILL 0) & eval "$1" </dev/null"""
+_GRACE_SECONDS = 3  # between asking a server to end and ending it
+_POLL_SECONDS = 0.05
+_HEALTH_SECONDS = 2  # for an answer to each request of a health check
+_LOG_TAIL_BYTES = 2000
+_LOG_TAIL_LINES = 3
+
+# Runs the command in $1 beside a subshell that waits for the end of our pipe, and then ends the whole process group.
+# So the server goes however Tokenglass does.
+_END_GROUP_WITH_PIPE = f"trap '' TERM; read _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0"
+_GUARD_SCRIPT = f'exec 3<&0; ({_END_GROUP_WITH_PIPE}) & eval "$1" </dev/null'
+
+_FLAG_VALUE = r"-?\d+|\w[\w,.:]*"
+_BEFORE_PORT_OR_AT_END = re.compile(r"(?=\s--port\b)|$")
 
 
 class Launched:
-    """`command` is the user's own line for the shell. `timeout` is the seconds that it may take to answer."""
+    """A server that runs inside a `with`.
+
+    `command` is the user's own line for the shell, with {port} in it. `timeout` is the seconds that it may take to
+    answer.
+    """
 
     def __init__(self, command: str, timeout: float, listener: Listener = ignore) -> None:
         if "{port}" not in command:
             raise InputError('--launch needs {port} in its command, as in "llama-server -m model.gguf --port {port}"')
-        self.command, self._timeout, self._listener = command, timeout, listener
+        self.command = command
+        self.running = command  # the command that was last started, which may have other flags
+        self._timeout = timeout
+        self._listener = listener
         self._process: subprocess.Popen[bytes] | None = None
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._port = _free_port()
         self.url = f"http://127.0.0.1:{self._port}"
 
     @property
     def line(self) -> str:
-        return self.command.replace("{port}", str(self._port))
+        """The user's command with the port filled in."""
+        return self._with_port(self.command)
 
     def given(self, *flags: str) -> str | None:
-        """The value that the command has for a flag with these spellings."""
-        return next(reversed(re.findall(_pattern(flags), self.command)), None)
+        """The last value that the command has for a flag with these spellings. It is empty if the flag has none."""
+        values: list[str] = re.findall(_flag_pattern(flags), self.command)
+        return values[-1] if values else None
 
     def changed(self, values: dict[tuple[str, ...], str | None]) -> str:
-        """The command with other values for flags, each given with its spellings. None leaves one out."""
+        """The command with other values for flags, each given with its spellings. None leaves a flag out."""
         command = self.command
         for flags, value in values.items():
-            added = f" {flags[0]} {value}" if value else ""
-            command = re.sub(r"(?=\s--port\b)|$", added, re.sub(_pattern(flags), "", command), count=1)
+            command = re.sub(_flag_pattern(flags), "", command)
+            if value:
+                command = _BEFORE_PORT_OR_AT_END.sub(f" {flags[0]} {value}", command, count=1)
         return command
 
     def start(self, command: str | None = None) -> None:
-        """A server that is running is stopped first. The address stays."""
+        """Start the server, or another `command` at the same address, and wait until it answers.
+
+        A server that is running is stopped first. Raises NeverCameUp.
+        """
         self.stop()
         self.running = command or self.command
-        line, posix = self.running.replace("{port}", str(self._port)), os.name == "posix"
         with tempfile.TemporaryFile() as log:
-            self._process = process = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "sh", line] if posix else line,
-                shell=not posix, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True,
-            )  # fmt: skip
-            deadline = time.monotonic() + self._timeout
+            self._process = _spawn(self._with_port(self.running), log)
             try:
-                while not self.answers():
-                    self._listener(Progress("Waiting for the server"))
-                    if (status := process.poll()) is not None or time.monotonic() > deadline:
-                        log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
-                        said = public_log(log.read().decode(errors="replace"), self.running)
-                        last = [each for each in said.splitlines() if each.strip()][-3:]
-                        how = (
-                            f"gave no answer in {self._timeout:g} s (--timeout)"
-                            if status is None
-                            else f"ended with status {status}" + " (it must stay in the foreground)" * (status == 0)
-                        )
-                        raise NeverCameUp(
-                            f"the server never came up: it {how}" + f": {one_line('; '.join(last), 400)}" * bool(last)
-                        )
-                    time.sleep(0.05)
+                self._wait_until_up(self._process, log)
             except BaseException:
                 self.stop()
                 raise
 
     def answers(self) -> bool:
-        """While it loads, llama-server lists its model but is not healthy."""
-        with suppress(httpx.HTTPError), httpx.Client(timeout=2, trust_env=False, verify=False) as client:
+        """Whether the server is ready. While it loads, llama-server lists its model but is not healthy."""
+        with suppress(httpx.HTTPError), httpx.Client(timeout=_HEALTH_SECONDS, trust_env=False, verify=False) as client:
             return all(client.get(self.url + path).status_code < 500 for path in ("/health", "/v1/models"))
         return False
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        """End the server and all that it started: first by asking, and then by force."""
+        process = self._process
+        self._process = None
         if not process:
             return
-        family: list[psutil.Process] = []
+        descendants: list[psutil.Process] = []
         with suppress(psutil.Error):  # some servers put their runners in groups of their own
-            family = psutil.Process(process.pid).children(recursive=True)
-        for each in family:
+            descendants = psutil.Process(process.pid).children(recursive=True)
+        for descendant in descendants:
             with suppress(psutil.Error):
-                each.terminate()
+                descendant.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE)
-        for each in family:
+            process.wait(_GRACE_SECONDS)
+        for descendant in descendants:
             with suppress(psutil.Error):
-                each.kill()
-        with suppress(OSError, AttributeError), process:
+                descendant.kill()
+        with suppress(OSError, AttributeError), process:  # Windows has no killpg
             process.kill()
             os.killpg(process.pid, signal.SIGKILL)
 
@@ -115,6 +120,54 @@ class Launched:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _with_port(self, command: str) -> str:
+        return command.replace("{port}", str(self._port))
 
-def _pattern(flags: tuple[str, ...]) -> str:
-    return rf"\s(?:{'|'.join(flags)})(?:[ =]+(-?\d+|\w[\w,.:]*))?(?![\w-])"
+    def _wait_until_up(self, process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not self.answers():
+            self._listener(Progress("Waiting for the server"))
+            status = process.poll()
+            if status is not None or time.monotonic() > deadline:
+                raise self._never_came_up(status, log)
+            time.sleep(_POLL_SECONDS)
+
+    def _never_came_up(self, status: int | None, log: IO[bytes]) -> NeverCameUp:
+        """The error for a server that ended with `status`, or that is still running but has not answered."""
+        if status is None:
+            outcome = f"gave no answer in {self._timeout:g} s (--timeout)"
+        elif status == 0:
+            outcome = "ended with status 0 (it must stay in the foreground)"
+        else:
+            outcome = f"ended with status {status}"
+        message = f"the server never came up: it {outcome}"
+        last_lines = self._last_lines(log)
+        if last_lines:
+            message += f": {one_line('; '.join(last_lines), 400)}"
+        return NeverCameUp(message)
+
+    def _last_lines(self, log: IO[bytes]) -> list[str]:
+        """The end of what the server printed, without its command's secrets."""
+        size = log.seek(0, os.SEEK_END)
+        log.seek(max(0, size - _LOG_TAIL_BYTES))
+        text = public_log(log.read().decode(errors="replace"), self.running)
+        return [line for line in text.splitlines() if line.strip()][-_LOG_TAIL_LINES:]
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        return int(listening.getsockname()[1])
+
+
+def _spawn(line: str, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    """Run a line of the shell in a session of its own, with all its output in `log`."""
+    posix = os.name == "posix"
+    arguments = ["/bin/sh", "-c", _GUARD_SCRIPT, "sh", line] if posix else line
+    return subprocess.Popen(
+        arguments, shell=not posix, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+    )
+
+
+def _flag_pattern(spellings: tuple[str, ...]) -> str:
+    """A pattern for a flag, with the space before it. Its one group is the flag's value, if that has one."""
+    return rf"\s(?:{'|'.join(spellings)})(?:[ =]+({_FLAG_VALUE}))?(?![\w-])"

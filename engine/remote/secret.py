@@ -10,71 +10,113 @@ from tokenglass.engine.events import Token
 
 MASK = "[key]"
 SHORTEST = 8  # characters in a key that is worth guarding
-_WORD = re.compile(r"[A-Za-z][a-z]{,14}|[A-Z]{,15}|0?1234567890?|12345678")
+
+_ORDINARY_WORD = re.compile(
+    r"""
+      [A-Za-z][a-z]{,14}        # a word
+    | [A-Z]{,15}                # a word in capitals
+    | 0?1234567890? | 12345678  # the digits in order
+    """,
+    re.VERBOSE,
+)
 # What the placeholders in servers' and clients' manuals are made of, such as lm-studio and sk-no-key-required.
-_FILLERS = {"sk", "no", "not", "key", "api", "token", "needed", "required", "used", "your", "my", "here", "any"}
-_FILLERS |= {"dummy", "fake", "test", "empty", "none", "placeholder", "local", "lm", "studio", "llama", "cpp", "server"}
-_FILLERS |= {"model", "open", "webui", "ollama", "openai"}
-_AS_CREDENTIAL = r"""(?i:bearer |(?:key|token|secret|password)(?: provided)?\\?["']? ?[:=] ?\\?["']?)"""
+_PLACEHOLDER_WORDS = {
+    *("sk", "no", "not", "key", "api", "token", "needed", "required", "used", "your", "my", "here", "any"),
+    *("dummy", "fake", "test", "empty", "none", "placeholder", "local", "model", "server"),
+    *("lm", "studio", "llama", "cpp", "open", "webui", "ollama", "openai"),
+}
+_MAYBE_QUOTE = r"""\\?["']?"""  # perhaps escaped, as in JSON inside JSON
+_KEY_LABEL = rf"(?:key|token|secret|password)(?: provided)?{_MAYBE_QUOTE} ?[:=] ?{_MAYBE_QUOTE}"
+_BEFORE_A_KEY = rf"(?i:bearer |{_KEY_LABEL})"
 _ABOUT_KEYS = re.compile(r"key|bearer|auth|credential|password|(?:invalid|bad|wrong) token", re.IGNORECASE)
 
 
 def is_placeholder(key: str) -> bool:
     """Whether ordinary text may hold this key by chance, as with the `anything` that a server without keys is sent."""
-    return len(key) < SHORTEST or bool(_WORD.fullmatch(key)) or set(re.split("[-_. ]", key.lower())) <= _FILLERS
+    if len(key) < SHORTEST or _ORDINARY_WORD.fullmatch(key):
+        return True
+    return _PLACEHOLDER_WORDS.issuperset(re.split("[-_. ]", key.lower()))
 
 
 def masked(text: str, key: str) -> str:
-    """Without the key, also as JSON or Python would quote it. A placeholder goes only where it stands as a key."""
+    """The text without the key, also as JSON or Python would quote it. A placeholder goes only where it is labelled."""
     if not key:
         return text
     if is_placeholder(key):
         if key not in text:  # far quicker than the pattern, on a long request
             return text
-        return re.sub(rf"({_AS_CREDENTIAL}){re.escape(key)}(?![\w-])", rf"\1{MASK}", text)
-    quoted = json.dumps(key)[1:-1]
-    for form in (quoted.replace("/", "\\/"), quoted, repr(key)[1:-1], key):
-        text = text.replace(form, MASK)
+        return re.sub(rf"({_BEFORE_A_KEY}){re.escape(key)}(?![\w-])", rf"\1{MASK}", text)
+    in_json = json.dumps(key)[1:-1]
+    in_python = repr(key)[1:-1]
+    for spelling in (in_json.replace("/", "\\/"), in_json, in_python, key):
+        text = text.replace(spelling, MASK)
     return text
 
 
 def masked_error(message: str, key: str) -> str:
-    """`masked`, and an error about keys also loses a placeholder wherever that is a whole word."""
+    """An error message without the key. One about keys also loses a placeholder wherever that is a whole word."""
     if key and is_placeholder(key) and _ABOUT_KEYS.search(message):
         return re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", MASK, message)
     return masked(message, key)
 
 
 class Secret:
-    def __init__(self, variable: str, key: str | None = None) -> None:
-        self.variable, self._key = variable, os.environ.get(variable, "").strip() if key is None else key
-        if not (self._key.isascii() and self._key.isprintable()):
+    """The key for one server: the value of the environment variable `variable`, unless `key` is given."""
+
+    def __init__(self, variable: str = "", key: str | None = None) -> None:
+        if key is None:
+            key = os.environ.get(variable, "").strip()
+        if not (key.isascii() and key.isprintable()):
             raise InputError(f"the key in ${variable} has characters that an HTTP header cannot carry")
-        self._guarded = "" if is_placeholder(self._key) else self._key
+        self.variable = variable
+        self._key = key
+        self._guarded = not is_placeholder(key)  # whether it is kept out of replies too, and not only out of errors
 
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._key}"} if self._key else {}
 
     def mask(self, message: str) -> str:
+        """An error message without the key."""
         return masked_error(message, self._key)
 
     def mask_values(self, record: dict[str, Any]) -> dict[str, Any]:
-        """A JSON object hook."""
+        """A JSON object without the key in its texts. It suits `json.loads` as an object hook."""
         if not self._guarded:
             return record
-        return {k: v.replace(self._guarded, MASK) if isinstance(v, str) else v for k, v in record.items()}
+        return {
+            name: value.replace(self._key, MASK) if isinstance(value, str) else value for name, value in record.items()
+        }
 
-    def release(self, waiting: list[Token]) -> list[Token]:
-        """Take from `waiting` the chunks that cannot be part of a key spelt over several of them."""
-        key, text = self._guarded, "".join(token.text for token in waiting)
-        if key and key in text:
-            text = text.replace(key, MASK)
-            waiting[:] = [Token(None, None, text.encode().hex(), text, waiting[-1].time)]
-        unsure = next((size for size in range(min(len(key) - 1, len(text)), 0, -1) if text.endswith(key[:size])), 0)
-        count = len(waiting)
-        while unsure > 0:
-            count -= 1
-            unsure -= len(waiting[count].text)
-        released, waiting[:] = waiting[:count], waiting[count:]
+    def release(self, held: list[Token]) -> list[Token]:
+        """Take from `held`, and return, the tokens that cannot be part of a key that is spelt over several of them.
+
+        Tokens that do spell the key become one, with the mask in its place.
+        """
+        count = len(held)
+        if self._guarded:
+            text = "".join(token.text for token in held)
+            if self._key in text:
+                text = text.replace(self._key, MASK)
+                held[:] = [Token(id=None, piece=None, raw=text.encode().hex(), text=text, time=held[-1].time)]
+            count = _tokens_before_tail(held, self._started_length(text))
+        released = held[:count]
+        del held[:count]
         return released
+
+    def _started_length(self, text: str) -> int:
+        """The length of the longest start of the key that the text ends with."""
+        longest = min(len(self._key) - 1, len(text))
+        for length in range(longest, 0, -1):
+            if text.endswith(self._key[:length]):
+                return length
+        return 0
+
+
+def _tokens_before_tail(tokens: list[Token], tail_length: int) -> int:
+    """How many of the tokens lie wholly before the last `tail_length` characters of their text."""
+    count = len(tokens)
+    while tail_length > 0:
+        count -= 1
+        tail_length -= len(tokens[count].text)
+    return count

@@ -1,4 +1,7 @@
-"""A request as a file: its messages, its tools and the shape that it wants for the answer."""
+"""A request as a file: its messages, its tools and the format that it wants for the answer.
+
+A file does not say which server it was written for, so each of these is read in all its common spellings.
+"""
 
 import json
 from collections.abc import Callable
@@ -10,61 +13,16 @@ from tokenglass.engine.text.codec import from_openai, stored_parts
 from tokenglass.engine.text.literals import dumped, member
 from tokenglass.engine.text.message import Message
 
-_LIMIT = 96 * MIB  # room for the largest image, in base64
-_ASKING = ("tools", "tool_choice", "response_format", "format", "json_schema", "guided_json", "structured_outputs")
-
-
-def asked_for(request: dict[str, Any]) -> dict[str, Any]:
-    """The settings for a request's tools and for the shape of its answer, in OpenAI's words or Ollama's."""
-    choice, shape = request.get("tool_choice"), request.get("response_format") or request.get("format")
-    if isinstance(choice, dict):
-        choice = (
-            member(choice, "function", "name") or choice.get("name") or {"any": "required"}.get(str(choice.get("type")))
-        )
-    schema = member(shape, "json_schema", "schema") or member(shape, "schema") or request.get("json_schema")
-    schema = schema or request.get("guided_json") or member(request, "structured_outputs", "json")  # vLLM's
-    if not schema and (shape == "json" or member(shape, "type") == "json_object"):
-        schema = {"type": "object"}
-    elif not schema and isinstance(request.get("format"), dict):
-        schema = shape
-    given = {"tools": request.get("tools"), "json_schema": schema}
-    values = {name: dumped(value) for name, value in given.items() if value and isinstance(value, list | dict)}
-    return values | ({"tool_choice": choice} if choice else {})
-
-
-def read_json(path: Path, what: str) -> Any:
-    try:
-        return json.loads(read_text(path, _LIMIT))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); it must hold {what}") from None
-
-
-def read_request(path: Path, note: Callable[[str], object]) -> tuple[list[Message], dict[str, Any]]:
-    """A list of messages, or a request that has one as `messages`; and the settings that it `asked_for`."""
-    items, values = read_json(path, "one list of messages"), {}
-    if isinstance(items, dict):
-        values = asked_for(items)
-        used = ("messages", *(_ASKING if values else ()))
-        if "messages" in items and (others := [key for key in items if key not in used]):
-            kept = "messages, tools and response format" if values else "messages"
-            note(f"Only the {kept} in {path} are used, not its {', '.join(others)}.")
-        items = items.get("messages")
-    if not isinstance(items, list) or not items:
-        raise InputError(f"{path} must hold a list of messages, each with a role and content")
-    messages = []
-    for number, item in enumerate(items, 1):
-        try:
-            messages.append(message := from_openai(item, path.parent))
-            json.dumps(stored_parts(message.role, message.content, message.parts), ensure_ascii=False).encode()
-        except (KeyError, TypeError):
-            raise InputError(f"{path}: message {number} needs a role and text content") from None
-        except UnicodeEncodeError:
-            raise InputError(f"{path}: message {number} is not valid UTF-8 text") from None
-        except InputError as error:
-            raise InputError(f"{path}: message {number}: {error}") from None
-    if left := dict.fromkeys(key for item in items for key in item if key not in ("role", "content") and item[key]):
-        note(f"The model does not see these fields of the messages in {path}: {', '.join(left)}.")
-    return messages, values
+_FILE_LIMIT = 96 * MIB  # room for the largest image, in base64
+_STRUCTURE_FIELDS = (  # those that `asked_for` reads
+    "tools",
+    "tool_choice",
+    "response_format",
+    "format",
+    "json_schema",
+    "guided_json",
+    "structured_outputs",
+)
 
 
 def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) -> list[Message]:
@@ -73,3 +31,115 @@ def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) ->
     if values:
         note(f"Only the messages in {path} are used, not its {', '.join(values)}.")
     return messages
+
+
+def read_request(path: Path, note: Callable[[str], object]) -> tuple[list[Message], dict[str, Any]]:
+    """The messages in a file, and the settings that it `asked_for` if it is a whole request.
+
+    `note` is told of whatever in the file has no effect.
+    """
+    document = read_json(path, "one list of messages")
+    records = document
+    values: dict[str, Any] = {}
+    if isinstance(document, dict):
+        records = document.get("messages")
+        values = asked_for(document)
+        if "messages" in document:
+            _note_unused_fields(path, document, note, has_settings=bool(values))
+    if not isinstance(records, list) or not records:
+        raise InputError(f"{path} must hold a list of messages, each with a role and content")
+    messages = [_read_message(path, number, record) for number, record in enumerate(records, 1)]
+    unseen = _fields_left_in(records)
+    if unseen:
+        note(f"The model does not see these fields of the messages in {path}: {', '.join(unseen)}.")
+    return messages, values
+
+
+def read_json(path: Path, what: str) -> Any:
+    """The JSON in a file. `what` says what it should hold, for the error."""
+    try:
+        return json.loads(read_text(path, _FILE_LIMIT))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); it must hold {what}") from None
+
+
+def asked_for(request: dict[str, Any]) -> dict[str, Any]:
+    """The settings `tools`, `json_schema` and `tool_choice`, as far as a request gives them."""
+    values: dict[str, Any] = {}
+    documents = {"tools": request.get("tools"), "json_schema": _answer_schema(request)}
+    for name, document in documents.items():
+        if document and isinstance(document, list | dict):
+            values[name] = dumped(document)
+    choice = _tool_choice(request.get("tool_choice"))
+    if choice:
+        values["tool_choice"] = choice
+    return values
+
+
+def _tool_choice(choice: Any) -> Any:
+    """A tool choice as the setting has it: a word, or the name of a tool."""
+    if not isinstance(choice, dict):
+        return choice
+    name = member(choice, "function", "name") or choice.get("name")
+    if name:
+        return name
+    return "required" if choice.get("type") == "any" else None
+
+
+def _answer_schema(request: dict[str, Any]) -> Any:
+    """The JSON schema that a request holds its answer to, if any."""
+    answer_format = request.get("response_format") or request.get("format")
+    schema = (
+        member(answer_format, "json_schema", "schema")
+        or member(answer_format, "schema")
+        or request.get("json_schema")
+        or request.get("guided_json")  # this one and the next are vLLM's
+        or member(request, "structured_outputs", "json")
+    )
+    if schema:
+        return schema
+    if answer_format == "json" or member(answer_format, "type") == "json_object":
+        return {"type": "object"}
+    if isinstance(request.get("format"), dict):  # Ollama's `format` is the schema itself
+        return answer_format
+    return None
+
+
+def _note_unused_fields(
+    path: Path, request: dict[str, Any], note: Callable[[str], object], *, has_settings: bool
+) -> None:
+    if has_settings:
+        used_fields = ["messages", *_STRUCTURE_FIELDS]
+        used = "messages, tools and response format"
+    else:
+        used_fields = ["messages"]
+        used = "messages"
+    unused = [field for field in request if field not in used_fields]
+    if unused:
+        note(f"Only the {used} in {path} are used, not its {', '.join(unused)}.")
+
+
+def _read_message(path: Path, number: int, record: Any) -> Message:
+    try:
+        message = from_openai(record, path.parent)
+        _require_storable(message)
+    except (KeyError, TypeError):
+        raise InputError(f"{path}: message {number} needs a role and text content") from None
+    except UnicodeEncodeError:
+        raise InputError(f"{path}: message {number} is not valid UTF-8 text") from None
+    except InputError as error:
+        raise InputError(f"{path}: message {number}: {error}") from None
+    return message
+
+
+def _require_storable(message: Message) -> None:
+    """Raise UnicodeEncodeError if a part outside the message's content, such as a call, holds a lone surrogate."""
+    json.dumps(stored_parts(message.role, message.content, message.parts), ensure_ascii=False).encode()
+
+
+def _fields_left_in(records: list[dict[str, Any]]) -> list[str]:
+    """The fields with a value that `from_openai` did not take from these records, each once."""
+    fields: list[str] = []
+    for record in records:
+        fields += [field for field, value in record.items() if value and field not in ("role", "content")]
+    return list(dict.fromkeys(fields))

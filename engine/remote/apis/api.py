@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tokenglass.engine.text.codec import IMAGE_TYPES
+
 Record = dict[str, Any]  # a JSON object
 Translate = Callable[[Record], Iterable[Record]]  # from one object of a response to chat chunks
 
 _PATH_PREFIX = r"(/[\w-][\w.-]*)*"  # a gateway may serve an API under folders of its own
-_IMAGE_BLOCKS = ("image_url", "input_image", "image")
 
 
 class Api(ABC):
@@ -153,7 +154,7 @@ def text_of(content: Any) -> str:
 
 def content_parts(blocks: list[Record]) -> list[Record]:
     """Blocks as the parts of a chat message: images as they are, and everything else as text."""
-    return [block if block.get("type") in _IMAGE_BLOCKS else {"text": _block_text(block)} for block in blocks]
+    return [block if block.get("type") in IMAGE_TYPES else {"text": _block_text(block)} for block in blocks]
 
 
 def _block_text(block: Record) -> str:
