@@ -1,5 +1,6 @@
 """A trace's lines, key by key. A field that is not listed here is neither written nor read."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, cast, get_args
@@ -62,12 +63,19 @@ def event(record: dict[str, Any]) -> Event | None:
     event_class = _EVENT_CLASSES.get(record["type"])
     if event_class is None:
         return None
-    if record["type"] == "failed":  # a trace without this key tells by its words
+    if record["type"] == "failed":  # a trace without these keys tells by its words
         is_internal = " failed in the worker: " in record["message"]
         record.setdefault("kind", "internal" if is_internal else "crashed")
+        record.setdefault("status", _status_in(record["message"]))
     stored = {key: record[key] for key in KEYS[event_class.__name__] if key in record}
     validate = _validator(event_class)
     return cast(Event, validate(stored))
+
+
+def _status_in(message: str) -> int | None:
+    """The HTTP status of a failure, for a trace of a release that stored it only in the message."""
+    answered = re.match(r"the server answered (\d{3})\b", message)
+    return int(answered[1]) if answered else None
 
 
 @cache

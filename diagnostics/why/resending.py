@@ -15,7 +15,7 @@ from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, Refused, Unreachable
+from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, Refused, Unreachable, is_client_error
 from tokenglass.engine.remote.launch import Launched
 
 ERROR = "error"
@@ -61,7 +61,7 @@ class Resending:
         """With a seed, and with room for the fault but not for a loop to the end of the context."""
         recording, given = self.recording, self.api.sampling(body)
         key = "max_completion_tokens" if "max_completion_tokens" in given else self.api.limit_key
-        if self.api.embeds or (self.wanted == [ERROR] and (key in given or "answered 4" in str(recording.error))):
+        if self.api.embeds or (self.wanted == [ERROR] and (key in given or is_client_error(recording.status))):
             return body  # what was refused may be the limit itself
         length = recording.completion_tokens or len(recording.tokens)
         room = max(256, 2 * length) if {*self.wanted} & {*STRUCTURAL} else max(64, length)

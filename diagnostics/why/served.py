@@ -20,6 +20,7 @@ from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.errors import is_client_error
 from tokenglass.engine.remote.launch import Launched
 
 _NEUTRAL: Record = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -89,7 +90,7 @@ class _Inquiry:
             return self.blame(
                 "server", f"The server failed once, and takes the same request now: {error}.", "See its log."
             )
-        self.computes = "answered 4" not in error
+        self.computes = not is_client_error(self.server.recording.status)
         if self.computes:
             return self.blame("server", f"The server fails on this request each time: {error}.", _REPORT)
         return self.blame(

@@ -115,3 +115,15 @@ def test_benchmark_rows_are_a_baseline_and_keep_their_keys(tiny):
         assert after["baseline"]["avg_ts"] == before["avg_ts"]
         assert before.keys() <= after.keys()
         assert all(value.keys() <= after[key].keys() for key, value in before.items() if key in ("settings", "samples"))
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [("the server answered 400: too many", 400), ("the server reported an error: the server answered 404", None)],
+)
+def test_a_failure_that_was_stored_without_its_status_has_it(tmp_path, message, status):
+    opening = [line for line in lines(LATER / "tapped.jsonl") if line["type"] not in ("token", "call", "done")]
+    failed = {"type": "failed", "message": message, "kind": "other"}
+    trace = tmp_path / "failed.jsonl"
+    trace.write_text("".join(json.dumps(line) + "\n" for line in [*opening, failed]))
+    assert traces.load(trace).status == status
