@@ -188,17 +188,19 @@ def _with_ticket(exchange: Exchange, ticket: str, model: str) -> Exchange:
 def _places_of_first_text(api: Api, body: Record) -> list[tuple[Record, str]]:
     """Where a request's first text may be, as objects and their keys, in the order in which to look."""
     places = []
-    system_blocks = []
     if api.system_key:
-        places.append((body, api.system_key))
-        system_blocks = records_in(body.get(api.system_key))
+        places += _text_places(body, api.system_key)
     places.append((body, api.turns_key))
-    first_turns = records_in(body.get(api.turns_key))[:1]
-    places += [(first_turn, "content") for first_turn in first_turns]
-    places += [(block, "text") for block in system_blocks[:1]]
-    for first_turn in first_turns:
-        places += [(block, "text") for block in records_in(first_turn.get("content"))[:1]]
+    turns = records_in(body.get(api.turns_key))
+    if turns:
+        places += _text_places(turns[0], "content")
     return places
+
+
+def _text_places(holder: Record, key: str) -> list[tuple[Record, str]]:
+    """Where some content begins, whether it is a string or a list of blocks."""
+    blocks = records_in(holder.get(key))
+    return [(blocks[0], "text")] if blocks else [(holder, key)]
 
 
 class _LoadClient:

@@ -69,6 +69,18 @@ def test_a_tapped_session_is_replayed():
     assert [text.split()[-1] for text in sent] == ["first", "second"] * 2 and len({*sent}) == row["completed"] == 4
 
 
+def test_a_replayed_ticket_goes_before_a_system_prompt_that_is_a_list_of_blocks():
+    answer = {"content": [{"type": "text", "text": "Fine."}], "stop_reason": "end_turn"}
+    system = [{"type": "text", "text": "Be kind."}]
+    with scripted(answer) as server:
+        with Tap(Settings(url=server.url), 0) as tap:
+            body = {"model": "tiny", "system": system, "messages": [{"role": "user", "content": "Hi"}]}
+            httpx.post(f"{tap.url}/v1/messages", json=body, trust_env=False)
+        load(server, "--replay", "all", "--num-prompts", 1)
+    sent = [body for path, body, _ in server.requests if path == "/v1/messages"][-1]
+    assert sent["system"][0]["text"].startswith("Ticket ") and sent["messages"] == body["messages"]
+
+
 def test_a_real_server_under_load(tiny):
     with llama_server(tiny(), "-np", 4, "-c", 2048, threads=1) as url:
         rows = load(url, "--concurrency", "1,4", "--num-prompts", 8, "-p", 40, "-n", 10, "--logit-bias", "97+50").json
