@@ -62,7 +62,8 @@ class Assembler:
 
     def _take_choice(self, choice: ChunkChoice, time: float) -> Iterator[Token | Call]:
         self.has_choice = True
-        delta = choice.delta if choice.delta.model_fields_set else choice.message
+        is_whole = not choice.delta.model_fields_set
+        delta = choice.message if is_whole else choice.delta
         reasoning = delta.reasoning_content or delta.reasoning
         content = delta.content or delta.refusal or choice.text
         entries = choice.logprobs.entries()
@@ -75,8 +76,9 @@ class Assembler:
             yield self._text_token(reasoning, time, logprob, is_reasoning=True)
         if content:
             yield self._text_token(content, time, logprob, is_reasoning=False)
-        for piece in delta.tool_calls:
-            yield from self._take_call(piece, self._call_index(piece), time)
+        for piece in delta.calls():
+            index = len(self.calls) if is_whole else self._call_index(piece)
+            yield from self._take_call(piece, index, time)
 
         if choice.finish_reason in ("error", "abort"):
             raise Refused(f"the server ended the reply with finish_reason {choice.finish_reason!r}")

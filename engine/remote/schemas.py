@@ -93,6 +93,12 @@ class MessageDelta(LenientSchema):
     reasoning_content: Content = ""
     reasoning: Content = ""
     tool_calls: list[OnErrorOmit[CallDelta]] = []
+    function_call: dict[str, Any] = {}  # OpenAI's older form, which has room for one call
+
+    def calls(self) -> list[CallDelta]:
+        if self.function_call and not self.tool_calls:
+            return [CallDelta.model_validate({"function": self.function_call})]
+        return self.tool_calls
 
 
 class ChunkChoice(LenientSchema):

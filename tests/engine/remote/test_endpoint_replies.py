@@ -172,3 +172,15 @@ def test_the_further_sampling_and_reasoning_settings_are_sent_or_named():
 def test_thinking_sets_the_variable_of_the_template_that_the_server_shows():
     served = ServedModel(Loaded("m", ""), template="{{ messages[0].content }}{% if thinking %}<think>{% endif %}")
     assert served.variables(Settings(thinking="on")) == ({"enable_thinking": True, "thinking": True}, [])
+
+
+def test_a_call_in_openais_older_form_is_read():
+    pieces = [{"name": "add", "arguments": '{"a"'}, {"arguments": ": 1}"}]
+    reply, _ = chat([*(chunk(function_call=piece) for piece in pieces), chunk(finish="function_call"), DONE])
+    assert [(call.name, call.values) for call in reply.calls] == [("add", {"a": 1})]
+
+
+def test_the_calls_of_a_whole_message_stay_apart_even_with_one_id():
+    calls = [{"id": "call", "function": {"name": "add", "arguments": f'{{"a": {n}}}'}} for n in (1, 2)]
+    reply, _ = chat({"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]})
+    assert [call.values for call in reply.calls] == [{"a": 1}, {"a": 2}]
