@@ -100,7 +100,7 @@ class _Inquiry:
         )
 
     def truncation(self) -> bool:
-        """A client may have asked for no counts, and the tap cannot ask Ollama what it left out."""
+        """A client may have asked for no counts, and the tap cannot ask a server what it left out."""
         server, cut = self.server, _cut(self.server.recording)
         unsure = server.recording.prompt_tokens is None or server.endpoint.server.hides_cut_prompts
         if not cut and unsure and not server.api.embeds:
