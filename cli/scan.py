@@ -5,13 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenglass.cli import exit_status
 from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
-from tokenglass.diagnostics.detectors import recover_markers, responses, scan_text
+from tokenglass.diagnostics.detectors import recover_markers, scan_text
+from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.saved_exchange import read_request, read_response, scan_response
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
+
+_CONTEXT_CHARACTERS = 20  # shown on each side of a finding
+# The texts that are printed after the findings, by their keys in the JSON.
+_TITLES = {"as_grouped": "Group by group", "text": "The right text", "recovered": "Recovered"}
 
 
 def command(
@@ -26,46 +33,71 @@ def command(
     Exits with 1 if there is a finding.
     """
     text = read_text(None if str(file) == "-" else file)
-    source, more = tokenizer or model, dict[str, Any]()
-    asked, response = responses.read_request(request) if request else None, None
-    structured = asked and asked.settings.json_schema
-    if (reply := responses.saved_reply(text)) is not None and (not structured or responses.is_envelope(text)):
+    response = read_response(text)
+    sent = read_request(request, response) if request else None
+    expects_json = bool(sent and sent.settings.json_schema)
+    if response and expects_json and not response.format.is_certain:
+        response = None  # it is the answer itself, whose schema happens to have a field such as `content`
+
+    texts: dict[str, Any] = {}  # to be shown beside the findings
+    if response:
         say("note: this is a server's JSON response, so the reply inside it is scanned")
-        response, text, more["reply"] = text, reply, reply
-    groups = None if structured else ids.parse_groups(text)
-    findings = []
-    if source and groups:
+        if response.error:
+            say(f"note: {one_line(response.error, 400)}")
+        text = response.content
+        texts["reply"] = text
+
+    findings: list[Finding] = []
+    groups = None if expects_json else ids.parse_groups(text)
+    vocabulary = tokenizer or model
+    if vocabulary and groups:
         with Engine() as engine, Status() as status:
-            regrouped = engine.call(ids.regroup, source, groups, listener=status)
-        text, findings = regrouped.text, regrouped.cuts
-        more = {"text": text, "as_grouped": regrouped.as_grouped}
-    if (model and tokenizer) or (source and not groups):
-        flag = "-m" if model else "--tokenizer"
-        say(f"note: {flag} has no effect here: only token ids need a vocabulary, and only one")
-    elif groups and not source:
-        say("note: this looks like token ids; give -m or --tokenizer to decode them")
+            regrouped = engine.call(ids.regroup, vocabulary, groups, listener=status)
+        text = regrouped.text
+        findings += regrouped.cuts
+        texts = {"text": text, "as_grouped": regrouped.as_grouped}
+    _note_vocabulary(model, tokenizer, has_ids=bool(groups))
+
     schemas = Schemas()
     if response and not groups:
-        findings += responses.scan_response(response, asked, schemas)
+        findings += scan_response(response, sent, schemas)
     else:
-        findings += scan_text(text, (), asked, schemas)
-    for sentence in (*(asked.unchecked if asked else ()), *schemas.unchecked):
+        findings += scan_text(text, request=sent, schemas=schemas)
+    findings.sort(key=lambda finding: finding.start)
+    unchecked = sent.unchecked if sent else []
+    for sentence in unchecked + schemas.unchecked:
         say(f"note: {sentence}")
-    findings = sorted(findings, key=lambda finding: finding.start)
     if any(finding.kind == "marker_leak" for finding in findings):
-        more["recovered"] = recover_markers(text)
+        texts["recovered"] = recover_markers(text)
 
     if as_json:
-        print_json({"findings": findings, **more})
+        print_json({"findings": findings, **texts})
     else:
-        for finding in findings:
-            print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")
-            print(f"  in:    {one_line(text[max(0, finding.start - 20) : finding.end + 20], 100)}")
-            print(f"  cause: {finding.cause}\n  next:  {finding.advice}")
-        if not findings:
-            print("No findings.")
-        for key, title in (("as_grouped", "Group by group"), ("text", "The right text"), ("recovered", "Recovered")):
-            if key in more:
-                print(f"\n{title}:\n{visible(more[key])}")
+        _print(findings, text, texts)
     if findings:
-        raise typer.Exit(1)
+        raise typer.Exit(exit_status.FAULT_FOUND)
+
+
+def _note_vocabulary(model: str | None, tokenizer: str | None, *, has_ids: bool) -> None:
+    """Say so if a vocabulary was given in vain, or if one is missing."""
+    has_vocabulary = bool(model or tokenizer)
+    if (model and tokenizer) or (has_vocabulary and not has_ids):
+        flag = "-m" if model else "--tokenizer"
+        say(f"note: {flag} has no effect here: only token ids need a vocabulary, and only one")
+    elif has_ids and not has_vocabulary:
+        say("note: this looks like token ids; give -m or --tokenizer to decode them")
+
+
+def _print(findings: list[Finding], scanned: str, texts: dict[str, Any]) -> None:
+    """Print each finding with its place in the `scanned` text, and then the texts that have a title."""
+    for finding in findings:
+        excerpt = scanned[max(0, finding.start - _CONTEXT_CHARACTERS) : finding.end + _CONTEXT_CHARACTERS]
+        print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")
+        print(f"  in:    {one_line(excerpt, 100)}")
+        print(f"  cause: {finding.cause}")
+        print(f"  next:  {finding.advice}")
+    if not findings:
+        print("No findings.")
+    for key, title in _TITLES.items():
+        if key in texts:
+            print(f"\n{title}:\n{visible(texts[key])}")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from tokenglass.cli import exit_status
 from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import first_interrupt, say
 from tokenglass.configs import InputError, one_line
@@ -15,7 +16,6 @@ from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.tap import Tap
 
 _POLL_SECONDS = 0.1  # between looks for Ctrl+C
-_SIGNAL_STATUS_BASE = 128  # as in the shell, a signal's exit status is this plus its number
 _TIME_OF_DAY = slice(11, 19)  # of an ISO date and time
 _TRACE_NAME_CHARACTERS = 11  # from the end of its name
 
@@ -59,7 +59,7 @@ def command(
         signal_number = _print_until_interrupted(finished, as_json=as_json)
     while not finished.empty():  # those that were recorded while the tap closed
         _print(finished.get(), as_json=as_json)
-    raise typer.Exit(_SIGNAL_STATUS_BASE + signal_number)
+    raise typer.Exit(exit_status.after_signal(signal_number))
 
 
 def _print_until_interrupted(finished: Queue[ExchangeSummary], *, as_json: bool) -> int:
@@ -78,6 +78,7 @@ def _print(summary: ExchangeSummary, *, as_json: bool) -> None:
 
 
 def _line(summary: ExchangeSummary) -> str:
+    """The line that `--headless` prints for an exchange."""
     trace_name = (summary.trace or "").removesuffix(".jsonl")[-_TRACE_NAME_CHARACTERS:]
     columns = [
         summary.time[_TIME_OF_DAY],

@@ -82,6 +82,7 @@ class Proxy:
         await self._client.close()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
+        """Turn a request away or relay it. If it is in a known API, hand on its capture however it ends."""
         host = request.headers.get("Host", "")
         if not self._guard.is_own_host(host) or not request.raw_path.startswith("/"):
             return _error_response(403, "this Host is not the tap's own; --allow-host adds a name")
@@ -103,6 +104,7 @@ class Proxy:
             self._finished(capture)
 
     async def _relay(self, request: web.Request, capture: Capture) -> web.StreamResponse:
+        """Pass a request to the server and its response to the client, copying both into `capture`."""
         began = time.perf_counter()
         reply = web.StreamResponse()
         body = await _outgoing_body(request, capture)
@@ -140,6 +142,7 @@ class Proxy:
 
 
 def _client_for(root: str) -> aiohttp.ClientSession:
+    """A client that adds nothing of its own to a request, and waits for a reply as long as that takes."""
     # A kept connection that the server has just closed would fail a request. Only TLS is worth that risk.
     if root.startswith("https"):
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_TLS_KEEPALIVE_SECONDS)

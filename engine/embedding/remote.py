@@ -75,6 +75,7 @@ class _Sender:
         self.encode: Encode = self._placeholder_ids if self.counts_tokens else str.encode
 
     def send(self, batch: list[Placed]) -> None:
+        """Embed a batch. If it is too long, embed its halves; a single piece is cut shorter first."""
         batch = [placed for placed in batch if not self._is_blank(placed)]  # servers refuse blank input
         if not batch:
             return

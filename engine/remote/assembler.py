@@ -31,6 +31,7 @@ class Assembler:
         self.logprob_bytes = bytearray()  # the reply according to the `bytes` of its logprobs
         self.has_choice = False  # the server has sent a choice, even an empty one
         self.has_begun = False  # it has sent some of the reply
+        self.is_refusal = False  # the model declined, in the field for that
         self.calls: list[CallDelta] = []  # the first piece of each
         self._decoder = _ChunkDecoder()
         self._part: Literal["text", "reasoning"] | None = None  # None until the server sets reasoning apart
@@ -61,11 +62,14 @@ class Assembler:
         return done
 
     def _take_choice(self, choice: ChunkChoice, time: float) -> Iterator[Token | Call]:
+        """The events of a choice, in the order of a reply: reasoning, content, calls."""
         self.has_choice = True
         is_whole = not choice.delta.model_fields_set
         delta = choice.message if is_whole else choice.delta
         reasoning = delta.reasoning_content or delta.reasoning
         content = delta.content or delta.refusal or choice.text
+        if delta.refusal:
+            self.is_refusal = True
         entries = choice.logprobs.entries()
         for entry in entries:
             self.logprob_bytes.extend(entry.bytes)
@@ -86,6 +90,7 @@ class Assembler:
             self.finish_reason = choice.finish_reason[:_LONGEST_FINISH_REASON]
 
     def _text_token(self, text: str, time: float, logprob: TokenLogprob | None, *, is_reasoning: bool) -> Token:
+        """The Token for a chunk's text. `logprob` is its score, if the chunk is exactly one token."""
         token = self._decoder.token(text, time)
         self._mark_part(token, is_reasoning=is_reasoning)
         if logprob and not _is_end_of_character(logprob):
@@ -154,6 +159,23 @@ class Assembler:
         done.image_tokens = usage.image or done.image_tokens
         if usage.cached is not None:
             done.cached_tokens = usage.cached
+
+
+def reasoning_and_content(tokens: list[Token], done: Done | None) -> tuple[str, str]:
+    """The two texts as the server sent them, without the markers that an Assembler put between them."""
+    reasoning: list[str] = []
+    content: list[str] = []
+    part = None
+    for token in tokens:
+        text = token.text
+        if token.part != part:
+            part = token.part
+            text = text.removeprefix(_REASONING_OPENS if part == "reasoning" else _REASONING_CLOSES)
+        texts = reasoning if part == "reasoning" else content
+        texts.append(text)
+    if done and part != "reasoning":
+        content.append(done.text)
+    return "".join(reasoning), "".join(content)
 
 
 class _ChunkDecoder:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.apis import APIS, api_of
@@ -17,8 +18,6 @@ from tokenglass.engine.text.codec import from_openai
 from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 from tokenglass.engine.text.requests import asked_for
-
-ORIGIN = "the request"  # of the settings that are read from one
 
 _IDENTITY_FIELDS = (
     "user",
@@ -101,14 +100,14 @@ def _other_settings(api: Api, body: Record) -> dict[str, Any]:
 def _base_settings(settings: Settings) -> Settings:
     """The defaults, but for the server's address and how to record."""
     kept = {name: getattr(settings, name) for name in named("Model", "Recording")}
-    return Settings().taking(kept | {"model_defaults": False}, "default")
+    return Settings().taking(kept | {"model_defaults": False}, Origin.DEFAULT)
 
 
 def _with_valid_values(settings: Settings, values: dict[str, Any]) -> Settings:
     for name, value in values.items():
         if value is not None:
             with suppress(InputError):
-                settings = settings.taking({name: SPECS[name].check(value)}, ORIGIN)
+                settings = settings.taking({name: SPECS[name].check(value)}, Origin.REQUEST)
     return settings
 
 

@@ -147,6 +147,7 @@ class Endpoint(Backend):
             yield connection
 
     def _connect(self, settings: Settings, cancellation: Cancellation) -> _Connection:
+        """Discover the server and the model for these settings, in place of the last ones."""
         self._disconnect()
         transport = Transport(settings, cancellation)
         try:
@@ -229,6 +230,7 @@ def _check(connection: _Connection, request: Request) -> list[Notice]:
 
 
 def _outgoing(connection: _Connection, request: Request) -> Outgoing:
+    """A request as this connection's server takes it. It always has a seed, so that it can be sent again."""
     settings = request.settings
     transport = connection.transport
     seed = settings.seed

@@ -140,6 +140,7 @@ class _BackgroundRequest:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _next(self) -> Any:
+        """Wait for the thread's next item. Raises its error, or Interrupted after a cancel."""
         while True:
             self._cancellation.check()
             try:
@@ -151,6 +152,7 @@ class _BackgroundRequest:
             return item
 
     def _receive(self, url: str, body: dict[str, Any] | None) -> None:
+        """Make the request, and put all that comes of it in the inbox. This is the thread's work."""
         method = "GET" if body is None else "POST"
         began = time.perf_counter()
         size = 0

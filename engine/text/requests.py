@@ -120,6 +120,7 @@ def _note_unused_fields(
 
 
 def _read_message(path: Path, number: int, record: Any) -> Message:
+    """One message of a file. Any fault in it becomes an InputError that says which message it is."""
     try:
         message = from_openai(record, path.parent)
         _require_storable(message)

@@ -105,6 +105,7 @@ def optional_fields(settings: Settings, options: SendOptions) -> Record:
 
 
 def _options(settings: Settings, seed: int) -> Record:
+    """A request's `options`: every sampler, and the settings for loading that are set."""
     options: Record = {
         "temperature": settings.temperature,
         "top_p": settings.top_p,

@@ -53,9 +53,14 @@ def _is_finite(embedding: Any) -> bool:
     """Whether a vector is finite, be it a list of numbers or the base64 of its float32 values."""
     import numpy as np
 
-    if isinstance(embedding, str):
-        return bool(np.isfinite(np.frombuffer(base64.b64decode(embedding), np.float32)).all())
-    return bool(np.isfinite(np.array(embedding, float)).all())
+    try:
+        if isinstance(embedding, str):
+            vector = np.frombuffer(base64.b64decode(embedding), np.float32).astype(float)
+        else:
+            vector = np.array(embedding, float)
+    except (ValueError, TypeError, OverflowError):  # what cannot be read is no evidence
+        return True
+    return bool(np.isfinite(vector).all())
 
 
 OPENAI_EMBEDDINGS = OpenAiEmbeddings()

@@ -64,6 +64,7 @@ class _Translator:
             yield from self._response_chunks(record["response"])
 
     def _response_chunks(self, response: Record) -> Iterator[Record]:
+        """The chunks for a whole response: its items unless they were streamed, and then its end."""
         if response.get("error"):
             raise refusal(200, error_text(response))
         if not self._streamed:
@@ -77,6 +78,7 @@ class _Translator:
         yield chat_format.chunk(finish_reason=self._finish_reason(response)) | usage
 
     def _item_chunk(self, index: Any, item: Record) -> Record:
+        """The chunk for one item of the output: a call, reasoning or a message."""
         kind = str(item.get("type"))
         if kind == "function_call":
             self._called = True

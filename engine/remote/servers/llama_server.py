@@ -49,6 +49,7 @@ class LlamaServer(Server):
     takes_runtime_flags = True
 
     def recognise(self, transport: Transport, listing: ModelListing) -> ServedModel | None:
+        """Its /props adds the context, the build, the template and the model's file to the listing."""
         if listing.owner != self.owner:
             return None
         notice = None

@@ -7,7 +7,7 @@ import pytest
 
 from support import cli
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.responses import read_request, scan_response
+from tokenglass.diagnostics.saved_exchange import read_request, read_response, scan_response
 from tokenglass.engine import Message, Request, Settings
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}, "required": ["city"]}
@@ -175,9 +175,9 @@ def response(content=None, calls=(), finish="stop", **more):
     ],
 )
 def test_a_saved_response(saved, kind, seen):
-    assert [(each.kind, seen in each.message) for each in scan_response(saved, WITH_TOOLS)] == [(kind, True)] * bool(
-        kind
-    )
+    assert [(each.kind, seen in each.message) for each in scan_response(read_response(saved), WITH_TOOLS)] == [
+        (kind, True)
+    ] * bool(kind)
 
 
 def test_a_required_call_that_did_not_come():

@@ -1,0 +1,158 @@
+"""A server's saved response and the request that it answers, for `scan`.
+
+The reply is taken out of the response before it is judged: as raw text it would pass for a quotation.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenglass.configs import InputError, Settings
+from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
+from tokenglass.diagnostics.detectors.reply.truncation import truncated
+from tokenglass.diagnostics.detectors.scanner import scan_stream
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.engine import Message, Reply, Request
+from tokenglass.engine.events import ENDED, Event, Loaded
+from tokenglass.engine.remote import bodies
+from tokenglass.engine.remote.apis import APIS
+from tokenglass.engine.remote.apis.api import Api, Record, records_in
+from tokenglass.engine.remote.saved import ResponseFormat, response_format
+from tokenglass.engine.remote.secret import Secret
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.parser import Part, Reasoning, Text, spell
+from tokenglass.engine.text.requests import read_json
+
+if TYPE_CHECKING:
+    from tokenglass.engine.remote.assembler import Assembler
+
+_STRUCTURE_FIELDS = ("tools", "response_format", "format")  # one of them is enough to make a request worth reading
+_MESSAGE_CHARACTERS = 100_000  # from the end of each text of a request
+
+
+@dataclass
+class SavedResponse:
+    """A response that has been read."""
+
+    format: ResponseFormat
+    events: list[Event]
+    assembler: "Assembler"  # for what the events leave out
+    reply: Reply
+    reasoning: str  # what the server set apart as that
+    content: str  # what a client shows
+
+    @property
+    def error(self) -> str | None:
+        """Why the reply broke off, if it did."""
+        return self.reply.error if self.format.is_certain else None
+
+
+def read_response(text: str) -> SavedResponse | None:
+    """The response that a text holds, whole or streamed and in any API. None if it holds no reply of a server's."""
+    data = text.encode()
+    saved_as = response_format(data)
+    if saved_as is None:
+        return None
+    # These import pydantic, which is slow, and which plain text does not need.
+    from tokenglass.engine.remote.assembler import reasoning_and_content
+    from tokenglass.engine.remote.reader import RawResponse, ReplyReader
+
+    reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed)
+    events = [Loaded("", "", remote=True), *reader.events(RawResponse([(data, 0.0)], status=200))]
+    if not reader.assembler.has_choice:
+        return None
+    reply = Reply()
+    for event in events:
+        reply.add(event)
+    reasoning, content = reasoning_and_content(reply.tokens, reply.done)
+    return SavedResponse(saved_as, events, reader.assembler, reply, reasoning, content)
+
+
+def scan_response(response: SavedResponse, request: Request | None, schemas: Schemas | None = None) -> list[Finding]:
+    """The findings in a response. Their spans count characters of its content.
+
+    The content is not parsed, since a client shows it as it is. So reasoning there is a leak, even at the start.
+    """
+    if response.format.api.embeds:
+        return _scan_vectors(response, request)
+    assembler = response.assembler
+    ended = _has_ended(response)
+    reasoning: list[Part] = [Reasoning(response.reasoning)] if response.reasoning else []
+    calls = [replace(part, closed=ended is not False) for part in response.reply.parts if isinstance(part, ToolCall)]
+    structural = judge(
+        [*reasoning, Text(response.content), *calls],
+        None if assembler.is_refusal else request,  # a model that declines owes no call and no JSON
+        ended,
+        opened=len(spell(reasoning)),
+        reported=assembler.finish_reason,
+        schemas=schemas,
+    )
+    if assembler.finish_reason == "length" and not response.content.strip() and not calls:
+        structural.append(_cut_before_the_answer())
+    if request:
+        structural += truncated(request.messages, assembler.done.prompt_tokens, context=None)
+    return merged(scan_stream(response.content), structural)
+
+
+def _has_ended(response: SavedResponse) -> bool | None:
+    """Whether the model finished its reply. None if the response does not tell."""
+    if response.format.streamed:
+        return response.reply.finish_reason in ENDED
+    reported = response.assembler.finish_reason
+    if reported in (None, "loop"):  # the reader says `loop` only where the server said nothing
+        return None
+    return reported != "length"
+
+
+def _cut_before_the_answer() -> Finding:
+    return Finding(
+        "empty_reply",
+        start=0,
+        end=0,
+        message="The reply has no content.",
+        cause="The token limit was reached before the answer began.",
+        advice="Raise it, or bound the reasoning.",
+    )
+
+
+def _scan_vectors(response: SavedResponse, request: Request | None) -> list[Finding]:
+    """The findings that the tap gives a response of embeddings."""
+    recording = Recording(request=Request(request.messages if request else [], Settings(raw=True)))
+    for event in response.events:
+        recording.add(event)
+    return recording.findings
+
+
+def read_request(path: Path, response: SavedResponse | None = None) -> Request:
+    """What the detectors use of a saved request. Its `response`, if there is one, tells its API."""
+    body = read_json(path, "the body of a request")
+    known_fields = {*_STRUCTURE_FIELDS, *(api.turns_key for api in APIS)}
+    if not isinstance(body, dict) or known_fields.isdisjoint(body):
+        raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
+    api = _api_of_request(body, response)
+    values, unchecked = bodies.structure_settings(api, body)
+    try:
+        settings = Settings(**values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return Request(_prompt_messages(api, body), settings, unchecked=unchecked)
+
+
+def _api_of_request(body: Record, response: SavedResponse | None) -> Api:
+    """The response's API, unless the request has its turns where only another API has them."""
+    candidates = [response.format.api, *APIS] if response else APIS
+    return next((api for api in candidates if api.turns_key in body), candidates[0])
+
+
+def _prompt_messages(api: Api, body: Record) -> list[Message]:
+    """A message for each text that the model did not write. A request may hold anything, so only texts are taken."""
+    texts: list[Any] = []
+    for message in api.messages(body):
+        if message["role"] == "assistant":
+            continue
+        content = message.get("content")
+        texts.append(content)
+        texts += [part.get("text") for part in records_in(content)]
+    printable = [text.encode(errors="replace").decode() for text in texts if isinstance(text, str)]
+    return [Message("user", text[-_MESSAGE_CHARACTERS:]) for text in printable]

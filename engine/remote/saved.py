@@ -1,0 +1,57 @@
+"""Telling which API a saved response is in, from its bytes alone."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tokenglass.configs import EngineError
+from tokenglass.engine.remote import wire
+from tokenglass.engine.remote.apis import api_of_response
+from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.remote.secret import Secret
+
+_EVENT_STREAM_STARTS = (b"data:", b"event:", b":")  # a line that starts with a colon is a keep-alive
+
+
+class ResponseFormat(NamedTuple):
+    """How to read a saved response."""
+
+    api: Api
+    streamed: bool
+    is_certain: bool  # otherwise it could also be a model's own JSON
+
+
+def response_format(data: bytes) -> ResponseFormat | None:
+    """The format of a whole or streamed response. None if the bytes are no response in any of the APIs."""
+    data = data.lstrip()
+    if data.startswith(_EVENT_STREAM_STARTS):
+        return _stream_format(data, lines=False)
+    if not data.startswith(b"{"):
+        return None
+    whole = wire.json_or_none(data)
+    if whole is None:
+        return _stream_format(data, lines=True)
+    api = api_of_response(whole)
+    if api is None:
+        return None
+    return ResponseFormat(api, streamed=False, is_certain=api.is_envelope(whole))
+
+
+def _stream_format(data: bytes, *, lines: bool) -> ResponseFormat | None:
+    """The format of server-sent events, or of `lines` of JSON, by the first object that some API recognises."""
+    for record in _readable_records(data, lines=lines):
+        api = api_of_response(record)
+        if api is None or api.streams_lines != lines:
+            continue
+        if lines and not api.is_envelope(record):  # any file of JSON lines may have such fields
+            continue
+        return ResponseFormat(api, streamed=True, is_certain=True)
+    return None
+
+
+def _readable_records(data: bytes, *, lines: bool) -> Iterator[Record]:
+    """The objects of a stream, up to the first that is an error or cannot be read."""
+    with suppress(EngineError):
+        for record, _ in wire.records([(data, 0.0)], Secret(key=""), lines=lines):
+            if record:
+                yield record
