@@ -11,7 +11,7 @@ from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import named
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.apis import APIS, api_of
-from tokenglass.engine.remote.apis.api import Api, Record, records_in, text_of
+from tokenglass.engine.remote.apis.api import Api, Record, text_of
 from tokenglass.engine.remote.checkable import checkable
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.codec import from_openai
@@ -61,8 +61,8 @@ def read(exchange: Exchange, settings: Settings) -> Request:
 
 def structure_settings(api: Api, body: Record) -> tuple[dict[str, Any], list[str]]:
     """The settings for a request's tools and schema, and a sentence for each part that no check can use."""
-    offered = records_in(body.get("tools") or body.get("functions"))  # `functions` is OpenAI's older name
-    tools = [tool for tool in offered if tool.get("function") or tool.get("name")]  # a built-in tool has no name
+    # A server's built-in tools have no name.
+    tools = [tool for tool in api.tools(body) if tool.get("function") or tool.get("name")]
     return checkable(asked_for({"response_format": api.answer_format(body), **body, "tools": tools}))
 
 

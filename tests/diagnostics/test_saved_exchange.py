@@ -106,9 +106,14 @@ def test_embeddings(vector, expected):
 
 @pytest.mark.parametrize(("arguments", "expected"), [({"city": "Oslo"}, []), ({"town": "Oslo"}, ["bad_tool_call"])])
 def test_a_call_is_held_to_a_request_in_the_same_api(tmp_path, arguments, expected):
+    function = {"type": "function", "name": "weather", "parameters": CITY}
     exchanges = [
         (
-            {"input": "Weather?", "tools": [{"type": "function", "name": "weather", "parameters": CITY}]},
+            {"input": "Weather?", "tools": [function]},
+            responses_api({"type": "function_call", "name": "weather", "arguments": json.dumps(arguments)}),
+        ),
+        (
+            {"input": "Weather?", "tools": [{"type": "namespace", "name": "outdoors", "tools": [function]}]},
             responses_api({"type": "function_call", "name": "weather", "arguments": json.dumps(arguments)}),
         ),
         (

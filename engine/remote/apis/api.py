@@ -66,6 +66,10 @@ class Api(ABC):
         """The settings that a request gives in this API's own way. The values are unchecked, and None is not given."""
         return {}
 
+    def tools(self, body: Record) -> list[Record]:
+        """The tools that a request offers. `functions` is OpenAI's older name for them."""
+        return records_in(body.get("tools") or body.get("functions"))
+
     def answer_format(self, body: Record) -> Any:
         """The format that a request wants for the answer, if this API has a place of its own for that."""
         return None

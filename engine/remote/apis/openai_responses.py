@@ -24,6 +24,16 @@ class OpenAiResponses(Api):
     system_key = "instructions"
     limit_key = "max_output_tokens"
 
+    def tools(self, body: Record) -> list[Record]:
+        """A namespace stands for the tools inside it, since a call names one of those."""
+        tools: list[Record] = []
+        for tool in super().tools(body):
+            if tool.get("type") == "namespace":
+                tools += records_in(tool.get("tools"))
+            else:
+                tools.append(tool)
+        return tools
+
     def answer_format(self, body: Record) -> Any:
         return member(body, "text", "format")
 
