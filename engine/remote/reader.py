@@ -67,8 +67,6 @@ class ReplyReader:
         except EngineError as error:
             yield Failed(str(error), "other", response.status or None)
             return
-        if self._api.embeds and not response.hung_up:
-            self.assembler.done.non_finite = self._api.holds_non_finite(wire.json_or_none(response.body()))
         yield self.assembler.end()
 
     def stream(self, reads: Iterable[wire.Read], timeout: float = math.inf) -> Iterator[Token | Call | Notice]:
@@ -120,6 +118,8 @@ class ReplyReader:
             self.assembler.done.time = time
             return
         self.server = self.server or servers.author_of(self._api, record)
+        if self._api.holds_non_finite(record):
+            self.assembler.done.non_finite = True
         for chunk in self._translate(record):
             for event in self.assembler.take(chunk, time):
                 if isinstance(event, Token):

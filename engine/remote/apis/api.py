@@ -116,7 +116,7 @@ class Api(ABC):
         """A function to be given each object of one response, in order."""
 
     def holds_non_finite(self, response: Record) -> bool:
-        """Whether a whole response has a vector with NaN or infinity in it."""
+        """Whether an object of a response has a vector with NaN or infinity in it."""
         return False
 
 

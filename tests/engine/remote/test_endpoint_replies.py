@@ -4,7 +4,7 @@ import pytest
 
 from support.server import DONE, Response, chunk, event, scripted, serve, stream
 from tokenglass.engine import EngineError, InputError, Message, Request, Settings
-from tokenglass.engine.events import Loaded
+from tokenglass.engine.events import Exchange, Loaded
 from tokenglass.engine.remote.addresses import base_url
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import TooLong
@@ -184,3 +184,11 @@ def test_the_calls_of_a_whole_message_stay_apart_even_with_one_id():
     calls = [{"id": "call", "function": {"name": "add", "arguments": f'{{"a": {n}}}'}} for n in (1, 2)]
     reply, _ = chat({"choices": [{"message": {"tool_calls": calls}, "finish_reason": "tool_calls"}]})
     assert [call.values for call in reply.calls] == [{"a": 1}, {"a": 2}]
+
+
+@pytest.mark.parametrize(("vector", "non_finite"), [([0.6, 0.8], False), ([0.6, None], True)])
+def test_the_vectors_of_a_request_that_is_sent_again_are_checked(vector, non_finite):
+    recorded = Exchange("/v1/embeddings", {"model": "tiny", "input": "a"}, streamed=False)
+    with scripted({"data": [{"embedding": vector}]}) as server, Endpoint(url=server.url) as endpoint:
+        *_, done = endpoint.generate(Request([], endpoint.settings, verbatim=recorded))
+    assert done.non_finite is non_finite
