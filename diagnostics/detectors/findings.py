@@ -19,6 +19,7 @@ class Kind:
 
     stage: Stage
     file_checks: tuple[str, ...]  # the doctor's checks of the model file that `why` runs first
+    may_come_from_unseen_tools: bool  # so `why` checks that the template shows the model the request's tools
     explains_lost_characters: bool  # so `doctor --url` leaves it to its own check, and reports no dropped characters
     spoils_benchmark: bool  # a configuration that gives it is marked as garbage
     normal_past_eos: bool  # healthy text has it when generation is forced past the end token
@@ -28,6 +29,7 @@ KINDS = {
     "repetition": Kind(
         stage="model",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         normal_past_eos=True,
@@ -35,6 +37,7 @@ KINDS = {
     "marker_leak": Kind(
         stage="decoding",
         file_checks=("detokenizer",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -42,6 +45,7 @@ KINDS = {
     "replacement_char": Kind(
         stage="decoding",
         file_checks=("detokenizer",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -49,6 +53,7 @@ KINDS = {
     "mojibake": Kind(
         stage="decoding",
         file_checks=("detokenizer",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -56,6 +61,7 @@ KINDS = {
     "special_token_leak": Kind(
         stage="model",
         file_checks=("tokenizer.specials",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         normal_past_eos=True,
@@ -63,6 +69,7 @@ KINDS = {
     "missing_spaces": Kind(
         stage="decoding",
         file_checks=("detokenizer",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -70,6 +77,7 @@ KINDS = {
     "gibberish": Kind(
         stage="computation",
         file_checks=("weights",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -77,6 +85,7 @@ KINDS = {
     "non_finite": Kind(
         stage="computation",
         file_checks=("weights",),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -84,6 +93,7 @@ KINDS = {
     "stale_input": Kind(
         stage="computation",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         normal_past_eos=False,
@@ -91,6 +101,7 @@ KINDS = {
     "tool_call_leak": Kind(
         stage="structure",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=True,
@@ -98,6 +109,7 @@ KINDS = {
     "bad_tool_call": Kind(
         stage="structure",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=True,
@@ -105,6 +117,7 @@ KINDS = {
     "reasoning_leak": Kind(
         stage="structure",
         file_checks=(),
+        may_come_from_unseen_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=True,
@@ -112,6 +125,7 @@ KINDS = {
     "schema_violation": Kind(
         stage="structure",
         file_checks=(),
+        may_come_from_unseen_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=True,
@@ -119,6 +133,7 @@ KINDS = {
     "empty_reply": Kind(
         stage="structure",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=True,
@@ -126,6 +141,7 @@ KINDS = {
     "truncated_prompt": Kind(
         stage="prompt",
         file_checks=(),
+        may_come_from_unseen_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         normal_past_eos=False,

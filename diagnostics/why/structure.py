@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tokenglass.configs import Settings
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.detectors.findings import KINDS, STRUCTURAL
 from tokenglass.diagnostics.doctor.chat import tools
 from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
@@ -30,7 +30,8 @@ def _checked(asker: Asker, name: str, note: Callable[[str], object]) -> Result:
 def unshown(asker: Asker, recording: Recording, note: Callable[[str], object]) -> Result | None:
     """The check which says that the model was not shown the tools, calls or results of this request as they are."""
     request, kinds = recording.request, {finding.kind for finding in recording.faults}
-    names = ["offered"] * bool(structured.offered(request.settings) and kinds - {"reasoning_leak", "schema_violation"})
+    suspects_tools = any(KINDS[kind].may_come_from_unseen_tools for kind in kinds)
+    names = ["offered"] if structured.offered(request.settings) and suspects_tools else []
     for name in names + ["history", "encoding"] * uses_tools(request.messages):
         result = _checked(asker, f"tools.{name}", note)
         lacking = name == "offered" and result.status != "pass" and asker.abilities and not asker.abilities.shows_tools
