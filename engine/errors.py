@@ -12,6 +12,7 @@ __all__ = [
     "InputError",
     "InternalError",
     "Interrupted",
+    "LoadRefused",
     "NeverCameUp",
     "OutOfMemory",
     "Unsupported",
@@ -20,6 +21,14 @@ __all__ = [
 
 class ContextFull(InputError):
     """The tokens do not fit in the context."""
+
+
+class LoadRefused(InputError):
+    """llama.cpp refused a file, or the settings for it."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason  # in llama.cpp's own words
 
 
 class Unsupported(InputError):

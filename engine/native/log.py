@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from tokenglass.engine.errors import InputError, OutOfMemory
+from tokenglass.engine.errors import LoadRefused, OutOfMemory
 from tokenglass.engine.events import Log
 from tokenglass.engine.native.ggml import INT, POINTER, TEXT
 
@@ -66,7 +66,8 @@ def first_error(log: list[Log]) -> str:
 
 def failure(action: str, log: list[Log]) -> Exception:
     """The error to raise when llama.cpp could not do `action`: a lack of memory, or else bad input."""
-    message = f"llama.cpp cannot {action}: {first_error(log)}"
+    reason = first_error(log)
+    message = f"llama.cpp cannot {action}: {reason}"
     if any(line.level == "error" and _FAILED_ALLOCATION.search(line.text) for line in log):
         return OutOfMemory(message)
-    return InputError(message)
+    return LoadRefused(message, reason)

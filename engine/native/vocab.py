@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import InputError, Settings
+from tokenglass.engine.errors import LoadRefused
 from tokenglass.engine.native import overrides
 from tokenglass.engine.native.lib import llama
 from tokenglass.engine.native.log import capture_log, first_error
@@ -39,7 +40,8 @@ class Vocab:
         with capture_log(quiet=True) as log:
             model = llama.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
-            raise InputError(f"llama.cpp cannot read the vocabulary of {path}: {first_error(log)}")
+            reason = first_error(log)
+            raise LoadRefused(f"llama.cpp cannot read the vocabulary of {path}: {reason}", reason)
         vocab = Vocab(model)
         try:
             yield vocab

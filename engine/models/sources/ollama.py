@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenglass.configs import InputError
-from tokenglass.engine.errors import Unsupported
+from tokenglass.engine.errors import LoadRefused, Unsupported
 from tokenglass.engine.models.checkpoint import read_json
 from tokenglass.engine.models.gguf.header import Header
 
@@ -98,15 +98,14 @@ def explaining(header: Header, overridden: bool = False) -> Iterator[None]:
     """
     try:
         yield
-    except InputError as error:
-        before, _, reason = str(error).partition(f"{header.path}: ")
-        if not before.startswith("llama.cpp cannot") or not _has_own_layout(header, overridden=overridden):
+    except LoadRefused as error:
+        if not _has_own_layout(header, overridden=overridden):
             raise
         names = [manifest.name for manifest in manifests().values() if manifest.weights == header.path]
         name = names[0] if names else "NAME"
         raise Unsupported(
             f"only Ollama can load this file: its {header.architecture} models need Ollama's compatibility layer "
-            f"(llama.cpp says: {reason}). "
+            f"(llama.cpp says: {error.reason}). "
             f"Reach it through Ollama with --url {_SERVER_URL} -m {name}, or use another GGUF"
         ) from None
 
