@@ -19,7 +19,7 @@ from tokenglass.diagnostics.compare.reference import Spelling
 from tokenglass.engine.events import Loaded, Notice, Step
 from tokenglass.engine.models.convert import upstream
 from tokenglass.engine.models.sources import original
-from tokenglass.engine.models.sources.naming import known_name
+from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.worker.lab import Lab, Vocab
 from tokenglass.engine.worker.sequence import Floats
 

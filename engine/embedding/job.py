@@ -6,8 +6,8 @@ from functools import partial
 
 from tokenglass.configs import Settings
 from tokenglass.engine.embedding.assembly import Assembly, packed
+from tokenglass.engine.embedding.layout import derive_layout, special_tokens
 from tokenglass.engine.embedding.results import Options, Pooling, Report, Vectors
-from tokenglass.engine.embedding.sizing import derive_layout, special_tokens
 from tokenglass.engine.embedding.tokenizer import EmbeddingTokenizer
 from tokenglass.engine.events import Notice
 from tokenglass.engine.native.embedder import EmbeddingContext

@@ -8,7 +8,7 @@ from tokenglass.configs import Settings
 from tokenglass.configs.schema import SEEING, named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Grown, Loaded, Notice
-from tokenglass.engine.models.sources.naming import known_name
+from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.native import lib
 from tokenglass.engine.request import Request
 from tokenglass.engine.system.disk_cache import DiskCache

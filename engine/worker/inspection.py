@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.models.gguf.header import Array, Header
-from tokenglass.engine.models.sources.naming import known_name
+from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.native import hardware
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.contents import json_value

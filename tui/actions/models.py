@@ -113,7 +113,7 @@ async def _switch_model(session: Session, model: str, url: str | None) -> bool:
 
 def _settings_to_unset(settings: Settings, new_model: str) -> list[str]:
     """The settings that were chosen for the present model. Another quantisation of that model keeps them."""
-    from tokenglass.engine.models.sources.naming import same_but_for_quant
+    from tokenglass.engine.models.sources.model_names import same_but_for_quant
 
     if not settings.model or same_but_for_quant(settings.model, new_model):
         return []

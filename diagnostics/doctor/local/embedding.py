@@ -11,7 +11,8 @@ import numpy as np
 
 from tokenglass.diagnostics.doctor.local.exam import Check, Exam
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
-from tokenglass.engine.embedding import Options, Report, job, sizing
+from tokenglass.engine.embedding import Options, Report, job
+from tokenglass.engine.embedding.layout import unsuited, usual_window
 from tokenglass.engine.embedding.results import Vectors
 
 TEXTS = (
@@ -49,7 +50,7 @@ def _chunk_size(exam: Exam) -> int:
         size = _QUICK_CHAT_MODEL_CHUNK if exam.quick else _CHAT_MODEL_CHUNK
     else:
         size = _QUICK_ENCODER_CHUNK if exam.quick else _ENCODER_CHUNK
-    return min(size, sizing.usual_window(model))
+    return min(size, usual_window(model))
 
 
 def _embed(exam: Exam, texts: Sequence[str]) -> Report:
@@ -112,7 +113,7 @@ def _needs_vectors(check: Check) -> Check:
 
     @functools.wraps(check)
     def run(exam: Exam) -> Result:
-        reason = sizing.unsuited(exam.lab.model(exam.settings))
+        reason = unsuited(exam.lab.model(exam.settings))
         if reason:
             return Result("skip", f"{reason}.")
         try:

@@ -4,7 +4,7 @@ import pytest
 
 from support import damage
 from tokenglass.engine.models.gguf.header import read_header
-from tokenglass.engine.models.sources.naming import known_name
+from tokenglass.engine.models.sources.model_names import known_name
 
 HASH = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
