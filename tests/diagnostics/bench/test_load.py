@@ -70,13 +70,17 @@ def test_a_tapped_session_is_replayed():
 
 
 def test_a_replayed_ticket_goes_before_a_system_prompt_that_is_a_list_of_blocks():
-    answer = {"content": [{"type": "text", "text": "Fine."}], "stop_reason": "end_turn"}
+    def answer(body):
+        message = {"content": [{"type": "text", "text": "Fine."}], "stop_reason": "end_turn"}
+        return message if "system" in body else reply("a", "b")  # the benchmark first checks the server by a chat
+
     system = [{"type": "text", "text": "Be kind."}]
     with scripted(answer) as server:
         with Tap(Settings(url=server.url), 0) as tap:
             body = {"model": "tiny", "system": system, "messages": [{"role": "user", "content": "Hi"}]}
             httpx.post(f"{tap.url}/v1/messages", json=body, trust_env=False)
-        load(server, "--replay", "all", "--num-prompts", 1)
+        result = load(server, "--replay", "all", "--num-prompts", 1)
+    assert result.returncode == 0, result.stderr
     sent = [body for path, body, _ in server.requests if path == "/v1/messages"][-1]
     assert sent["system"][0]["text"].startswith("Ticket ") and sent["messages"] == body["messages"]
 

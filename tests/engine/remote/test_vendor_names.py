@@ -15,8 +15,8 @@ MODEL_STORES = ("engine/models", "configs/origins.py", "diagnostics/doctor/local
 EXEMPT = ("engine/remote", *MODEL_STORES)
 
 VENDOR = re.compile(r"ollama|vllm|lm[ _]?studio|llama[-_]?(server|completion)|llamacpp|anthropic|openai", re.IGNORECASE)
-# OpenAI's shape of a message is also Tokenglass's own, in messages files and exports.
-MESSAGE_SHAPE = {"to_openai", "from_openai", "as_openai"}
+# OpenAI's shapes for a message and a tool are also Tokenglass's own: in settings, files, exports and templates.
+OWN_SHAPES = {"to_openai", "from_openai", "as_openai", "_openai_tool", "openai_tools"}
 # All that the two packages offer the rest of the project, other than their tables.
 INTERFACES = {"tokenglass.engine.remote.apis.api", "tokenglass.engine.remote.servers.server"}
 TEXT_SEARCHES = {"startswith", "endswith", "find", "index", "count", "search", "match", "fullmatch", "compile"}
@@ -43,7 +43,7 @@ def compared_texts(node):
 def vendors_named(source):
     """The vendors' names in identifiers, compared texts and imports. Prose may name them."""
     nodes = list(ast.walk(ast.parse(source)))
-    allowed = {*MESSAGE_SHAPE, *Origin.__members__}
+    allowed = {*OWN_SHAPES, *Origin.__members__}
     named = []
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module:
