@@ -33,6 +33,8 @@ def dropped_images(text: str) -> list[str]:
     """The paths in a text that holds nothing but the paths of images. For any other text there are none."""
     if len(text) >= _MAX_DROP_CHARACTERS or not has_image_suffix(text.strip(" \n'\"")):
         return []
+    if "\0" in text:  # no path holds one, and expanding a user's name that does would raise
+        return []
     paths = split_paths(text)
     for path in paths:
         is_file = path.startswith("file:") or os.path.isfile(os.path.expanduser(path))

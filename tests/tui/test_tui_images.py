@@ -50,3 +50,9 @@ async def test_a_label_that_was_cut_is_not_sent_as_text(chat, tmp_path):
         assert "is no longer" in user.screen and user.chat.composer.text.endswith("?") and not user.engine.requests
         await user.say("What is ⟦x⟧?", "A meaning.")
         assert user.contents == ["What is ⟦x⟧?", "A meaning."]
+
+
+async def test_a_text_that_cannot_be_a_path_is_sent_as_a_message(chat):
+    async with chat() as user:
+        await user.say("~\0.png", "That is no file.")
+        assert user.contents == ["~\0.png", "That is no file."]
