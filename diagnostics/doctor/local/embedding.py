@@ -15,17 +15,17 @@ from tokenglass.engine.embedding import Options, Report, job
 from tokenglass.engine.embedding.layout import unsuited, usual_window
 from tokenglass.engine.embedding.results import Vectors
 
-TEXTS = (
+_TEXTS = (
     "Volcanoes erupt when magma rises.",
     "def add(a, b): return a + b",
     "Café prices rose in 東京",
     "My cat sleeps",
 )
-TAILS = (" She paid the bank in gold.", " Green frogs jump over water.")
+_TAILS = (" She paid the bank in gold.", " Green frogs jump over water.")
 _FILLER = "the old man went to the sea with a small boat and came back home at night when it was cold"
 
-SAME = 1e-6  # float32 rounding stays under this distance
-UNMOVED = 1e-9  # a long head dilutes a tail, so only next to no change proves that the tail was dropped
+_SAME = 1e-6  # float32 rounding stays under this distance
+_UNMOVED = 1e-9  # a long head dilutes a tail, so only next to no change proves that the tail was dropped
 # A batch's shape changes rounding, more so with quantised weights, but far less than another text does. So it may move
 # a vector by a share of the distance between unrelated texts, within these bounds.
 _BATCH_SHARE_OF_SPREAD = 0.25
@@ -64,7 +64,7 @@ def _embed_alone(exam: Exam) -> Report:
     """Embed the sample texts, each in a batch of its own."""
 
     def measure() -> Report:
-        reports = [_embed(exam, [text]) for text in TEXTS]
+        reports = [_embed(exam, [text]) for text in _TEXTS]
         documents = [report.documents[0] for report in reports]
         return Report(reports[0].layout, Options(), documents)
 
@@ -146,7 +146,7 @@ def finite(exam: Exam) -> Result:
 def batched(exam: Exam) -> Result:
     """Embeds the texts together, in reverse order. Fails if that moves a vector further than rounding can."""
     alone = _vectors(_embed_alone(exam))
-    report = _embed(exam, TEXTS[::-1])
+    report = _embed(exam, _TEXTS[::-1])
     together = _vectors(report)[::-1]
     worst = max(map(_distance, alone, together))
 
@@ -165,8 +165,8 @@ def batched(exam: Exam) -> Result:
 def distinct(exam: Exam) -> Result:
     """Fails if two unrelated texts get the same vector."""
     spread = _spread(exam)
-    evidence = {"least_cosine_distance": spread, "limit": SAME}
-    if spread < SAME:
+    evidence = {"least_cosine_distance": spread, "limit": _SAME}
+    if spread < _SAME:
         advice = "The weights or the tokenizer lose the text, or the pooling does not suit the model: try --pooling."
         return Result("fail", "Unrelated texts get the same vector.", evidence, advice)
     return Result("pass", f"Unrelated texts get different vectors: the closest cosine is {1 - spread:.4f}.", evidence)
@@ -178,20 +178,20 @@ def tail(exam: Exam) -> Result:
 
     It tries a full chunk, whose end a runtime could cut, and a longer text, whose end chunking could.
     """
-    if _spread(exam) < SAME:
+    if _spread(exam) < _SAME:
         return Result("skip", "Every text gets the same vector; see embedding.distinct.")
     size = _chunk_size(exam)
-    tail_tokens = max(_token_count(exam, ending, add_special=False) for ending in TAILS)
+    tail_tokens = max(_token_count(exam, ending, add_special=False) for ending in _TAILS)
     head_tokens = {"a full chunk": size - tail_tokens, "a text of two chunks": size}
     distances = {}
     for case, tokens in head_tokens.items():
         head = _filler(exam, tokens)
-        one, other = _vectors(_embed(exam, [head + ending for ending in TAILS]))
+        one, other = _vectors(_embed(exam, [head + ending for ending in _TAILS]))
         distances[case] = _distance(one, other)
 
     evidence = {"chunk_tokens": size, "cosine_distances": distances}
     for case, distance in distances.items():
-        if distance < UNMOVED:
+        if distance < _UNMOVED:
             summary = f"Changing the end of {case} does not change its vector."
             return Result("fail", summary, evidence, _SUSPECT_THE_BACKEND)
     return Result("pass", f"The end of a text changes its vector, within and beyond {size} tokens.", evidence)

@@ -9,13 +9,12 @@ from tokenglass.configs.schema import adapted
 from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
-from tokenglass.diagnostics.doctor.result import Inconclusive, Result
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.model import Model
 
-__all__ = ["Check", "Exam", "Inconclusive", "Result", "with_defaults"]
 T = TypeVar("T")
 
 
