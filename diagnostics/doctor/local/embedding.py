@@ -182,7 +182,8 @@ def tail(exam: Exam) -> Result:
         return Result("skip", "Every text gets the same vector; see embedding.distinct.")
     size = _chunk_size(exam)
     tail_tokens = max(_token_count(exam, ending, add_special=False) for ending in _TAILS)
-    head_tokens = {"a full chunk": size - tail_tokens, "a text of two chunks": size}
+    room_before_tail = max(0, size - tail_tokens)  # in a vocabulary of bytes, a tail alone can fill a small chunk
+    head_tokens = {"a full chunk": room_before_tail, "a text of two chunks": size}
     distances = {}
     for case, tokens in head_tokens.items():
         head = _filler(exam, tokens)

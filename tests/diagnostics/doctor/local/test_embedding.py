@@ -47,6 +47,11 @@ def test_healthy_models_pass(examine, request, model):
     assert set(examine(request.getfixturevalue(model)).values()) == {"pass"}
 
 
+def test_a_tail_that_is_longer_than_a_chunk(examine, tiny):
+    """The tiny model has a token for each byte, so a tail takes more than the 16 tokens of a quick chunk."""
+    assert examine(tiny())["tail"] == "pass"
+
+
 def test_a_nan_weight_fails_only_finite(examine, minilm, tmp_path):
     statuses = examine(damaged(minilm, tmp_path, "blk.5.layer_output_norm.bias", lambda values: values.put(3, np.nan)))
     assert statuses.pop("finite") == "fail" and set(statuses.values()) == {"skip"}
