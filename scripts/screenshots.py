@@ -1,24 +1,21 @@
-"""Make the images in docs/images from a real chat. Needs rsvg-convert, the Fira Code font and llama-server.
+"""Makes the images in docs/images from a real chat. Needs rsvg-convert, the Fira Code font and llama-server.
 
 python scripts/screenshots.py [MODEL [THREADS]]
 """
 
 import asyncio
-import os
 import re
 import shlex
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from queue import Queue
 
 import httpx
+from pairs import temporary_home
 from PIL import Image, ImageDraw
 from rich.cells import cell_len
-from textual.app import App
 
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.engine import Settings, connect
@@ -33,38 +30,54 @@ from tokenglass.tui.session import Session
 from tokenglass.tui.tap import TapApp
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
-SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
-CELL = 12.2  # pixels, in Rich's SVG
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+CELL_WIDTH = 12.2  # pixels, in Rich's SVG
+TEXT_ELEMENT = re.compile(
+    r"""
+    <text
+    (?P<style>[ ]class="[^"]*-r\d+")
+    [ ]x="(?P<x>[\d.]+)"
+    (?P<y>[ ]y="[\d.]+")
+    [^>]*>
+    (?P<text>[^<]*)
+    </text>
+    """,
+    re.VERBOSE,
+)
+ENTITY_OR_CHARACTER = re.compile(r"&[^;]+;|.")
+NO_BREAK_SPACE = "&#160;"
 
 
-def on_grid(match: re.Match[str]) -> str:
-    """librsvg ignores textLength, so put each character in its own cell."""
-    before, start, after, text = match.groups()
-    column, cells = 0, []
-    for character in re.findall(r"&[^;]+;|.", text):
-        if character != "&#160;":
-            cells.append(f'<text{before} x="{float(start) + column * CELL:.1f}"{after}>{character}</text>')
-        column += cell_len(character) if len(character) == 1 else 1
+def split_into_cells(element):
+    """Rewrites a match of TEXT_ELEMENT as one element for each character, since librsvg ignores textLength."""
+    cells = []
+    column = 0
+    for character in ENTITY_OR_CHARACTER.findall(element["text"]):
+        if character != NO_BREAK_SPACE:
+            x = float(element["x"]) + column * CELL_WIDTH
+            cells.append(f'<text{element["style"]} x="{x:.1f}"{element["y"]}>{character}</text>')
+        is_entity = len(character) > 1
+        column += 1 if is_entity else cell_len(character)
     return "".join(cells)
 
 
-def save(app: App, name: str) -> None:
-    svg = re.sub(
-        r'<text( class="[^"]*-r\d+") x="([\d.]+)"( y="[\d.]+")[^>]*>([^<]*)</text>', on_grid, app.export_screenshot()
-    )
+def save(app, name):
+    """Saves the app's screen as a PNG in IMAGES."""
+    svg = TEXT_ELEMENT.sub(split_into_cells, app.export_screenshot())
     subprocess.run(["rsvg-convert", "--width=1200", "-o", IMAGES / f"{name}.png"], input=svg.encode(), check=True)
 
 
-async def shoot(session: Session) -> None:
+async def shoot_chat(session):
+    """Saves the chat, the token inspector, the logit lens and the diagnostics."""
     app = Tokenglass(session)
     async with app.run_test(size=(128, 40)) as pilot:
 
-        async def until(condition: Callable[[], object]) -> None:
+        async def until(condition):
             while not condition():
                 await asyncio.sleep(0.2)
             await pilot.pause(0.6)
 
-        async def say(text: str) -> None:
+        async def say(text):
             app.chat.composer.put(text)
             await pilot.press("enter")
             await until(lambda: not session.live_reply)
@@ -74,16 +87,19 @@ async def shoot(session: Session) -> None:
         await say("What is the capital of France?")
         await say("Write a short Python function that checks whether a number is prime.")
         save(app, "chat")
+
         await pilot.resize_terminal(110, 32)
         await pilot.press("ctrl+t")
         await until(lambda: app.screen is not app.chat)
         await pilot.press("n", "n", "2")
         await pilot.pause(0.3)
         save(app, "inspector")
+
         await pilot.resize_terminal(110, 36)
         await pilot.press("L")
         await until(lambda: not getattr(app.screen, "job_running", True))
         save(app, "lens")
+
         await pilot.press("escape", "escape", "ctrl+n", "f3")
         await pilot.resize_terminal(128, 38)
         app.chat.wants_panels = False
@@ -92,17 +108,23 @@ async def shoot(session: Session) -> None:
         save(app, "diagnostics")
 
 
-async def shoot_image(session: Session, file: Path) -> None:
-    draw = ImageDraw.Draw(picture := Image.new("RGB", (640, 480), "skyblue"))
-    draw.rectangle((0, 360, 640, 480), "forestgreen")
-    draw.ellipse((480, 30, 600, 150), "gold")
-    draw.rectangle((160, 220, 400, 400), "white")
-    draw.polygon((130, 220, 280, 90, 430, 220), "firebrick")
-    draw.rectangle((250, 300, 310, 400), "saddlebrown")
+def draw_house(file):
+    picture = Image.new("RGB", (640, 480), "skyblue")
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((0, 360, 640, 480), "forestgreen")  # the grass
+    draw.ellipse((480, 30, 600, 150), "gold")  # the sun
+    draw.rectangle((160, 220, 400, 400), "white")  # the wall
+    draw.polygon((130, 220, 280, 90, 430, 220), "firebrick")  # the roof
+    draw.rectangle((250, 300, 310, 400), "saddlebrown")  # the door
     picture.save(file)
-    async with (app := Tokenglass(session)).run_test(size=(128, 34)) as pilot:
+
+
+async def shoot_image(session, picture):
+    """Saves a chat about a picture."""
+    app = Tokenglass(session)
+    async with app.run_test(size=(128, 34)) as pilot:
         await pilot.press("f3")
-        for text in (f"/image {file}", "What is in this picture?"):
+        for text in (f"/image {picture}", "What is in this picture?"):
             await pilot.pause(5)
             app.chat.composer.put(app.chat.composer.text + text)
             await pilot.press("enter")
@@ -112,45 +134,59 @@ async def shoot_image(session: Session, file: Path) -> None:
         save(app, "image")
 
 
-async def shoot_tap(model: str) -> None:
-    finished: Queue = Queue()
-    with (
-        Launched(f"llama-server -m {shlex.quote(model)} -a smollm2 -c 512 --port {{port}}", 60) as server,
-        Tap(settings := Settings(url=server.url), 0, listener=finished.put) as tap,
-        closing(Session(settings, connect)) as session,
-    ):
-        turns = [
-            ("10:00", "Name a river.", {}),
-            ("10:00", "Name a lake.", {}),
-            ("10:00", "Sum up: " + "word " * 600, {}),
+def send_requests(url):
+    """Sends two sound requests, then one that is too long, one with a bad penalty and one with a new system prompt."""
+
+    def ask(text, clock="10:00", **settings):
+        messages = [
+            {"role": "system", "content": f"It is {clock}. Be brief and kind."},
+            {"role": "user", "content": text},
         ]
-        for clock, text, more in (
-            *turns,
-            ("10:00", "Say hello.", {"presence_penalty": -9}),
-            ("10:01", "Say hello.", {}),
-        ):
-            messages = [
-                {"role": "system", "content": f"It is {clock}. Be brief and kind."},
-                {"role": "user", "content": text},
-            ]
-            body = {"model": "smollm2", "messages": messages, "stream": True, "max_tokens": 48, "seed": 1, **more}
-            httpx.post(f"{tap.url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
-        async with (app := TapApp(session, tap, finished)).run_test(size=(128, 18)) as pilot:
-            await pilot.pause(3)
-            save(app, "tap")
+        body = {"model": "smollm2", "messages": messages, "stream": True, "max_tokens": 48, "seed": 1, **settings}
+        httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
+
+    ask("Name a river.")
+    ask("Name a lake.")
+    ask("Sum up: " + "word " * 600)
+    ask("Say hello.", presence_penalty=-9)
+    ask("Say hello.", clock="10:01")
 
 
-def main() -> None:
-    model = str(resolve(sys.argv[1] if len(sys.argv) > 1 else STARTER))
+async def shoot_tap(model):
+    """Saves the tap's list of a client's exchanges with llama-server."""
+    exchanges = Queue()
+    command = f"llama-server -m {shlex.quote(model)} -a smollm2 -c 512 --port {{port}}"
+    with Launched(command, timeout=60) as server:
+        settings = Settings(url=server.url)
+        with Tap(settings, port=0, listener=exchanges.put) as tap, closing(Session(settings, connect)) as session:
+            send_requests(tap.url)
+            app = TapApp(session, tap, exchanges)
+            async with app.run_test(size=(128, 18)) as pilot:
+                await pilot.pause(3)
+                save(app, "tap")
+
+
+def main():
+    model_spec = sys.argv[1] if len(sys.argv) > 1 else STARTER
     threads = int(sys.argv[2]) if len(sys.argv) > 2 else None
-    seeing = str(resolve(SEEING)), str(projectors.find(SEEING, read_header(resolve(SEEING)), silent)[0])
-    with tempfile.TemporaryDirectory() as home:
-        os.environ["TOKENGLASS_HOME"] = home
-        with closing(Session(Settings(model=model, threads=threads, seed=1, max_tokens=300), connect)) as session:
-            asyncio.run(shoot(session))
-        settings = Settings(model=seeing[0], mmproj=seeing[1], image_max_tokens=64, temperature=0, max_tokens=60)
+    # The models are found before the home changes, so that those already converted are used.
+    model = str(resolve(model_spec))
+    vision_model = resolve(VISION_MODEL)
+    projector = projectors.find(VISION_MODEL, read_header(vision_model), silent)[0]
+
+    with temporary_home() as home:
+        settings = Settings(model=model, threads=threads, seed=1, max_tokens=300)
         with closing(Session(settings, connect)) as session:
-            asyncio.run(shoot_image(session, Path(home, "house.png")))
+            asyncio.run(shoot_chat(session))
+
+        picture = home / "house.png"
+        draw_house(picture)
+        settings = Settings(
+            model=str(vision_model), mmproj=str(projector), image_max_tokens=64, temperature=0, max_tokens=60
+        )
+        with closing(Session(settings, connect)) as session:
+            asyncio.run(shoot_image(session, picture))
+
         asyncio.run(shoot_tap(model))
 
 

@@ -6,7 +6,6 @@ The parts are the functions in PARTS. Run it on an idle machine. `tui` needs tmu
 llama-server on PATH. The two drafters run only when they are named.
 """
 
-import argparse
 import compileall
 import json
 import os
@@ -15,16 +14,16 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 import termios
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
 import llama_cpp
-import numpy as np
-from pairs import HEAD, interleaved, report
+from bare_loop import BareLoop
+from pairs import TABLE_HEAD, TOKENGLASS, interleaved, parts_parser, report, temporary_home
 
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench import scenario
@@ -34,226 +33,273 @@ from tokenglass.engine import Engine, Message, Request, Settings, connect
 from tokenglass.engine.job import JobModule
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import STARTER
-from tokenglass.engine.native import lib  # (this also keeps llama.cpp's log off the screen)
 from tokenglass.engine.system.machine import usable_cores
 
-TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
+SCRIPTS = Path(__file__).parent
+ROOT = SCRIPTS.parent
 STORY = "Write a long story about a lighthouse keeper."
 PROSE_PROMPTS = [STORY, "Explain how vaccines work.", "Give me advice on learning the piano.", "Describe Rome."]
 TOKENS = 96
+STORY_FLAGS = ("-n", str(TOKENS), "--ignore-eos", "--draft", "off")
+VOCABULARY_SIZES = (49152, 151936, 262144)
+OVERHEAD_TOKENS = 300
+MIN_PAIRS = 3  # for the slow parts, which run only a share of --pairs
+COLUMNS = 160
+ROWS = 48
+TRACE_TAIL_BYTES = 4000  # where a finished trace has its last event
 
-
-class Bare:
-    """The limit: llama_decode in a loop, with llama.cpp's defaults and no sampler, text or record."""
-
-    def __init__(self, path):
-        self.model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_threads, params.n_threads_batch = 4096, usable_cores(), usable_cores()
-        self.context = llama_cpp.llama_init_from_model(self.model, params)
-
-    def _decode(self, tokens):
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        assert llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(array, len(tokens))) == 0
-        llama_cpp.llama_synchronize(self.context)
-
-    def sampling(self, count):
-        """The mean time that llama.cpp's default chain takes to draw a token, in ms."""
-        chain, spent, token = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params()), 0, 1
-        for name, *values in (("top_k", 40), ("top_p", 0.95, 1), ("min_p", 0.05, 1), ("temp", 0.8), ("dist", 1)):
-            llama_cpp.llama_sampler_chain_add(chain, getattr(llama_cpp, f"llama_sampler_init_{name}")(*values))
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
-        for _ in range(count):
-            self._decode([token])
-            start = time.perf_counter()
-            token = llama_cpp.llama_sampler_sample(chain, self.context, -1)
-            spent += time.perf_counter() - start
-        return 1000 * spent / count
-
-    def rates(self, prompt, reply=()):
-        """Prefill and decode tokens per second, on the very tokens that Tokenglass ran."""
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)
-        start = time.perf_counter()
-        self._decode(prompt)
-        middle = time.perf_counter()
-        for token in reply[:-1]:
-            self._decode([token])
-        return len(prompt) / (middle - start), (len(reply) - 1) / (time.perf_counter() - middle)
+EMPTY_TYPER_APP = """\
+import typer
+app = typer.Typer()
+app.command()(lambda: None)
+app()"""
+EMPTY_TEXTUAL_APP = """\
+from textual.app import App
+from textual.widgets import Static
+class Empty(App):
+    def compose(self):
+        yield Static('Ready')
+Empty().run()"""
 
 
 def run(model, prompt, *flags):
-    """The real command, streaming to a pipe with its trace and detectors on. The trace has the figures."""
+    """Runs the real command, streaming to a pipe with its trace and detectors on, and returns the trace's recording."""
     command = [TOKENGLASS, "run", "-m", model, "--seed", "1", *map(str, flags), prompt]
     subprocess.run(command, capture_output=True, check=True)
+    return latest_recording()
+
+
+def latest_recording():
     return traces.load(traces.find(None))
 
 
-def decode(model, pairs):
-    bare, flags = Bare(model), ("-n", TOKENS, "--ignore-eos", "--draft", "off")
-    reply = run(model, STORY, *flags)
-    ours, limit = (
-        lambda _: run(model, STORY, *flags).tokens_per_second,
-        lambda _: bare.rates(reply.prompt.ids, reply.ids)[1],
-    )
-    report("Decode in `run`, recording on", interleaved(pairs, ours, limit))
+def report_against_bare_loop(name, measure, bare, reply, pairs):
+    """Reports the rate that `measure()` returns, against the bare loop's on the tokens of `reply`."""
+    report(name, interleaved(pairs, lambda _: measure(), lambda _: bare.decode_rate(reply.prompt.ids, reply.ids)))
 
 
-def prefill(model, pairs):
-    bare, text = Bare(model), scenario.words(380)
-    ids = run(model, text, "-n", 1).prompt.ids
-    ours = lambda _: len(ids) / run(model, text, "-n", 1).ttft_ms * 1000
-    report("Prefill, from request to first token", interleaved(pairs, ours, lambda _: bare.rates(ids)[0]))
+def decode(options):
+    """Measures decoding in `tokenglass run` against the bare loop."""
+    bare = BareLoop(options.model)
+    reply = run(options.model, STORY, *STORY_FLAGS)
+
+    def rate():
+        return run(options.model, STORY, *STORY_FLAGS).tokens_per_second
+
+    report_against_bare_loop("Decode in `run`, recording on", rate, bare, reply, options.pairs)
 
 
-def draft(model, pairs):
-    bare, code = Bare(model), scenario.load("code-edit").turn[0].text
-    edit = run(model, code, "-n", 200, "--temp", 0)
-    ours = lambda _: run(model, code, "-n", 200, "--temp", 0).tokens_per_second
-    limit = lambda _: bare.rates(edit.prompt.ids, edit.ids)[1]
-    report("A code edit that repeats its context", interleaved(max(3, pairs // 3), ours, limit))
+def prefill(options):
+    """Measures the prefill in `tokenglass run` against the bare loop."""
+    bare = BareLoop(options.model)
+    text = scenario.words(380)
+    prompt_ids = run(options.model, text, "-n", 1).prompt.ids
+
+    def rate(_):
+        reply = run(options.model, text, "-n", 1)
+        return len(prompt_ids) / reply.ttft_ms * 1000
+
+    rates = interleaved(options.pairs, rate, lambda _: bare.prefill_rate(prompt_ids))
+    report("Prefill, from request to first token", rates)
 
 
-def prose(model, pairs):
-    def rate(mode):
-        values = {"draft": mode, "max_tokens": 160}
-        return lambda n: engine.chat(PROSE_PROMPTS[n % len(PROSE_PROMPTS)], seed=n, **values).tokens_per_second
+def draft(options):
+    """Measures lookup drafting, on a reply that suits it, against the bare loop."""
+    bare = BareLoop(options.model)
+    prompt = scenario.load("code-edit").turn[0].text
+    flags = ("-n", 200, "--temp", 0)
+    reply = run(options.model, prompt, *flags)
 
-    with Engine(model=model) as engine:
-        report("Free prose, drafting on against off", interleaved(pairs, rate("lookup"), rate("off")))
+    def rate():
+        return run(options.model, prompt, *flags).tokens_per_second
 
-
-def between_calls(_):
-    """A job for the worker: the mean ms between llama_decode calls since it last ran, with and without `send`."""
-    from tokenglass.engine.worker.generation import _Generation
-
-    def timed(function, edges):
-        def call(*arguments, **options):
-            edges.append(time.perf_counter())
-            result = function(*arguments, **options)
-            edges.append(time.perf_counter())
-            return result
-
-        return call
-
-    if not hasattr(between_calls, "edges"):
-        between_calls.edges = calls, sends = [], []
-        lib.llama.llama_decode, _Generation.send = timed(lib.llama.llama_decode, calls), timed(_Generation.send, sends)
-    calls, sends = between_calls.edges
-    gaps, sending = np.diff(calls)[5::2], np.diff(sends)[8::2]
-    calls.clear(), sends.clear()
-    return (1000 * gaps.mean(), 1000 * (gaps.mean() - sending.mean())) if len(gaps) else None
+    pairs = max(MIN_PAIRS, options.pairs // 3)
+    report_against_bare_loop("A code edit that repeats its context", rate, bare, reply, pairs)
 
 
-def overhead(_, pairs):
-    """Time per token outside llama_decode, on tiny models, against llama.cpp's default sampler chain."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+def prose(options):
+    """Measures what lookup drafting costs on replies that give it little to find."""
+    with Engine(model=options.model) as engine:
+
+        def rate(number, draft_mode):
+            prompt = PROSE_PROMPTS[number % len(PROSE_PROMPTS)]
+            return engine.chat(prompt, seed=number, draft=draft_mode, max_tokens=160).tokens_per_second
+
+        rates = interleaved(options.pairs, partial(rate, draft_mode="lookup"), partial(rate, draft_mode="off"))
+        report("Free prose, drafting on against off", rates)
+
+
+def report_overhead(model, vocabulary_size, pairs):
+    bare = BareLoop(model)
+    decode_gaps = JobModule("decode_gaps")
+    settings = {"seed": 1, "max_tokens": OVERHEAD_TOKENS, "ignore_eos": True, "draft": "off", "stop_loops": False}
+    with Engine(model=model, **settings) as engine:
+
+        def measure_gaps(_):
+            engine.call(decode_gaps.start_timing)
+            request = Request([Message("user", STORY)], engine.settings)
+            record(engine, Recording(request=request))
+            return engine.call(decode_gaps.mean_gaps)
+
+        results = interleaved(pairs, measure_gaps, lambda _: bare.sampling_ms(OVERHEAD_TOKENS))
+
+    whole_gaps = []
+    blocking_gaps = []
+    for (gap_ms, gap_without_send_ms), sampling_ms in results:
+        whole_gaps.append((gap_ms, sampling_ms))
+        blocking_gaps.append((gap_without_send_ms, sampling_ms))
+    report(f"Outside `llama_decode`, {vocabulary_size:,} tokens", whole_gaps, "ms")
+    report(f"The part that a GPU waits for, {vocabulary_size:,} tokens", blocking_gaps, "ms")
+
+
+def overhead(options):
+    """Measures the time per token outside llama_decode, on tiny models, against llama.cpp's default sampler chain."""
+    sys.path.insert(0, str(ROOT / "tests"))
+    os.environ["PYTHONPATH"] = str(SCRIPTS)  # so that the worker finds decode_gaps.py
     from support import tiny
 
-    for size in (49152, 151936, 262144):
-        model = str(tiny.write(Path(os.environ["TOKENGLASS_HOME"], f"{size}.gguf"), vocabulary=size))
-        bare, values = Bare(model), {"max_tokens": 300, "ignore_eos": True, "draft": "off", "stop_loops": False}
-
-        def ours(_):
-            engine.call(JobModule("speed").between_calls)
-            record(engine, Recording(request=Request([Message("user", STORY)], engine.settings)))
-            return engine.call(JobModule("speed").between_calls)
-
-        with Engine(model=model, seed=1, **values) as engine:
-            measured = interleaved(pairs, ours, lambda _: bare.sampling(300))
-        for at, name in enumerate(("Outside `llama_decode`", "The part that a GPU waits for")):
-            report(f"{name}, {size:,} tokens", [(times[at], chain) for times, chain in measured], "ms")
+    for size in VOCABULARY_SIZES:
+        model = tiny.write(Path(os.environ["TOKENGLASS_HOME"], f"{size}.gguf"), vocabulary=size)
+        report_overhead(str(model), size, options.pairs)
 
 
-def resume(model, pairs):
-    run(model, scenario.words(3400), "-n", 8, "-c", 8192, "--save")
-    first = lambda *flags: run(model, "Go on.", "-n", 2, "-c", 8192, "--continue", *flags)
-    measured = interleaved(
-        max(3, pairs // 5), lambda _: first().ttft_ms, lambda _: first("--resume-limit-mb", 0).ttft_ms
+def resume(options):
+    """Measures reopening a long conversation from its disk cache, against prefilling it again."""
+    run(options.model, scenario.words(3400), "-n", 8, "-c", 8192, "--save")
+
+    def reopen(*flags):
+        return run(options.model, "Go on.", "-n", 2, "-c", 8192, "--continue", *flags)
+
+    times = interleaved(
+        max(MIN_PAIRS, options.pairs // 5),
+        lambda _: reopen().ttft_ms,
+        lambda _: reopen("--resume-limit-mb", 0).ttft_ms,
     )
-    report(f"First token on reopening {first().prompt_tokens:,} tokens, against a prefill", measured, "ms")
+    prompt_tokens = reopen().prompt_tokens
+    report(f"First token on reopening {prompt_tokens:,} tokens, against a prefill", times, "ms")
 
 
-def drafting(plain, drafted, pairs):
-    """The pairs of speeds, and how many pairs of greedy replies are the same."""
+def compare_drafting(plain_backend, drafting_backend, pairs):
+    """Returns pairs of speeds with and without a draft model, and how many pairs of greedy replies are the same."""
     prompts = ["Write a Python function that merges two sorted lists.", *PROSE_PROMPTS]
-    ask = lambda backend: lambda n: backend.chat(prompts[n % len(prompts)], temperature=0, max_tokens=64)
-    replies = interleaved(pairs, ask(drafted), ask(plain))
-    return [(a.tokens_per_second, b.tokens_per_second) for a, b in replies], sum(a.text == b.text for a, b in replies)
+
+    def ask(backend, number):
+        return backend.chat(prompts[number % len(prompts)], temperature=0, max_tokens=64)
+
+    replies = interleaved(pairs, partial(ask, drafting_backend), partial(ask, plain_backend))
+    rates = [(drafted.tokens_per_second, plain.tokens_per_second) for drafted, plain in replies]
+    same_count = sum(1 for drafted, plain in replies if drafted.text == plain.text)
+    return rates, same_count
 
 
-def drafter(model, pairs):
-    """With the starter as the draft model, so -m should be a larger SmolLM2."""
-    with Engine(model=model, draft="off") as plain, Engine(model=model, model_draft=SMALL, draft="off") as drafted:
-        speeds, same = drafting(plain, drafted, pairs)
-    report(f"`-md` against no draft; {same} replies are the same", speeds)
-
-
-def their_drafter(model, pairs):
+def drafter(options):
+    """Measures `-md` with the starter as the draft model, so -m should be a larger SmolLM2."""
     with (
-        llama_server(model) as url,
-        llama_server(model, "-md", SMALL, "--spec-type", "draft-simple") as other,
-        connect(Settings(url=url)) as plain,
-        connect(Settings(url=other)) as drafted,
+        Engine(model=options.model, draft="off") as plain,
+        Engine(model=options.model, model_draft=options.draft_model, draft="off") as drafting,
     ):
-        speeds, same = drafting(plain, drafted, pairs)
-    report(f"llama-server's `-md` against its no draft; {same} replies are the same", speeds)
+        rates, same_count = compare_drafting(plain, drafting, options.pairs)
+    report(f"`-md` against no draft; {same_count} replies are the same", rates)
 
 
-def turns(model, _):
-    with Engine(model=model, max_tokens=24, seed=1) as engine:
-        messages, known = [], 0
+def their_drafter(options):
+    """Measures the same as `drafter`, in llama-server."""
+    with (
+        llama_server(options.model) as plain_url,
+        llama_server(options.model, "-md", options.draft_model, "--spec-type", "draft-simple") as drafting_url,
+        connect(Settings(url=plain_url)) as plain,
+        connect(Settings(url=drafting_url)) as drafting,
+    ):
+        rates, same_count = compare_drafting(plain, drafting, options.pairs)
+    report(f"llama-server's `-md` against its no draft; {same_count} replies are the same", rates)
+
+
+def turns(options):
+    """Counts the tokens that the twentieth turn of a chat prefills, against those that are new in it."""
+    messages = []
+    earlier_tokens = 0
+    with Engine(model=options.model, max_tokens=24, seed=1) as engine:
         for turn in range(20):
             messages.append(Message("user", f"Tell me fact number {turn} about the sea."))
             reply = engine.chat(messages)
             messages.append(Message("assistant", reply.text))
-            new, known = reply.prompt_tokens - known, reply.kv_used
+            new_tokens = reply.prompt_tokens - earlier_tokens
+            earlier_tokens = reply.kv_used
     prefilled = reply.prompt_tokens - reply.cached_tokens
-    report(f"Prefilled at turn 20 against new, of {reply.prompt_tokens}", [(prefilled, new)], "tokens")
+    report(f"Prefilled at turn 20 against new, of {reply.prompt_tokens}", [(prefilled, new_tokens)], "tokens")
 
 
-def tui(model, pairs):
-    """The whole app in tmux at 160x48, with a client attached so that tmux draws too."""
-    bare, tmux = Bare(model), ["tmux", "-L", f"speed{os.getpid()}"]
-    chat = [TOKENGLASS, "-m", model, "--seed", "1", "-n", str(TOKENS), "--ignore-eos", "--draft", "off"]
-    subprocess.run([*tmux, "new", "-d", "-x", "160", "-y", "48", shlex.join(chat)], check=True)
-    attach = ["sh", "-c", f"stty cols 160 rows 49; {shlex.join([*tmux, 'attach'])}"]
-    viewer = f"import pty; pty.spawn({attach!r})"
-    terminal = {"TERM": "xterm-256color"}
+@contextmanager
+def tmux_session(command):
+    """Runs a command in a tmux server of its own, and yields a function that types a line into it.
+
+    A client is attached, so that tmux draws too.
+    """
+    tmux = ["tmux", "-L", f"speed{os.getpid()}"]
+    subprocess.run([*tmux, "new", "-d", "-x", str(COLUMNS), "-y", str(ROWS), shlex.join(command)], check=True)
+    client_rows = ROWS + 1  # tmux's status line takes one
+    attach = ["sh", "-c", f"stty cols {COLUMNS} rows {client_rows}; {shlex.join([*tmux, 'attach'])}"]
     client = subprocess.Popen(
-        [sys.executable, "-c", viewer], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=os.environ | terminal
+        [sys.executable, "-c", f"import pty; pty.spawn({attach!r})"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        env=os.environ | {"TERM": "xterm-256color"},
     )
 
-    def ask(_):
-        before = traces.stored()[:1]
-        for line in ("/clear", STORY):
-            subprocess.run([*tmux, "send-keys", "-l", line, ";", "send-keys", "Enter"], check=True)
-            time.sleep(0.5)
-        while traces.stored()[:1] == before or b'"type":"done"' not in traces.stored()[0].read_bytes()[-4000:]:
-            time.sleep(1)
-        return traces.load(traces.find(None))
+    def type_line(line):
+        subprocess.run([*tmux, "send-keys", "-l", line, ";", "send-keys", "Enter"], check=True)
+        time.sleep(0.5)
 
     try:
-        time.sleep(8)
-        reply = ask(0)
-        limit = lambda _: bare.rates(reply.prompt.ids, reply.ids)[1]
-        report("Decode in the full TUI", interleaved(pairs, lambda n: ask(n).tokens_per_second, limit))
+        yield type_line
     finally:
         subprocess.run([*tmux, "kill-server"])
         client.kill()
 
 
+def newest_trace():
+    stored = traces.stored()
+    return stored[0] if stored else None
+
+
+def is_finished(trace):
+    return b'"type":"done"' in trace.read_bytes()[-TRACE_TAIL_BYTES:]
+
+
+def ask_for_story(type_line):
+    """Asks the TUI for the story in a new chat, and returns the recording once its trace is whole."""
+    previous_trace = newest_trace()
+    type_line("/clear")
+    type_line(STORY)
+    while newest_trace() == previous_trace or not is_finished(newest_trace()):
+        time.sleep(1)
+    return latest_recording()
+
+
+def tui(options):
+    """Measures decoding in the whole app, in tmux, against the bare loop."""
+    bare = BareLoop(options.model)
+    with tmux_session([TOKENGLASS, "-m", options.model, "--seed", "1", *STORY_FLAGS]) as type_line:
+        time.sleep(8)  # the app starts and loads the model meanwhile
+        reply = ask_for_story(type_line)
+
+        def rate():
+            return ask_for_story(type_line).tokens_per_second
+
+        report_against_bare_loop("Decode in the full TUI", rate, bare, reply, options.pairs)
+
+
 def seconds_until(command, text):
-    """From starting a command on a terminal until it has printed `text`."""
+    """Starts a command on a terminal, and returns the seconds until it has printed `text`."""
     parent, child = pty.openpty()
-    termios.tcsetwinsize(child, (48, 160))
-    start, seen = time.perf_counter(), b""
-    with subprocess.Popen(
-        command, stdin=child, stdout=child, stderr=child, env=os.environ | {"TERM": "xterm"}
-    ) as process:
+    termios.tcsetwinsize(child, (ROWS, COLUMNS))
+    environment = os.environ | {"TERM": "xterm"}
+    output = b""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdin=child, stdout=child, stderr=child, env=environment) as process:
         os.close(child)
-        while text not in seen:
-            seen += os.read(parent, 65536)
+        while text not in output:
+            output += os.read(parent, 65536)
         elapsed = time.perf_counter() - start
         process.kill()
     os.close(parent)
@@ -261,95 +307,116 @@ def seconds_until(command, text):
     return elapsed
 
 
-def startup(model, pairs):
-    for package in ("cli", "tui", "diagnostics", "engine", "configs"):  # as pip does, and did for the other side
-        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
-    typer = "import typer\napp = typer.Typer()\napp.command()(lambda: None)\napp()"
-    textual = "from textual.app import App\nfrom textual.widgets import Static\n"
-    textual += "class Empty(App):\n def compose(self): yield Static('Ready')\nEmpty().run()"
-    cases = {
-        "`--help` against an empty Typer app": (["--help"], b"rpc-serve", [typer, "--help"], b"exit"),
-        "First frame against an empty Textual app": ([], b"KV", [textual], b"Ready"),
-        "The same with `-m FILE`": (["-m", model], b"KV", [textual], b"Ready"),
-    }
-    for name, (ours, shown, empty, expected) in cases.items():
-        first = lambda _: seconds_until([TOKENGLASS, *ours], shown)
-        second = lambda _: seconds_until([sys.executable, "-c", *empty], expected)
-        report(name, interleaved(pairs, first, second), "s")
+def startup(options):
+    """Measures the time to the help and to the first frame, against apps that do nothing."""
+    # pip compiles a package as it installs it, and did so for the other side.
+    for package in ("cli", "tui", "diagnostics", "engine", "configs"):
+        compileall.compile_dir(ROOT / package, quiet=1)
+
+    def our_help(_):
+        return seconds_until([TOKENGLASS, "--help"], b"rpc-serve")
+
+    def typer_help(_):
+        return seconds_until([sys.executable, "-c", EMPTY_TYPER_APP, "--help"], b"exit")
+
+    def our_frame(_):
+        return seconds_until([TOKENGLASS], b"KV")
+
+    def our_frame_with_model(_):
+        return seconds_until([TOKENGLASS, "-m", options.model], b"KV")
+
+    def textual_frame(_):
+        return seconds_until([sys.executable, "-c", EMPTY_TEXTUAL_APP], b"Ready")
+
+    report("`--help` against an empty Typer app", interleaved(options.pairs, our_help, typer_help), "s")
+    report("First frame against an empty Textual app", interleaved(options.pairs, our_frame, textual_frame), "s")
+    report("The same with `-m FILE`", interleaved(options.pairs, our_frame_with_model, textual_frame), "s")
+
+
+def is_healthy(url):
+    try:
+        return httpx.get(f"{url}/health").is_success
+    except httpx.HTTPError:
+        return False
 
 
 @contextmanager
 def llama_server(model, *flags):
+    """Runs llama-server on a free port, and yields its URL once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [
-        "llama-server",
-        "-m",
-        model,
-        "-c",
-        "4096",
-        "-t",
-        str(usable_cores()),
-        "--port",
-        str(port),
-        "--poll",
-        "0",
-        *flags,
-    ]
+    url = f"http://127.0.0.1:{port}"
+    command = ["llama-server", "-m", model, "-c", "4096", "-t", str(usable_cores())]
+    command += ["--port", str(port), "--poll", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            while process.poll() is None:
-                with suppress(httpx.HTTPError):
-                    httpx.get(f"http://127.0.0.1:{port}/health").raise_for_status()
-                    break
+            while process.poll() is None and not is_healthy(url):
                 time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}"
+            yield url
         finally:
             process.terminate()
 
 
-def peers(model, pairs):
-    bare, pairs = Bare(model), max(3, pairs // 3)
-    reply = run(model, STORY, "-n", TOKENS, "--ignore-eos", "--draft", "off")
+def chat_completion_rate(llama, **settings):
+    """The decode rate of llama-cpp-python's high-level API on the story."""
+    messages = [{"role": "user", "content": STORY}]
+    arrivals = []
+    for chunk in llama.create_chat_completion(messages, max_tokens=TOKENS, seed=1, stream=True, **settings):
+        if chunk["choices"][0]["delta"].get("content"):
+            arrivals.append(time.perf_counter())
+    return (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
 
-    def limit(_):
-        return bare.rates(reply.prompt.ids, reply.ids)[1]
 
-    def high_level(llama, **options):
-        chunks = llama.create_chat_completion(
-            [{"role": "user", "content": STORY}], max_tokens=TOKENS, seed=1, stream=True, **options
-        )
-        times = [time.perf_counter() for chunk in chunks if chunk["choices"][0]["delta"].get("content")]
-        return (len(times) - 1) / (times[-1] - times[0])
+def llama_bench_rate(model, depth):
+    """The decode rate that llama-bench measures with `depth` tokens already in the cache."""
+    flags = ["-t", str(usable_cores()), "-p", "0", "-n", str(TOKENS), "-d", str(depth), "-r", "1", "-o", "json"]
+    result = subprocess.run(["llama-bench", "-m", model, *flags], capture_output=True, check=True)
+    return json.loads(result.stdout)[0]["avg_ts"]
 
-    for name, logprobs in (("", {}), (" with logprobs", {"logprobs": True, "top_logprobs": 10})):
-        llama = llama_cpp.Llama(model, n_ctx=4096, n_threads=usable_cores(), logits_all=bool(logprobs), verbose=False)
-        measured = interleaved(pairs, lambda _: high_level(llama, **logprobs), limit)
-        report(f"`Llama.create_chat_completion`{name}", measured)
 
-    def llama_bench(_):
-        flags = ["-t", str(usable_cores()), "-p", "0", "-n", str(TOKENS), "-d", str(reply.prompt_tokens), "-r", "1"]
-        printed = subprocess.run(["llama-bench", "-m", model, *flags, "-o", "json"], capture_output=True, check=True)
-        return json.loads(printed.stdout)[0]["avg_ts"]
+def peers(options):
+    """Measures decoding in other programs over llama.cpp against the bare loop."""
+    model = options.model
+    bare = BareLoop(model)
+    reply = run(model, STORY, *STORY_FLAGS)
 
-    report("llama-bench", interleaved(pairs, llama_bench, limit))
+    def report_peer(name, rate):
+        report_against_bare_loop(name, rate, bare, reply, pairs=max(MIN_PAIRS, options.pairs // 3))
+
+    def load_llama(*, logits_all):
+        return llama_cpp.Llama(model, n_ctx=4096, n_threads=usable_cores(), logits_all=logits_all, verbose=False)
+
+    llama = load_llama(logits_all=False)
+    report_peer("`Llama.create_chat_completion`", partial(chat_completion_rate, llama))
+
+    llama = load_llama(logits_all=True)
+    rate_with_logprobs = partial(chat_completion_rate, llama, logprobs=True, top_logprobs=10)
+    report_peer("`Llama.create_chat_completion` with logprobs", rate_with_logprobs)
+
+    report_peer("llama-bench", partial(llama_bench_rate, model, depth=reply.prompt_tokens))
+
     with llama_server(model) as url, connect(reply.request.settings.changed(url=url, model=None)) as endpoint:
-        report("llama-server", interleaved(pairs, lambda _: endpoint.chat(STORY).tokens_per_second, limit))
+        report_peer("llama-server", lambda: endpoint.chat(STORY).tokens_per_second)
 
 
-PARTS = {
-    part.__name__: part
-    for part in (decode, tui, prefill, overhead, resume, draft, prose, turns, startup, peers, drafter, their_drafter)
-}
+DEFAULT_PARTS = (decode, tui, prefill, overhead, resume, draft, prose, turns, startup, peers)
+PARTS = {part.__name__: part for part in (*DEFAULT_PARTS, drafter, their_drafter)}
+
+
+def main():
+    parser = parts_parser(__doc__, PARTS)
+    parser.add_argument("--pairs", type=int, default=15)
+    options = parser.parse_args()
+    # The models are found before the home changes, so that those already converted are used.
+    options.model = str(resolve(options.model))
+    options.draft_model = str(resolve(STARTER))
+    parts = [PARTS[name] for name in options.parts]
+
+    print(TABLE_HEAD)
+    with temporary_home():
+        for part in parts or DEFAULT_PARTS:
+            part(options)
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("-m", "--model", default=STARTER)
-    parser.add_argument("--pairs", type=int, default=15)
-    arguments = parser.parse_args()
-    gguf, SMALL = str(resolve(arguments.model)), str(resolve(STARTER))
-    print(HEAD)
-    with tempfile.TemporaryDirectory() as os.environ["TOKENGLASS_HOME"]:
-        for part in arguments.parts or [*PARTS][:-2]:
-            PARTS[part](gguf, arguments.pairs)
+    main()
