@@ -1,7 +1,10 @@
+"""The fixtures that every test may use: a clean home, real and tiny models, and planted faults."""
+
 import functools
 import json
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,7 @@ from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import EMBEDDER, STARTER
 
 ROOT = Path(__file__).parents[1]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # Under nohup or `&` these are ignored, and so they would be by every command that a test sends them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -36,10 +40,17 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
-def converted(spec):
-    """Converted models are kept in build/ between runs."""
+@contextmanager
+def lasting_home():
+    """Uses the home in build/, which keeps converted models and downloads between runs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
+        yield
+
+
+def converted(spec):
+    """The path of a model's GGUF, which is converted the first time that any run asks for it."""
+    with lasting_home():
         return resolve(spec)
 
 
@@ -64,7 +75,9 @@ def tiny(tmp_path_factory):
 
     @functools.cache
     def make(architecture="llama", **options):
-        return str(generated.write(tmp_path_factory.mktemp("tiny") / "tiny.gguf", architecture, **options))
+        path = tmp_path_factory.mktemp("tiny") / "tiny.gguf"
+        generated.write(path, architecture, **options)
+        return str(path)
 
     return make
 
@@ -85,12 +98,11 @@ def tiny_eyes(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smolvlm(tmp_path_factory):
     """The settings of the real SmolVLM, with its projector cut down to small tiles."""
-    model = converted(spec := "HuggingFaceTB/SmolVLM-256M-Instruct")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
-        file, _ = projectors.find(spec, read_header(model), silent)
-    small = seeing.small_eyed(file, tmp_path_factory.mktemp("eyes") / "small.gguf")
-    return {"model": str(model), "mmproj": str(small), "threads": 1}
+    model = converted(SMOLVLM)
+    with lasting_home():
+        projector, _ = projectors.find(SMOLVLM, read_header(model), silent)
+    small_projector = seeing.small_eyed(projector, tmp_path_factory.mktemp("eyes") / "small.gguf")
+    return {"model": str(model), "mmproj": str(small_projector), "threads": 1}
 
 
 @pytest.fixture
@@ -120,7 +132,7 @@ def transformers():
 
 @pytest.fixture(scope="session")
 def threads():
-    """The tests run in two processes, so each has one core."""
+    """The threads that a test may give a model. The tests run in two processes, so each has one core."""
     return 1
 
 
@@ -140,13 +152,12 @@ def engine(shared_engine):
 @pytest.fixture(scope="session")
 def llama_cpp_models():
     """llama.cpp's folder of real chat templates and vocabularies, from the pinned source distribution."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TOKENGLASS_HOME", str(ROOT / "build" / "test-home"))
+    with lasting_home():
         return upstream.checkout(silent) / "models"
 
 
 @pytest.fixture(scope="session")
 def templates(llama_cpp_models):
-    """Its chat templates by name, without those for speech."""
+    """llama.cpp's chat templates by name, without those for speech."""
     files = sorted((llama_cpp_models / "templates").glob("*.jinja"))
     return {file.stem: file.read_text(encoding="utf-8") for file in files if not file.stem.endswith("-tts")}

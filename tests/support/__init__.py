@@ -9,7 +9,7 @@ TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
 
 
 class Process(subprocess.Popen):
-    """Killed when the test fails, where Popen would wait for it."""
+    """A process that is killed when the test fails, where Popen would wait for it."""
 
     def __exit__(self, failure, *rest):
         if failure:
@@ -20,15 +20,17 @@ class Process(subprocess.Popen):
 def cli(*arguments, stdin="", **options):
     """Run the installed command. The result has `.json` if --json was given and something was printed."""
     data = stdin if isinstance(stdin, bytes) else stdin.encode()
-    result = subprocess.run([TOKENGLASS, *map(str, arguments)], input=data, capture_output=True, timeout=300, **options)
-    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+    command = [TOKENGLASS, *map(str, arguments)]
+    result = subprocess.run(command, input=data, capture_output=True, timeout=300, **options)
+    result.stdout = result.stdout.decode()
+    result.stderr = result.stderr.decode()
     assert "Traceback" not in result.stderr, result.stderr
     result.json = json.loads(result.stdout) if "--json" in arguments and result.stdout else None
     return result
 
 
 def full_disk(size):
-    """For `preexec_fn`: no file of that process can grow past this many bytes."""
+    """Returns a `preexec_fn` under which no file of the process can grow past this many bytes."""
     import resource
 
     return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

@@ -8,9 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from support import damage
-from support.tiny import CHATML
+from support.tiny import CHATML, CONTROL_TOKEN, NORMAL_TOKEN
 
-TEMPLATE, PRE, TOKEN = "tokenizer.chat_template", "tokenizer.ggml.pre", "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+PRE = "tokenizer.ggml.pre"
+TOKEN = "tokenizer.ggml."
+STRETCH = "weights.stretches"
+STARTER_LAYERS = 30
+BLOCKS_PER_ROW = 18
 LLAMA3 = (
     "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content }}"
     "<|eot_id|>{% endfor %}<|start_header_id|>assistant<|end_header_id|>\n\n"
@@ -18,23 +23,29 @@ LLAMA3 = (
 
 
 class Fault(NamedTuple):
-    named: str
-    alone: str | None = None
-    keys: dict | None = None
-    edit: object = None  # of the written file
+    """A way to damage a model, and how the doctor must find it."""
+
+    named: str  # what a finding must name
+    alone: str | None = None  # the check that shows it without the original
+    keys: dict | None = None  # changes of metadata, as `damage.rewrite` takes them
+    edit: object = None  # a function that changes the written file, given its path
 
     def plant(self, source, target):
+        """Writes a copy of `source` with this fault, and returns its path."""
         path = damage.rewrite(source, target, self.keys)
         if self.edit:
             self.edit(path)
         return path
 
 
-def key(name, value, alone=None, named=None):
-    return Fault(named or name, alone, {name: value})
+def key(name, value, alone=None):
+    """A fault in one key of the metadata."""
+    return Fault(name, alone, keys={name: value})
 
 
 def template(old, new, alone=None):
+    """A fault that replaces some text of the chat template."""
+
     def replaced(source):
         assert old in source
         return source.replace(old, new)
@@ -42,7 +53,20 @@ def template(old, new, alone=None):
     return key(TEMPLATE, replaced, alone)
 
 
+def token_type(token, kind, alone=None):
+    """A fault in the type of one token."""
+
+    def retyped(kinds):
+        kinds = list(kinds)
+        kinds[token] = kind
+        return kinds
+
+    return key(TOKEN + "token_type", retyped, alone)
+
+
 def swapped(first, second):
+    """Returns a function that exchanges the items of a list at these indices."""
+
     def swap(values):
         values[first], values[second] = values[second], values[first]
         return values
@@ -51,12 +75,18 @@ def swapped(first, second):
 
 
 def tensors(change, *names, alone=None):
-    """`change` gets each tensor's bytes by row."""
-    return Fault(names[0], alone, edit=lambda path: change(*(damage.tensor(path, name) for name in names)))
+    """A fault in the weights. `change` gets the bytes of each named tensor, by row, and changes them in place."""
+
+    def edit(path):
+        change(*(damage.tensor(path, name) for name in names))
+
+    return Fault(names[0], alone, edit=edit)
 
 
 def exchange(first, second):
-    first[:], second[:] = second.copy(), first.copy()
+    first_copy = first.copy()
+    first[:] = second
+    second[:] = first_copy
 
 
 def shift_ids(rows):
@@ -64,20 +94,26 @@ def shift_ids(rows):
 
 
 def shrink(rows):
-    """In Q8_0 and Q5_0 a block starts with its scale, and these rows have 18 blocks."""
-    rows.reshape(len(rows), 18, -1)[:, :, :2].view(np.float16)[:] *= np.float16(0.9)
+    """Makes the weights a tenth smaller. In Q8_0 and Q5_0 a block starts with its scale, in 16 bits."""
+    blocks = rows.reshape(len(rows), BLOCKS_PER_ROW, -1)
+    scales = blocks[:, :, :2].view(np.float16)
+    scales *= np.float16(0.9)
 
 
-def every_norm(path):
-    for layer in range(30):
-        damage.tensor(path, f"blk.{layer}.ffn_norm.weight").view("f")[:] += 1
+def add_one_to_norms(path):
+    for layer in range(STARTER_LAYERS):
+        weights = damage.tensor(path, f"blk.{layer}.ffn_norm.weight").view(np.float32)
+        weights += 1
 
 
-def flat(rows):
-    return rows.reshape(-1)
+def zero_across_rows(rows):
+    rows.reshape(-1)[70001:135537] = 0
 
 
-STRETCH = "weights.stretches"
+def repeat_rows(rows):
+    rows[700:760] = rows[100:160]
+
+
 FAULTS = {
     "a third of the RoPE base": key("llama.rope.freq_base", 33333.0),
     "no RoPE base": key("llama.rope.freq_base", None),
@@ -91,15 +127,13 @@ FAULTS = {
     "merges cut short": key(TOKEN + "merges", lambda merges: merges[:30000]),
     "merges out of order": key(TOKEN + "merges", swapped(3, 4000)),
     "two tokens exchanged": key(TOKEN + "tokens", swapped(30000, 30001)),
-    "a turn marker typed as text": key(
-        TOKEN + "token_type", lambda kinds: [kinds[0], 1, *kinds[2:]], "template.markers"
-    ),
+    "a turn marker typed as text": token_type(1, NORMAL_TOKEN, "template.markers"),
     "a start token that was never trained": Fault(
-        "add_bos_token", None, {TOKEN + "add_bos_token": True, TOKEN + "bos_token_id": 0}
+        "add_bos_token", keys={TOKEN + "add_bos_token": True, TOKEN + "bos_token_id": 0}
     ),
     "a full stop as the end token": key(TOKEN + "eos_token_id", 30, "tokenizer.specials"),
     "the turn's opener as the end token": key(TOKEN + "eos_token_id", 1),
-    "a word typed as a control token": key(TOKEN + "token_type", lambda kinds: [*kinds[:7042], 3, *kinds[7043:]]),
+    "a word typed as a control token": token_type(7042, CONTROL_TOKEN),
     "an end token after every text": key(TOKEN + "add_eos_token", True),
     "the turn's opener as a second end token": key(TOKEN + "eot_token_id", 1),
     "trimmed messages": template("message['content']", "message['content'] | trim"),
@@ -122,15 +156,13 @@ FAULTS = {
     "gate and up exchanged": tensors(exchange, "blk.20.ffn_gate.weight", "blk.20.ffn_up.weight"),
     "two layers' outputs exchanged": tensors(exchange, "blk.17.attn_output.weight", "blk.18.attn_output.weight"),
     "two norms exchanged": tensors(exchange, "blk.9.attn_norm.weight", "blk.9.ffn_norm.weight"),
-    "one added to the norms": Fault("ffn_norm.weight", None, edit=every_norm),
+    "one added to the norms": Fault("ffn_norm.weight", edit=add_one_to_norms),
     "a tensor a tenth too small": tensors(shrink, "blk.5.attn_q.weight"),
     "embeddings off by one": tensors(shift_ids, "token_embd.weight"),
     "one embedding lost": tensors(lambda rows: rows[2].fill(0), "token_embd.weight"),
-    "a zeroed stretch": tensors(lambda rows: flat(rows)[70001:135537].fill(0), "blk.14.ffn_up.weight", alone=STRETCH),
+    "a zeroed stretch": tensors(zero_across_rows, "blk.14.ffn_up.weight", alone=STRETCH),
     "zeroed rows": tensors(lambda rows: rows[100:140].fill(0), "blk.3.ffn_down.weight", alone=STRETCH),
     "zeroed embeddings": tensors(lambda rows: rows[9000:9100].fill(0), "token_embd.weight", alone=STRETCH),
-    "a repeated stretch": tensors(
-        lambda rows: np.copyto(rows[700:760], rows[100:160]), "blk.8.ffn_gate.weight", alone=STRETCH
-    ),
+    "a repeated stretch": tensors(repeat_rows, "blk.8.ffn_gate.weight", alone=STRETCH),
     "one tensor twice": tensors(np.copyto, "blk.11.ffn_up.weight", "blk.10.ffn_up.weight", alone=STRETCH),
 }

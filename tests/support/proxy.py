@@ -5,6 +5,7 @@ A fault is `fault(body, forward)`: it returns the JSON objects of a reply, which
 
 import json
 import re
+from functools import partial
 from itertools import count
 
 import httpx
@@ -13,41 +14,61 @@ from support.server import DONE, Response, event, serve
 
 
 class Upstream:
-    """Remembers each answer, so that the faults share the server's work."""
+    """Sends requests to the healthy server. It remembers each answer, so that the faults share the server's work."""
 
     def __init__(self, url):
-        self.url, self._answers = url, {}
-        unkept = httpx.Limits(max_keepalive_connections=0)  # llama-server may close a kept one just as it is reused
-        self._client = httpx.Client(base_url=url, timeout=300, trust_env=False, limits=unkept)
+        self.url = url
+        self._answers = {}
+        # llama-server may close a kept connection just as it is reused.
+        no_keep_alive = httpx.Limits(max_keepalive_connections=0)
+        self._client = httpx.Client(base_url=url, timeout=300, trust_env=False, limits=no_keep_alive)
 
     def __call__(self, path, body):
-        key = path, json.dumps(body, sort_keys=True)
+        key = (path, json.dumps(body, sort_keys=True))
         if key not in self._answers:
-            self._answers[key] = self._client.request("POST" if body else "GET", path, json=body)
+            method = "POST" if body else "GET"
+            self._answers[key] = self._client.request(method, path, json=body)
         return self._answers[key]
 
 
-class _Passed(Exception):
-    """The server's own error."""
+class _UpstreamError(Exception):
+    """Carries the server's own error past the fault, to the client."""
+
+    def __init__(self, response):
+        super().__init__(response)
+        self.response = response
+
+
+def _is_stream(body):
+    return bool(body and body.get("stream"))
+
+
+def _forward(upstream, path, body):
+    """Sends a request to the server, and returns the JSON objects of its reply."""
+    answer = upstream(path, body)
+    if not answer.is_success:
+        raise _UpstreamError(Response(answer.json(), answer.status_code))
+    if not _is_stream(body):
+        return [answer.json()]
+    lines = answer.text.split("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
 
 
 def proxy(upstream, fault):
-    def respond(path, body):
-        def forward(sent):
-            answer = upstream(path, sent)
-            if not answer.is_success:
-                raise _Passed(Response(answer.json(), answer.status_code))
-            if not (sent and sent.get("stream")):
-                return [answer.json()]
-            return [json.loads(line[6:]) for line in answer.text.split("\n") if line.startswith("data: {")]
+    """Runs a server, for the length of a `with` block, that passes completions and embeddings through `fault`."""
 
+    def respond(path, body):
+        forward = partial(_forward, upstream, path)
+        handle = fault if path.endswith(("completions", "embeddings")) else healthy
         try:
-            records = fault(body, forward) if path.endswith(("completions", "embeddings")) else forward(body)
-        except _Passed as error:
-            return error.args[0]
+            records = handle(body, forward)
+        except _UpstreamError as error:
+            return error.response
         if isinstance(records, Response):
             return records
-        return [*map(event, records), DONE] if body and body.get("stream") else records[0]
+        if _is_stream(body):
+            return [*map(event, records), DONE]
+        return records[0]
 
     return serve(respond)
 
@@ -57,18 +78,33 @@ def healthy(body, forward):
 
 
 def _choices(records):
-    return [choice for record in records for choice in record["choices"]]
+    for record in records:
+        yield from record["choices"]
+
+
+def _without(body, *fields):
+    return {field: value for field, value in body.items() if field not in fields}
+
+
+def _prompt(body):
+    return body["messages"][-1]["content"]
+
+
+def _with_prompt(body, text):
+    return {**body, "messages": [{"role": "user", "content": text}]}
 
 
 def rewriting(change, when=lambda body: True):
-    """Pass the text of each chunk through `change`."""
+    """A fault that passes the text of each chunk through `change`, in the requests for which `when(body)` holds."""
 
     def fault(body, forward):
         records = forward(body)
-        for choice in _choices(records) if when(body) else ():
-            part = choice.get("delta", choice.get("message"))
-            if part.get("content"):
-                part["content"] = change(part["content"])
+        if not when(body):
+            return records
+        for choice in _choices(records):
+            message = choice.get("delta", choice.get("message"))
+            if message.get("content"):
+                message["content"] = change(message["content"])
         return records
 
     return fault
@@ -78,76 +114,97 @@ def plain(fault, usage=True):
     """The same fault in a server with no grammars and no logprobs, and perhaps no token counts."""
 
     def stripped(body, forward):
-        records = fault({key: value for key, value in body.items() if key != "grammar"}, forward)
+        records = fault(_without(body, "grammar"), forward)
         for choice in _choices(records):
             choice.pop("logprobs", None)
-        return records if usage else [{"choices": record["choices"]} for record in records]
+        if usage:
+            return records
+        return [{"choices": record["choices"]} for record in records]
 
     return stripped
 
 
 def ignoring(*fields):
-    return lambda body, forward: forward({key: value for key, value in body.items() if key not in fields})
+    """A fault that drops these fields from each request."""
+
+    def fault(body, forward):
+        return forward(_without(body, *fields))
+
+    return fault
 
 
 def reseeding(**overrides):
+    """A fault that gives each request a new seed, and these other values."""
     seeds = count(100)
-    return lambda body, forward: forward({**body, "seed": next(seeds), **overrides})
+
+    def fault(body, forward):
+        seed = next(seeds)
+        return forward({**body, "seed": seed, **overrides})
+
+    return fault
 
 
-def _prompt(body):
-    return body["messages"][-1]["content"]
-
-
-def _asking(body, text):
-    return {**body, "messages": [{"role": "user", "content": text}]}
+def _repeat_one_word(_text):
+    return " again"
 
 
 def looping_past(words):
-    return rewriting(lambda text: " again", lambda body: len(_prompt(body).split()) > words)
+    """A fault that loops on a prompt of more than this many words."""
+    return rewriting(_repeat_one_word, when=lambda body: len(_prompt(body).split()) > words)
 
 
 def looping_after(requests):
-    served = count()
-    return rewriting(lambda text: " again", lambda body: next(served) >= requests)
+    """A fault that loops once it has served this many requests."""
+    request_numbers = count()
+    return rewriting(_repeat_one_word, when=lambda body: next(request_numbers) >= requests)
 
 
 def lagging():
-    """Answers the request before this one."""
+    """A fault that answers the request before this one. The first request gets its own answer."""
     bodies = []
 
     def fault(body, forward):
+        previous_body = bodies[-1] if bodies else body
         bodies.append(body)
-        return forward(bodies[-2:][0])
+        return forward(previous_body)
 
     return fault
 
 
 def truncating(words, keep="end", hide=False):
-    """With `hide`, the usage is that of a whole prompt."""
+    """A fault that keeps only so many words of the prompt. With `hide`, the usage is that of a whole prompt."""
 
     def fault(body, forward):
-        parts = _prompt(body).split(" ")
-        records = forward(_asking(body, " ".join(parts[-words:] if keep == "end" else parts[:words])))
-        for record in records if hide else ():
-            if "usage" in record:
-                record["usage"]["prompt_tokens"] = 30 + round(1.2 * len(parts))
+        all_words = _prompt(body).split(" ")
+        kept_words = all_words[-words:] if keep == "end" else all_words[:words]
+        records = forward(_with_prompt(body, " ".join(kept_words)))
+        for record in records:
+            if hide and "usage" in record:
+                record["usage"]["prompt_tokens"] = 30 + round(1.2 * len(all_words))
         return records
 
     return fault
 
 
 def small_batch(words):
+    """A fault that refuses to embed a text of more than this many words."""
+
     def fault(body, forward):
         if any(len(text.split()) > words for text in body["input"]):
-            return Response({"error": {"message": "More tokens than batch size"}}, 500)
+            return Response({"error": {"message": "More tokens than batch size"}}, status=500)
         return forward(body)
 
     return fault
 
 
 def cutting_input(words):
-    return lambda body, forward: forward({**body, "input": [" ".join(t.split()[:words]) for t in body["input"]]})
+    """A fault that silently embeds only the first words of each text."""
+
+    def fault(body, forward):
+        texts = [" ".join(text.split()[:words]) for text in body["input"]]
+        return forward({**body, "input": texts})
+
+    return fault
 
 
 split_character = rewriting(lambda text: re.sub("[埼🦙]", "\ufffd", text))

@@ -2,11 +2,13 @@
 
 
 def record(required=None, **properties):
+    """The schema of an object with only these properties. All are required, unless `required` lists fewer."""
     keys = list(properties) if required is None else required
     return {"type": "object", "properties": properties, "required": keys, "additionalProperties": False}
 
 
-WORD, COUNT = {"type": "string", "maxLength": 20}, {"type": "integer", "minimum": 0, "maximum": 500}
+WORD = {"type": "string", "maxLength": 20}
+COUNT = {"type": "integer", "minimum": 0, "maximum": 500}
 TREE = record(["name"], name=WORD, children={"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2})
 SCHEMAS = [
     record(name=WORD, wingspan=COUNT, flies={"type": "boolean"}),

@@ -9,110 +9,215 @@ from support.server import serve
 from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Message, Settings, Text, connect, read_image
-from tokenglass.engine.models.gguf.header import read_header
 
-EYE, PATCH = 32, 4
+WIDTH = 32  # of the vision encoder
+FEED_FORWARD = 48
+IMAGE_SIZE = 32
+PATCH = 4
+MERGED_WIDTH = 4 * WIDTH  # of the two by two patches that become one row
+SMOLVLM_PATCH = 16
+SMOLVLM_PATCHES_PER_SIDE = 32
 # By projector: the text model, and what it shows. Gemma 3's rows all see each other; Qwen's use M-RoPE.
 FAMILIES = {"gemma3": "gemma4", "qwen2vl_merger": "qwen2vl", "idefics3": "llama"}
 SPECIALS = ("<fake_token_around_image>", "<global-img>", "\n\n")
 
 
-def projector(path, kind, width=tiny.WIDTH):
-    """Random weights. Idefics3 cuts a picture into up to four tiles and an overview, of 16 rows each."""
-    writer = gguf.GGUFWriter(path, "clip")
-    keys = {"projection_dim": width, "image_size": 32, "patch_size": PATCH, "embedding_length": EYE, "block_count": 1}
-    keys |= {"feed_forward_length": 48, "attention.head_count": 2, "attention.layer_norm_epsilon": 1e-6}
-    keys |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "projector.scale_factor": 2, "preproc_image_size": 64}
-    keys |= {"image_min_pixels": 256, "image_max_pixels": 4096} if kind == "qwen2vl_merger" else {}
-    values = {f"clip.vision.{key}": value for key, value in keys.items()}
-    for key, value in (values | {"clip.projector_type": kind, "clip.has_vision_encoder": True}).items():
-        tiny.add_key(writer, key, value)
-    shapes = {"v.patch_embd": (EYE, 3, PATCH, PATCH), "v.post_ln": (EYE,), "v.blk.0.ln1": (EYE,), "v.blk.0.ln2": (EYE,)}
-    shapes |= {f"v.blk.0.attn_{name}": (EYE, EYE) for name in ("q", "k", "v", "out")}
-    shapes |= {"v.blk.0.ffn_up": (48, EYE), "v.blk.0.ffn_down": (EYE, 48)}
-    shapes |= {"mm.0": (48, 4 * EYE), "mm.2": (width, 48)} if kind == "qwen2vl_merger" else {}
-    shapes = {f"{n}.weight": s for n, s in shapes.items()} | {f"{n}.bias": s[:1] for n, s in shapes.items()}
+def _metadata(kind, text_width):
+    """The keys of a projector of this kind."""
+    vision_keys = {
+        "projection_dim": text_width,
+        "image_size": IMAGE_SIZE,
+        "patch_size": PATCH,
+        "embedding_length": WIDTH,
+        "block_count": 1,
+        "feed_forward_length": FEED_FORWARD,
+        "attention.head_count": 2,
+        "attention.layer_norm_epsilon": 1e-6,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "projector.scale_factor": 2,
+        "preproc_image_size": 2 * IMAGE_SIZE,
+    }
+    if kind == "qwen2vl_merger":
+        vision_keys["image_min_pixels"] = 256
+        vision_keys["image_max_pixels"] = 4096
+    metadata = {f"clip.vision.{key}": value for key, value in vision_keys.items()}
+    metadata["clip.projector_type"] = kind
+    metadata["clip.has_vision_encoder"] = True
+    return metadata
+
+
+def _biased_layers(kind, text_width):
+    """By name, the shape of the weights of each layer that also has a bias."""
+    layers = {
+        "v.patch_embd": (WIDTH, 3, PATCH, PATCH),
+        "v.post_ln": (WIDTH,),
+        "v.blk.0.ln1": (WIDTH,),
+        "v.blk.0.ln2": (WIDTH,),
+        "v.blk.0.attn_q": (WIDTH, WIDTH),
+        "v.blk.0.attn_k": (WIDTH, WIDTH),
+        "v.blk.0.attn_v": (WIDTH, WIDTH),
+        "v.blk.0.attn_out": (WIDTH, WIDTH),
+        "v.blk.0.ffn_up": (FEED_FORWARD, WIDTH),
+        "v.blk.0.ffn_down": (WIDTH, FEED_FORWARD),
+    }
+    if kind == "qwen2vl_merger":
+        layers["mm.0"] = (FEED_FORWARD, MERGED_WIDTH)
+        layers["mm.2"] = (text_width, FEED_FORWARD)
+    return layers
+
+
+def _tensor_shapes(kind, text_width):
+    """By name, the shape of each tensor of a projector of this kind, rows first."""
+    layers = _biased_layers(kind, text_width)
+    weights = {f"{name}.weight": shape for name, shape in layers.items()}
+    biases = {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    shapes = weights | biases
     if kind == "qwen2vl_merger":
         del shapes["v.patch_embd.bias"]
         shapes["v.patch_embd.weight.1"] = shapes["v.patch_embd.weight"]
-    elif kind == "gemma3":
-        shapes |= {"mm.input_projection.weight": (EYE, width), "mm.soft_emb_norm.weight": (EYE,)}
+        return shapes
+
+    if kind == "gemma3":
+        shapes["mm.input_projection.weight"] = (WIDTH, text_width)
+        shapes["mm.soft_emb_norm.weight"] = (WIDTH,)
     else:
-        shapes["mm.model.fc.weight"] = (width, 4 * EYE)
-    shapes |= {} if kind == "qwen2vl_merger" else {"v.position_embd.weight": (64, EYE)}
+        shapes["mm.model.fc.weight"] = (text_width, MERGED_WIDTH)
+    patch_count = (IMAGE_SIZE // PATCH) ** 2
+    shapes["v.position_embd.weight"] = (patch_count, WIDTH)
+    return shapes
+
+
+def projector(path, kind, width=tiny.WIDTH):
+    """Writes a projector with random weights for a text model of this width, and returns its path.
+
+    Idefics3 cuts a picture into up to four tiles and an overview, of 16 rows each.
+    """
+    writer = gguf.GGUFWriter(path, "clip")
+    for key, value in _metadata(kind, width).items():
+        tiny.add_key(writer, key, value)
     random = np.random.default_rng(2)
-    for name, shape in shapes.items():
-        flat = np.full(shape, 0 if name.endswith("bias") else 1)
-        data = flat if len(shape) == 1 else random.standard_normal(shape) / np.prod(shape[1:]) ** 0.5
-        writer.add_tensor(name, data.astype(np.float32))
+    for name, shape in _tensor_shapes(kind, width).items():
+        if name.endswith("bias"):
+            values = np.zeros(shape)
+        elif len(shape) == 1:
+            values = np.ones(shape)
+        else:
+            values = random.standard_normal(shape) / np.prod(shape[1:]) ** 0.5
+        writer.add_tensor(name, values.astype(np.float32))
     tiny.finish(writer)
     return path
 
 
 def small_eyed(source, target, side=16):
-    """SmolVLM's real projector for tiles of 256 pixels, not 512. It still tells colours, at a fifth of the cost."""
+    """Copies SmolVLM's real projector for tiles of `side` patches a side: 256 pixels, where its own have 512.
+
+    It still tells colours, at a fifth of the cost.
+    """
     name = "v.position_embd.weight"
-    found = next(each for each in read_header(source).tensors if each.name == name)
-    grid = np.fromfile(source, np.float32, found.nbytes // 4, offset=found.offset).reshape(32, 32, -1)
-    places = grid[:: 32 // side, :: 32 // side].reshape(side * side, -1).copy()
-    keys = {"clip.vision.image_size": 16 * side, "clip.vision.preproc_image_size": 16 * side}
-    return damage.rewrite(source, target, keys, [name], {name: places})
+    entry = damage.find_tensor(source, name)
+    values = np.fromfile(source, np.float32, entry.nbytes // 4, offset=entry.offset)
+    grid = values.reshape(SMOLVLM_PATCHES_PER_SIDE, SMOLVLM_PATCHES_PER_SIDE, -1)
+    step = SMOLVLM_PATCHES_PER_SIDE // side
+    positions = grid[::step, ::step].reshape(side * side, -1).copy()
+    tile_pixels = SMOLVLM_PATCH * side
+    keys = {"clip.vision.image_size": tile_pixels, "clip.vision.preproc_image_size": tile_pixels}
+    return damage.rewrite(source, target, keys, without=[name], extra={name: positions})
 
 
 def swap_channels(path):
-    """As a converter that took the weights for BGR."""
+    """Exchanges red and blue in a projector's file, as a converter that took the weights for BGR would."""
     weights = damage.tensor(path, "v.patch_embd.weight").view(np.float32)
     channels = weights.reshape(-1, 3, weights.shape[1] ** 2)
     channels[:] = channels[:, ::-1].copy()
 
 
 def noise(path, seed=0, size=(60, 40)):
-    """Blocks of random colour."""
+    """Writes a picture of blocks of random colour, and returns its path."""
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
     Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST).save(path)
     return path
 
 
 def asking(path, text="What is it?"):
+    """A user's message with the picture at `path`, and then a question."""
     return Message("user", [read_image(path), Text(text)])
 
 
 def statuses(only="vision", **values):
-    with connect(settings := Settings(**values)) as backend:
-        results = list(examine(backend, settings, only.split(), True))
-    assert not [each.summary for each in results if each.broken]
-    return {each.id.removeprefix("vision."): each.status for each in results}
+    """Runs the doctor's quick checks under these settings, and returns each one's status by its short name."""
+    settings = Settings(**values)
+    with connect(settings) as backend:
+        results = list(examine(backend, settings, only.split(), quick=True))
+    assert not [result.summary for result in results if result.broken]
+    return {result.id.removeprefix("vision."): result.status for result in results}
 
 
 def failing(*arguments, **values):
+    """The names of the checks in `statuses` that fail or warn."""
     return {name for name, status in statuses(*arguments, **values).items() if status in ("fail", "warn")}
 
 
 def spoilt(values, folder, value):
+    """The same settings, with a copy of the projector whose patch embedding is `value` throughout."""
     file = damage.copy(values["mmproj"], folder)
-    damage.tensor(file, "v.patch_embd.weight").view(np.float32)[:] = value
+    weights = damage.tensor(file, "v.patch_embd.weight").view(np.float32)
+    weights[:] = value
     return values | {"mmproj": str(file)}
 
 
 SERVER_FAULTS = ("projector", "answers", "colours", "cache", "state")  # each is named for the check that finds it
 
 
+class _ImageFault:
+    """Decides which image the server gets in place of each that a client sends."""
+
+    def __init__(self, fault):
+        self.fault = fault
+        self.colour_urls = {colour: vision.picture(colour).url() for colour in vision.COLOURS}
+        self.earlier_urls = []
+
+    def replace(self, url, body):
+        """Returns the URL of the image to send on, or None to drop the image."""
+        if self.fault == "cache" and body.get("cache_prompt") is False:
+            self.earlier_urls.clear()
+        replacement = self._choose(url)
+        self.earlier_urls.append(url)
+        return replacement
+
+    def _choose(self, url):
+        red = self.colour_urls["red"]
+        blue = self.colour_urls["blue"]
+        if self.fault == "projector":
+            return None
+        if self.fault == "answers":
+            return self.colour_urls["green"]
+        if self.fault == "colours":
+            return {red: blue, blue: red}.get(url, url)
+        if self.fault == "state" and self.earlier_urls:
+            return self.earlier_urls[-1]
+        if self.fault == "cache" and len(self.earlier_urls) >= 2:
+            return self.earlier_urls[-1]
+        return url
+
+
 def behind(fault, answer):
     """What the doctor finds when a fault changes the images on their way to `answer(path, body)`, a sound server."""
-    urls, sent = {colour: vision.picture(colour).url() for colour in vision.COLOURS}, []
-
-    def change(url, body):
-        sent[:] = [url] if body.get("cache_prompt") is False and fault == "cache" else [*sent, url]
-        swapped = {urls["red"]: urls["blue"], urls["blue"]: urls["red"]}.get(url, url)
-        changed = {"projector": None, "answers": urls["green"], "colours": swapped, "state": sent[-2:][0]}
-        return (changed | {"cache": sent[-2:][0] if len(sent) > 2 else url}).get(fault, url)
+    image_fault = _ImageFault(fault)
 
     def respond(path, body):
-        for message in (body or {}).get("messages", ()):
-            if isinstance(parts := message["content"], list):
-                url = change(parts[0]["image_url"]["url"], body)
-                parts[:1] = [{"type": "image_url", "image_url": {"url": url}}] if url else []
+        messages = body.get("messages", ()) if body else ()
+        for message in messages:
+            parts = message["content"]
+            if not isinstance(parts, list):
+                continue
+            url = image_fault.replace(parts[0]["image_url"]["url"], body)
+            if url:
+                parts[0] = {"type": "image_url", "image_url": {"url": url}}
+            else:
+                del parts[0]
         return answer(path, body)
 
+    checks = f"vision.{fault}" if fault else "vision"
     with serve(respond) as proxy:
-        return statuses(f"vision.{fault}" if fault else "vision", url=proxy.url)
+        return statuses(checks, url=proxy.url)

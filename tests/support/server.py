@@ -18,7 +18,10 @@ import pytest
 from tokenglass.engine.remote.launch import Launched
 
 DONE = b"data: [DONE]\n\n"
-CUT, STALL = object(), object()  # in a body: drop the connection, or say nothing until the client hangs up
+CUT = object()  # in a body: drop the connection
+STALL = object()  # in a body, or as the whole of one: say nothing until the client hangs up
+START_SECONDS = 120
+LOG_TAIL_CHARACTERS = 2000
 
 
 @dataclass
@@ -29,15 +32,18 @@ class Response:
 
 
 def event(record):
+    """A server-sent event that holds this JSON object."""
     return b"data: " + json.dumps(record).encode() + b"\n\n"
 
 
 def chunk(content=None, finish=None, logprobs=None, **delta):
+    """One event of a streamed chat completion."""
     choice = {"delta": {"content": content, **delta}, "finish_reason": finish, "logprobs": logprobs}
     return event({"choices": [choice]})
 
 
 def stream(*texts):
+    """A whole streamed chat completion, with a chunk for each text."""
     return [*map(chunk, texts), chunk(finish="stop"), DONE]
 
 
@@ -50,7 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(data) if data else None
         self.server.requests.append((self.path, body, self.headers))
         response = self.server.respond(self.path, body)
-        response = response if isinstance(response, Response) else Response(response)
+        if not isinstance(response, Response):
+            response = Response(response)
         self.close_connection = True
         with suppress(OSError):
             self._send(response)
@@ -58,35 +65,59 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST
 
     def _send(self, response):
-        plain = isinstance(response.body, dict)
-        if response.body is not STALL:
-            self.send_response(response.status)
-            kind = "application/json" if plain else "text/event-stream"
-            for name, value in {"Content-Type": kind, "Transfer-Encoding": "chunked", **response.headers}.items():
-                self.send_header(name, value)
-            self.end_headers()
-        writes = [json.dumps(response.body).encode()] if plain else [STALL] if response.body is STALL else response.body
+        if response.body is STALL:
+            self._stall()
+        elif isinstance(response.body, dict):
+            self._send_head(response, "application/json")
+            self._send_body([json.dumps(response.body).encode()])
+        else:
+            self._send_head(response, "text/event-stream")
+            self._send_body(response.body)
+
+    def _send_head(self, response, content_type):
+        self.send_response(response.status)
+        headers = {"Content-Type": content_type, "Transfer-Encoding": "chunked", **response.headers}
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _send_body(self, writes):
+        """Sends each write as one chunk of HTTP's chunked encoding."""
         for data in writes:
+            if data is CUT:
+                return
             if data is STALL:
-                self.server.stalled.set()
-                self.connection.recv(1)
-                self.server.hung_up.set()
-            if data in (CUT, STALL):
+                self._stall()
                 return
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
+
+    def _stall(self):
+        self.server.stalled.set()
+        self.connection.recv(1)  # returns once the client hangs up
+        self.server.hung_up.set()
 
     def log_message(self, *_):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    """Answers each request with `respond(path, body)`, which gives a Response or just its body."""
+
+    def __init__(self, respond, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.respond = respond
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []  # the path, body and headers of each
+        self.stalled = threading.Event()
+        self.hung_up = threading.Event()
+
+
 @contextmanager
 def serve(respond):
-    """`respond(path, body)` gives a Response or just its body. The server has `url` and `requests`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.respond, server.requests, server.url = respond, [], f"http://127.0.0.1:{server.server_port}"
-        server.stalled, server.hung_up = threading.Event(), threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    """Runs a Server on a thread, for the length of a `with` block."""
+    with Server(respond) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         try:
             yield server
         finally:
@@ -100,7 +131,7 @@ def scripted(reply, owner="someone", models=("tiny",)):
         if path == "/v1/models":
             return {"data": [{"id": name, "owned_by": owner} for name in models]}
         if body is None:
-            return Response({"error": "not found"}, 404)
+            return Response({"error": "not found"}, status=404)
         return reply(body) if callable(reply) else reply
 
     return serve(respond)
@@ -109,7 +140,8 @@ def scripted(reply, owner="someone", models=("tiny",)):
 @contextmanager
 def llama_server(model, *arguments, threads=2):
     """The URL of a real llama-server. Skips the test if there is none on PATH."""
-    if not (program := shutil.which("llama-server")):
+    program = shutil.which("llama-server")
+    if not program:
         pytest.skip("llama-server is not on PATH (conda-forge's llama.cpp has it)")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -117,15 +149,21 @@ def llama_server(model, *arguments, threads=2):
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log, subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
         try:
-            deadline = time.monotonic() + 120
-            while not _ready(url):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    pytest.fail(f"llama-server did not start:\n{log.read().decode(errors='replace')[-2000:]}")
-                time.sleep(0.05)
+            _wait_until_ready(url, process, log)
             yield url
         finally:
             process.kill()
+
+
+def _wait_until_ready(url, process, log):
+    """Fails the test, with the end of the server's log, if the server ends or takes too long to start."""
+    deadline = time.monotonic() + START_SECONDS
+    while not _ready(url):
+        if process.poll() is not None or time.monotonic() > deadline:
+            log.seek(0)
+            log_text = log.read().decode(errors="replace")
+            pytest.fail(f"llama-server did not start:\n{log_text[-LOG_TAIL_CHARACTERS:]}")
+        time.sleep(0.05)
 
 
 def _ready(url):
@@ -140,7 +178,7 @@ def ollama(folder, **models):
     if not shutil.which("ollama"):
         pytest.skip("ollama is not on PATH (conda-forge has it)")
     variables = f"HOME={folder} OLLAMA_MODELS={folder} OLLAMA_NO_CLOUD=1 OLLAMA_CONTEXT_LENGTH=512"
-    with Launched(f"{variables} OLLAMA_HOST=127.0.0.1:{{port}} ollama serve", 60) as server:
+    with Launched(f"{variables} OLLAMA_HOST=127.0.0.1:{{port}} ollama serve", timeout=60) as server:
         for name, lines in models.items():
             (folder / "Modelfile").write_text(f"FROM {lines}\nPARAMETER num_thread 1\n")
             environment = {**os.environ, "OLLAMA_HOST": server.url, "HOME": str(folder)}

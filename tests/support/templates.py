@@ -7,6 +7,7 @@ from tokenglass.engine.text.conventions import ANSWERED, ASKED, conventions
 
 # What each family writes after its prompt, with reasoning and without, as its model card and llama.cpp's parsers have
 # it. These are typed out, so that they do not come from the code under test. All others use <think>.
+# A key is a pattern for the templates' names. {r} stands for the reasoning, and {a} for the answer.
 HARMONY = "<|channel|>final<|message|>{a}"
 REPLIES = {
     "gpt-oss|llm-jp": ("<|channel|>analysis<|message|>{r}<|end|><|start|>assistant" + HARMONY, HARMONY),
@@ -42,13 +43,25 @@ REPLIES = {
     "functionary-medium-v3.2": (None, "all\n{a}"),
 }
 TAG = re.compile(
-    r"</?s>|<bos>|<\w+_of_turn>|\[gMASK\]|<[|｜][^<>\s'\"{}]{1,40}>|<[\w:]{1,20}\|>|\[/?(?:INST|THINK|SYSTEM_PROMPT)\]"
+    r"""
+    </?s>
+    | <bos>
+    | <\w+_of_turn>
+    | \[gMASK\]
+    | <[|｜][^<>\s'"{}]{1,40}>           # such as <|im_start|> and <|channel>
+    | <[\w:]{1,20}\|>                    # such as <channel|>
+    | \[/?(?:INST|THINK|SYSTEM_PROMPT)\]
+    """,
+    re.VERBOSE,
 )
 
 
 def model_for(source, path):
+    """Writes a tiny model with this chat template, and with a control token for each of its tags and those above."""
     rendered = conventions(source).probe([ASKED, ANSWERED, ASKED]) or ""  # some put their tags together from parts
-    tags = {
-        *TAG.findall(source + rendered + "".join(filter(None, (each for pair in REPLIES.values() for each in pair))))
-    }
-    return str(tiny.write(path, template=source, specials=sorted(tags), context=8192))
+    texts = [source, rendered]
+    for forms in REPLIES.values():
+        texts += [form for form in forms if form]
+    tags = set(TAG.findall("".join(texts)))
+    tiny.write(path, template=source, specials=sorted(tags), context=8192)
+    return str(path)

@@ -6,9 +6,14 @@ import pytest
 
 
 class User:
+    """Types into an app over a scripted engine, and waits for what it does."""
+
     def __init__(self, pilot, engine):
-        self.pilot, self.app, self.engine = pilot, pilot.app, engine
-        self.session, self.chat = self.app.session, self.app.chat
+        self.pilot = pilot
+        self.app = pilot.app
+        self.engine = engine
+        self.session = self.app.session
+        self.chat = self.app.chat
 
     @property
     def screen(self):
@@ -30,6 +35,7 @@ class User:
         await self.until(lambda: text in self.screen)
 
     async def settle(self):
+        """Waits until the engine is idle or paused, the archive has caught up, and the screen shows it."""
         await self.pilot.pause()
         await self.until(lambda: not self.session.runner.busy or self.engine.paused.is_set())
         await self.session.archive.call(lambda store: None)
@@ -40,12 +46,14 @@ class User:
         await self.settle()
 
     async def say(self, text, *replies):
+        """Sends a message, after giving the engine these replies to play."""
         self.engine.replies += replies
         self.chat.composer.put(text)
         await self.pilot.pause()
         await self.press("enter")
 
     async def finish(self):
+        """Lets a paused reply run to its end."""
         self.engine.release()
         await self.until(lambda: not self.session.live_reply)
         await self.settle()
