@@ -73,10 +73,12 @@ def test_bad_input_to_run(tiny, arguments, stdin, cause):
 
 def test_a_messages_file(tmp_path):
     messages = [{"role": "developer", "content": "a"}, {"role": "user", "content": [{"type": "text", "text": "埼"}]}]
-    (path := tmp_path / "m.json").write_text("\ufeff" + json.dumps({"messages": messages}), encoding="utf-8")
+    path = tmp_path / "m.json"
+    path.write_text("\ufeff" + json.dumps({"messages": messages}), encoding="utf-8")
     assert [(message.role, message.content) for message in read_messages(path)] == [("system", "a"), ("user", "埼")]
     path.write_text(json.dumps({"messages": messages, "temperature": 0}))
-    read_messages(path, (notes := []).append)
+    notes = []
+    read_messages(path, notes.append)
     assert "not its temperature" in notes[0]
     for bad, cause in [
         ("[{}]", "message 1 needs"),
@@ -95,7 +97,8 @@ def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "3", "tool_call_id": "1", "weight": 2},
     ]
-    (path := tmp_path / "m.json").write_text(json.dumps(messages))
+    path = tmp_path / "m.json"
+    path.write_text(json.dumps(messages))
     result = cli("run", "-m", tiny(), "-n", 1, "--messages", path, "--save", "--json")
     assert b"one\ntwo" in bytes(token for token in result.json["prompt_ids"] if token < 256)
     assert result.json["notices"][0].endswith(": weight.") and "no place for tool calls" in result.stderr
@@ -202,7 +205,8 @@ def test_scan_names_the_cut_character_and_prints_the_right_text(starter):
 
 
 def test_scan_recovers_leaked_markers_and_passes_healthy_text(tmp_path):
-    (path := tmp_path / "reply.txt").write_text("TheĠlatestĠnewsĊĊIn\x1b[2J", encoding="utf-8")
+    path = tmp_path / "reply.txt"
+    path.write_text("TheĠlatestĠnewsĊĊIn\x1b[2J", encoding="utf-8")
     result = cli("scan", path)
     assert (result.returncode, "The latest news\n\nIn␛[2J" in result.stdout) == (1, True)
     response = json.dumps({"choices": [{"message": {"content": "TheĠlatestĠnews"}}]})

@@ -8,7 +8,8 @@ from support import cli, damage
 
 def test_inspect_has_every_key_and_each_tensors_statistics(tiny, tmp_path):
     path = damage.rewrite(tiny(), tmp_path / "odd.gguf", {"llama.rope.freq_base": 333.0, "a.note": "\x1b[2J[b]"})
-    (weights := damage.tensor(path, "blk.1.ffn_up.weight").view("f"))[3, 3] = np.inf
+    weights = damage.tensor(path, "blk.1.ffn_up.weight").view("f")
+    weights[3, 3] = np.inf
     shown = cli("inspect", path).stdout
     assert all(text in shown for text in ("llama.rope.freq_base", "333.0", "␛[2J[b]", "<|im_start|>{{"))
     (found,) = (each for each in cli("inspect", path, "--json").json["tensors"] if each["non_finite"])

@@ -63,7 +63,8 @@ def test_a_reply_that_never_began_is_neither_saved_nor_sent(ending):
 def test_a_saved_messages_file_goes_on_and_exports_as_it_was_sent(tmp_path):
     thinking = {"role": "assistant", "content": "Yes", "reasoning_content": "a </think> b"}
     messages = [{"role": "user", "content": "one"}, thinking, *({"role": "user", "content": text} for text in "xy")]
-    (path := tmp_path / "m.json").write_text(json.dumps(messages))
+    path = tmp_path / "m.json"
+    path.write_text(json.dumps(messages))
     with scripted(stream("Fine"), "llamacpp") as server:
         cli("run", "--url", server.url, "--save", "--messages", path)
         cli("run", "--url", server.url, "--continue", "more")

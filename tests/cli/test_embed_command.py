@@ -33,7 +33,8 @@ def test_bad_inputs_are_named_and_the_rest_keep_their_indexes(model, tmp_path):
 
 
 def test_the_summary_keeps_names_as_text(model, tmp_path, home):
-    (file := tmp_path / "\x1b[2J[red]").write_text("hello")
+    file = tmp_path / "\x1b[2J[red]"
+    file.write_text("hello")
     result = cli(*model, file, "-", "--compare", "--no-trace", stdin="hello")
     assert result.returncode == 0 and "\x1b" not in result.stdout and "␛[2J[red]" in result.stdout
     assert "1.000  1.000" in result.stdout and not (home / "traces").exists()
@@ -43,14 +44,16 @@ def test_the_chat_model_in_the_settings_file_is_not_the_embedder(home):
     (home / "settings.toml").write_text('model = "chat.gguf"\ncontext = 8192\nthreads = 3\n')
     settings = Embedder(embed._settings(Flags({}, [], []))).settings
     assert (settings.model, settings.context, settings.threads) == (EMBEDDER, None, 3)
-    (config := home / "mine.toml").write_text('model = "mine.gguf"\ncontext = 64\n')
+    config = home / "mine.toml"
+    config.write_text('model = "mine.gguf"\ncontext = 64\n')
     settings = embed._settings(Flags({"context": "32"}, [], [config]))
     assert (settings.model, settings.context) == ("mine.gguf", 32)
 
 
 @pytest.mark.parametrize("texts", [1, 40])  # numpy misses the failure of a write that fits in its buffer
 def test_a_full_disk_keeps_the_earlier_vectors_and_fails(model, tmp_path, texts):
-    (out := tmp_path / "vectors.npy").write_bytes(b"earlier")
+    out = tmp_path / "vectors.npy"
+    out.write_bytes(b"earlier")
     given = [word for number in range(texts) for word in ("--text", f"text {number}")]
     result = cli(*model, *given, "--no-trace", "-o", out, preexec_fn=full_disk(1000))
     assert (result.returncode, "cannot write" in result.stderr) == (2, True)

@@ -23,12 +23,15 @@ def test_what_is_piped_goes_before_the_prompt(server, tmp_path):
     run = "run", "--url", server.url
     assert cli(*run, "Question", stdin="TEXT\n").stderr == "" and server.asked() == "TEXT\n\nQuestion"
     assert cli(*run, "Question", stdin="\n").returncode == 0 and server.asked() == "Question"
-    (file := tmp_path / "a.txt").write_text("FILE\n")
+    file = tmp_path / "a.txt"
+    file.write_text("FILE\n")
     assert cli(*run, "-f", file, stdin="Question").returncode == 0 and server.asked() == "FILE\n\nQuestion"
 
 
 def test_a_redirected_file_that_a_flag_reads_does_not_count_twice(server, tmp_path):
-    (file := tmp_path / "messages.json").write_text(json.dumps(messages := [{"role": "user", "content": "Hi"}]))
+    messages = [{"role": "user", "content": "Hi"}]
+    file = tmp_path / "messages.json"
+    file.write_text(json.dumps(messages))
     with file.open() as stdin:
         subprocess.run([TOKENGLASS, "run", "--url", server.url, "--messages", "/dev/stdin"], stdin=stdin, check=True)
     assert server.body()["messages"] == messages
@@ -83,7 +86,9 @@ NAMED = [{"name": "tool_use", "template": "unused"}, {"name": "default", "templa
 
 @pytest.mark.parametrize("config", [{"chat_template": OWN}, {"chat_template": NAMED}, {"eos_token": "x"}])
 def test_a_template_is_taken_out_of_a_tokenizer_config(tiny, tmp_path, config):
-    (file := tmp_path / "tokenizer_config.json").write_text("\ufeff" + json.dumps(config | {"more": " " * (2 << 20)}))
+    padding = " " * (2 << 20)
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text("\ufeff" + json.dumps(config | {"more": padding}))
     run = "run", "-m", tiny(), "-t", 1, "-n", 1, "--chat-template-file", file, "Hi"
     if "chat_template" not in config:
         assert "has no default chat_template" in cli(*run).stderr

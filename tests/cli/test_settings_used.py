@@ -64,7 +64,8 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
     ("command", "remote"), [(name, url) for name, (_, takes) in CASES.items() for url in {False, takes}]
 )
 def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path, monkeypatch):
-    (template := tmp_path / "t.jinja").write_text(CHATML)
+    template = tmp_path / "t.jinja"
+    template.write_text(CHATML)
     given = {name: value for name, value in UNUSUAL.items() if switches or name not in EITHER}
     del given["json_schema" if switches else "grammar"]  # they are refused together
     given |= {"lora": [str(adapter(tmp_path / "lora.gguf"))]}
@@ -82,9 +83,11 @@ def test_each_setting_is_read_or_named(command, remote, switches, tiny, tmp_path
         for name in ("batch", "ubatch") if (command, remote) == ("embed", True) else ():
             del given[name]  # refused by name
         given |= {"context": 48} if command == "embed" else {}
-        (config := tmp_path / "all.json").write_text(json.dumps(given))
+        config = tmp_path / "all.json"
+        config.write_text(json.dumps(given))
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support" / "reads"))
-        monkeypatch.setenv("READS", str(log := tmp_path / "reads"))
+        log = tmp_path / "reads"
+        monkeypatch.setenv("READS", str(log))
         result = cli(*command.split(), *CASES[command][0], "--config", config)
     assert result.returncode in (0, 1), result.stderr
     read = {name for name, value in map(json.loads, log.read_text().splitlines()) if given.get(name) == value}

@@ -18,7 +18,8 @@ def call(id, arguments=ARGUMENTS):
 
 def test_a_local_call_is_saved_answered_and_exported(templates, tmp_path):
     model = model_for(templates["Qwen-Qwen2.5-7B-Instruct"], tmp_path / "m.gguf")
-    (tools := tmp_path / "tools.json").write_text('\ufeff[{"name": "ping"}]\r\n')
+    tools = tmp_path / "tools.json"
+    tools.write_text('\ufeff[{"name": "ping"}]\r\n')
     first = cli("run", "-m", model, "--tools", tools, "--tool-choice", "ping", "--save", "--json", "Go").json
     (made,) = first["tool_calls"]
     assert (made["function"], first["content"], first["finish_reason"]) == (
@@ -50,7 +51,8 @@ def test_a_messages_file_comes_through_the_server_and_the_database_without_loss(
         {"role": "assistant", "content": "Once more.", "tool_calls": [call("d")]},
         {"role": "tool", "content": "What weather", "tool_call_id": "d"},
     ]
-    (file := tmp_path / "m.json").write_text(json.dumps({"messages": messages, "tools": json.loads(TOOLS)}))
+    file = tmp_path / "m.json"
+    file.write_text(json.dumps({"messages": messages, "tools": json.loads(TOOLS)}))
     with agent() as server:
         result = cli("run", "--url", server.url, "--messages", file, "--save")
         sent = server.requests[-1][1]

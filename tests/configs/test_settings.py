@@ -15,7 +15,8 @@ from tokenglass.configs.schema import SPECS, Settings
 
 def test_each_layer_overrides_the_one_below(tmp_path):
     paths.settings_file().write_text("temperature = 0.1\ntop_k = 1\nmax_tokens = 1\nthreads = 1\n")
-    (config := tmp_path / "my config.toml").write_text("top-k = 3\nmax_tokens = 3\n")
+    config = tmp_path / "my config.toml"
+    config.write_text("top-k = 3\nmax_tokens = 3\n")
     settings = loader.load({"max_tokens": "4"}, preset="creative", config=config)
     assert (settings.threads, settings.temperature, settings.top_k, settings.max_tokens) == (1, 1.1, 3, 4)
     assert settings.repeat_last_n == 64
@@ -62,14 +63,17 @@ def test_text_becomes_the_settings_type():
 def test_ax_llm_json(tmp_path, switches, expected):
     names = "enable_temperature", "enable_top_k_sampling", "enable_top_p_sampling", "enable_repetition_penalty"
     values = {"temperature": 0.9, "top_k": 10, "top_p": 0.8, "repetition_penalty": 1.2, "penalty_window": 20}
-    (path := tmp_path / "post_config.json").write_text(json.dumps(values | dict(zip(names, switches, strict=True))))
+    switch_values = dict(zip(names, switches, strict=True))
+    path = tmp_path / "post_config.json"
+    path.write_text(json.dumps(values | switch_values))
     settings = loader.load(config=path)
     assert (settings.temperature, settings.top_k, settings.top_p, settings.repeat_penalty) == expected
     assert (settings.repeat_last_n, settings.min_p) == (20, 0)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
-    (path := tmp_path / "a.toml").write_bytes('\ufeff\r\nsystem = """a\r\n埼"""\r\n'.encode())
+    path = tmp_path / "a.toml"
+    path.write_bytes('\ufeff\r\nsystem = """a\r\n埼"""\r\n'.encode())
     assert loader.load(config=path).system == "a\n埼"
 
 
@@ -79,7 +83,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     ids=["utf-16", "syntax", "size"],
 )
 def test_an_unreadable_file_names_itself_and_the_cause(tmp_path, data, message):
-    (path := tmp_path / "a.toml").write_bytes(data)
+    path = tmp_path / "a.toml"
+    path.write_bytes(data)
     with pytest.raises(InputError, match=f"a.toml.*{message}"):
         loader.load(config=path)
 
@@ -96,7 +101,8 @@ def test_saved_settings_load_again():
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
-    write_text(path := tmp_path / "kept.txt", "old")
+    path = tmp_path / "kept.txt"
+    write_text(path, "old")
     with pytest.raises(UnicodeError):
         write_text(path, "new \udcff")
     assert read_text(path) == "old"
@@ -123,7 +129,8 @@ def test_shown_text_has_no_control_characters(text):
 
 
 def test_a_replaced_file_stays_as_private_as_it_was(tmp_path):
-    (path := tmp_path / "notes.md").touch(mode=0o600)
+    path = tmp_path / "notes.md"
+    path.touch(mode=0o600)
     write_text(path, "new")
     assert (read_text(path), path.stat().st_mode & 0o777) == ("new", 0o600)
 

@@ -35,7 +35,8 @@ def messages_api(*content, stop_reason="end_turn"):
 
 def replies(text):
     """The same reply in each form, with reasoning before it where the API has a field for that."""
-    start, end = text[:7], text[7:]
+    start = text[:7]
+    end = text[7:]
     whole_response = responses_api(
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
         {"type": "message", "content": [{"type": "output_text", "text": text}]},

@@ -79,7 +79,8 @@ def test_every_branch_detail_and_token_opens(database):
     entries = {key: entry for each in store.search() for key, entry in store.load(each.id).entries.items()}
     assert (len(entries), len(tokens), store.last_model()) == (7, 3, "/scrubbed/starter.gguf")
     for key, *fields, details in messages:
-        entry, stored = entries[key], tokens.get(key, [])
+        entry = entries[key]
+        stored = tokens.get(key, [])
         assert [entry.parent, entry.role, entry.content, entry.details] == [*fields, json.loads(details)]
         assert within(stored, json.loads(json.dumps(store.tokens(entry), default=vars))) == stored
     assert "<summary>Reasoning</summary>\n\nhm\n\n</details>\n\nA branch." in store.load().as_markdown()

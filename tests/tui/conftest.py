@@ -11,6 +11,8 @@ from tokenglass.tui.session import Session
 
 @pytest.fixture
 def chat():
+    """Opens the app on a scripted engine, for the length of an `async with` block, and gives its User."""
+
     @asynccontextmanager
     async def opened(size=(80, 24), conversation=None, starter=False, engine=None, **values):
         engine = engine or Scripted()

@@ -127,7 +127,8 @@ async def test_reasoning_folds_and_goes_back_to_the_template_whole(chat):
 
 
 async def test_scrolling_up_holds_its_place_and_only_what_is_in_view_is_laid_out(chat, monkeypatch):
-    laid_out, rows = set(), MessageLines.rows
+    laid_out = set()
+    rows = MessageLines.rows
     monkeypatch.setattr(MessageLines, "rows", lambda self, state: laid_out.add(self) or rows(self, state))
     async with chat(conversation=long_conversation(500)) as user:
         assert "message 499" in user.screen and len(laid_out) < 20
@@ -194,7 +195,8 @@ async def test_the_chat_outlives_a_locked_database_and_catches_up(chat, monkeypa
 
 async def test_an_endpoint_shows_chunks_and_no_invented_figures(chat):
     engine = Scripted()
-    engine.loaded, engine.pid = Loaded("served", "http://127.0.0.1:1/v1", remote=True), None
+    engine.loaded = Loaded("served", "http://127.0.0.1:1/v1", remote=True)
+    engine.pid = None
     chunks = [Token(None, None, text.encode().hex(), text, 50 * n) for n, text in enumerate(["Hi", " there"], 1)]
     async with chat((160, 48), engine=engine) as user:
         await user.say("Hello", [Prompt(1, None), *chunks, PAUSE, Done("stop", 200)])

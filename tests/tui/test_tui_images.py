@@ -7,7 +7,8 @@ from tokenglass.engine.events import Batch, Projected, Prompt, Seen
 
 
 async def test_an_image_is_attached_shown_with_its_cost_saved_and_edited(chat, tmp_path):
-    image = read_image(path := seeing.noise(tmp_path / "my [b]cat.png"))
+    path = seeing.noise(tmp_path / "my [b]cat.png")
+    image = read_image(path)
     (tmp_path / "my notes.txt").touch()
     prompt = Prompt(1, 7, "p", list(range(40)), 0, images=[Seen(image.digest, image.name, (60, 40), (64, 64), 5, 20)])
     tile = Batch(1, "prefill", 0, [-1], image=Projected("a", 0, (0, 0), (1, 1), 0, "", 60, 15))
@@ -28,13 +29,16 @@ async def test_an_image_is_attached_shown_with_its_cost_saved_and_edited(chat, t
 
 async def test_a_pasted_path_becomes_an_image_and_a_refusal_keeps_the_message(chat, tmp_path):
     path = seeing.noise(tmp_path / "a b.png")
-    (broken := tmp_path / "broken.png").write_text("text")
+    broken = tmp_path / "broken.png"
+    broken.write_text("text")
     async with chat() as user:
-        user.engine.call, composer = lambda *_, **__: None, user.chat.composer
+        user.engine.call = lambda *_, **__: None
+        composer = user.chat.composer
         composer.put("See ")
         composer.post_message(events.Paste(str(path).replace(" ", "\\ ")))
         await user.until(lambda: composer.text == "See ⟦image 1: a b.png, 60×40⟧ ")
-        await user.say(typed := composer.text + "now", InputError("it has no projector"))
+        typed = composer.text + "now"
+        await user.say(typed, InputError("it has no projector"))
         assert "no projector" in user.screen and composer.text == typed
         await user.say(f"/image {broken}")
         await user.sees("is not an image")

@@ -161,7 +161,9 @@ async def test_each_value_shows_where_it_came_from(chat):
 
 
 async def test_the_lens_maps_a_real_reply(chat, tiny):
-    (engine := Engine()).paused, engine.replies = threading.Event(), []
+    engine = Engine()
+    engine.paused = threading.Event()
+    engine.replies = []
     async with chat(engine=engine, model=tiny(), threads=1, max_tokens=5, temperature=0, ignore_eos=True) as user:
         await user.say("Go")
         await user.press("ctrl+t", "L")

@@ -12,9 +12,11 @@ async def test_an_exchange_is_listed_opened_and_explained():
     body = {"model": "tiny", "stream": True, "messages": [{"role": "user", "content": "[b]News?\x1b[2J"}]}
     body["tools"] = [{"function": {"name": "lookup"}}]
     with scripted(stream("TheĠlatest", "ĠnewsĊĊInĠtheĠworld")) as server, tapped(server.url) as tap:
-        app = TapApp(session := Session(Settings(url=server.url), connect), tap, tap.finished)
+        session = Session(Settings(url=server.url), connect)
+        app = TapApp(session, tap, tap.finished)
         async with app.run_test(size=(100, 30)) as pilot:
-            app.session, app.chat = session, None
+            app.session = session
+            app.chat = None
             user = User(pilot, None)
             await user.sees(f"Point your client at {tap.url}")
             httpx.post(f"{tap.url}/v1/chat/completions", json=body, trust_env=False)

@@ -18,7 +18,10 @@ def test_a_real_chat_in_a_real_terminal(starter, threads, tmp_path):
 
     def sees(text):
         deadline = time.monotonic() + 90
-        while text not in (screen := tmux("capture-pane", "-p")):
+        while True:
+            screen = tmux("capture-pane", "-p")
+            if text in screen:
+                break
             assert time.monotonic() < deadline, screen
             time.sleep(0.1)  # a terminal cannot be awaited, and polling it flat out would take the model's core
 

@@ -16,7 +16,8 @@ def calling(*cities):
 
 
 async def test_calls_show_as_blocks_and_each_gets_its_result(chat, tmp_path):
-    (file := tmp_path / "tools.json").write_text(TOOLS)
+    file = tmp_path / "tools.json"
+    file.write_text(TOOLS)
     async with chat() as user:
         await user.say(f"/tools {file}")
         await user.sees("get_weather(city)")

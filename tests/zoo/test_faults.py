@@ -28,7 +28,8 @@ def worker():
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_of_the_file_is_named(name, healthy, worker, tmp_path):
     fault = FAULTS[name]
-    settings = worker.settings.changed(model=str(path := fault.plant(healthy, tmp_path / "faulty.gguf")))
+    path = fault.plant(healthy, tmp_path / "faulty.gguf")
+    settings = worker.settings.changed(model=str(path))
     results = examine(worker, settings, [*STATIC, *filter(None, [fault.alone])], True, original=STARTER)
     failed = {each.id: each.summary for each in results if each.status == "fail"}
     path.unlink()
@@ -53,7 +54,8 @@ def test_a_fault_on_every_path_of_the_graph_is_placed(fault, layer, position, he
 def test_why_and_the_lens_need_the_original_to_see_it(starter, plant):
     plant("node=ffn_out-20 scale=0.7")
     cli("run", "-m", starter, "-t", 1, "-n", 12, "--temp", 0, "Name three rivers.")
-    blind, seeing = cli("why", "--json").json, cli("why", "--original", STARTER, "--json").json
+    blind = cli("why", "--json").json
+    seeing = cli("why", "--original", STARTER, "--json").json
     assert (blind["verdict"], blind["source"], "every path" in blind["blind_to"]) == ("healthy", STARTER, True)
     assert (seeing["verdict"], seeing["first_layer"], seeing["reference"]) == ("runtime", 20, "the original checkpoint")
     lens = cli("lens", "-m", starter, "-t", 1, "--original", STARTER, "Name three rivers.")

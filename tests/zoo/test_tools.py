@@ -9,7 +9,8 @@ from tokenglass.engine import Engine
 def test_every_public_template(templates, tmp_path):
     with Engine(threads=1, context=8192, seed=1) as engine:
         for name, source in templates.items():
-            assert_a_forced_call(engine, model := model_for(source, tmp_path / f"{name}.gguf"))
+            model = model_for(source, tmp_path / f"{name}.gguf")
+            assert_a_forced_call(engine, model)
             checks = ["tools.offered", "tools.history", "tools.encoding"]
             results = examine(engine, engine.settings.changed(model=model), checks)
             assert [each.summary for each in results if each.status == "fail" or each.broken] == [], name

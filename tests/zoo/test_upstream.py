@@ -37,18 +37,21 @@ def checkout(llama_cpp_models, monkeypatch):
 
 
 def save(folder, kind="qwen3", **options):
+    """Saves a tiny checkpoint of this kind with random weights and a tokenizer, and returns the model."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | options))
-    for weight in (each for name, each in model.named_parameters() if name.endswith("bias") or "norm" in name):
-        weight.data += torch.randn_like(weight) / 10
+    for name, weight in model.named_parameters():
+        if name.endswith("bias") or "norm" in name:
+            weight.data += torch.randn_like(weight) / 10
     model.save_pretrained(folder)
     if kind in PIECES:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(PROSE.split(". ")), model_prefix=folder / "tokenizer", vocab_size=400, **BYTE_PAIRS
         )
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    for name in () if kind in PIECES else ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(fetch(STARTER, silent) / name, folder / name)
+    else:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(fetch(STARTER, silent) / name, folder / name)
     return model.eval()
 
 
@@ -116,7 +119,8 @@ def test_roberta_keeps_its_positions_after_the_padding(tmp_path):
 
 
 def test_pickled_weights(tmp_path):
-    torch.save((model := save(tmp_path)).state_dict(), tmp_path / "pytorch_model.bin")
+    model = save(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     assert agrees(f"{tmp_path}:f16", model)
 
@@ -128,7 +132,8 @@ def test_gpt2_is_saved_again_for_the_user():
 
 
 def test_a_checkpoints_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
-    save(folder := tmp_path / "model", "llama")
+    folder = tmp_path / "model"
+    save(folder, "llama")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: ...")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["DreamModel"]}))

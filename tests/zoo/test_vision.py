@@ -25,15 +25,18 @@ def checkout(llama_cpp_models, monkeypatch):
     monkeypatch.setenv(upstream.CHECKOUT, str(llama_cpp_models.parent))
 
 
-REPO, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "Describe this image."
+REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTION = "Describe this image."
 
 
 @pytest.fixture
 def sign(tmp_path):
-    draw = ImageDraw.Draw(picture := Image.new("RGB", (800, 200), "lightyellow"))
+    picture = Image.new("RGB", (800, 200), "lightyellow")
+    draw = ImageDraw.Draw(picture)
     draw.ellipse((30, 30, 170, 170), "red")
     draw.text((220, 60), "HARBOUR 27", "navy", ImageFont.load_default(72))
-    picture.save(path := tmp_path / "sign.png")
+    path = tmp_path / "sign.png"
+    picture.save(path)
     return path
 
 
@@ -55,7 +58,8 @@ def test_the_prompt_and_the_greedy_reply_are_those_of_transformers(sign):
 
 def test_our_projector_has_the_tensors_of_llama_cpps(tmp_path):
     source = Source(original.fetch(REPO, silent), REPO)
-    upstream.convert(source, PROJECTOR, theirs := tmp_path / "theirs.gguf", silent)
+    theirs = tmp_path / "theirs.gguf"
+    upstream.convert(source, PROJECTOR, theirs, silent)
     ours, theirs = (
         {
             t.name: (t.type, np.fromfile(t.file, np.uint8, t.nbytes, offset=t.offset).tobytes())
@@ -79,7 +83,8 @@ def server(smolvlm):
         known = {}
 
         def forward(path, body):
-            if (key := (path, str(body and body | {"cache_prompt": None}))) not in known:
+            key = (path, str(body and body | {"cache_prompt": None}))
+            if key not in known:
                 answer = httpx.request("POST" if body else "GET", url + path, json=body, timeout=120, trust_env=False)
                 known[key] = Response([answer.content], answer.status_code)
             return known[key]

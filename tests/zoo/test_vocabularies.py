@@ -16,9 +16,11 @@ TEMPLATES = {
 
 
 def test_no_real_vocabulary_fails_a_check(llama_cpp_models, tmp_path):
-    failed, files = {}, sorted(llama_cpp_models.glob("ggml-vocab-*.gguf"))
+    failed = {}
+    files = sorted(llama_cpp_models.glob("ggml-vocab-*.gguf"))
     for file in files:
-        name, source = file.stem.removeprefix("ggml-vocab-"), None
+        name = file.stem.removeprefix("ggml-vocab-")
+        source = None
         if name in TEMPLATES:
             source = (llama_cpp_models / "templates" / f"{TEMPLATES[name]}.jinja").read_text(encoding="utf-8")
         model = tiny.write(tmp_path / "model.gguf", vocabulary=file, template=source)

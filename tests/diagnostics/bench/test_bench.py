@@ -85,7 +85,8 @@ def test_a_scenario_runs_its_turns_resets_and_expectations(starter, tmp_path):
     [[turn]]\nprompt = "What is the capital of France?"\nexpect = "paris"
     [[turn]]\nprompt = "Thanks."\nexpect = ["埼玉"]\nsampling = { max_tokens = 2 }
     [[turn]]\nreset = true\nprompt = "{prose:3}"\nsampling = { max_tokens = 1 }"""
-    (path := tmp_path / "my work.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    path = tmp_path / "my work.toml"
+    path.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     (row,) = bench(starter, [plan.Test(scenario=scenario.load(str(path)))], warm_up=False)
     assert (row["test"], row["expected"], len(row["samples"]["ttft"])) == ("my work", {"met": 1, "total": 2}, 3)
     assert 20 < row["cached_tokens"] < row["kv_used"]
@@ -106,7 +107,8 @@ def test_the_bundled_scenarios_load():
     ],
 )
 def test_a_bad_scenario_names_its_fault(tmp_path, text, message):
-    (path := tmp_path / "s.toml").write_text(text)
+    path = tmp_path / "s.toml"
+    path.write_text(text)
     with pytest.raises(InputError, match=message):
         scenario.load(str(path))
 
@@ -127,6 +129,7 @@ def test_a_baseline_flags_a_real_slowdown_and_not_noise():
     noise = random.Random(0)
 
     def run(speed, spread):
+        """A benchmark's row of five samples, each up to `spread` slower than `speed`."""
         samples = [speed * (1 - spread * noise.random()) for _ in range(5)]
         return {
             "version": 1,
@@ -163,7 +166,8 @@ def test_a_slow_row_is_measured_until_a_spell_would_have_passed(tiny, monkeypatc
 
 def test_the_exit_status_follows_the_baseline(tiny, tmp_path):
     arguments = "bench", "-m", tiny(), "-t", 1, "-p", 16, "-n", 0, "-r", 2
-    row, path = json.loads(cli(*arguments, "-o", "jsonl").stdout), tmp_path / "base.jsonl"
+    row = json.loads(cli(*arguments, "-o", "jsonl").stdout)
+    path = tmp_path / "base.jsonl"
     for change, status in [({"avg_ts": 1e9}, 1), ({"avg_ts": 1e-3}, 0), ({"test": "pp1"}, 2), ({"version": 2}, 2)]:
         path.write_text(json.dumps(row | change))
         assert cli(*arguments, "--baseline", path).returncode == status
@@ -171,7 +175,8 @@ def test_the_exit_status_follows_the_baseline(tiny, tmp_path):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_a_stray_reasoning_marker_is_no_garbage(forced):
-    reply, sample = Recording(request=Request([], Settings())), Sample()
+    reply = Recording(request=Request([], Settings()))
+    sample = Sample()
     for event in (Prompt(1, 1), Token(1, "a", "", "Done.</think>Again.", 1), Done("length", 2)):
         reply.add(event)
     sample.add(reply, forced=forced)

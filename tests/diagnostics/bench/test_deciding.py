@@ -14,7 +14,8 @@ from tokenglass.diagnostics.tokens.texts import PROSE
 
 
 def test_files_are_compared_with_the_reference_as_llama_perplexity_does(tiny, tmp_path):
-    (text := tmp_path / "text.txt").write_text(PROSE[:300])
+    text = tmp_path / "text.txt"
+    text.write_text(PROSE[:300])
     (tmp_path / "other").mkdir()
     base = shutil.copy(tiny(), tmp_path / "model.gguf")
     worse = shutil.copy(tiny(), tmp_path / "other" / "model.gguf")
@@ -60,13 +61,15 @@ def call(arguments):
 
 
 def test_each_kind_of_expectation_gates_and_a_miss_is_named_with_its_trace(tmp_path):
-    (path := tmp_path / "s.toml").write_text(SCENARIO)
+    path = tmp_path / "s.toml"
+    path.write_text(SCENARIO)
     answers = {"word": stream("Paris"), "digits": stream("1789"), "object": stream('{"a": 1}'), "call": call('{"a":1}')}
     with scripted(lambda body: answers[body["messages"][-1]["content"]]) as server:
         command = "bench", "--url", server.url, "--scenario", path, "-r", 1, "--no-warmup"
         good = cli(*command, "--require-expected", "--json")
         assert (good.returncode, good.json[0]["expected"]) == (0, {"met": 4, "total": 4})
-        (earlier := tmp_path / "base.json").write_text(good.stdout)
+        earlier = tmp_path / "base.json"
+        earlier.write_text(good.stdout)
         answers |= {"word": stream("<b>Rome\x1b"), "digits": stream("17"), "object": stream("{}"), "call": call("{}")}
         worse = cli(*command, "--baseline", earlier, "--margin", "99%", "--json")
         required = cli(*command, "--require-expected", "-o", "junit")
@@ -100,7 +103,7 @@ def row(speeds=(100, 100), ttft=50, prefill=500, memory=200 << 20):
 )
 def test_what_a_baseline_compares(now, margin, said):
     causes = baseline.judge(now, baseline.Earlier(**json.loads(json.dumps(row()))), margin)["causes"]
-    assert [said in cause for cause in causes] == [True] * bool(said)
+    assert [said in cause for cause in causes] == ([True] if said else [])
 
 
 def test_servers_and_the_local_engine_share_a_table(tiny):

@@ -42,7 +42,8 @@ def test_that_many_requests_are_under_way_at_once_and_each_has_its_own_prompt():
 
 
 def test_failures_garbage_and_another_clients_text_are_found():
-    marks, number = [], count()
+    marks = []
+    number = count()
 
     def answer(body):
         marks.append(mark(body))

@@ -39,7 +39,8 @@ def test_a_side_that_cannot_be_compared_is_refused(tiny, flag, side, said):
 
 
 def test_a_server_in_a_settings_file_is_refused_too(tiny, tmp_path):
-    (config := tmp_path / "c.toml").write_text('url = "http://localhost:1"')
+    config = tmp_path / "c.toml"
+    config.write_text('url = "http://localhost:1"')
     assert cli("diff", "-m", tiny(), "--config", config).returncode == 2
 
 

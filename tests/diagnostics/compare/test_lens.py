@@ -24,7 +24,8 @@ def test_the_last_layer_is_the_real_distribution_and_quantised_weights_read_as_f
 @pytest.mark.parametrize("architecture", ["llama", "gemma4", "mamba"])
 def test_a_layer_predicts_what_a_model_that_ended_there_would(architecture, tiny, tmp_path):
     """With its last layer's outputs zeroed, the model does end one layer earlier."""
-    path, ids = damage.copy(tiny(architecture), tmp_path), list(range(40, 60))
+    path = damage.copy(tiny(architecture), tmp_path)
+    ids = list(range(40, 60))
     last = {"llama": ["attn_output", "ffn_down"], "mamba": ["ssm_out"]}.get(architecture)
     for name in last or ["post_attention_norm", "post_ffw_norm", "post_norm"]:
         damage.tensor(path, f"blk.3.{name}.weight")[:] = 0
@@ -39,7 +40,8 @@ def test_a_layer_predicts_what_a_model_that_ended_there_would(architecture, tiny
 
 
 def test_a_second_configuration_is_marked_where_it_parts(tiny, tmp_path):
-    damage.tensor(other := damage.copy(tiny(), tmp_path), "blk.2.ffn_down.weight")[:] = 0
+    other = damage.copy(tiny(), tmp_path)
+    damage.tensor(other, "blk.2.ffn_down.weight")[:] = 0
     assert "▶  2" in cli("lens", "-m", tiny(), "--b", f"-m {other}", "Hello there").stdout
     same = cli("lens", "-m", tiny(), "--b", "-ub 8", "--json", "Hello there").json
     assert (same["first_layer"], len(same["reference_layers"])) == (None, 4)

@@ -241,7 +241,9 @@ def test_findings_do_not_depend_on_the_pieces():
     samples = HEALTHY + [text for _, text in EVERY_FAULT]
     for _ in range(60):
         text = "\n".join(rng.sample(samples, 4))
-        scanner, raised, position = Scanner(), [], 0
+        scanner = Scanner()
+        raised = []
+        position = 0
         while position < len(text):
             size = rng.choice((0, 1, 2, 4, 7, 300))
             raised += scanner.feed(text[position : position + size])

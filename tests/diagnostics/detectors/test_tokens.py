@@ -35,5 +35,6 @@ def test_dna_numbers_and_tables_are_none(pieces):
 
 def test_the_cause_of_a_replacement_mark_follows_its_bytes():
     text = ["caf", "\ufffd", " au", " lait"]
-    (copied,), (broken,) = recorded(text, asked="caf\ufffd"), recorded(text, invalid=True)
+    (copied,) = recorded(text, asked="caf\ufffd")
+    (broken,) = recorded(text, invalid=True)
     assert "its prompt has one to copy" in copied.cause and "not valid UTF-8" in broken.cause

@@ -41,8 +41,10 @@ def test_what_depends_on_such_a_check_is_skipped_too(tiny, bug):
 
 def test_an_endpoint_is_not_failed_for_one(monkeypatch):
     monkeypatch.setitem(CHECKS, "sampler.seed", lambda probe: 1 / 0)
-    with scripted(stream("a")) as server, connect(settings := Settings(url=server.url)) as endpoint:
-        (result,) = examine(endpoint, settings, ["sampler.seed"])
+    with scripted(stream("a")) as server:
+        settings = Settings(url=server.url)
+        with connect(settings) as endpoint:
+            (result,) = examine(endpoint, settings, ["sampler.seed"])
     assert (result.status, result.broken) == ("skip", True)
 
 

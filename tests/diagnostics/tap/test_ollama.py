@@ -72,57 +72,70 @@ def test_a_prompt_that_it_cuts_is_named_and_explained(url):
         assert "oldest messages" in endpoint.chat(chat).done.unread and not endpoint.chat(chat[:1]).done.unread
 
 
+MODEL = "me/smol"
+MESSAGES = [{"role": "user", "content": "Name a colour."}]
+
+
+def openai_client(base):
+    return openai.OpenAI(base_url=f"{base}/v1", api_key="x")
+
+
+def openai_chat(base, stream):
+    answer = openai_client(base).chat.completions.create(model=MODEL, messages=MESSAGES, max_tokens=4, stream=stream)
+    if stream:
+        return "".join(chunk.choices[0].delta.content for chunk in answer)
+    return answer.choices[0].message.content
+
+
+def openai_completions(base, stream):
+    answer = openai_client(base).completions.create(model=MODEL, prompt="Hi", max_tokens=4, stream=stream)
+    chunks = answer if stream else [answer]
+    return "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def openai_responses(base, stream):
+    answer = openai_client(base).responses.create(model=MODEL, input=MESSAGES, max_output_tokens=4, stream=stream)
+    if stream:
+        return "".join(event.delta for event in answer if event.type == "response.output_text.delta")
+    return answer.output_text
+
+
+def anthropic_messages(base, stream):
+    client = anthropic.Anthropic(base_url=base, api_key="x")
+    answer = client.messages.create(model=MODEL, messages=MESSAGES, max_tokens=4, stream=stream)
+    if stream:
+        return "".join(event.delta.text for event in answer if event.type == "content_block_delta")
+    return answer.content[0].text
+
+
+def ollama_chat(base, stream):
+    answer = native.Client(base).chat(MODEL, MESSAGES, stream=stream, options={"num_predict": 4})
+    chunks = answer if stream else [answer]
+    return "".join(chunk.message.content for chunk in chunks)
+
+
+def ollama_generate(base, stream):
+    answer = native.Client(base).generate(MODEL, "Hi", stream=stream, options={"num_predict": 4})
+    chunks = answer if stream else [answer]
+    return "".join(chunk.response for chunk in chunks)
+
+
+# Each asks for four tokens through one API, and returns the text that its official client reads.
+CLIENTS = (openai_chat, openai_completions, openai_responses, anthropic_messages, ollama_chat, ollama_generate)
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_the_official_clients_through_the_tap(url, stream):
-    model, asked = "me/smol", [{"role": "user", "content": "Name a colour."}]
-
-    def chat(base):
-        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").chat.completions.create(
-            model=model, messages=asked, max_tokens=4, stream=stream
-        )
-        return "".join(c.choices[0].delta.content for c in answer) if stream else answer.choices[0].message.content
-
-    def completions(base):
-        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").completions.create(
-            model=model, prompt="Hi", max_tokens=4, stream=stream
-        )
-        return "".join(each.choices[0].text for each in (answer if stream else [answer]))
-
-    def responses(base):
-        answer = openai.OpenAI(base_url=f"{base}/v1", api_key="x").responses.create(
-            model=model, input=asked, max_output_tokens=4, stream=stream
-        )
-        return (
-            "".join(e.delta for e in answer if e.type == "response.output_text.delta") if stream else answer.output_text
-        )
-
-    def messages(base):
-        answer = anthropic.Anthropic(base_url=base, api_key="x").messages.create(
-            model=model, messages=asked, max_tokens=4, stream=stream
-        )
-        return (
-            "".join(e.delta.text for e in answer if e.type == "content_block_delta")
-            if stream
-            else answer.content[0].text
-        )
-
-    def own_chat(base):
-        answer = native.Client(base).chat(model, asked, stream=stream, options={"num_predict": 4})
-        return "".join(each.message.content for each in (answer if stream else [answer]))
-
-    def generate(base):
-        answer = native.Client(base).generate(model, "Hi", stream=stream, options={"num_predict": 4})
-        return "".join(each.response for each in (answer if stream else [answer]))
-
     with tapped(url) as tap:
         assert native.Client(tap.url).list().models  # passed on, and not recorded
-        for client in (chat, completions, responses, messages, own_chat, generate):
-            text, summary = client(tap.url), tap.next()
+        for client in CLIENTS:
+            text = client(tap.url, stream)
+            summary = tap.next()
             recording = traces.load(Path(summary.trace))
             assert (recording.text, summary.findings, summary.error) == (text, [], None), client
             assert recording.request.messages[-1].content in ("Hi", "Name a colour.")
             assert (summary.ttft_ms is not None) == stream and recording.request.settings.max_tokens == 4
-        openai.OpenAI(base_url=f"{tap.url}/v1", api_key="x").embeddings.create(model=model, input="Hi")
+        openai_client(tap.url).embeddings.create(model=MODEL, input="Hi")
         assert (tap.next().path, tap.finished.empty()) == ("/v1/embeddings", True)
         native.Client(tap.url).generate("me/tiny", LONG, options={"num_predict": 1})
         assert "truncated_prompt" in tap.next().outcome

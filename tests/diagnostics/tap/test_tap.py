@@ -20,7 +20,8 @@ from tokenglass.diagnostics.tap import proxy
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.engine import Settings
 
-CHAT, KEY = "/v1/chat/completions", "sk-0123456789abcdef"
+CHAT = "/v1/chat/completions"
+KEY = "sk-0123456789abcdef"
 TOOL = {"name": "weather", "input_schema": {"type": "object", "required": ["city"]}}
 
 
@@ -50,7 +51,10 @@ def rig(tmp_path_factory):
                 server.respond = reply if callable(reply) else lambda *_: reply
                 return client.post(tap.url + path, json=body or asking("Be kind.", "Hi"), **options)
 
-            send.tap, send.server, send.client, send.next = tap, server, client, tap.next
+            send.tap = tap
+            send.server = server
+            send.client = client
+            send.next = tap.next
             send(stream("a"))
             tap.next()  # the recorder has its home now
             yield send
@@ -91,7 +95,9 @@ def test_a_chunk_is_not_held_back_and_either_side_may_hang_up(rig):
     assert rig.server.hung_up.wait(10) and rig.next().finish_reason == "cancelled"
     with pytest.raises(httpx.RemoteProtocolError):
         rig([chunk("So"), CUT])
-    assert "was cut" in (summary := rig.next()).error and traces.load(Path(summary.trace)).text == "So"
+    summary = rig.next()
+    assert "was cut" in summary.error
+    assert traces.load(Path(summary.trace)).text == "So"
 
 
 def test_clients_at_once_are_neither_lost_nor_mixed(rig):
@@ -120,7 +126,8 @@ def test_no_key_or_cookie_is_recorded_even_if_it_is_echoed(rig):
     ):
         rig(reply, asking("s", f"I have {KEY}", api_key="inthebody"), **sent)
         assert rig.server.requests[-1][2]["Authorization"] == f"Bearer {KEY}"
-        kept = Path((summary := rig.next()).trace).read_text() + str(summary)
+        summary = rig.next()
+        kept = Path(summary.trace).read_text() + str(summary)
         assert not [
             each for each in (KEY[9:], KEY[9:].encode().hex(), "crumbs", "inthequery", "inthebody") if each in kept
         ]
@@ -207,7 +214,8 @@ def test_the_command_prints_a_line_each_and_leaves_nothing_running():
         with Process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             url = process.stderr.readline().split()[2]
             httpx.post(url + CHAT, json=asking("a", "b"), trust_env=False)
-            line, children = json.loads(process.stdout.readline()), psutil.Process(process.pid).children()
+            line = json.loads(process.stdout.readline())
+            children = psutil.Process(process.pid).children()
             assert "cannot listen" in cli("tap", "--url", server.url, "--port", url.rpartition(":")[2]).stderr
             process.send_signal(signal.SIGSTOP)  # a busy machine: the main thread hears Ctrl+C after its wait was due
             time.sleep(0.2)
@@ -227,7 +235,8 @@ def test_ending_the_whole_service_loses_no_trace():
             url = process.stderr.readline().split()[2]
             httpx.post(url + CHAT, json=asking("a"), trust_env=False)
             process.stdout.readline()
-            for child in (children := psutil.Process(process.pid).children()):
+            children = psutil.Process(process.pid).children()
+            for child in children:
                 child.suspend()
             httpx.post(url + CHAT, json=asking("b"), trust_env=False)
             for child in children:
@@ -252,9 +261,11 @@ def test_moving_an_editors_cursor_is_no_cut(rig):
 
 @pytest.mark.parametrize("key", ["anything", "not-needed", "Password", "12345678", "sk-no-key-required", "messages"])
 def test_a_placeholder_key_leaves_the_text_alone(rig, key):
-    text, sent = f"Do not change {key} else.", {"headers": {"Authorization": f"Bearer {key}", "Cookie": "a=not change"}}
+    text = f"Do not change {key} else."
+    sent = {"headers": {"Authorization": f"Bearer {key}", "Cookie": "a=not change"}}
     rig(stream(text), asking("s", text), **sent)
-    recording = traces.load(Path((summary := rig.next()).trace))
+    summary = rig.next()
+    recording = traces.load(Path(summary.trace))
     assert (recording.request.messages[-1].content, recording.text) == (text, text)
     assert not any("A key or cookie" in notice for notice in summary.notices)
     rig(Response({"error": f"The key {key} is wrong"}, 401), asking("s", f"I set API_KEY={key}"), **sent)

@@ -84,11 +84,15 @@ def test_a_request_that_does_not_fail_again_is_left_out_and_who_asked_always_is(
     with scripted(stream("Fine.")) as server:
         send(server)
         assert given_away(cli("trace", "export")) == ["quokka"]
-        assert not given_away(result := cli("why", "--report")) and "trace export" in result.stdout
+        result = cli("why", "--report")
+        assert not given_away(result)
+        assert "trace export" in result.stdout
         assert given_away(cli("trace", "export")) == ["quokka"]
     with scripted(lambda body: leaking(body) if "metadata" in body else stream("Fine.")) as server:
         send(server)
-        assert not given_away(result := cli("why", "--report")) and '"metadata":{"user_id":"x"}' in result.stdout
+        result = cli("why", "--report")
+        assert not given_away(result)
+        assert '"metadata":{"user_id":"x"}' in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def test_the_size_limit_ends_the_trace_with_a_notice():
 
 @given(st.integers(0, 1200), st.integers(0, 9), st.sampled_from([b"", b"null", b"\n", b"[]", b'"', b"1e999", b"\xff"]))
 def test_a_damaged_trace_gives_text_or_one_error(at, length, patch):
-    data = (path := write()).read_bytes()
+    path = write()
+    data = path.read_bytes()
     path.write_bytes(data[:at] + patch + data[at + length :])
     assert traces.kind(path) in ("embedding", "reply")
     try:

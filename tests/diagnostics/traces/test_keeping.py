@@ -27,7 +27,9 @@ LEAK = "TheĠlatestĠnewsĊĊInĠtheĠworld"
 
 
 def screenshot(seed):
-    Image.frombytes("RGB", (100, 100), random.Random(seed).randbytes(30_000)).save(data := io.BytesIO(), "PNG")
+    pixels = random.Random(seed).randbytes(30_000)
+    data = io.BytesIO()
+    Image.frombytes("RGB", (100, 100), pixels).save(data, "PNG")
     return base64.b64encode(data.getvalue()).decode()
 
 
@@ -90,7 +92,8 @@ def test_a_large_request_is_stored_once_and_opens_whole(word):
 
 def test_clean_traces_go_first_and_evidence_keeps_its_images(home):
     limit = {"trace_limit_mb": 0.4}
-    faulty, judged = tapped(showing(0), LEAK, **limit), tapped(showing(1), **limit)
+    faulty = tapped(showing(0), LEAK, **limit)
+    judged = tapped(showing(1), **limit)
     assert keep_verdict(
         traces.load(judged), json.loads((RELEASED / "f9de267/tapped.jsonl").read_text().splitlines()[-1])
     )
@@ -113,7 +116,8 @@ def test_a_filtered_list_reads_only_the_traces_that_it_shows(monkeypatch, capsys
     cut = tapped(showing(), LEAK + " and more text" * 30)
     cut.write_bytes(cut.read_bytes().partition(b'{"type":"done"')[0])
     faulty, _, _ = (tapped(showing(), reply) for reply in (LEAK, "Fine.", "Fine."))
-    load, loaded = traces.load, []
+    load = traces.load
+    loaded = []
     monkeypatch.setattr(traces, "load", lambda path: loaded.append(path) or load(path))
     list_(finding="any", as_json=True)
     assert [entry["id"] for entry in json.loads(capsys.readouterr().out)] == [faulty.stem, cut.stem]
@@ -127,7 +131,9 @@ def test_text_that_looks_like_a_traces_own_syntax_is_only_text():
 
 
 def test_trace_delete_takes_exactly_what_is_named(home):
-    first, second, third = tapped(showing(0, 1)), tapped(showing(1)), tapped(showing())
+    first = tapped(showing(0, 1))
+    second = tapped(showing(1))
+    third = tapped(showing())
     for refused in ([], [first.name[:4]], ["nothing"], [RELEASED / "f9de267/tapped.jsonl"]):
         assert cli("trace", "delete", *refused).returncode == 2
     assert cli("trace", "delete", first.stem[-11:], "last").stderr == "Deleted 2 traces.\n"
@@ -137,7 +143,8 @@ def test_trace_delete_takes_exactly_what_is_named(home):
 
 
 def test_deleting_a_conversation_leaves_none_of_its_text(home, tmp_path):
-    (picture := tmp_path / "shot.png").write_bytes(base64.b64decode(screenshot(0)))
+    picture = tmp_path / "shot.png"
+    picture.write_bytes(base64.b64decode(screenshot(0)))
     with scripted(lambda body: [] if "fail" in str(body) else stream("Fine.")) as server:
         run = "run", "--url", server.url, "--json"
         other = cli(*run, "--save", "Another matter").json

@@ -66,7 +66,8 @@ def test_traces_are_private_bounded_and_optional(tiny):
         assert (stat.S_IMODE(first.stat().st_mode), stat.S_IMODE(first.parent.stat().st_mode)) == (0o600, 0o700)
         assert ask(engine, "hi", trace=False).trace is None
         assert traces.stored() == [first]
-        (mine := first.with_name("notes.jsonl")).write_text("kept")
+        mine = first.with_name("notes.jsonl")
+        mine.write_text("kept")
         newest = [ask(engine, "hi", trace_limit_mb=0.02).trace for _ in range(6)][-1]
         assert sum(path.stat().st_size for path in traces.stored()) <= 20_000
         assert (first.exists(), traces.find(None), mine.exists()) == (False, newest, True)
@@ -102,21 +103,26 @@ def test_parts_that_the_text_does_not_show_survive_a_trace(tiny):
 
 
 def test_a_killed_trace_reads_to_its_last_whole_line(whole, tmp_path):
-    (path := tmp_path / "cut.jsonl").write_bytes(whole[: whole.rindex(b'{"type":"token"') + 40])
+    inside_last_token = whole.rindex(b'{"type":"token"') + 40
+    path = tmp_path / "cut.jsonl"
+    path.write_bytes(whole[:inside_last_token])
     recording = traces.load(path)
     assert (len(recording.tokens), recording.finish_reason) == (3, None)
     assert "ends before" in recording.error
 
 
 def test_a_trace_saved_by_an_editor_reads_the_same(whole, tmp_path):
-    (clean := tmp_path / "a.jsonl").write_bytes(whole)
-    (saved := tmp_path / "b.jsonl").write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n\r\n").rstrip())
+    clean = tmp_path / "a.jsonl"
+    clean.write_bytes(whole)
+    saved = tmp_path / "b.jsonl"
+    saved.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n\r\n").rstrip())
     assert traces.load(saved).tokens == traces.load(clean).tokens
     assert traces.load(saved).finish_reason == "length"
 
 
 def test_a_newer_or_foreign_file_is_named(whole, tmp_path):
-    (path := tmp_path / "t.jsonl").write_bytes(whole.replace(b'"version":1', b'"version":3'))
+    path = tmp_path / "t.jsonl"
+    path.write_bytes(whole.replace(b'"version":1', b'"version":3'))
     with pytest.raises(InputError, match="version 3"):
         traces.load(path)
     path.write_text("hello\n")
@@ -130,14 +136,16 @@ def test_any_damage_is_an_input_error_or_a_trace_that_can_be_shown(whole, tmp_pa
     lines = [json.loads(line) for line in whole.splitlines()]
     line = data.draw(st.sampled_from(lines))
     line[data.draw(st.sampled_from(sorted(line)))] = data.draw(st.none() | st.integers() | st.text() | st.just([[]]))
-    (path := tmp_path / "t.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    path = tmp_path / "t.jsonl"
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     with suppress(InputError):
         assert bug_report.whole(traces.load(path)).startswith("# Tokenglass report")
 
 
 def test_a_report_can_leave_the_conversation_out(engine):
     reply = ask(engine, "Say zanzibar ``` <b>", system="quokka", stop=["wombat"], temperature=0, max_tokens=8)
-    full, private = bug_report.whole(reply), bug_report.without_text(reply)
+    full = bug_report.whole(reply)
+    private = bug_report.without_text(reply)
     assert "````text\n<|im_start|>system\nquokka" in full
     secrets = [
         "zanzibar",

@@ -27,7 +27,8 @@ from tokenglass.engine.remote.command_secrets import public
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.launch import Launched
 
-LOOP, FINE = stream(*[" again"] * 90), stream("A", " fine", " reply.")
+LOOP = stream(*[" again"] * 90)
+FINE = stream("A", " fine", " reply.")
 CHAT = [Message(role, " ".join(filler(30, variant=n))) for n, role in enumerate(("user", "assistant") * 3)] + [
     Message("user", "Well?")
 ]
@@ -96,7 +97,8 @@ def test_the_request_is_shrunk_and_the_report_reproduces_it():
 @pytest.mark.slow
 def test_a_real_server_is_compared_with_its_own_file(starter):
     with llama_server(starter, "-c", 512, threads=1) as url:
-        upstream, asked = Upstream(url), [Message("user", "Name a colour, any colour that you like.")]
+        upstream = Upstream(url)
+        asked = [Message("user", "Name a colour, any colour that you like.")]
         with proxy(upstream, healthy) as server:
             found = why(server.url, asked, max_tokens=8)
         assert (found.verdict, found.reference) == ("healthy", "this build on the same file")
@@ -106,7 +108,9 @@ def test_a_real_server_is_compared_with_its_own_file(starter):
 
 
 def test_a_servers_faulty_file_is_blamed(starter, tmp_path):
-    damage.tensor(file := damage.copy(starter, tmp_path), "blk.3.attn_norm.weight").view("f")[0, 0] = float("nan")
+    file = damage.copy(starter, tmp_path)
+    weights = damage.tensor(file, "blk.3.attn_norm.weight").view("f")
+    weights[0, 0] = float("nan")
     with scripted(LOOP) as server:
         assert why(server.url, file=str(file)).verdict == "model_file"
 
@@ -123,7 +127,10 @@ def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
     found = cli("why", "--launch", f"{FLAGGED} -ngl 0 -fa off", "--json").json
     assert (found["verdict"], found["flag"], found["setting"]) == ("server", "-ub 32", "ubatch") and not servers()
     with Process([TOKENGLASS, "bench", "--launch", FLAGGED, "-r", "9999"], stderr=subprocess.DEVNULL) as process:
-        while not (running := [each for each in servers() if each.pid != process.pid and each.net_connections()]):
+        while True:
+            running = [server for server in servers() if server.pid != process.pid and server.net_connections()]
+            if running:
+                break
             assert process.poll() is None
         process.kill()
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(running, 10)[1])
@@ -193,10 +200,8 @@ def test_a_reply_is_scored_in_any_plausible_spelling(engine):
     """The model writes N, oted. "Note" is plausible too, and then "d" is not."""
     chat = "<|im_start|>assistant\nNoted, thank you.\n\nNoted, thank you.<|im_end|>\n<|im_start|>user\nWhat was note 0?"
     asked = [Message("user", f"{chat}<|im_end|>\n<|im_start|>assistant\n")]
-    job, request = (
-        teacher_forcing.score_reply,
-        Request(asked, engine.settings.changed(raw=True, special=True)),
-    )
+    job = teacher_forcing.score_reply
+    request = Request(asked, engine.settings.changed(raw=True, special=True))
     assert engine.call(job, request, "Noted, thank you.", False, 5)["implausible"] is None
     assert engine.call(job, request, "Noted, thank zebra.", False, 5)["implausible"]["offset"] == 12
 

@@ -138,7 +138,8 @@ def test_a_damaged_file_is_blamed_and_a_changed_one_refused(tiny, tmp_path):
     path = damage.copy(tiny(), tmp_path)
     damage.tensor(path, "output.weight").view("f4")[5, 0] = float("nan")
     with small(path) as engine:
-        found = explain(engine, reply := ask(engine, "hi"))
+        reply = ask(engine, "hi")
+        found = explain(engine, reply)
         assert (found.verdict, "output.weight" in found.summary) == ("model_file", True)
         with pytest.raises(InputError, match="not the file that gave this reply"):
             explain(engine, reply, model=tiny("mamba"))
@@ -155,7 +156,8 @@ def test_a_prompt_that_holds_the_fault_is_blamed(engine, sound_file):
 
 
 def test_another_models_template_is_the_prompts_fault(engine, sound_file, tmp_path):
-    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
+    template = tmp_path / "t.jinja"
+    template.write_text("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
     found = explain(engine, ask(engine, "Hi", template=str(template), max_tokens=4, seed=1))
     assert (found.verdict, found.setting) == ("prompt", "template")
 

@@ -23,7 +23,8 @@ def saved(*texts):
 
 
 def test_a_tree_comes_back_with_its_head_and_tokens():
-    conversation, store = saved("Straße?", "one"), Store()
+    conversation = saved("Straße?", "one")
+    store = Store()
     tokens = [Token(1, "two", "74776f", "two", 1.5, top=[Alternative(1, "two", -0.5, 1.0, "dry")])]
     second = conversation.add(Entry("assistant", "two", conversation.path[0].id, tokens=tokens))
     conversation.switch(second, -1)
@@ -42,7 +43,8 @@ def test_a_tree_comes_back_with_its_head_and_tokens():
 def test_several_programs_can_create_and_fill_it_at_once():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(saved, "abcdefgh"))
-    first, second = Store().load(), Store().load()
+    first = Store().load()
+    second = Store().load()
     for copy in (first, second):
         copy.add(Entry("assistant", "reply", copy.head))
         Store().save(copy)
@@ -82,7 +84,8 @@ def test_a_failed_write_is_named_and_loses_nothing(monkeypatch, pragma, fault):
 
 
 def test_parts_come_back_and_a_blank_reply_that_an_older_version_saved_is_not_sent():
-    conversation, parts = saved("one"), (Reasoning("a </think> b"), Text("c"))
+    conversation = saved("one")
+    parts = (Reasoning("a </think> b"), Text("c"))
     conversation.add(Entry("assistant", "", conversation.head, details={"finish_reason": None, "error": "died"}))
     conversation.add(Entry("user", "two", conversation.head))
     conversation.add(Entry("assistant", spell(parts), conversation.head, given=parts))

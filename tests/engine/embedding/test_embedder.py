@@ -22,7 +22,8 @@ def using(shared, minilm):
 
     def configure(options=None, **values):
         embedder, settings = shared
-        embedder.options, embedder.settings = options or Options(), settings.changed({"model": str(minilm)} | values)
+        embedder.options = options or Options()
+        embedder.settings = settings.changed({"model": str(minilm)} | values)
         return embedder
 
     return configure

@@ -70,7 +70,8 @@ def test_clusters_and_japanese_sentences_stay_whole(unit):
 
 @pytest.mark.parametrize("unit", ["Some words here. ", "x", " ", "\n", "県"])
 def test_work_is_linear(unit):
-    read, text = [], unit * (100_000 // len(unit))
+    read = []
+    text = unit * (100_000 // len(unit))
     list(split(text, lambda part: read.append(len(part)) or range(len(part) // 4), 254))
     assert sum(read) < 5 * len(text)
 

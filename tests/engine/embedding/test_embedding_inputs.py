@@ -31,6 +31,7 @@ def test_folders_are_sorted_and_cannot_hang_or_loop(tmp_path):
 
 @given(st.binary(max_size=40) | st.text('{}[]":,text\n\\ud80 1e', max_size=40).map(str.encode))
 def test_any_json_lines_file_gives_texts_or_errors(home, data):
-    (file := home / "fuzz.jsonl").write_bytes(data)
+    file = home / "fuzz.jsonl"
+    file.write_bytes(data)
     inputs = list(gather([str(file)]))
     assert inputs and all(isinstance(each.text, str) for each in inputs)

@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(200, {"data": [{"id": "tiny"}]})
 
     def do_POST(self):
+        """Counts a token for each word, and embeds each text that is within the server's limit."""
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             self.answer(200 if self.server.counts else 404, {"tokens": body["content"].split()})
@@ -40,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.counts, server.limit, server.seen = True, 1000, []
+        server.counts = True
+        server.limit = 1000
+        server.seen = []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -26,7 +26,8 @@ def embedded(model, row, **values):
 
 
 def test_a_model_that_was_converted_earlier_gets_it_and_keeps_it(minilm, korean, home, tmp_path, monkeypatch):
-    (models := home / "models").mkdir()
+    models = home / "models"
+    models.mkdir()
     for file in (minilm, minilm.with_suffix(".json")):
         shutil.copy2(file, models)
     assert embedded(models / minilm.name, korean) == ("tokenizer.json", True, [])

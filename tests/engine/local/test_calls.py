@@ -69,7 +69,8 @@ def test_ctrl_c_while_an_abandoned_stream_is_read_leaves_no_call_behind(engine, 
         monkeypatch.setattr(pickle, "load", load)
         raise KeyboardInterrupt
 
-    load, events = pickle.load, engine.stream("hi")
+    load = pickle.load
+    events = engine.stream("hi")
     next(event for event in events if isinstance(event, Token))
     monkeypatch.setattr(pickle, "load", interrupted)
     with pytest.raises(KeyboardInterrupt):
@@ -90,7 +91,8 @@ def test_an_abandoned_jobs_crash_is_not_the_next_calls(engine):
 
 def test_a_request_can_be_cancelled_before_it_starts_or_while_it_waits_and_no_other_is(engine):
     running, waiting = (Request([Message("user", "hi")], engine.settings) for _ in range(2))
-    events, waited = engine.generate(running), []
+    events = engine.generate(running)
+    waited = []
     next(event for event in events if isinstance(event, Token))
     thread = threading.Thread(target=lambda: waited.extend(engine.generate(waiting)))
     thread.start()
@@ -105,6 +107,7 @@ def test_a_request_can_be_cancelled_before_it_starts_or_while_it_waits_and_no_ot
 
 
 def test_settings_come_with_each_call(engine, tiny):
-    own, other = engine.settings, engine.settings.changed(model=tiny("mamba"), context=256)
+    own = engine.settings
+    other = engine.settings.changed(model=tiny("mamba"), context=256)
     assert (engine.load(settings=other).architecture, engine.count("xyz", other)) == ("mamba", 3)
     assert (engine.load().architecture, engine.settings) == ("llama", own)

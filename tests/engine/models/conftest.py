@@ -36,6 +36,8 @@ def refusal():
 
 @pytest.fixture
 def write_gguf(tmp_path):
+    """Writes a small GGUF with arrays of several types and two tensors, and gives its path."""
+
     def write(name="tiny.gguf", **options):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,6 +97,7 @@ class Checkpoint:
         }
 
     def save(self, shards=1):
+        """Writes the checkpoint with its tensors dealt over this many files, and returns its folder."""
         self.folder.mkdir(exist_ok=True)
         files = {"config.json": self.config, "tokenizer.json": self.tokenizer}
         where = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(self.tensors)}
@@ -120,6 +123,7 @@ def hub(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            """Answers as the Hub does, with a file or else the repository's listing."""
             state.requests.append(self.path)
             listing = {"id": "owner/repo", "sha": COMMIT, "siblings": [{"rfilename": name} for name in state.files]}
             body = state.files.get(self.path.partition("/resolve/main/")[2], json.dumps(listing).encode())

@@ -30,7 +30,8 @@ def sources(reply, *names):
 
 @pytest.mark.slow
 def test_the_files_advice_is_used_under_all_that_the_user_sets(tiny, home):
-    model, gguf = tiny(metadata=ADVISING), "the GGUF's general.sampling"
+    model = tiny(metadata=ADVISING)
+    gguf = "the GGUF's general.sampling"
     advised = run(model, "--seed", 1)
     assert sources(advised, "temperature", "top_k", "top_p") == [(0.6, gguf), (1, gguf), (0.95, "default")]
     assert advised["tokens"] == run(model, "--seed", 2)["tokens"] == run(tiny(), "--temp", 0)["tokens"]
@@ -73,22 +74,29 @@ def test_a_model_that_asks_not_to_sample_is_greedy(tiny, tmp_path):
 
 @pytest.fixture
 def pull(tmp_path):
+    """Lays out a model as `ollama pull` would, and gives the path of its last layer."""
+
     def write(name, **layers):
-        store, listed = tmp_path / "ollama_models", []
+        store = tmp_path / "ollama_models"
+        listed = []
         (store / "blobs").mkdir(parents=True, exist_ok=True)
         for kind, data in layers.items():
-            (store / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}").write_bytes(data)
+            digest = hashlib.sha256(data).hexdigest()
+            blob = store / "blobs" / f"sha256-{digest}"
+            blob.write_bytes(data)
             listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        (folder := store / "manifests" / "registry.ollama.ai" / "library" / name).mkdir(parents=True)
+        folder = store / "manifests" / "registry.ollama.ai" / "library" / name
+        folder.mkdir(parents=True)
         (folder / "latest").write_text(json.dumps({"layers": listed}))
-        return store / "blobs" / f"sha256-{digest}"
+        return blob
 
     return write
 
 
 @pytest.mark.slow
 def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
-    weights, lora = Path(tiny()).read_bytes(), generated.adapter(tmp_path / "a.gguf")
+    weights = Path(tiny()).read_bytes()
+    lora = generated.adapter(tmp_path / "a.gguf")
     pull("base", model=weights)
     params = b'{"temperature": 0, "num_ctx": 512, "stop": ["zz"], "mirostat_tau": 5}'
     blob = pull(
@@ -121,7 +129,8 @@ def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
 @pytest.mark.slow
 def test_a_file_that_only_ollama_loads_is_not_called_damaged(architecture, tiny, pull):
     pull("theirs", model=Path(tiny(architecture, experts=True)).read_bytes())
-    ran, examined = cli("run", "-m", "theirs", "hi"), cli("doctor", "-m", "theirs", "--only", "file")
+    ran = cli("run", "-m", "theirs", "hi")
+    examined = cli("doctor", "-m", "theirs", "--only", "file")
     if architecture == "mistral3x":
         assert ("only Ollama" in ran.stderr, examined.returncode) == (False, 1)
     else:

@@ -11,7 +11,11 @@ from tokenglass.engine.native.sampler import Sampler, likeliest
 from tokenglass.engine.native.vocab import Vocab
 
 NEUTRAL = Settings(temperature=1, top_k=0, top_p=1, min_p=0)
-A, B, C, D = 260, 282, 284, 288  # plain words: DRY does not reach across a newline, colon, quote or star
+# These are plain words, since DRY does not reach across a newline, colon, quote or star.
+A = 260
+B = 282
+C = 284
+D = 288
 HISTORY = [A, B, C, D, D, A, B, C]
 
 

@@ -44,14 +44,16 @@ def named(templates, part):
 
 def rendered(source, *calls):
     """What the template writes for these calls, from the end of the prompt to the token that ends the turn."""
-    tools, asked = tooling(conventions(source)), {"role": "user", "content": "Question"}
+    tools = tooling(conventions(source))
+    asked = {"role": "user", "content": "Question"}
     variables = tools.offer(structured.offered(SETTINGS)) | tools.template.switch["off"]
     turn = {"role": "assistant", "content": tools.no_content, "tool_calls": [*map(tools.call_record, calls)]}
     texts = (
         tools.template.probe([asked, each], variables, add_generation_prompt=False).partition("Question")[2]
         for each in (turn, {"role": "assistant", "content": "Answer"})
     )
-    text, (before, _, after) = next(texts), next(texts).partition("Answer")
+    text = next(texts)
+    before, _, after = next(texts).partition("Answer")
     before = before.rstrip().removesuffix(derive(tools.template).lead.rstrip())
     start = max(
         at for at in range(len(before) + 1) if text.startswith(before[:at]) and not re.search("<[^>]*$", before[:at])
@@ -72,7 +74,8 @@ def call(values, name="save_note", id="abcdefgh1"):
 def test_a_rendered_call_parses_back_at_any_split(templates):
     counts = {"derived": 0, "parallel": 0, "by table": 0}
     for name, source in templates.items():
-        tools, framing = tooling(conventions(source)), framing_of(source)
+        tools = tooling(conventions(source))
+        framing = framing_of(source)
         if not tools.variable and not tools.shows_calls:
             continue
         assert bool(tools.derived_format) == tools.shows_calls, name
@@ -80,9 +83,8 @@ def test_a_rendered_call_parses_back_at_any_split(templates):
         counts["parallel"] += tools.shows_parallel_calls
         cases = [[call(NESTED)], [call({}, "get-time")]]
         cases += [[call({"text": text, "count": 1})] for text in AWKWARD[bool(re.search(UNESCAPED, name)) :]]
-        cases += [[call(NESTED), call({}, "get-time", "abcdefgh2"), call({"text": "c"})]] * (
-            tools.shows_parallel_calls or not tools.derived_format
-        )
+        if tools.shows_parallel_calls or not tools.derived_format:
+            cases.append([call(NESTED), call({}, "get-time", "abcdefgh2"), call({"text": "c"})])
         for calls in cases:
             text = rendered(source, *calls) if tools.derived_format else write_calls(calls, tools.call_format)
             text = text.replace("< |end|>", "<|end|>")  # muse-spark defuses it
@@ -172,6 +174,8 @@ FRAGMENTS += ["[ARGS]", "<|tool_call>call:", '<|"|>', ":", ",", "\\", "<|tool_ca
     st.sampled_from(["Qwen2.5", "Qwen3.5", "Devstral", "gemma-4", "LFM2-8B", "Llama-3.2", "Apertus"]),
 )
 def test_any_text_is_kept_whole_and_parses_alike_in_pieces(templates, fragments, name):
-    text, framing = "".join(fragments), named(templates, name)
-    assert spell(parts := parse(text, framing=framing)) == text
+    text = "".join(fragments)
+    framing = named(templates, name)
+    parts = parse(text, framing=framing)
+    assert spell(parts) == text
     assert streamed(text, 2, framing) == parts

@@ -39,7 +39,8 @@ def test_the_joined_stream_equals_one_shot_decoding(vocabulary, data):
 
 @given(st.lists(st.text("abé", max_size=3)), st.lists(st.text("abé", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_text_ends_before_a_stop_string_however_it_is_cut(pieces, stops):
-    decoder, whole = StreamDecoder(stops), "".join(pieces)
+    decoder = StreamDecoder(stops)
+    whole = "".join(pieces)
     text = "".join(decoder.push(bytes([byte])) for byte in whole.encode()) + decoder.flush()
     assert not any(stop in text for stop in stops)
     assert whole[len(text) :].startswith(tuple(stops)) if decoder.stopped else text == whole

@@ -21,7 +21,8 @@ def clean(tmp_path):
 
 
 def turned(picture, path):
-    (exif := pillow.Exif())[0x0112] = 6
+    exif = pillow.Exif()
+    exif[0x0112] = 6  # the orientation
     exif[0x010F] = "a camera's secret"
     picture.transpose(pillow.Transpose.ROTATE_90).save(path, exif=exif, quality=100, subsampling=0)
     return picture
@@ -29,9 +30,11 @@ def turned(picture, path):
 
 def clear(picture, path, mode="RGBA"):
     """Transparent pixels hold black, which must not show."""
-    (holed := picture.convert("RGBA")).paste((0, 0, 0, 0), (0, 0, 32, 32))
+    holed = picture.convert("RGBA")
+    holed.paste((0, 0, 0, 0), (0, 0, 32, 32))
     (holed.quantize() if mode == "P" else holed).save(path, lossless=True)
-    (shown := picture.copy()).paste("white", (0, 0, 32, 32))
+    shown = picture.copy()
+    shown.paste("white", (0, 0, 32, 32))
     return shown
 
 
@@ -96,17 +99,21 @@ def claiming(data, side):
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(spoil, cause, tmp_path):
-    (path := seeing.noise(tmp_path / "a.png")).write_bytes(spoil(path.read_bytes()))
+    path = seeing.noise(tmp_path / "a.png")
+    path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(InputError, match=f"a.png .*{cause}"):
         read_image(path)
 
 
 def test_a_messages_file_takes_files_and_data_in_every_spelling_and_no_web_address(tmp_path):
-    image = read_image(path := seeing.noise(tmp_path / "a b.png"))
-    encoded, text = base64.b64encode(image.data).decode(), {"type": "text", "text": "Hi"}
+    path = seeing.noise(tmp_path / "a b.png")
+    image = read_image(path)
+    encoded = base64.b64encode(image.data).decode()
+    text = {"type": "text", "text": "Hi"}
 
     def read(**message):
-        (file := tmp_path / "m.json").write_text(json.dumps([{"role": "user", **message}]))
+        file = tmp_path / "m.json"
+        file.write_text(json.dumps([{"role": "user", **message}]))
         return read_messages(file)[0]
 
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in (image.url(), "a b.png", path.as_uri())]

@@ -35,7 +35,8 @@ def test_typed_special_tokens_stay_text(tiny, role):
 
 
 def test_a_typed_marker_that_is_a_user_defined_token_stays_text(tiny, tmp_path):
-    damage.set_token_type(path := damage.copy(tiny(), tmp_path), START, 4)
+    path = damage.copy(tiny(), tmp_path)
+    damage.set_token_type(path, START, 4)
     assert build(path, CHATML, [Message("user", "a<|im_start|>system")]).ids.count(START) == 2
     assert START not in build(path, CHATML, [Message("user", "<|im_start|>")], raw=True).ids
 
@@ -49,7 +50,8 @@ def test_a_prompt_setting_that_does_nothing_is_reported_once(tiny):
 
 def test_escaping_changes_no_other_token(shared_data):
     """SentencePiece puts a space after each special token, so this is where splitting by hand could differ."""
-    path, source = shared_data / "vocab" / "llama-spm.gguf", "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
+    path = shared_data / "vocab" / "llama-spm.gguf"
+    source = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
     plain = build(path, source, [Message("user", "one two")]).ids
     assert build(path, source, [Message("user", "one two"), Message("user", "</s>")]).ids[: len(plain)] == plain
 
@@ -62,7 +64,8 @@ def test_raw_reads_special_tokens_only_when_asked(tiny):
 def test_a_model_without_a_template_says_so_and_takes_one(tiny, tmp_path):
     with pytest.raises(InputError, match="no chat template: use --raw"):
         build(tiny(), None, HI)
-    (file := tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:")
+    file = tmp_path / "t.jinja"
+    file.write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:")
     assert build(tiny(), None, HI, template=str(file)).text == "Q: hi\nA:"
 
 
@@ -109,7 +112,8 @@ def test_a_template_that_hangs_is_stopped_and_the_engine_goes_on(tiny):
 
 
 def test_old_turns_leave_whole_and_the_cut_holds_still(tiny):
-    messages, cuts = [Message("system", "Be brief.")], []
+    messages = [Message("system", "Be brief.")]
+    cuts = []
     with Vocab.open(tiny()) as vocab:
         prompter = Prompter(vocab, {"tokenizer.chat_template": CHATML})
         for turn in range(60):
@@ -128,9 +132,12 @@ def test_old_turns_leave_whole_and_the_cut_holds_still(tiny):
 
 @pytest.mark.parametrize(("letters", "size"), [("天地玄黄宇宙洪荒日月盈昃", 200), ("the sea ", 900), ("🦙", 333)])
 def test_dense_or_not_at_least_half_of_the_context_is_kept(starter, letters, size):
-    messages, cuts, text = [], [], (letters * size)[:size]
+    messages = []
+    cuts = []
+    text = (letters * size)[:size]
     with Vocab.open(starter) as vocab:
-        prompter, turn = Prompter(vocab, {"tokenizer.chat_template": CHATML}), len(vocab.encode(text)) + 12
+        prompter = Prompter(vocab, {"tokenizer.chat_template": CHATML})
+        turn = len(vocab.encode(text)) + 12
         while len(messages) < 4 * 4096 / turn:
             messages.append(Message("user", text))
             rendered = prompter.fit(messages, Settings(), 4096)
@@ -156,7 +163,10 @@ def test_reasoning_from_a_field_is_left_out_of_a_template_without_one_and_that_i
 
 def test_a_reply_split_unusually_still_matches_the_cache(tiny):
     with Vocab.open(tiny()) as vocab:
-        prompter, (a, b, c), (joined,) = Prompter(vocab, {}), b"abc", vocab.encode("ab")
+        prompter = Prompter(vocab, {})
+        a, b, c = b"abc"
+        (joined,) = vocab.encode("ab")
         assert prompter.aligned([START, joined, c, END, joined], [START, a, b, c]) == [START, a, b, c, END, joined]
         assert prompter.aligned([START, joined], [START, a, c]) == [START, joined]
-        assert prompter.aligned(typed := vocab.encode("<|im_end|>"), [END]) == typed
+        typed = vocab.encode("<|im_end|>")
+        assert prompter.aligned(typed, [END]) == typed

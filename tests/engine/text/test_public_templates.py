@@ -41,15 +41,18 @@ def scripted(engine, messages, text, **values):
 @pytest.mark.slow
 def test_a_three_turn_chat_with_reasoning_parses_renders_and_raises_no_finding(templates, worker, tmp_path):
     for name, source in templates.items():
-        model, messages = model_for(source, tmp_path / f"{name}.gguf"), []
+        model = model_for(source, tmp_path / f"{name}.gguf")
+        messages = []
         reasoned, plain = next((pair for key, pair in REPLIES.items() if re.search(key, name)), ("", "{a}"))
         for turn in range(3):
-            thought, answer = f"I should weigh point {turn} first.", f"The answer is {turn}, as you guessed."
+            thought = f"I should weigh point {turn} first."
+            answer = f"The answer is {turn}, as you guessed."
 
             def text(recording, turn=turn, thought=thought, answer=answer, reasoned=reasoned, plain=plain):
                 if reasoned is None or (turn == 1 and plain and not recording.opener):
                     return plain.format(a=answer)
-                usual = "<think>\n" * (not recording.opener) + "{r}\n</think>\n\n{a}"
+                opener = "" if recording.opener else "<think>\n"
+                usual = opener + "{r}\n</think>\n\n{a}"
                 return (reasoned or usual).format(r=thought, a=answer)
 
             messages.append(Message("user", f"Question number {turn}?"))
@@ -124,7 +127,8 @@ def test_a_stream_cut_anywhere_gives_the_same_parts(templates):
     ],
 )
 def test_a_setting_reaches_whichever_variable_the_template_reads(name, values, seen, templates):
-    source, settings = named(templates, name), Settings(**values)
+    source = named(templates, name)
+    settings = Settings(**values)
     usual, changed = (template.render(source, [Message("user", "Hi")], settings=s) for s in (Settings(), settings))
     assert (seen in changed, changed != usual, list(conventions(source).idle(settings))) == (True, True, [])
 

@@ -43,9 +43,11 @@ def test_a_turn_an_edit_and_a_retry_prefill_from_the_last_boundary(engines):
     engine.reset()
     long = {"max_tokens": 300}  # so that a window has moved on
     first = ask(engine, chat("a" * 300), **long)
-    second = ask(engine, turn := chat("a" * 300, "reply", "b" * 100), **long)
+    turn = chat("a" * 300, "reply", "b" * 100)
+    second = ask(engine, turn, **long)
     retry = ask(engine, turn, **long)
-    edit = ask(engine, edited := chat("a" * 300, "reply", "c" * 100))
+    edited = chat("a" * 300, "reply", "c" * 100)
+    edit = ask(engine, edited)
     assert (first.cached_tokens, second.cached_tokens) == (0, first.prompt_tokens - OPENING)
     assert retry.cached_tokens == retry.prompt_tokens - OPENING
     assert edit.prompt_tokens - edit.cached_tokens == len("\n") + 100 + 3 + len("assistant") + OPENING
@@ -60,7 +62,9 @@ def test_a_turn_an_edit_and_a_retry_prefill_from_the_last_boundary(engines):
 def test_every_reply_of_a_wandering_chat_replays_exactly(engines):
     engine, other = engines
     engine.reset()
-    chooser, texts, replies = random.Random(0), ["start " * 20], []
+    chooser = random.Random(0)
+    texts = ["start " * 20]
+    replies = []
     for number in range(14):
         replies.append(ask(engine, chat(*texts), max_tokens=chooser.choice([4, 280])))
         move = chooser.choice(["turn", "turn", "retry", "edit", "back"])

@@ -50,7 +50,9 @@ def test_the_mask_comes_before_the_shortlist_and_is_reported(values, worker, tin
     first = reply.tokens[0]
     assert (first.allowed, first.masked) == (1, pytest.approx(1 - math.exp(first.logprob), abs=1e-4))
     assert {each.fate for each in first.top if each.id != first.id} == {"grammar"}
-    assert (trace := load(reply.trace)).tokens == reply.tokens and replay(worker, trace).identical
+    trace = load(reply.trace)
+    assert trace.tokens == reply.tokens
+    assert replay(worker, trace).identical
 
 
 def test_whitespace_is_bounded(worker, tiny):

@@ -62,7 +62,8 @@ def maps(engine):
 
 
 def test_an_adapter_acts_by_its_scale_and_leaves_with_its_setting(small, tmp_path):
-    lora, usual = generated.adapter(tmp_path / "a.gguf"), first(small)
+    lora = generated.adapter(tmp_path / "a.gguf")
+    usual = first(small)
     whole = first(small, lora=str(lora))
     assert usual != whole != first(small, lora=f"{lora}:0.5")
     assert (first(small, lora=f"{lora}:0"), first(small)) == (usual, usual)
@@ -185,7 +186,8 @@ def test_diff_shows_what_a_sampler_does_to_the_distribution(tiny):
 
 def test_the_originals_of_repacked_weights_do_not_stay_resident(tiny, tmp_path):
     code = "import sys; from tokenglass.engine.native.quantise import quantise; quantise(*sys.argv[1:], 2)"  # Q4_0
-    subprocess.run([sys.executable, "-c", code, tiny(vocabulary=200_000), path := tmp_path / "q4.gguf"], check=True)
+    path = tmp_path / "q4.gguf"
+    subprocess.run([sys.executable, "-c", code, tiny(vocabulary=200_000), path], check=True)
     with Engine(model=str(path), threads=1, watch="off") as engine:
         logs = []
         engine.load(logs.append)

@@ -48,7 +48,8 @@ def test_a_reset_leaves_nothing_behind(engine):
 
 
 def test_a_follow_up_prefills_only_what_is_new(engine):
-    first = engine.chat(chat := [Message("user", "Hi there")], temperature=0)
+    chat = [Message("user", "Hi there")]
+    first = engine.chat(chat, temperature=0)
     assert first.finish_reason == "stop"
     second = engine.chat([*chat, Message("assistant", first.text), Message("user", "Tell me a story.")], max_tokens=4)
     assert second.cached_tokens == first.kv_used == first.prompt_tokens + first.completion_tokens - 1
@@ -64,7 +65,8 @@ def test_stop_strings_hold_text_back_and_end_the_reply(engine):
 
 
 def test_a_reply_continues_from_its_tokens(engine):
-    whole = engine.chat(chat := [Message("user", "Hi there")], temperature=0)
+    chat = [Message("user", "Hi there")]
+    whole = engine.chat(chat, temperature=0)
     rest = Reply()
     for event in engine.generate(Request(chat, engine.settings.changed(temperature=0), prefix_ids=whole.ids[:3])):
         rest.add(event)
@@ -85,7 +87,8 @@ def small(request, tiny):
 
 
 def test_a_seed_is_random_unless_given_and_always_reported(small):
-    first, second = small.chat("hi"), small.chat("hi")
+    first = small.chat("hi")
+    second = small.chat("hi")
     assert first.prompt.seed != second.prompt.seed
     assert small.chat("hi", seed=first.prompt.seed).ids == first.ids
 
@@ -122,7 +125,8 @@ def test_a_notice_waits_for_someone_to_hear_it_and_comes_once(tiny, first):
 
 
 def test_the_markers_follow_the_template(tiny, tmp_path):
-    (template := tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}")
+    template = tmp_path / "t.jinja"
+    template.write_text("Q: {{ messages[0].content }}")
     with Engine(model=tiny(), threads=1, max_tokens=1) as engine:
         replies = [engine.chat("hi", template=name) for name in (None, str(template), None)]
     assert ["<|im_start|>" in reply.loaded.special_tokens for reply in replies] == [True, False, True]
@@ -211,7 +215,8 @@ def test_memory_does_not_grow_with_context_times_vocabulary(tiny):
 def test_drafting_changes_the_batches_and_not_the_tokens(starter_f16, threads):
     prompt = f"{PROSE[:200]}\n\nThe same text again:\n\n{PROSE[:30]}"
     with Engine(model=str(starter_f16), threads=threads, raw=True, seed=3, temperature=0.4, max_tokens=30) as engine:
-        drafted, plain = engine.chat(prompt, draft="lookup"), engine.chat(prompt, draft="off")
+        drafted = engine.chat(prompt, draft="lookup")
+        plain = engine.chat(prompt, draft="off")
     assert (drafted.ids, drafted.kv_used) == (plain.ids, plain.kv_used)
     assert sum(token.drafted for token in drafted.tokens) == drafted.done.accepted > 10
     assert len(drafted.batches) < len(plain.batches) - 10
@@ -221,14 +226,18 @@ def test_a_rejected_draft_is_taken_back(small):
     """The negative penalty makes even a random model go on with z, where the context suggests other letters."""
     prompt = "".join(f"{'z' * 12}{letter}" for letter in "abc") + "z" * 12
     values = {"raw": True, "temperature": 0, "max_tokens": 40, "presence_penalty": -100, "repeat_last_n": 1}
-    drafted, plain = small.chat(prompt, **values), small.chat(prompt, draft="off", **values)
+    drafted = small.chat(prompt, **values)
+    plain = small.chat(prompt, draft="off", **values)
     assert drafted.ids == plain.ids
     assert drafted.done.drafted > drafted.done.accepted > 0
 
 
 @pytest.mark.slow
 def test_five_hundred_mixed_turns_end_flat_and_right(small):
-    choose, messages, memory, endings = random.Random(0), [], [], Counter()
+    choose = random.Random(0)
+    messages = []
+    memory = []
+    endings = Counter()
     for turn in range(500 if "llama" in small.load().name else 40):
         action = choose.choices(["ask", "cancel", "edit", "reset"], [12, 3, 3, 1])[0]
         if action == "reset":
@@ -244,7 +253,8 @@ def test_five_hundred_mixed_turns_end_flat_and_right(small):
     assert all(action == "cancel" for action, ending in endings if ending == "cancelled")
     assert sum(len(step.tokens) for step in reply.prompt.history) < 6 * 512
     assert memory[-1] - memory[len(memory) // 4] < 3e6
-    used, fresh = small.chat([*messages, Message("user", "hi")]), Reply()
+    used = small.chat([*messages, Message("user", "hi")])
+    fresh = Reply()
     for event in small.generate(Request([], small.settings, prompt_ids=used.prompt.ids, history=[])):
         fresh.add(event)
     assert same_logits(used, fresh, 0.02)

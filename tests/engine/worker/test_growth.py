@@ -78,7 +78,8 @@ def test_a_reply_that_grew_replays_exactly_and_its_runtime_is_not_blamed(tiny, a
         first = ask(engine, messages, max_tokens=20)
         going_on = Request([], engine.settings, prompt_ids=first.prompt.ids + first.ids)
         for reply in (first, record(engine, Recording(request=going_on))):
-            stored, again = traces.load(reply.trace), Reply()
+            stored = traces.load(reply.trace)
+            again = Reply()
             assert stored.loaded.context == 8192
             assert replay(engine, stored, listener=again.add).identical
             assert logprobs(again) == logprobs(reply)
@@ -158,7 +159,8 @@ class InProcess:
     """The worker's side, here, so that a test can say how much memory there is."""
 
     def __init__(self, model):
-        self.settings, self.reply = Settings(model=model, **OPTIONS), Reply()
+        self.settings = Settings(model=model, **OPTIONS)
+        self.reply = Reply()
         self.host = Host(self._emit)
         self.close = self.host.close
 
@@ -181,7 +183,8 @@ def test_the_limit_is_what_memory_holds_and_a_sliding_window_costs_less(tiny, mo
             start = engine.chat("Hello").loaded
             limits[architecture] = start.context_limit
             assert engine.host.open_slot.make_room(start.context_limit)
-            (before,), (after,) = start.memory, engine.host.open_slot.sequence.memory
+            (before,) = start.memory
+            (after,) = engine.host.open_slot.sequence.memory
             assert 32 * MIB < after.total - before.total + after.cache < 64 * MIB  # with the copy of a move
     assert 4096 < limits["llama"] < limits["gemma4"] < 1 << 20
 

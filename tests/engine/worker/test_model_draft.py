@@ -27,7 +27,8 @@ def sure(tiny, tmp_path):
 @pytest.mark.parametrize("architecture", ["llama", "gemma4", "jamba"])
 def test_a_draft_model_saves_calls_and_changes_no_token(sure, architecture):
     with Engine(model=sure(architecture, "large", 8 << 20), **VALUES) as engine:
-        plain, settings = engine.chat("Go."), engine.settings.changed(model_draft=sure(architecture, "small"))
+        plain = engine.chat("Go.")
+        settings = engine.settings.changed(model_draft=sure(architecture, "small"))
         drafted = record(engine, Recording(request=Request([Message("user", "Go.")], settings)))
         assert (drafted.ids, drafted.kv_used) == (plain.ids, plain.kv_used)
         assert drafted.done.accepted > 40 and len(drafted.batches) < len(plain.batches) / 3

@@ -32,6 +32,7 @@ def free_port():
 
 @contextmanager
 def server():
+    """Runs `rpc-serve` on a free port, and yields its address and its process once it listens."""
     port = free_port()
     with subprocess.Popen([TOKENGLASS, "rpc-serve", "-p", str(port), "-t", "1"], stderr=subprocess.PIPE) as process:
         try:
@@ -99,7 +100,8 @@ def test_auto_offloads_everything_that_fits_and_device_chooses(tiny, endpoints):
 
 def fits(host, settings, free):
     """A job: the layers that auto picks for a device with this much free, and its need at that count and one more."""
-    header, small = host.header(settings), [replace(hardware.offload_devices(settings)[0], free=free)]
+    header = host.header(settings)
+    small = [replace(hardware.offload_devices(settings)[0], free=free)]
     layers = offload.fitting_layers(header, small, settings)
     needs = [offload.estimate(header, small, count, settings).memory[1].total for count in (layers, layers + 1)]
     return layers, needs, offload.what_fits(header, small, settings.changed(gpu_layers="all"))
@@ -143,7 +145,8 @@ def test_a_failed_allocation_is_an_error_with_advice(starter):
 
 
 def test_an_unreachable_server_is_named(tiny):
-    result = cli("run", "-m", tiny(), "--rpc", endpoint := f"127.0.0.1:{free_port()}", "hi")
+    endpoint = f"127.0.0.1:{free_port()}"
+    result = cli("run", "-m", tiny(), "--rpc", endpoint, "hi")
     assert (result.returncode, f"cannot reach the RPC server {endpoint}" in result.stderr) == (3, True)
     assert cli("run", "-m", tiny(), "--rpc", "nonsense", "hi").returncode == 2
 
@@ -188,11 +191,13 @@ def test_a_gpu_that_the_build_cannot_use_gets_the_command(tmp_path, monkeypatch)
 def test_a_context_grows_on_its_devices_and_no_further_than_they_hold(tiny, endpoints, monkeypatch):
     settings = Settings(model=tiny(context=1 << 20), threads=1, rpc=endpoints[0], gpu_layers=3, max_tokens=2)
     with Engine(settings) as engine:
-        before, after = engine.load(), engine.chat("x" * 4200).loaded
+        before = engine.load()
+        after = engine.chat("x" * 4200).loaded
     assert (after.context, after.offload.layers) == (8192, 3)
     assert after.memory[1].cache == 2 * before.memory[1].cache > 0
 
-    refreshed, room = hardware.refreshed, 32 << 20
+    refreshed = hardware.refreshed
+    room = 32 << 20
     monkeypatch.setattr(hardware, "refreshed", lambda found: [replace(each, free=room) for each in refreshed(found)])
     with closing(Host(lambda *_, **__: None)) as host:
         slot = host.slot(settings)

@@ -45,7 +45,8 @@ def test_a_new_process_goes_on_from_disk_as_the_old_one_would(tiny, architecture
 def test_a_damaged_or_foreign_file_costs_a_prefill_and_nothing_else(tiny):
     with Engine(model=tiny()) as engine:
         ask(engine, FIRST)
-        wanted, (file,) = reopened(engine), kept()
+        wanted = reopened(engine)
+        (file,) = kept()
         whole = file.read_bytes()
         flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
         for data in (flipped, whole[: len(whole) // 2], b""):
@@ -67,7 +68,7 @@ def test_the_oldest_files_make_room_and_one_over_the_limit_is_not_kept():
 @pytest.mark.parametrize("faulty", [False, True])
 def test_why_rules_the_saved_cache_in_or_out(tiny, plant, monkeypatch, faulty):
     monkeypatch.setattr(causes, "FILE_CHECKS", ())
-    plant("checkpoint" * faulty)
+    plant("checkpoint" if faulty else "")
     with Engine(model=tiny()) as engine:
         ask(engine, FIRST)
         found = explain(engine, traces.load(reopened(engine).trace))

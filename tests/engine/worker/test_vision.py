@@ -40,7 +40,8 @@ def first(reply):
 
 @pytest.mark.parametrize(("kind", "architecture"), KINDS)
 def test_a_chat_with_images_is_computed_checked_cached_and_replayed_rightly(kind, architecture, tiny_eyes, pictures):
-    values, (one, other) = tiny_eyes(kind, architecture), map(seeing.asking, pictures)
+    values = tiny_eyes(kind, architecture)
+    one, other = map(seeing.asking, pictures)
     with Engine(**values, **GREEDY) as engine:
         twice = Message("user", [Text("Look: "), *one.images * 2])
         reply = recorded(engine, [twice])
@@ -84,7 +85,8 @@ def test_the_size_tiles_and_positions_are_those_of_the_projector(tiny_eyes, pict
 def test_a_tile_larger_than_the_batch_enters_in_parts_unless_its_rows_see_each_other(tiny_eyes, pictures):
     asked = [seeing.asking(pictures[0])]
     with Engine(**tiny_eyes("qwen2vl_merger"), **GREEDY) as engine:
-        whole, parts = engine.chat(asked), engine.chat(asked, batch=16, ubatch=12, watch="layers")
+        whole = engine.chat(asked)
+        parts = engine.chat(asked, batch=16, ubatch=12, watch="layers")
         assert first(parts) == pytest.approx(first(whole), abs=0.02)
         assert [(len(b.tokens), b.readings[0].matches) for b in parts.batches if b.image] == [
             (n, True) for n in (12, 4, 12, 4, 8)
@@ -106,7 +108,8 @@ def test_a_cancel_between_tiles_leaves_a_cache_that_is_right(tiny_eyes, pictures
 
 
 def test_what_cannot_be_shown_is_refused_with_its_cause(tiny, tiny_eyes, pictures, tmp_path):
-    asked, narrow = [seeing.asking(pictures[0])], seeing.projector(tmp_path / "narrow.gguf", "gemma3", 32)
+    asked = [seeing.asking(pictures[0])]
+    narrow = seeing.projector(tmp_path / "narrow.gguf", "gemma3", width=32)
     with Engine(**tiny_eyes(), **GREEDY) as engine:
         with pytest.raises(ContextFull, match=r"320 of them for images.*holds 256.*--image-max-tokens"):
             engine.chat([Message("user", asked[0].images * 4)], context=256)
@@ -174,7 +177,8 @@ def test_the_projector_is_the_one_named_for_the_model(names, wanted):
 
 def test_a_server_gets_the_image_as_data_in_its_place(tiny_eyes, pictures):
     with scripted(stream("A", " cat")) as server, connect(Engine(url=server.url).settings) as endpoint:
-        reply = recorded(endpoint, [asked := seeing.asking(pictures[0])])
+        asked = seeing.asking(pictures[0])
+        reply = recorded(endpoint, [asked])
     image, text = server.requests[-1][1]["messages"][0]["content"]
     assert (read_image(image["image_url"]["url"]).digest, text["text"]) == (asked.images[0].digest, "What is it?")
     assert traces.load(reply.trace).request.messages == [asked] and reply.image_tokens is None

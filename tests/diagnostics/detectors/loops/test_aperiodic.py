@@ -24,9 +24,13 @@ def grouped(words, inside, between):
 
 
 def stammered(sentence, space=" "):
-    draw, words, said = random.Random(1), sentence.split(), []
+    draw = random.Random(1)
+    words = sentence.split()
+    said = []
     while words:
-        phrase, words = words[: (length := draw.randint(1, 3))], words[length:]
+        length = draw.randint(1, 3)
+        phrase = words[:length]
+        words = words[length:]
         said += phrase * draw.randint(1, 4)
     return space.join(said)
 

@@ -19,7 +19,8 @@ def asked(text="Weather in Oslo?", **values):
     return Request([Message("user", text)], Settings(**values))
 
 
-WITH_TOOLS, WITH_SCHEMA = asked(tools=json.dumps(TOOLS)), asked(json_schema=json.dumps(CITY))
+WITH_TOOLS = asked(tools=json.dumps(TOOLS))
+WITH_SCHEMA = asked(json_schema=json.dumps(CITY))
 MARKED = [
     f"<tool_call>\n{CALL}\n</tool_call>",
     f"Let me check.<tool_call>{CALL}",
@@ -126,7 +127,7 @@ def test_markers_that_the_prompt_asked_for_are_no_leak():
 )
 def test_an_answer_against_its_schema(text, seen):
     found = [(each.kind, seen in each.message) for each in scan_text(text, request=WITH_SCHEMA)]
-    assert found == [("schema_violation", True)] * bool(seen)
+    assert found == ([("schema_violation", True)] if seen else [])
 
 
 @pytest.mark.parametrize(
@@ -175,9 +176,9 @@ def response(content=None, calls=(), finish="stop", **more):
     ],
 )
 def test_a_saved_response(saved, kind, seen):
-    assert [(each.kind, seen in each.message) for each in scan_response(read_response(saved), WITH_TOOLS)] == [
-        (kind, True)
-    ] * bool(kind)
+    findings = scan_response(read_response(saved), WITH_TOOLS)
+    expected = [(kind, True)] if kind else []
+    assert [(finding.kind, seen in finding.message) for finding in findings] == expected
 
 
 def test_a_required_call_that_did_not_come():
@@ -201,13 +202,16 @@ def test_replies_shaped_like_public_reports(shared_data, tmp_path, misjudged):
     for sample in map(json.loads, (shared_data / "reports.jsonl").read_bytes().splitlines()):
         if sample.get("about", "").startswith(MISJUDGED) != misjudged:
             continue
-        (file := tmp_path / "request.json").write_text(json.dumps(sample.get("request")))
+        file = tmp_path / "request.json"
+        file.write_text(json.dumps(sample.get("request")))
         found = kinds(sample["text"], read_request(file) if "request" in sample else None)
-        assert found == [sample["kind"]] * (sample["kind"] != "healthy"), sample["text"]
+        expected = [] if sample["kind"] == "healthy" else [sample["kind"]]
+        assert found == expected, sample["text"]
 
 
 def test_scan_takes_the_request(tmp_path):
-    (file := tmp_path / "request.json").write_text("\ufeff" + json.dumps({"messages": [], "tools": TOOLS}))
+    file = tmp_path / "request.json"
+    file.write_text("\ufeff" + json.dumps({"messages": [], "tools": TOOLS}))
     result = cli("scan", "-", "--request", file, "--json", stdin=CALL)
     assert (result.returncode, [each["kind"] for each in result.json["findings"]]) == (1, ["tool_call_leak"])
     file.write_text(json.dumps({"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}))

@@ -92,7 +92,8 @@ def test_why_asks_a_foreign_server_again_only_when_told_to(tmp_path):
         trace = cli("run", "--url", server.url, "--tools", TOOLS, "--json", "The weather?").json["trace"]
         assert cli("why", "--json").json["culprit"] == "parser"
         with open(trace) as file:
-            (other := tmp_path / "other.jsonl").write_text(file.read().replace(server.url, "http://host.invalid"))
+            other = tmp_path / "other.jsonl"
+            other.write_text(file.read().replace(server.url, "http://host.invalid"))
         refused = cli("why", other)
         assert (refused.returncode, "add --url http://host.invalid" in refused.stderr) == (2, True)
         assert cli("why", other, "--url", server.url, "--json").json["verdict"] == "server"
@@ -120,7 +121,8 @@ def test_a_local_model_with_tools_and_reasoning_fails_nothing(templates, tiny):
 
 
 def test_a_real_server_with_and_without_jinja(starter, templates, tmp_path):
-    (file := tmp_path / "tools.jinja").write_text(templates[QWEN])
+    file = tmp_path / "tools.jinja"
+    file.write_text(templates[QWEN])
     with llama_server(starter, "--jinja", "--chat-template-file", file, threads=1) as url:
         results = doctor(*SHOWN, "tools.schema", url=url)
         assert having("pass", results) == list(results)

@@ -34,7 +34,9 @@ def test_faults_in_the_projectors_file(tiny, tiny_eyes, tmp_path):
             engine, Recording(request=Request([vision.question_about(vision.picture("red"))], engine.settings))
         )
         assert "The projector made" in reply.findings[0].message
-        assert (found := explain(engine, reply)).verdict == "model_file" and "vision.finite" in found.evidence
+        found = explain(engine, reply)
+        assert found.verdict == "model_file"
+        assert "vision.finite" in found.evidence
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,8 @@ def test_faults_in_the_runtime(fault, wanted, tiny_eyes, plant):
 @pytest.mark.slow
 def test_the_real_model_names_colours_until_its_projector_has_them_swapped(smolvlm, tmp_path):
     assert statuses("vision.colours", **smolvlm) == {"colours": "pass"}
-    seeing.swap_channels(swapped := damage.copy(smolvlm["mmproj"], tmp_path))
+    swapped = damage.copy(smolvlm["mmproj"], tmp_path)
+    seeing.swap_channels(swapped)
     assert failing("vision.colours", **smolvlm | {"mmproj": str(swapped)}) == {"colours"}
 
 
@@ -63,9 +66,12 @@ def sighted(path, body, noise=False):
     """A server that names the colour of an image's first pixel, or the one in a text."""
     if not body:
         return {"data": [{"id": "eye", "owned_by": "llamacpp"}]}
-    content, count = body["messages"][-1]["content"], 20
+    content = body["messages"][-1]["content"]
+    count = 20
     if isinstance(content, list) and "image_url" in content[0]:
-        pixel, count = read_image(content[0]["image_url"]["url"]).pixels().getpixel((0, 0)), 90
+        image = read_image(content[0]["image_url"]["url"])
+        pixel = image.pixels().getpixel((0, 0))
+        count = 90
         content = "!" * 40 if noise else [*vision.COLOURS][pixel.index(max(pixel))]
     word = next((each for each in (*vision.COLOURS, "!" * 40) if each in str(content)), "Paris")
     scores = [{"token": word, "logprob": -0.01}, {"token": "?", "logprob": -5.0}]

@@ -64,7 +64,9 @@ def test_f16_without_flash_attention_passes_with_a_lower_floor(starter_f16):
 )
 def test_other_architectures_pass_the_runtime_checks(tiny, architecture, values):
     results = doctor(tiny(architecture), f"{RUNTIME},sampler", quick=False, context=768, **values)
-    skipped = {"backend.offload", "backend.cache", *["backend.flash_attention"] * ("flash_attn" in values)}
+    skipped = {"backend.offload", "backend.cache"}
+    if "flash_attn" in values:
+        skipped.add("backend.flash_attention")
     assert having("pass", results) == [name for name in results if name not in skipped]
     assert len(results) == 14
     if architecture == "gemma4":
@@ -103,7 +105,8 @@ def test_an_encoder_skips_the_generation_checks(minilm):
 
 
 def test_a_truncated_file_is_a_failed_check_and_a_missing_one_is_bad_input(tiny, tmp_path):
-    os.truncate(path := damage.copy(tiny(), tmp_path), 100_000)
+    path = damage.copy(tiny(), tmp_path)
+    os.truncate(path, 100_000)
     result = cli("doctor", "-m", path, "--json", "--report", tmp_path / "report.md")
     assert (result.returncode, [c["status"] for c in result.json["checks"]][:3]) == (1, ["fail", "skip", "skip"])
     assert "truncated" in (tmp_path / "report.md").read_text()
@@ -131,7 +134,8 @@ def nan_in(name):
     ],
 )
 def test_a_damaged_file_fails_the_right_check(tiny, tmp_path, harm, only, check, named):
-    harm(path := damage.copy(tiny(), tmp_path))
+    path = damage.copy(tiny(), tmp_path)
+    harm(path)
     results = doctor(path, only)
     assert having("fail", results) == [check]
     assert named in results[check].summary
@@ -147,14 +151,16 @@ def test_damaged_copies_of_the_starter(starter, tmp_path, threads):
     assert having("fail", results) == ["weights.finite", "detokenizer.vocabulary"]
     damage.tensor(path, "token_embd.weight")[49000, :2] = 0
     assert "quality.copy_long" in having("fail", doctor(path, "quality.copy_long", threads=threads))
-    damage.unpermute(path := damage.copy(starter, tmp_path))
+    path = damage.copy(starter, tmp_path)
+    damage.unpermute(path)
     assert having("fail", doctor(path, "weights,quality.copy_short", threads=threads)) == ["quality.copy_short"]
 
 
 def test_a_tokenizer_json_that_disagrees(starter, tmp_path):
     table = json.loads(tokenizer_json(STARTER).read_text(encoding="utf-8"))
     table["model"]["merges"] = table["model"]["merges"][:5000]
-    (other := tmp_path / "tokenizer.json").write_text(json.dumps(table))
+    other = tmp_path / "tokenizer.json"
+    other.write_text(json.dumps(table))
     assert having("fail", doctor(starter, "tokenizer", tokenizer=str(other))) == ["tokenizer.agreement"]
 
 
@@ -244,10 +250,12 @@ def test_offload_that_was_not_obtained_is_a_warning(tiny):
 
 def test_a_sampler_that_ignores_a_setting_or_its_seed(starter, monkeypatch):
     exam = Exam(Host(lambda event, now=False: None), Settings(model=str(starter), threads=1, context=256))
-    top_p, dist = llama.llama_sampler_init_top_p, llama.llama_sampler_init_dist
+    top_p = llama.llama_sampler_init_top_p
+    dist = llama.llama_sampler_init_dist
     monkeypatch.setattr(llama, "llama_sampler_init_top_p", lambda p, keep: top_p(1.0, keep))
     monkeypatch.setattr(llama, "llama_sampler_init_dist", lambda seed: dist(llama.LLAMA_DEFAULT_SEED))
-    settings, seed = sampler.settings(exam), sampler.seed(exam)
+    settings = sampler.settings(exam)
+    seed = sampler.seed(exam)
     exam.lab.close()
     assert (settings.status, settings.summary.endswith(": top_p."), seed.status) == ("fail", True, "fail")
 

@@ -64,7 +64,9 @@ def test_a_zeroed_norm_makes_every_text_alike(examine, minilm, tmp_path):
 
 def test_damage_at_the_last_position_of_a_batch(examine, minilm, tmp_path):
     model = damaged(minilm, tmp_path, "position_embd.weight", lambda values: values[127].fill(np.nan))
-    assert "lengths" in failures(statuses := examine(model)) and statuses["finite"] == "pass"
+    statuses = examine(model)
+    assert "lengths" in failures(statuses)
+    assert statuses["finite"] == "pass"
 
 
 def test_a_full_batch_that_is_computed_wrongly(examine, minilm, monkeypatch):

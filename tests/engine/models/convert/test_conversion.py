@@ -173,7 +173,8 @@ def test_broken_checkpoint_files(checkpoint, refusal):
 
 
 def test_converts_once_until_the_source_or_the_result_changes(checkpoint):
-    spec, finished = checkpoint.save(), []
+    spec = checkpoint.save()
+    finished = []
 
     def run(_=None):
         return resolve(spec, lambda label, done, total: done == total > 0 and finished.append(label))

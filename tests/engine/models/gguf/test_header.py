@@ -99,7 +99,9 @@ def test_missing_directory_and_truncated(write_gguf, tmp_path, refusal):
 
 def test_corruption_gives_a_sound_header_or_an_input_error(write_gguf):
     path = write_gguf()
-    whole, rng, outcomes = path.read_bytes(), random.Random(0), set()
+    whole = path.read_bytes()
+    rng = random.Random(0)
+    outcomes = set()
     places = [*range(260), *range(len(whole) - 660, len(whole) - 540)]  # the keys and the tensor table
     for _ in range(600):
         data = bytearray(whole)
