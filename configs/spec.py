@@ -26,7 +26,7 @@ class Bounds:
 
     def __str__(self) -> str:
         if self.above is not None:
-            return f"above {self.above:.10g} to {self.maximum:.10g}"
+            return f"above {self.above:.10g}, up to {self.maximum:.10g}"
         return f"from {self.minimum:.10g} to {self.maximum:.10g}"
 
 
@@ -96,7 +96,7 @@ class Spec:
             return "one or more non-empty texts"
         if not self.bounds:
             return "text"
-        number = "a number" if self.type is float else "a whole number"
+        number = "a number" if self.type in (float, float | None) else "a whole number"
         words = ", auto or all" if self.name == "gpu_layers" else ""
         return f"{number} {self.bounds}{words}"
 

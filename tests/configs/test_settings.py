@@ -149,3 +149,13 @@ def test_stored_labels_are_still_read():
     labels += ["Ollama's parameters", "Ollama's system layer", "Ollama's adapter layer"]
     assert {Origin.of(label) for label in labels} == set(Origin)
     assert Origin.of("a later version's") is None
+
+
+@pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if spec.bounds], ids=lambda spec: spec.name)
+def test_a_setting_asks_for_a_whole_number_only_if_it_refuses_a_fraction(spec):
+    fraction = spec.bounds.maximum - 0.5
+    if "whole" in spec.accepts:
+        with pytest.raises(InputError):
+            spec.check(fraction)
+    else:
+        assert spec.check(fraction) == fraction
