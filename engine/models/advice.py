@@ -43,12 +43,11 @@ _OLLAMA_KEYS = _COMMON_KEYS | {
 }
 
 _GGUF_PREFIX = "general.sampling."
-_LAYERS_WITHOUT_NOTICE = ("model", "params", "system", "adapter", "license")
+_LAYERS_WITHOUT_NOTICE = ("model", "params", "system", "adapter", "projector", "license")
 # What a notice calls the other layers of an Ollama model, which are not applied.
 _UNAPPLIED_LAYERS = {
     "template": "its template, which is in Go's syntax, so the GGUF's own is used",
     "messages": "its example messages",
-    "projector": "its vision projector",
 }
 
 

@@ -125,6 +125,12 @@ def test_an_ollama_fine_tune_is_not_its_base(tiny, pull, tmp_path):
     assert "adapter layer of Ollama's tuned:latest is missing" in cli("run", "-m", "tuned", "hi").stderr
 
 
+def test_an_ollama_projector_is_not_called_unapplied(tiny_eyes, pull):
+    files = tiny_eyes()
+    pull("eyes", model=Path(files["model"]).read_bytes(), projector=Path(files["mmproj"]).read_bytes())
+    assert run("eyes")["notices"] == []
+
+
 @pytest.mark.parametrize("architecture", ["gptoss", "gemma3", "qwen35", "mistral3x"])
 @pytest.mark.slow
 def test_a_file_that_only_ollama_loads_is_not_called_damaged(architecture, tiny, pull):
