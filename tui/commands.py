@@ -226,6 +226,8 @@ def execute(chat: ChatScreen, text: str) -> Awaitable[None] | None:
 
     A command that lacks its argument stays in the input.
     """
+    if "\0" in text:  # no path can hold one, and Python's functions raise ValueError on it
+        raise InputError("a command cannot hold a NUL character")
     word, *rest = text.split(maxsplit=1)
     argument = "".join(rest).strip()
     command = find_command(text)

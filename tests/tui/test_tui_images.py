@@ -1,3 +1,4 @@
+import pytest
 from textual import events
 
 from support import seeing
@@ -60,3 +61,11 @@ async def test_a_text_that_cannot_be_a_path_is_sent_as_a_message(chat):
     async with chat() as user:
         await user.say("~\0.png", "That is no file.")
         assert user.contents == ["~\0.png", "That is no file."]
+
+
+@pytest.mark.parametrize("command", ["/file", "/image", "/export", "/tools", "/model"])
+async def test_a_path_with_a_nul_in_it_is_refused(chat, command):
+    async with chat() as user:
+        user.chat.composer.put(f"{command} ~\0.png")
+        await user.press("enter")
+        await user.sees("cannot hold a NUL")
