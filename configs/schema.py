@@ -63,12 +63,12 @@ class Settings(_WithOrigins):
         help="Seconds of silence before an endpoint counts as stalled.")
     model_defaults: bool = setting(
         default=True, group="Model", flags="--model-defaults",
-        help="Where a setting is not given, follow the model: its GGUF, generation_config.json or Ollama manifest.")
+        help="For a setting that is not given, use the value that the model's files recommend.")
 
     # Runtime
     context: int | None = setting(
         default=None, group="Runtime", flags="-c --ctx-size", bounds=Bounds(minimum=0, maximum=MOST),
-        help="Context in tokens; 0 is the trained length. Unset: it grows from 4096 to that, while memory allows.")
+        help="Context size in tokens; 0 is the trained length. Unset: it starts at 4096 and grows as needed.")
     threads: int | None = setting(
         default=None, group="Runtime", flags="-t --threads", bounds=Bounds(minimum=1, maximum=512),
         help="CPU threads. Unset: one per usable core.")
@@ -89,16 +89,16 @@ class Settings(_WithOrigins):
         help="Type of the cached values. Quantised types need flash attention.")
     draft: Literal["lookup", "off"] = setting(
         default="lookup", group="Runtime", flags="--draft",
-        help="Draft tokens by looking them up in the context, and verify them in one batch.")
+        help="lookup guesses the next tokens from earlier text in the context, and checks them in one batch.")
     model_draft: str | None = setting(
         default=None, group="Runtime", flags="-md --model-draft",
-        help="A small model with the same vocabulary, to draft where a lookup finds nothing. Named as for -m.")
+        help="A small model with the same vocabulary, to guess the next tokens where a lookup finds none.")
     reuse_context: bool = setting(
         default=True, group="Runtime", flags="--reuse-context",
         help="Keep the context and its cache between requests. Off gives each request a new one.")
     checkpoints: int = setting(
         default=8, group="Runtime", flags="--ctx-checkpoints --swa-checkpoints", bounds=Bounds(minimum=0, maximum=1024),
-        help="States kept at turn boundaries, for recurrent, hybrid and sliding-window models; 0 is off.")
+        help="Cache checkpoints to keep for recurrent, hybrid and sliding-window models; 0 is off.")
     swa_full: bool = setting(
         default=False, group="Runtime", flags="--swa-full",
         help="Give sliding-window layers a cache of the full context.")
@@ -125,7 +125,7 @@ class Settings(_WithOrigins):
         help="Scale an image down to about this many tokens, where the projector's size varies.")
     resume_limit_mb: float = setting(
         default=2000.0, group="Runtime", flags="--resume-limit-mb", bounds=Bounds(minimum=0, maximum=1e7),
-        help="Disk space for what lets saved conversations resume quickly, in MB; 0 keeps nothing.")
+        help="Disk space for the KV caches of saved conversations, in MB; 0 keeps none.")
     rope_scaling: Literal["auto", "none", "linear", "yarn"] = setting(
         default="auto", group="Runtime", flags="--rope-scaling",
         help="How RoPE is scaled; auto is the model's own way.")
@@ -250,7 +250,7 @@ class Settings(_WithOrigins):
         help="Never sample an end-of-generation token.")
     stop_loops: bool = setting(
         default=True, group="Sampling", flags="--stop-loops",
-        help="End a runaway loop early. Off under --ignore-eos, and under a schema or grammar that -n bounds.")
+        help="Stop a reply that is stuck in a loop, except with --ignore-eos, or with -n and a schema or grammar.")
 
     # Prompt
     system: str | None = setting(
@@ -282,7 +282,7 @@ class Settings(_WithOrigins):
         help="Tools to offer: a JSON file with OpenAI's array, or that JSON itself. None of them is run.")
     tool_choice: str = setting(
         default="auto", group="Prompt", flags="--tool-choice",
-        help="auto; none hides the tools; required makes the model call one; a tool's name makes it call that one.")
+        help="auto lets the model choose; none hides the tools; required, or a tool's name, forces a call.")
     json_schema: str | None = setting(
         default=None, group="Prompt", flags="-j --json-schema -jf --json-schema-file", form=documents.schema,
         help="Make the answer JSON that fits this schema: a file, or the schema itself.")
@@ -293,8 +293,8 @@ class Settings(_WithOrigins):
     # Recording
     watch: Literal["auto", "off", "embeddings", "layers"] = setting(
         default="auto", group="Recording", flags="--watch",
-        help="What to read from the graph. auto is embeddings; where that is not nearly free, only up to the "
-             "first step.")
+        help="What to read back from the running model: its input (embeddings), also each layer's norm (layers), or "
+             "nothing. auto reads the input at every step where that is cheap, and otherwise only at the start.")
     trace: bool = setting(
         default=True, group="Recording", flags="--trace",
         help="Record each reply to a trace file.")
