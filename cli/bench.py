@@ -93,9 +93,11 @@ def command(
     if under_load:
         if has_local or scenario_names or warm or depth != "0":
             raise InputError("a load goes to servers only (--url or --launch), and takes no --scenario, --warm or -d")
-        from tokenglass.diagnostics.bench.load import tapped
+        from tokenglass.diagnostics.bench.load import recorded_requests
 
-        tests = plan.loads(prompt, generate, concurrency, request_rate, num_prompts, tapped(replay) if replay else [])
+        tests = plan.load_tests(
+            prompt, generate, concurrency, request_rate, num_prompts, recorded_requests(replay) if replay else []
+        )
     else:
         tests = plan.tests(prompt, generate, depth, [scenarios.load(name) for name in scenario_names])
     flags.uses(*_SETTINGS, but=_unused_settings(bool(scenario_names), has_server), url=has_server)
@@ -114,19 +116,21 @@ def command(
     repetitions = repetitions or (_REPETITIONS_UNDER_LOAD if under_load else _REPETITIONS)
 
     with Status() as status, ExitStack() as stack:
-        plan.placed(base, swept, places)  # bad values are refused before a server starts
+        plan.configurations_by_place(base, swept, places)  # bad values are refused before a server starts
         for server_command in launch or ():
             places[server_command] = stack.enter_context(launching(server_command, base)).url
-        bench = Bench(plan.placed(base, swept, places), tests, warm=warm, warm_up=warmup, listener=status)
+        bench = Bench(
+            plan.configurations_by_place(base, swept, places), tests, warm=warm, warm_up=warmup, listener=status
+        )
         stack.callback(bench.close)
         judge.check_coverage(bench.rows)
         try:
             if kl_base:
                 bench.add_kl_base(kl_base, kl_text, chunks)
             bench.run(repetitions)
-            bench.look_again(repetitions, judge.loss_of_speed)
+            bench.remeasure_slow_rows(repetitions, judge.loss_of_speed)
             if kl:
-                bench.add_divergence()
+                bench.add_cpu_kl()
         finally:  # what was measured is printed, also after an error or Ctrl+C
             status.clear()
             rows = [judge.data(row) for row in bench.rows if row.taken or row.error]
@@ -140,7 +144,7 @@ class _Judge:
     """What the rows are held to: the baseline with its margin, if there is one, and the scenarios' expectations."""
 
     baseline: Path | None
-    earlier_rows: list[baselines.Earlier]
+    earlier_rows: list[baselines.BaselineRow]
     margin: float | None
     require_expected: bool
 

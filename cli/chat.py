@@ -42,7 +42,7 @@ def command(
     finally:
         unsaved = session.close()
     for lost in unsaved:
-        say(f"Not saved, because {session.archive.problem}:\n\n{lost.as_markdown()}")
+        say(f"Not saved, because {session.store.problem}:\n\n{lost.as_markdown()}")
     if session.conversation.entries and not unsaved:
         say(f"Resume with: tokenglass chat --resume {session.conversation.id}")
     sys.exit(app.return_code or 0)

@@ -72,7 +72,7 @@ def delete(
     names: Annotated[list[str], typer.Argument(metavar="ID...", help="Each one's id, or the start of it.")],
 ) -> None:
     """Delete conversations, with all their branches and their traces."""
-    from tokenglass.diagnostics.traces.deleting import delete_conversation  # the other commands start faster without
+    from tokenglass.diagnostics.traces.deletion import delete_conversation  # the other commands start faster without
 
     store = Store()
     conversation_ids = [store.find(name) for name in names]  # a wrong name is refused before any is deleted

@@ -12,14 +12,14 @@ from tokenglass.cli.launch import Launches, launching
 from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json
 from tokenglass.configs import InputError, read_text
-from tokenglass.configs.flags import side
+from tokenglass.configs.flags import parse_side
 from tokenglass.configs.schema import named
-from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING
+from tokenglass.diagnostics.compare.divergence import COMPARABLE_SAMPLERS, REFERENCE
 from tokenglass.diagnostics.compare.handles import diff
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Backend, Engine, Settings, connect
 from tokenglass.engine.events import Loaded
-from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.worker.handles import contents
 
 # The settings that can change a model's logits for given tokens.
@@ -70,8 +70,8 @@ def _text(file: Path | None) -> str:
 
 def _side_changes(text: str) -> dict[str, Any]:
     """The settings in --a or --b. One that cannot change the comparison is refused."""
-    changes = side(text)
-    idle = [name for name in changes if name not in ("url", *_LOGIT_SETTINGS, *RESHAPING)]
+    changes = parse_side(text)
+    idle = [name for name in changes if name not in ("url", *_LOGIT_SETTINGS, *COMPARABLE_SAMPLERS)]
     if idle:
         raise InputError(f"diff feeds both sides the same tokens, so {', '.join(idle)} can make no difference")
     return changes
@@ -102,7 +102,9 @@ def _diff_local(side_a: Settings, side_b: Settings, text: str, tokens: int, as_j
             status.clear()
             diff_output.show_files(files)
         result = engine.call(diff.compare, side_a, side_b, text, tokens, listener=status)
-    differing = [name for name in (*_LOGIT_SETTINGS, *RESHAPING) if getattr(side_a, name) != getattr(side_b, name)]
+    differing = [
+        name for name in (*_LOGIT_SETTINGS, *COMPARABLE_SAMPLERS) if getattr(side_a, name) != getattr(side_b, name)
+    ]
     result["files"] = files
     result["a"] = {name: getattr(side_a, name) for name in differing}
     result["b"] = {name: getattr(side_b, name) for name in differing}
@@ -155,9 +157,9 @@ def _opened(name: str, is_command: bool, settings: Settings) -> Iterator[Backend
 
 
 def _describe(name: str, loaded: Loaded | None) -> dict[str, str | None]:
-    from tokenglass.engine.remote.command_secrets import public
+    from tokenglass.engine.remote.command_secrets import without_secrets
 
     if loaded is None:
-        return {"source": public(name), "model": None, "build": None}
+        return {"source": without_secrets(name), "model": None, "build": None}
     version = (loaded.build or "").partition(",")[0]
-    return {"source": public(name), "model": loaded.label, "build": version}
+    return {"source": without_secrets(name), "model": loaded.label, "build": version}

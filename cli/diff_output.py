@@ -6,7 +6,7 @@ from tokenglass.cli.output import chart_width, show
 from tokenglass.configs import one_line
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.render.charts import grid
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 
 _MOST_ROWS = 20
 _VALUE_WIDTH = 48
@@ -38,7 +38,7 @@ def _excerpts(a: object, b: object) -> list[str | None]:
     """Two values as table cells. Long ones start a little before their first difference."""
     start = 0
     if max(len(str(a)), len(str(b))) > _VALUE_WIDTH:
-        start = max(0, shared(str(a), str(b)) - _SHOWN_BEFORE_DIFFERENCE)
+        start = max(0, common_prefix_length(str(a), str(b)) - _SHOWN_BEFORE_DIFFERENCE)
     ellipsis = "…" if start else ""
     return [None if value is None else ellipsis + one_line(str(value)[start:], _VALUE_WIDTH) for value in (a, b)]
 

@@ -80,8 +80,8 @@ def _note_unused_settings(flags: Flags, is_server: bool, has_reference: bool) ->
 
 def _print_summary(results: list[Result], source: str | None) -> None:
     say(reports.tally(results))
-    for line in reports.bases(results):
+    for line in reports.describe_references(results):
         say(line)
-    offer = reports.offer(source)
+    offer = reports.suggest_original(source)
     if offer:
         say(offer)

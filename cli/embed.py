@@ -15,7 +15,7 @@ from tokenglass.cli.options import Flags, Json, with_settings
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import InputError, Settings, loader, one_line
 from tokenglass.configs.files import write_bytes
-from tokenglass.configs.schema import ADAPTING, DEFAULT, SEEING
+from tokenglass.configs.schema import ADAPTING, DEFAULT, VISION_SETTINGS
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
 from tokenglass.engine.embedding.inputs import Input, gather
@@ -93,7 +93,7 @@ def _note_unused_settings(flags: Flags, settings: Settings) -> None:
     used = ["Model", "context", "batch", "ubatch", "trace", "trace_limit_mb"]
     if not settings.url:
         used += ["Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING]
-    flags.uses(*used, but=SEEING, url=settings.url)
+    flags.uses(*used, but=VISION_SETTINGS, url=settings.url)
 
 
 def _read_inputs(files: list[str], texts: list[str], jsonl: bool) -> list[Input]:

@@ -25,10 +25,10 @@ def launching(command: str | None, settings: Settings) -> Iterator[Settings]:
     if not command:
         yield settings
         return
-    from tokenglass.engine.remote.launch import Launched
+    from tokenglass.engine.remote.launch import LaunchedServer
 
     if settings.comes_from("url", Origin.FLAG):
         raise InputError("give --url or --launch, not both")
-    with Status() as status, Launched(command, settings.timeout, status) as server:
+    with Status() as status, LaunchedServer(command, settings.timeout, status) as server:
         status.clear()
         yield settings.changed(url=server.url)

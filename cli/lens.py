@@ -9,7 +9,7 @@ from tokenglass.cli.options import EVERYTHING, LOCAL, REQUESTS, Flags, Json, Ori
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.cli.prompt import Files, Images, Messages, PromptArgument, read_conversation
 from tokenglass.configs import InputError, one_line
-from tokenglass.configs.flags import side
+from tokenglass.configs.flags import parse_side
 from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.handles import lens_report
 from tokenglass.diagnostics.compare.prediction import Guess
@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """The last layer's row is the model's real distribution, before any sampling."""
     settings = flags.load()
-    changes = side(b)
+    changes = parse_side(b)
     if settings.url:
         raise InputError("the lens needs a local model")
     if original and b:

@@ -78,7 +78,8 @@ def _needs_worker_at_once(arguments: list[str]) -> bool:
 def _report(error: Exception) -> int:
     """Print an error as one line, and return the exit status for it."""
     from tokenglass.configs.display import one_line
-    from tokenglass.engine.errors import EngineError, InputError, InternalError, NeverCameUp
+    from tokenglass.configs.errors import EngineError, InputError
+    from tokenglass.engine.errors import InternalError, NeverCameUp
 
     if not isinstance(error, InputError | EngineError | OSError):
         error = InternalError.of(error)

@@ -13,7 +13,8 @@ import typer
 from tokenglass.cli.output import say
 from tokenglass.configs import SPECS, Settings, loader
 from tokenglass.configs.origins import Origin
-from tokenglass.configs.schema import Spec, named
+from tokenglass.configs.schema import named
+from tokenglass.configs.spec import Spec
 
 CommandFunction = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -55,10 +55,10 @@ class Status(AbstractContextManager["Status"]):
     """A listener that shows notices and progress: one live line on a terminal, otherwise a line per slow step."""
 
     def __init__(self) -> None:
-        from tokenglass.engine.system.estimate import Estimate
+        from tokenglass.engine.system.step_timer import StepTimer
 
         self._on_terminal = sys.stderr.isatty()
-        self._estimate = Estimate()
+        self._step_timer = StepTimer()
         self._live_line_shown = False
         self._notices_shown: set[str] = set()
         self._logged: set[tuple[str, int | None]] = set()
@@ -75,7 +75,7 @@ class Status(AbstractContextManager["Status"]):
 
     def _show_progress(self, progress: "Progress") -> None:
         """Redraw the live line or, without a terminal, log each quarter of a slow step."""
-        self._estimate.take(progress)
+        self._step_timer.update(progress)
         line = self._progress_line(progress)
         if self._on_terminal:
             width = shutil.get_terminal_size().columns - 1
@@ -83,7 +83,7 @@ class Status(AbstractContextManager["Status"]):
             self._live_line_shown = True
             return
         quarter = _LOG_LINES_PER_STEP * progress.done // progress.total if progress.total else None
-        if self._estimate.elapsed > _SLOW_STEP and (progress.label, quarter) not in self._logged:
+        if self._step_timer.elapsed > _SLOW_STEP and (progress.label, quarter) not in self._logged:
             self._logged.add((progress.label, quarter))
             say(line)
 
@@ -93,7 +93,7 @@ class Status(AbstractContextManager["Status"]):
         filled = min(_BAR_CELLS, _BAR_CELLS * progress.done // progress.total)
         bar = ("━" * filled).ljust(_BAR_CELLS, "┄")
         share = progress.done / progress.total
-        return f"{progress.label}  {bar} {share:4.0%}  {self._estimate.words(progress)}".rstrip()
+        return f"{progress.label}  {bar} {share:4.0%}  {self._step_timer.time_left(progress)}".rstrip()
 
     def clear(self) -> None:
         """Erase the live line, so that other output can take its place."""

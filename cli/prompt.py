@@ -14,8 +14,8 @@ from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.configs.origins import Origin
 from tokenglass.engine import Image, Message, Text, read_image
-from tokenglass.engine.request import PROMPT_LIMIT
 from tokenglass.engine.text.attachments import named_block
+from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.text.requests import read_request
 
 PromptArgument = Annotated[str | None, typer.Argument(help="The message. Whatever is piped to stdin goes before it.")]

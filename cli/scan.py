@@ -11,7 +11,7 @@ from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics.detectors import recover_markers, scan_text
 from tokenglass.diagnostics.detectors.findings import Finding
-from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.diagnostics.saved_exchange import read_request, read_response, scan_response
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
@@ -22,7 +22,7 @@ _TITLES = {"as_grouped": "Group by group", "text": "The right text", "recovered"
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="Text, or token ids if a vocabulary is given; - is stdin.")],
+    file: Annotated[Path, typer.Argument(help="Text, a server's response, or with -m token ids; - is stdin.")],
     model: Annotated[str | None, typer.Option("-m", "--model", help="The model that the ids belong to.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Or its tokenizer.json.")] = None,
     request: Annotated[Path | None, typer.Option(help="The JSON request that was sent: tools, schema.")] = None,
@@ -58,7 +58,7 @@ def command(
         texts = {"text": text, "as_grouped": regrouped.as_grouped}
     _note_vocabulary(model, tokenizer, has_ids=bool(groups))
 
-    schemas = Schemas()
+    schemas = SchemaChecker()
     if response and not groups:
         findings += scan_response(response, sent, schemas)
     else:

@@ -9,7 +9,7 @@ from tokenglass.cli.output import Status, print_json
 from tokenglass.configs import InputError, one_line, read_text
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine, Message
-from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.text.message import PROMPT_LIMIT
 
 
 def command(

@@ -15,7 +15,7 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render.charts import grid
-from tokenglass.diagnostics.traces import bug_report, codec, deleting
+from tokenglass.diagnostics.traces import bug_report, codec, deletion
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.diagnostics.traces import report as trace_report
 from tokenglass.diagnostics.traces.folder import outline
@@ -189,7 +189,7 @@ def delete(
     if bool(names) == everything:
         raise InputError("either name the traces to delete, or give --all")
     wanted = traces.stored() if everything else [_exactly_one(name) for name in names or ()]
-    count = deleting.delete(set(wanted))
+    count = deletion.delete(set(wanted))
     say(f"Deleted {count} trace{'' if count == 1 else 's'}.")
 
 

@@ -16,7 +16,7 @@ from tokenglass.diagnostics.why import Explanation, explain
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Settings, connect
 from tokenglass.engine.remote.addresses import is_local
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 _LONGEST_CURL_LINE = 1200
 
@@ -64,7 +64,7 @@ def command(
         settings = loader.load({"url": recorded_url} | server_flags) if recording.remote else Settings()
         server = None
         if launch:
-            server = stack.enter_context(Launched(launch, settings.timeout, status))
+            server = stack.enter_context(LaunchedServer(launch, settings.timeout, status))
             settings = settings.changed(url=server.url)
         backend = stack.enter_context(connect(settings))
         explanation = explain(backend, recording, status, model, original, server)

@@ -10,7 +10,7 @@ from tokenglass.configs.schema import SPECS, find
 _SWITCH_SPECS = {flag: spec for spec in SPECS.values() for flag in spec.switches}
 
 
-def side(text: str) -> dict[str, Any]:
+def parse_side(text: str) -> dict[str, Any]:
     """The unchecked settings of one side of a comparison, written as flags or as name=value."""
     changes: dict[str, Any] = {}
     try:

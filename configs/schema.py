@@ -10,14 +10,12 @@ from typing import Any, Literal
 from tokenglass.configs import documents, forms
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.origins import Origin
-from tokenglass.configs.spec import Bounds, setting
-from tokenglass.configs.spec import Group as Group
-from tokenglass.configs.spec import Spec as Spec
+from tokenglass.configs.spec import Bounds, Group, Spec, setting
 
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 Advice = Mapping[str, tuple[Any, str]]  # by setting: the value that a model recommends, and its origin
 
-MOST = 1 << 24  # tokens: above any context, and far inside the 32-bit counts of llama.cpp
+MAX_TOKENS = 1 << 24  # tokens: above any context, and far inside the 32-bit counts of llama.cpp
 DEFAULT: Any = ...  # as a value for `changed`: as if the setting had never been given
 
 
@@ -67,16 +65,16 @@ class Settings(_WithOrigins):
 
     # Runtime
     context: int | None = setting(
-        default=None, group="Runtime", flags="-c --ctx-size", bounds=Bounds(minimum=0, maximum=MOST),
+        default=None, group="Runtime", flags="-c --ctx-size", bounds=Bounds(minimum=0, maximum=MAX_TOKENS),
         help="Context size in tokens; 0 is the trained length. Unset: it starts at 4096 and grows as needed.")
     threads: int | None = setting(
         default=None, group="Runtime", flags="-t --threads", bounds=Bounds(minimum=1, maximum=512),
         help="CPU threads. Unset: one per usable core.")
     batch: int | None = setting(
-        default=None, group="Runtime", flags="-b --batch-size", bounds=Bounds(minimum=1, maximum=MOST),
+        default=None, group="Runtime", flags="-b --batch-size", bounds=Bounds(minimum=1, maximum=MAX_TOKENS),
         help="Most tokens in one call to llama.cpp. Unset: 512, or the micro-batch if larger.")
     ubatch: int | None = setting(
-        default=None, group="Runtime", flags="-ub --ubatch-size", bounds=Bounds(minimum=1, maximum=MOST),
+        default=None, group="Runtime", flags="-ub --ubatch-size", bounds=Bounds(minimum=1, maximum=MAX_TOKENS),
         help="Micro-batch: most tokens in one graph. Unset: 512, or the batch if smaller.")
     flash_attn: Literal["auto", "on", "off"] = setting(
         default="auto", group="Runtime", flags="-fa --flash-attn",
@@ -139,7 +137,7 @@ class Settings(_WithOrigins):
         default=None, group="Runtime", flags="--rope-freq-scale", bounds=Bounds(minimum=0, maximum=1e6),
         help="RoPE frequency scale. Unset or 0: the model's.")
     yarn_orig_ctx: int | None = setting(
-        default=None, group="Runtime", flags="--yarn-orig-ctx", bounds=Bounds(minimum=0, maximum=MOST),
+        default=None, group="Runtime", flags="--yarn-orig-ctx", bounds=Bounds(minimum=0, maximum=MAX_TOKENS),
         help="YaRN: the context that the model was trained on. Unset or 0: the model's.")
     yarn_ext_factor: float | None = setting(
         default=None, group="Runtime", flags="--yarn-ext-factor", bounds=Bounds(minimum=-1, maximum=1e3),
@@ -157,7 +155,7 @@ class Settings(_WithOrigins):
     # Offload
     gpu_layers: int | Literal["auto", "all"] = setting(
         default="auto", group="Offload", flags="-ngl --n-gpu-layers --gpu-layers",
-        bounds=Bounds(minimum=-1, maximum=MOST),
+        bounds=Bounds(minimum=-1, maximum=MAX_TOKENS),
         help="Layers to offload: a number, all (or -1), or auto for as many as fit.")
     device: str | None = setting(
         default=None, group="Offload", flags="-dev --device",
@@ -189,7 +187,7 @@ class Settings(_WithOrigins):
         default=0.7, group="Sampling", flags="--temp --temperature", bounds=Bounds(minimum=0, maximum=100),
         help="Temperature; 0 is greedy.")
     top_k: int = setting(
-        default=40, group="Sampling", flags="--top-k", bounds=Bounds(minimum=0, maximum=MOST),
+        default=40, group="Sampling", flags="--top-k", bounds=Bounds(minimum=0, maximum=MAX_TOKENS),
         help="Keep the k likeliest tokens; 0 is off.")
     top_p: float = setting(
         default=0.95, group="Sampling", flags="--top-p", bounds=Bounds(minimum=0, maximum=1),
@@ -216,7 +214,7 @@ class Settings(_WithOrigins):
         default=1.0, group="Sampling", flags="--repeat-penalty", bounds=Bounds(minimum=0.01, maximum=100),
         help="Scale down the logits of recent tokens; 1 is off.")
     repeat_last_n: int = setting(
-        default=64, group="Sampling", flags="--repeat-last-n", bounds=Bounds(minimum=-1, maximum=MOST),
+        default=64, group="Sampling", flags="--repeat-last-n", bounds=Bounds(minimum=-1, maximum=MAX_TOKENS),
         help="Window of the repeat, presence and frequency penalties; 0 is off, -1 the whole context.")
     presence_penalty: float = setting(
         default=0.0, group="Sampling", flags="--presence-penalty", bounds=Bounds(minimum=-100, maximum=100),
@@ -231,16 +229,17 @@ class Settings(_WithOrigins):
         default=1.75, group="Sampling", flags="--dry-base", bounds=Bounds(minimum=1, maximum=100),
         help="Growth of DRY per further token.")
     dry_allowed_length: int = setting(
-        default=2, group="Sampling", flags="--dry-allowed-length", bounds=Bounds(minimum=1, maximum=MOST),
+        default=2, group="Sampling", flags="--dry-allowed-length", bounds=Bounds(minimum=1, maximum=MAX_TOKENS),
         help="Length of repeat at which DRY starts.")
     dry_penalty_last_n: int = setting(
-        default=-1, group="Sampling", flags="--dry-penalty-last-n", bounds=Bounds(minimum=-1, maximum=MOST),
+        default=-1, group="Sampling", flags="--dry-penalty-last-n", bounds=Bounds(minimum=-1, maximum=MAX_TOKENS),
         help="Window of DRY; 0 is off, -1 the whole context.")
     seed: int | None = setting(
         default=None, group="Sampling", flags="-s --seed", bounds=Bounds(minimum=-1, maximum=2**32 - 2),
         help="Seed. Unset or -1: a random one, which is reported.")
     max_tokens: int = setting(
-        default=-1, group="Sampling", flags="-n --n-predict --max-tokens", bounds=Bounds(minimum=-1, maximum=MOST),
+        default=-1, group="Sampling", flags="-n --n-predict --max-tokens",
+        bounds=Bounds(minimum=-1, maximum=MAX_TOKENS),
         help="Most tokens in a reply; -1 is until the context is full.")
     stop: tuple[str, ...] = setting(
         default=(), group="Sampling", flags="--stop",
@@ -272,7 +271,7 @@ class Settings(_WithOrigins):
         default=None, group="Prompt", flags="--reasoning-effort",
         help="How hard to reason, in the template's own words, such as low, medium or high.")
     reasoning_budget: int = setting(
-        default=-1, group="Prompt", flags="--reasoning-budget", bounds=Bounds(minimum=-1, maximum=MOST),
+        default=-1, group="Prompt", flags="--reasoning-budget", bounds=Bounds(minimum=-1, maximum=MAX_TOKENS),
         help="Most tokens of reasoning, after which it is closed and the answer begins; -1 is no limit.")
     chat_template_kwargs: str | None = setting(
         default=None, group="Prompt", flags="--chat-template-kwargs", form=forms.checked_by(forms.variables),
@@ -364,7 +363,7 @@ SPECS = {
 # These change what the model computes, on purpose. So a reference shares them, and they are tried apart.
 ADAPTING = ("lora", "override_kv", *(name for name in SPECS if name.startswith(("rope_", "yarn_"))))
 # These decide how an image is encoded.
-SEEING = ("mmproj", "image_min_tokens", "image_max_tokens", "mmproj_offload")
+VISION_SETTINGS = ("mmproj", "image_min_tokens", "image_max_tokens", "mmproj_offload")
 # These are right only for the model that they were chosen for.
 MODEL_BOUND = ("raw", "special", "template", "mmproj", "model_draft", *ADAPTING)
 
@@ -374,7 +373,7 @@ def adapted(settings: Settings) -> list[str]:
     return [name for name in ADAPTING if getattr(settings, name) != SPECS[name].default]
 
 
-def stretch(settings: Settings) -> float:
+def context_stretch(settings: Settings) -> float:
     """How many times its trained length the settings ask the model to reach."""
     if settings.rope_scaling == "none":
         return 1

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.writing import TraceWriter
+from tokenglass.diagnostics.traces.writer import TraceWriter
 from tokenglass.engine import Backend, Crashed, EngineError, InternalError, Listener, Settings, ignore, structured
 from tokenglass.engine.events import ENDED, Done, Event, Failed, Notice
 from tokenglass.engine.remote.errors import Refused

@@ -10,8 +10,8 @@ from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.detectors import Scanner
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.loops.token_loop import token_loop
-from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.reply.truncation import truncated
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
+from tokenglass.diagnostics.detectors.reply.truncation import truncation_findings
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
@@ -86,7 +86,7 @@ class Recording(Reply):
         if self._scanner:
             for finding in list(self._scanner.findings):  # a copy, since another thread may be adding events
                 findings += self._refine(finding)
-        return merged(findings, self._whole_reply_findings)
+        return merge_findings(findings, self._whole_reply_findings)
 
     @property
     def faults(self) -> list[Finding]:
@@ -107,7 +107,7 @@ class Recording(Reply):
         return math.exp(min(_MAX_EXPONENT, cross_entropy))
 
     @property
-    def chosen(self) -> dict[str, dict[str, Any]]:
+    def settings_with_origins(self) -> dict[str, dict[str, Any]]:
         """The value and origin of each sampling setting, and of the others that are not at their default."""
         settings = self.request.settings
         names = [*settings.values("Sampling"), *_chosen_names(settings)]
@@ -124,7 +124,7 @@ class Recording(Reply):
             "reasoning": reasoning or None,
             "tool_calls": [call.as_openai() for call in self.calls],
             **self.figures(),
-            "settings": self.chosen,
+            "settings": self.settings_with_origins,
             "findings": [vars(finding) for finding in self.findings],
             "trace": str(self.trace) if self.trace else None,
         }
@@ -175,15 +175,17 @@ class Recording(Reply):
             message = "A vector is not finite" if self.remote else "No logit was finite, so the reply ended here"
             self._flag("non_finite", message)
         elif not settings.raw or settings.json_schema:
-            schemas = Schemas()
+            schemas = SchemaChecker()
             ended = done.finish_reason in ENDED
-            self._whole_reply_findings = judge(
+            self._whole_reply_findings = structural_findings(
                 self.parts, self.request, ended, opened=len(self.opener), reported=done.reported, schemas=schemas
             )
             self._note_unchecked(schemas.unchecked)
         if self.loaded and self.remote and done.finish_reason != "cancelled":
             messages = self.request.with_system()
-            self._whole_reply_findings += truncated(messages, done.prompt_tokens, self.loaded.context, done.unread)
+            self._whole_reply_findings += truncation_findings(
+                messages, done.prompt_tokens, self.loaded.context, done.unread
+            )
 
     def _finish_scanning(self) -> None:
         """Scan the last of the text. If the text shows no loop, the last tokens still may."""

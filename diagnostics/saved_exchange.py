@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
-from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
-from tokenglass.diagnostics.detectors.reply.truncation import truncated
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
+from tokenglass.diagnostics.detectors.reply.truncation import truncation_findings
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Message, Reply, Request
@@ -69,7 +69,9 @@ def read_response(text: str) -> SavedResponse | None:
     return SavedResponse(saved_as, events, reader.assembler, reply, reasoning, content)
 
 
-def scan_response(response: SavedResponse, request: Request | None, schemas: Schemas | None = None) -> list[Finding]:
+def scan_response(
+    response: SavedResponse, request: Request | None, schemas: SchemaChecker | None = None
+) -> list[Finding]:
     """The findings in a response. Their spans count characters of its content.
 
     The content is not parsed, since a client shows it as it is. So reasoning there is a leak, even at the start.
@@ -80,7 +82,7 @@ def scan_response(response: SavedResponse, request: Request | None, schemas: Sch
     ended = _has_ended(response)
     reasoning: list[Part] = [Reasoning(response.reasoning)] if response.reasoning else []
     calls = [replace(part, closed=ended is not False) for part in response.reply.parts if isinstance(part, ToolCall)]
-    structural = judge(
+    structural = structural_findings(
         [*reasoning, Text(response.content), *calls],
         None if assembler.is_refusal else request,  # a model that declines owes no call and no JSON
         ended,
@@ -91,8 +93,8 @@ def scan_response(response: SavedResponse, request: Request | None, schemas: Sch
     if assembler.finish_reason == "length" and not response.content.strip() and not calls:
         structural.append(_cut_before_the_answer())
     if request:
-        structural += truncated(request.messages, assembler.done.prompt_tokens, context=None)
-    return merged(scan_stream(response.content), structural)
+        structural += truncation_findings(request.messages, assembler.done.prompt_tokens, context=None)
+    return merge_findings(scan_stream(response.content), structural)
 
 
 def _has_ended(response: SavedResponse) -> bool | None:

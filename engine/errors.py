@@ -5,19 +5,6 @@ from pathlib import Path
 
 from tokenglass.configs.errors import EngineError, InputError
 
-__all__ = [
-    "ContextFull",
-    "Crashed",
-    "EngineError",
-    "InputError",
-    "InternalError",
-    "Interrupted",
-    "LoadRefused",
-    "NeverCameUp",
-    "OutOfMemory",
-    "Unsupported",
-]
-
 
 class ContextFull(InputError):
     """The tokens do not fit in the context."""

@@ -10,9 +10,7 @@ from tokenglass.configs.schema import Advice
 from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Exchange, Step
 from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.message import PROMPT_LIMIT, Message
-
-__all__ = ["PROMPT_LIMIT", "Cancellation", "Image", "Request"]
+from tokenglass.engine.text.message import Message
 
 
 class Cancellation:
@@ -40,7 +38,7 @@ class Cancellation:
             raise Interrupted
 
     @contextmanager
-    def calling(self, action: Callable[[], None]) -> Iterator[None]:
+    def on_cancel(self, action: Callable[[], None]) -> Iterator[None]:
         """Call `action` on a cancel during the block, or at once if one has already come."""
         self._actions.append(action)
         try:

@@ -49,7 +49,7 @@ def spans(ids: Sequence[int], size: int, start: int = 0, end: int | None = None)
         start = run_end
 
 
-def outside(ids: Sequence[int], length: int) -> int:
+def whole_tiles_length(ids: Sequence[int], length: int) -> int:
     """The longest prefix of at most this length that cuts no tile in two."""
     while 0 < length < len(ids) and ids[length] < 0 and ids[length - 1] == ids[length]:
         length -= 1

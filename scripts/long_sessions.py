@@ -20,7 +20,7 @@ from serving import mock
 
 from tokenglass.configs import paths
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, Message, Settings
@@ -157,7 +157,7 @@ def validation(_model):
     def milliseconds(depth):
         text = '{"type": 5, "children": [' * depth + '"leaf"' + "]}" * depth
         start = time.perf_counter()
-        assert Schemas().misfit(text, schema) is None
+        assert SchemaChecker().misfit(text, schema) is None
         return (time.perf_counter() - start) * 1000
 
     pairs = interleaved(21, lambda _: milliseconds(depth=20), lambda _: milliseconds(depth=10))

@@ -24,7 +24,7 @@ from tokenglass.engine.models.progress import silent
 from tokenglass.engine.models.sources import projectors
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.models.sources.stores import STARTER
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 from tokenglass.tui.app import Tokenglass
 from tokenglass.tui.session import Session
 from tokenglass.tui.tap import TapApp
@@ -156,7 +156,7 @@ async def shoot_tap(model):
     """Saves the tap's list of a client's exchanges with llama-server."""
     exchanges = Queue()
     command = f"llama-server -m {shlex.quote(model)} -a smollm2 -c 512 --port {{port}}"
-    with Launched(command, timeout=60) as server:
+    with LaunchedServer(command, timeout=60) as server:
         settings = Settings(url=server.url)
         with Tap(settings, port=0, listener=exchanges.put) as tap, closing(Session(settings, connect)) as session:
             send_requests(tap.url)

@@ -26,7 +26,7 @@ from pairs import TABLE_HEAD, TOKENGLASS, interleaved, parts_parser, report, tem
 
 from tokenglass.diagnostics import traces
 from tokenglass.engine.models.sources.locate import resolve
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 TOKEN_GAP_SECONDS = 0.01
 MAX_REQUEST_BYTES = 32 << 20
@@ -77,7 +77,7 @@ def serve_mock(port):
 
 def mock():
     """Runs the mock server in another process, for the length of a `with` block."""
-    return Launched(f"{shlex.join([sys.executable, __file__])} --mock {{port}}", timeout=60)
+    return LaunchedServer(f"{shlex.join([sys.executable, __file__])} --mock {{port}}", timeout=60)
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def tapped_mock():
     """Yields the URL of a mock server, and that of a tap in front of it."""
     with mock() as server:
         command = f"{TOKENGLASS} tap --headless --url {server.url} --port {{port}}"
-        with Launched(command, timeout=60) as proxy:
+        with LaunchedServer(command, timeout=60) as proxy:
             yield server.url, proxy.url
 
 
@@ -229,7 +229,7 @@ def timings(model):
     """Compares what the load client measures with the timings that llama-server logs."""
     with tempfile.NamedTemporaryFile("r") as log:
         command = f"llama-server -m {shlex.quote(model)} -np 4 -c 4096 --port {{port}} > {log.name} 2>&1"
-        with Launched(command, timeout=120) as server:
+        with LaunchedServer(command, timeout=120) as server:
             (row,) = bench(server.url, "--concurrency", 4, "--num-prompts", TIMED_REQUESTS, "-p", 64, "-n", 48)
         logged = read_timings(log.read())
 

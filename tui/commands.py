@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tokenglass.configs import SPECS, InputError
-from tokenglass.configs.schema import Spec, find
+from tokenglass.configs.schema import find
+from tokenglass.configs.spec import Spec
 from tokenglass.tui.actions import conversations, images, inspection, messages, models, settings, view
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from tokenglass.configs import InputError, Settings
-from tokenglass.configs.flags import side
+from tokenglass.configs.flags import parse_side
 
 _QUICK = ("quick", "--quick")
 _COMMAND_LINE_ONLY = ("--json", "--launch")
@@ -48,7 +48,7 @@ def parse_doctor_options(text: str, settings: Settings) -> DoctorOptions:
         else:
             only += word.split(",")
 
-    changes = side(shlex.join(setting_words))
+    changes = parse_side(shlex.join(setting_words))
     return DoctorOptions(
         settings=settings.changed(changes),
         only=only,

@@ -8,7 +8,7 @@ from tokenglass.engine import Image
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Seen
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.formatting import counted, duration, sentence
 from tokenglass.tui.lines import BLANK, Fragment, Line, hanging_indent, line, prefixed, side_by_side, width_of, wrap
@@ -147,7 +147,7 @@ class MessageLines:
         yield from self._plain_text(entry.content, spans)
         for call in entry.calls:
             if not call.text:  # it came apart from the text, as an endpoint's does
-                yield from self._plain_text(dumped(call.as_openai()))
+                yield from self._plain_text(to_json(call.as_openai()))
 
     def _formatted_reply(self, state: DisplayState) -> Iterator[Line]:
         """The reasoning, the answer as Markdown, and the tool calls."""
@@ -217,7 +217,7 @@ class MessageLines:
         rows: list[Line] = []
         for name, value in arguments.items():
             show_verbatim = isinstance(value, str) and ("\n" in value or not name)
-            text = value if show_verbatim else dumped(value)
+            text = value if show_verbatim else to_json(value)
             first_line, *other_lines = text.split("\n")
             label = f"{name}: " if name else ""
             rows += wrap(width, (label, self._colours.muted), first_line)

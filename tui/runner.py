@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Settings, ignore
 from tokenglass.engine.events import Event, Loaded, Log, Progress, Token
-from tokenglass.engine.system.estimate import Estimate
+from tokenglass.engine.system.step_timer import StepTimer
 
 T = TypeVar("T")
 FRAME_SECONDS = 1 / 5  # between repaints of a stream: each one takes time from the decoder's cores
@@ -24,7 +24,7 @@ class Runner:
         self.backend: Backend | None = None
         self.loaded: Loaded | None = None
         self.progress: Progress | None = None
-        self.estimate = Estimate()
+        self.step_timer = StepTimer()
         self.log: deque[Log] = deque(maxlen=_KEPT_LOG_LINES)
         self.active_jobs = 0  # running or waiting
         self.jobs_started = 0
@@ -105,7 +105,7 @@ class Runner:
         if isinstance(event, Token):
             self.progress = None
         elif isinstance(event, Progress):
-            self.estimate.take(event)
+            self.step_timer.update(event)
             self.progress = event
         elif isinstance(event, Log):
             self.log.append(event)

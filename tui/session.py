@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, named
 from tokenglass.engine import Backend, EngineError, InputError, Interrupted, Listener, Message, Settings
-from tokenglass.engine.conversations.carrying import left_behind
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.engine.conversations.resuming import Start
-from tokenglass.engine.conversations.tree import Conversation, lasting_model
+from tokenglass.engine.conversations.reply_start import Start
+from tokenglass.engine.conversations.resumed_settings import without_carried_over
+from tokenglass.engine.conversations.tree import Conversation, absolute_model
 from tokenglass.engine.conversations.turn import Turn
 from tokenglass.engine.events import Event, Grown, Loaded, Notice, Token
 from tokenglass.tui.background_store import BackgroundStore
@@ -56,7 +56,7 @@ class Session:
         self._settings_before_resuming = settings
         self.settings = self.conversation.resumed(settings)
         self.runner = Runner(connect, lambda: self.on_change())  # looked up late, because the screen replaces it
-        self.archive = BackgroundStore(self._note_saving_problem)
+        self.store = BackgroundStore(self._note_saving_problem)
         self.notes: list[Note] = []
         self.recording: Recording | None = None  # of the latest reply
         self.recorded_entry: Entry | None = None  # that reply
@@ -136,9 +136,9 @@ class Session:
             if isinstance(event, Notice):
                 self.add_note(event.text)
         self.on_change()
-        model = lasting_model(settings)
+        model = absolute_model(settings)
         if model:
-            await self.archive.attempt(lambda store: store.remember_model(model))
+            await self.store.attempt(lambda store: store.remember_model(model))
         return True
 
     async def configure(self, settings: Settings) -> bool:
@@ -185,7 +185,7 @@ class Session:
         self.recorded_entry = None
         if conversation.entries:
             self.settings = self.settings.taking({"system": _system_setting(conversation)}, Origin.SET_COMMAND)
-        self._settings_before_resuming = left_behind(self.settings, self._settings_before_resuming)
+        self._settings_before_resuming = without_carried_over(self.settings, self._settings_before_resuming)
         self.settings = conversation.resumed(self._settings_before_resuming)
         self.on_change()
         await self.runner.ask(lambda engine: engine.reset())
@@ -195,7 +195,7 @@ class Session:
     def save(self, *changed: Entry) -> None:
         """Save the conversation in the background, with the present settings and these changed messages."""
         self.conversation.use(self.settings)
-        self.archive.save(self.conversation, *changed)
+        self.store.save(self.conversation, *changed)
 
     def add_message(self, parent: str | None, message: Message) -> None:
         """Add a message that gets no reply yet."""
@@ -254,7 +254,7 @@ class Session:
         self.recording = None
         entries = turn.retract()
         self.save()
-        await self.archive.attempt(lambda store: store.retract(*entries))
+        await self.store.attempt(lambda store: store.retract(*entries))
 
     def sync(self, *, ended: bool = False) -> None:
         """Bring the live reply up to date with what the backend's thread has recorded, and save it when that is due."""
@@ -269,7 +269,7 @@ class Session:
         """End the backend and finish saving. Returns the conversations that could not be saved."""
         self.on_change = _do_nothing
         self.runner.close()
-        return self.archive.close()
+        return self.store.close()
 
 
 def _system_setting(conversation: Conversation) -> object:

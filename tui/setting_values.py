@@ -5,7 +5,8 @@ from typing import Any
 
 from tokenglass.configs import Settings
 from tokenglass.configs.origins import Origin
-from tokenglass.configs.schema import DEFAULT, Spec
+from tokenglass.configs.schema import DEFAULT
+from tokenglass.configs.spec import Spec
 
 
 def format_value(value: Any) -> str:

@@ -30,7 +30,7 @@ _ALLOWED_DROP_IN_ANSWERS = 0.15  # of the expected answers; where they are sampl
 _ALLOWED_RISE_IN_FAILURES = 0.1  # of the requests, if some failed before
 
 
-class Earlier(BaseModel):
+class BaselineRow(BaseModel):
     """The keys of a baseline's row that a comparison reads."""
 
     version: int
@@ -86,7 +86,7 @@ class _Speed:
         return f"{self.name} is {-self.change:.0%} lower"
 
 
-def load(path: Path) -> list[Earlier]:
+def load(path: Path) -> list[BaselineRow]:
     """Read the rows that `bench -o json` or `-o jsonl` wrote."""
     text = read_text(path, _LARGEST_FILE).strip()
     refusal = f"{path} is not the output of `bench -o json` or `-o jsonl`"
@@ -95,7 +95,7 @@ def load(path: Path) -> list[Earlier]:
         newer = [row["version"] for row in rows if row["version"] > VERSION]
         if newer:
             raise InputError(f"{path} has version {newer[0]} results; this Tokenglass reads up to {VERSION}")
-        return TypeAdapter(list[Earlier]).validate_python(rows)
+        return TypeAdapter(list[BaselineRow]).validate_python(rows)
     except ValidationError as error:
         key = error.errors()[0]["loc"][-1]
         raise InputError(f"{refusal}: its {key} is missing or wrong") from None
@@ -109,7 +109,7 @@ def _parse_json_or_lines(text: str) -> Any:
     return [json.loads(line) for line in text.split("\n") if line.strip()]
 
 
-def match(row: dict[str, Any], baseline: list[Earlier]) -> Earlier | None:
+def match(row: dict[str, Any], baseline: list[BaselineRow]) -> BaselineRow | None:
     """Find the baseline's row of the same test, with the same values of whatever either run swept.
 
     Other settings may differ on purpose.
@@ -123,7 +123,7 @@ def match(row: dict[str, Any], baseline: list[Earlier]) -> Earlier | None:
     return None
 
 
-def judge(row: dict[str, Any], earlier: Earlier, given_margin: float | None = None) -> dict[str, Any]:
+def judge(row: dict[str, Any], earlier: BaselineRow, given_margin: float | None = None) -> dict[str, Any]:
     """Compare a row with its baseline, and give its `baseline` object.
 
     `change` and `margin` are those of the first speed that both runs have, and `loss` is the worst change of any speed
@@ -166,7 +166,7 @@ def faults(row: dict[str, Any], require_expected: bool) -> list[str]:
     return causes
 
 
-def _speeds(row: dict[str, Any], earlier: Earlier) -> Iterator[_Speed]:
+def _speeds(row: dict[str, Any], earlier: BaselineRow) -> Iterator[_Speed]:
     """The row's own speed and, for a scenario or a load, also its prefill and its first token.
 
     A `tg` row's prompt is one token, and a `pp` row's first token is its prefill, so those have only the one figure.
@@ -236,7 +236,7 @@ def _relative_spread(samples: list[float]) -> float:
     return statistics.stdev(samples) / statistics.fmean(samples)
 
 
-def _lasting_regressions(row: dict[str, Any], earlier: Earlier) -> Iterator[_Regression]:
+def _lasting_regressions(row: dict[str, Any], earlier: BaselineRow) -> Iterator[_Regression]:
     """The regressions that measuring again would not change."""
     memory_before = earlier.peak_memory_bytes
     memory_now = row.get("peak_memory_bytes")
@@ -254,7 +254,7 @@ def _lasting_regressions(row: dict[str, Any], earlier: Earlier) -> Iterator[_Reg
         yield _Regression("garbage", "the replies are broken, and were not before")
 
 
-def _more_requests_fail(row: dict[str, Any], earlier: Earlier) -> bool:
+def _more_requests_fail(row: dict[str, Any], earlier: BaselineRow) -> bool:
     """Whether requests fail where none did, or a clearly larger share of them."""
     failed = row.get("failed")
     if not failed:
@@ -266,7 +266,7 @@ def _more_requests_fail(row: dict[str, Any], earlier: Earlier) -> bool:
     return share_now > share_before + _ALLOWED_RISE_IN_FAILURES
 
 
-def _fewer_answers_come(row: dict[str, Any], earlier: Earlier) -> bool:
+def _fewer_answers_come(row: dict[str, Any], earlier: BaselineRow) -> bool:
     """Whether the share of expected answers fell clearly, or fell at all with a turn lost entirely."""
     before = earlier.expected
     now = row.get("expected")
@@ -276,7 +276,7 @@ def _fewer_answers_come(row: dict[str, Any], earlier: Earlier) -> bool:
     return drop > _ALLOWED_DROP_IN_ANSWERS or (drop > 0 and _has_lost_a_turn(row, earlier))
 
 
-def _has_lost_a_turn(row: dict[str, Any], earlier: Earlier) -> bool:
+def _has_lost_a_turn(row: dict[str, Any], earlier: BaselineRow) -> bool:
     """Whether a turn that the baseline never missed is missed in every sample."""
     if earlier.missed is None:  # that baseline does not say which turns it missed
         return False

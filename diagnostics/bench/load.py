@@ -42,7 +42,7 @@ _MOST_TRACES = 5  # of replies that hold another request's ticket
 
 
 @dataclass
-class Loading(Sample):
+class LoadSample(Sample):
     """One run of all the requests."""
 
     seconds: float = 0.0
@@ -70,7 +70,7 @@ class _LoadRequest:
         return RawResponse(self.reads, self.status)
 
 
-def tapped(names: list[str]) -> list[Exchange]:
+def recorded_requests(names: list[str]) -> list[Exchange]:
     """The requests in these traces, or for `all` in every trace of the tap, oldest first."""
     everything = names == ["all"]
     if everything:
@@ -92,7 +92,7 @@ def tapped(names: list[str]) -> list[Exchange]:
     return exchanges
 
 
-def take(endpoint: Endpoint, test: Test, settings: Settings, listener: Listener) -> Loading:
+def measure_load(endpoint: Endpoint, test: Test, settings: Settings, listener: Listener) -> LoadSample:
     """Send all the requests of a load test, and then read and measure their replies."""
     load = test.load
     assert load
@@ -105,7 +105,7 @@ def take(endpoint: Endpoint, test: Test, settings: Settings, listener: Listener)
     began = time.perf_counter()
     client = _LoadClient(loaded.source.removesuffix("/v1"), load, settings, listener)
     asyncio.run(client.send_all(requests))
-    run = Loading(seconds=time.perf_counter() - began)
+    run = LoadSample(seconds=time.perf_counter() - began)
 
     tickets = {request.ticket for request in requests}
     for request in requests:
@@ -129,7 +129,7 @@ def _events(request: _LoadRequest, loaded: Loaded, settings: Settings) -> list[E
     return [loaded, Prompt(1, None, exchange=exchange), *reader.events(request.response(), loaded.context)]
 
 
-def _note_tickets(run: Loading, ticket: str, tickets: set[str], reply: Recording, events: list[Event]) -> None:
+def _note_tickets(run: LoadSample, ticket: str, tickets: set[str], reply: Recording, events: list[Event]) -> None:
     """Add to a run whether the reply to `ticket` holds that, and which of the run's other `tickets` it holds."""
     quoted = tickets.intersection(_TICKET.findall(reply.text))
     if ticket in quoted:

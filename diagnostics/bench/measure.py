@@ -10,7 +10,7 @@ from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.detectors.short_reply import is_stuck
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.writing import TraceWriter
+from tokenglass.diagnostics.traces.writer import TraceWriter
 from tokenglass.engine import Backend, InputError, Listener, Message, Request, Settings, ignore
 from tokenglass.engine.events import Event, Notice
 

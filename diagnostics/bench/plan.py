@@ -6,10 +6,10 @@ from itertools import product
 from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings
-from tokenglass.configs.schema import MOST, named
+from tokenglass.configs.schema import MAX_TOKENS, named
 from tokenglass.diagnostics.bench.scenario import Scenario
 from tokenglass.engine.events import Exchange
-from tokenglass.engine.remote.command_secrets import public
+from tokenglass.engine.remote.command_secrets import without_secrets
 
 _MOST_CONFIGURATIONS = 1000
 _MOST_CONCURRENCY = 512
@@ -126,7 +126,9 @@ def _swept_values(name: str, given: Any) -> list[Any]:
     return list(dict.fromkeys(SPECS[name].check(value) for value in values))
 
 
-def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None]) -> list[Configuration]:
+def configurations_by_place(
+    base: Settings, flags: dict[str, Any], places: dict[str, str | None]
+) -> list[Configuration]:
     """Make the configurations for each place, given by its label as URL or URL#MODEL, or as None for this machine.
 
     Where this machine is among them, -m and the settings of the runtime go to it alone.
@@ -146,7 +148,7 @@ def placed(base: Settings, flags: dict[str, Any], places: dict[str, str | None])
             at_this_place = configurations(base, flags | {"url": None})
         if len(places) > 1:
             for configuration in at_this_place:
-                configuration.place = public(label)
+                configuration.place = without_secrets(label)
         all_configurations += at_this_place
     return all_configurations
 
@@ -176,7 +178,7 @@ def tests(prompt: str | None, generate: str | None, depth: str, scenarios: list[
     return planned
 
 
-def loads(
+def load_tests(
     prompt: str | None,
     generate: str | None,
     concurrency: str | None,
@@ -234,6 +236,6 @@ def _counts(flag: str, text: str) -> list[int]:
     """Read a flag's comma list of whole numbers, without repeats."""
     parts = [part.strip() for part in text.split(",")]
     for part in parts:
-        if not part.isdecimal() or len(part) > _MOST_DIGITS or int(part) > MOST:
-            raise InputError(f"{flag} takes numbers of tokens up to {MOST}, separated by commas, not {text!r}")
+        if not part.isdecimal() or len(part) > _MOST_DIGITS or int(part) > MAX_TOKENS:
+            raise InputError(f"{flag} takes numbers of tokens up to {MAX_TOKENS}, separated by commas, not {text!r}")
     return list(dict.fromkeys(int(part) for part in parts))

@@ -18,7 +18,7 @@ from tokenglass.engine.events import Loaded
 from tokenglass.engine.system.machine import environment
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.bench.load import Loading
+    from tokenglass.diagnostics.bench.load import LoadSample
 
 VERSION = 1
 # The characters of a missed turn that its row keeps.
@@ -110,7 +110,7 @@ class Row:
         cached_beyond_depth = (sample.replies[0].cached_tokens or 0) - self.test.n_depth
         return cached_beyond_depth <= self.test.n_prompt / 2
 
-    def add_load(self, sample: "Loading") -> None:
+    def add_load(self, sample: "LoadSample") -> None:
         """Take in one run under load. Its speed is the tokens of all its replies, over the time of the whole run."""
         run = _LoadRun(sample.seconds, sample.failures, sample.crossed, sample.echoed)
         self.load_runs.append(run)

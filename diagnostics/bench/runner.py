@@ -80,7 +80,7 @@ class Bench:
             groups.reverse()
         return order
 
-    def look_again(self, repetitions: int, loss: Callable[[Row], float | None]) -> None:
+    def remeasure_slow_rows(self, repetitions: int, loss: Callable[[Row], float | None]) -> None:
         """Sample the rows that look too slow until a slow spell would have passed. A regression outlasts it.
 
         `loss` gives a row's relative change in speed while it looks too slow, and otherwise None.
@@ -100,7 +100,7 @@ class Bench:
                 return
             self.run(repetitions, slow_rows, "Slower than the baseline; measuring again")
 
-    def add_divergence(self) -> None:
+    def add_cpu_kl(self) -> None:
         """For --kl, give each local row its KL from the CPU reference. Rows with the same settings share one figure."""
         for row in self.rows:
             settings = self._settings(row)
@@ -198,7 +198,7 @@ class Bench:
 
             if is_new:
                 measure.take(backend, _FIRST_CONTACT, settings, number=0, listener=self._listener)
-            row.add_load(load.take(cast("Endpoint", backend), row.test, settings, self._listener))
+            row.add_load(load.measure_load(cast("Endpoint", backend), row.test, settings, self._listener))
             return
 
         if self._warm_up and (not row.taken or self._warm):

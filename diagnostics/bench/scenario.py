@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tokenglass.configs import InputError, Settings, loader
 from tokenglass.configs.schema import find
-from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Reply
 from tokenglass.engine.text.parser import split
@@ -71,7 +71,7 @@ class ScenarioTurn(BaseModel, extra="forbid"):
         """Say how the answer does not fit the schema. A schema that could not be fully checked is not met either."""
         if self.expect_schema is None:
             return None
-        schemas = Schemas()
+        schemas = SchemaChecker()
         misfit = schemas.misfit(answer, self.expect_schema)
         if misfit:
             return f"the answer {misfit}"

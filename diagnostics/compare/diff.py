@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from tokenglass.diagnostics.compare import forcing
-from tokenglass.diagnostics.compare.divergence import REFERENCE, RESHAPING, Divergence, Limits, figure
+from tokenglass.diagnostics.compare.divergence import COMPARABLE_SAMPLERS, REFERENCE, Divergence, Limits, figure
 from tokenglass.diagnostics.compare.layers import Departure, LayerSketcher, first_departure, relative_errors
 from tokenglass.diagnostics.compare.reference import Rows, Spelling
 from tokenglass.diagnostics.compare.trials import layer_noise
@@ -239,7 +239,7 @@ def _first_bad_offloaded_layer(
 
 def _reshaping(settings: Settings) -> dict[str, Any]:
     """The values of the samplers that `diff` can vary."""
-    return {name: getattr(settings, name) for name in RESHAPING}
+    return {name: getattr(settings, name) for name in COMPARABLE_SAMPLERS}
 
 
 def _recording_sampler_effects(

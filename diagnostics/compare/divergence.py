@@ -31,7 +31,7 @@ REFERENCE = CPU_ONLY | {
 }
 PLAIN_CPU = "the CPU reference"
 # The samplers that `diff` can vary: they need neither a history nor a draw.
-RESHAPING = ("logit_bias", "typical", "top_n_sigma", "xtc_probability", "xtc_threshold")
+COMPARABLE_SAMPLERS = ("logit_bias", "typical", "top_n_sigma", "xtc_probability", "xtc_threshold")
 
 # By cache type: about ten times the mean KL that the starter model loses with it.
 _EXPECTED_LOSS = {"f32": 0, "f16": 0, "bf16": 0.05, "q8_0": 0.05, "q5_0": 0.2, "q5_1": 0.2}

@@ -75,7 +75,7 @@ def run(
                 yield step.start + end - from_end, log_softmax(sequence.logits(-from_end))
 
 
-def fresh(lab: Lab, settings: Settings, plan: list[Step], label: str = "") -> Rows:
+def run_on_new_context(lab: Lab, settings: Settings, plan: list[Step], label: str = "") -> Rows:
     """`run` a plan on a new context. With a label, it reports its progress."""
     with lab.sequence(settings) as sequence:
         for done, step in enumerate(plan):
@@ -85,7 +85,7 @@ def fresh(lab: Lab, settings: Settings, plan: list[Step], label: str = "") -> Ro
 
 
 @dataclass
-class Local:
+class LocalReference:
     """A reference that is this build of llama.cpp under some settings."""
 
     name: str
@@ -93,10 +93,10 @@ class Local:
 
     def logprobs(self, lab: Lab, ids: list[int], calls: list[Step] | None = None) -> Rows:
         plan = calls or steps(ids, CALL_SIZE)
-        return fresh(lab, self.settings, plan, label=f"Running {self.name}")
+        return run_on_new_context(lab, self.settings, plan, label=f"Running {self.name}")
 
 
-def keep(name: str, rows: Rows) -> Scores:
+def keep_likeliest(name: str, rows: Rows) -> Scores:
     """Keep the likeliest tokens of each row, as the scores of a reference with this name."""
     tops = {}
     for position, logprobs in rows:
@@ -107,7 +107,7 @@ def keep(name: str, rows: Rows) -> Scores:
 
 def score(lab: Lab, reference: Reference, ids: list[int], calls: list[Step] | None = None) -> Scores:
     """Run a reference on these tokens, and keep its likeliest tokens at each position."""
-    return keep(reference.name, reference.logprobs(lab, ids, calls))
+    return keep_likeliest(reference.name, reference.logprobs(lab, ids, calls))
 
 
 def kl_terms(reference: Floats, other: Floats) -> float:
@@ -186,7 +186,7 @@ def _measure_limits(lab: Lab, settings: Settings) -> Limits:
 
 def _noise_floor(sequence: Sequence, tokens: list[int], batch_size: int) -> Divergence:
     """Compare the tokens run in one batch with their second half run one at a time."""
-    batched = keep("one batch", run(sequence, steps(tokens, batch_size)))
+    batched = keep_likeliest("one batch", run(sequence, steps(tokens, batch_size)))
     half = batch_size // 2
     one_at_a_time = [Step(0, tokens[:half], outputs=0), *steps(tokens, size=1, start=half)]
     return compare(batched, run(sequence, one_at_a_time))
@@ -200,5 +200,5 @@ def _rounding_sensitivity(lab: Lab, settings: Settings, tokens: list[int]) -> Di
     plan = steps(tokens, _SENSITIVITY_CALL_SIZE)
     with_16_bits = settings.changed(REFERENCE)
     with_32_bits = with_16_bits.changed(cache_type_k="f32", cache_type_v="f32")
-    exact = keep("a 32-bit cache", fresh(lab, with_32_bits, plan))
-    return compare(exact, fresh(lab, with_16_bits, plan))
+    exact = keep_likeliest("a 32-bit cache", run_on_new_context(lab, with_32_bits, plan))
+    return compare(exact, run_on_new_context(lab, with_16_bits, plan))

@@ -12,7 +12,9 @@ from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Floats, likeliest
 
 
-def look(lab: Lab, settings: Settings, ids: list[int], chosen: list[int], top: int) -> list[list[Prediction]]:
+def predictions_by_layer(
+    lab: Lab, settings: Settings, ids: list[int], chosen: list[int], top: int
+) -> list[list[Prediction]]:
     """Give each layer's predictions, with `top` guesses each, at the last positions of `ids`.
 
     `chosen` holds the token that came next at each of those positions. If it is empty, only the very last position is

@@ -65,7 +65,7 @@ def _prompt_ids(lab: Lab, request: Request) -> list[int]:
 
 
 def _next_token_by_layer(lab: Lab, settings: Settings, ids: list[int], top: int) -> list[Prediction]:
-    return [predictions[0] for predictions in lens.look(lab, settings, ids, chosen=[], top=top)]
+    return [predictions[0] for predictions in lens.predictions_by_layer(lab, settings, ids, chosen=[], top=top)]
 
 
 def _layer_rows(predictions: list[Prediction]) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ def capture(lab: Lab, settings: Settings, ids: list[int], *, first: int = 0, sco
 
     The log-probabilities are kept for the same positions, or for only the last `scored` of them.
     """
-    read_from = tiles.outside(ids, first)  # a call cannot begin inside an image's tile
+    read_from = tiles.whole_tiles_length(ids, first)  # a call cannot begin inside an image's tile
     first_scored = len(ids) - scored if scored else first
     outputs_by_node: dict[str, list[Floats]] = defaultdict(list)
     logprobs = []

@@ -20,7 +20,7 @@ _CURED_ERROR_SHARE = 0.5  # of what a cured run still differs by, this much coun
 
 def score_reference(lab: Lab, run: Run, ids: list[int]) -> Scores:
     """Make the run's calls, and keep their distributions as those of the CPU reference."""
-    return forcing.score(lab, forcing.Local(PLAIN_CPU, run.settings), ids, run.plan)
+    return forcing.score(lab, forcing.LocalReference(PLAIN_CPU, run.settings), ids, run.plan)
 
 
 def trial(lab: Lab, run: Run, reference: Scores) -> Divergence:

@@ -15,7 +15,7 @@ from tokenglass.diagnostics.detectors.loops.aperiodic import AperiodicLoop
 from tokenglass.diagnostics.detectors.loops.recurring_phrases import RecurringPhrases
 from tokenglass.diagnostics.detectors.loops.repetition import Repetition
 from tokenglass.diagnostics.detectors.loops.whitespace import WhitespaceLoop
-from tokenglass.diagnostics.detectors.reply.structure import Schemas, judge, merged
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
 from tokenglass.diagnostics.detectors.window import CONTEXT_AFTER, CONTEXT_BEFORE, STEP, Detector, Hit, Window
 from tokenglass.engine import Request
 from tokenglass.engine.text.parser import parse
@@ -140,7 +140,7 @@ class Scanner:
 
 
 def scan_text(
-    text: str, special_tokens: Iterable[str] = (), request: Request | None = None, schemas: Schemas | None = None
+    text: str, special_tokens: Iterable[str] = (), request: Request | None = None, schemas: SchemaChecker | None = None
 ) -> list[Finding]:
     """The findings in a whole reply, ordered by start.
 
@@ -148,8 +148,8 @@ def scan_text(
     """
     ended = True if request else None
     streamed = scan_stream(text, special_tokens)
-    structural = judge(parse(text), request, ended, schemas=schemas)
-    return merged(streamed, structural)
+    structural = structural_findings(parse(text), request, ended, schemas=schemas)
+    return merge_findings(streamed, structural)
 
 
 def scan_stream(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:

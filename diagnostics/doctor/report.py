@@ -40,7 +40,7 @@ def tally(results: Sequence[Result]) -> str:
     return f"{counts['pass']} passed, {counts['warn']} warned, {counts['fail']} failed, {counts['skip']} skipped"
 
 
-def bases(results: Sequence[Result]) -> list[str]:
+def describe_references(results: Sequence[Result]) -> list[str]:
     """A sentence for each reference that the verdicts rest on: which groups it judged, and what it cannot see."""
     groups_by_basis: dict[tuple[str, str | None], list[str]] = {}
     for result in results:
@@ -56,7 +56,7 @@ def bases(results: Sequence[Result]) -> list[str]:
     ]
 
 
-def offer(source: str | None) -> str:
+def suggest_original(source: str | None) -> str:
     """A sentence that suggests comparing a file with the checkpoint that it names. It is empty if there is none."""
     if not source:
         return ""
@@ -72,7 +72,7 @@ def markdown(results: Sequence[Result], settings: Settings) -> str:
         f"{tally(results)}.",
         md.table(["Check", "Status", "Summary"], rows),
     ]
-    blocks += [md.text(sentence) for sentence in bases(results)]
+    blocks += [md.text(sentence) for sentence in describe_references(results)]
     for result in results:
         if result.status in _PROBLEMS:
             evidence = json.dumps(result.evidence, indent=2, ensure_ascii=False)

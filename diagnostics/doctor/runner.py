@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.configs.schema import Settings
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, Suite, selected
 from tokenglass.diagnostics.doctor.time_left import TimeLeft
 from tokenglass.engine import structured
 from tokenglass.engine.backend import Backend, Listener, ignore
-from tokenglass.engine.errors import ContextFull, EngineError, InputError, InternalError, Interrupted
+from tokenglass.engine.errors import ContextFull, InternalError, Interrupted
 from tokenglass.engine.events import Event, Progress
 
 

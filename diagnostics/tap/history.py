@@ -8,7 +8,7 @@ from tokenglass.diagnostics.detectors.reply.truncation import least_tokens
 from tokenglass.engine import Message, Request
 from tokenglass.engine.events import Done
 from tokenglass.engine.text.parser import split
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 
 _REMEMBERED_REQUESTS = 32
 _EXCERPT_RADIUS = 24  # characters on each side of a difference
@@ -119,7 +119,7 @@ def _first_difference(old: _PastRequest, new: _PastRequest) -> HistoryEvidence |
         extends_the_last = before.label == old.sections[-1].label and after.text.startswith(before.text)
         if before == after or extends_the_last:
             continue
-        position = shared(after.text, before.text)
+        position = common_prefix_length(after.text, before.text)
         around = slice(max(0, position - _EXCERPT_RADIUS), position + _EXCERPT_RADIUS)
         return HistoryEvidence(
             miss=f"{after.label} differs from the request before at character {position}",

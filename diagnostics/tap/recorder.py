@@ -14,7 +14,7 @@ from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.diagnostics.tap.credentials import credentials_of, masked_bytes, without_secret_fields
 from tokenglass.diagnostics.tap.history import HistoryEvidence, RequestHistory
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
-from tokenglass.diagnostics.traces.writing import TraceWriter
+from tokenglass.diagnostics.traces.writer import TraceWriter
 from tokenglass.engine import Request
 from tokenglass.engine.events import Done, Event, Exchange, Loaded, Notice, Prompt, Token
 from tokenglass.engine.remote import bodies, wire

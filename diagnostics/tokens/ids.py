@@ -32,7 +32,7 @@ class Vocabulary(Protocol):
     def adds_space(self) -> bool: ...
 
 
-def streamed(vocab: Vocabulary, ids: Sequence[int]) -> str:
+def decode_as_stream(vocab: Vocabulary, ids: Sequence[int]) -> str:
     """The ids through the streaming decoder, without the space that the tokenizer put before the text."""
     decoder = StreamDecoder()
     text = "".join([decoder.push(vocab.bytes_of(token)) for token in ids]) + decoder.flush()
@@ -55,7 +55,7 @@ def tokenize(lab: "Lab", source: str, text: str, parse_special: bool, add_specia
         piece_by_id = {token: vocab.piece(token) for token in set(ids)}
         return {
             "ids": ids,
-            "text": streamed(vocab, ids),
+            "text": decode_as_stream(vocab, ids),
             "pieces": [piece_by_id[token] for token in ids],
             "bytes": [vocab.bytes_of(token).hex() for token in ids],
         }

@@ -14,7 +14,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render import markdown
 from tokenglass.diagnostics.traces import redacted, report
 from tokenglass.engine.remote.bodies import curl, without_identity
-from tokenglass.engine.remote.command_secrets import public
+from tokenglass.engine.remote.command_secrets import without_secrets
 from tokenglass.engine.system.machine import environment
 
 _MAX_ROWS = 60  # of tokens, and of batches
@@ -150,7 +150,7 @@ def _without_launch_secrets(command: str) -> str:
     launch, separator, request = command.partition(" &\ncurl ")
     if not separator:
         return command
-    return public(launch) + separator + request
+    return without_secrets(launch) + separator + request
 
 
 def _findings(recording: Recording) -> Blocks:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings, one_line
-from tokenglass.diagnostics.traces import codec, store, writing
+from tokenglass.diagnostics.traces import codec, store, writer
 from tokenglass.engine import Listener
 from tokenglass.engine.embedding import Layout, Report
 from tokenglass.engine.events import Notice
@@ -27,12 +27,12 @@ def write(settings: Settings, names: Sequence[str], report: Report, listener: Li
     }
     file = None
     try:
-        file = writing.TraceFile(settings, header)
+        file = writer.TraceFile(settings, header)
         with closing(file):
             file.append([])  # the header alone, so that a trace which reaches the limit is kept that far
             file.append(_records(names, report))
     except OSError as error:
-        listener(Notice(writing.describe_failure(file, error)))
+        listener(Notice(writer.describe_failure(file, error)))
     return file.path if file and file.begun else None
 
 

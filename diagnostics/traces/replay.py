@@ -9,7 +9,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Backend, InputError, Listener, Reply, Request, Settings, ignore
 from tokenglass.engine.events import Loaded, Prompt
 from tokenglass.engine.models.gguf.header import read_header
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.worker.handles import jobs
 
 # The fields of `Loaded` whose change can explain a different reply, and what they are called.
@@ -105,7 +105,7 @@ def replay(
     identical = recorded_ids == replayed_ids
     return Replayed(
         identical=identical,
-        first_difference=None if identical else shared(recorded_ids, replayed_ids),
+        first_difference=None if identical else common_prefix_length(recorded_ids, replayed_ids),
         recorded=recorded_ids,
         replayed=replayed_ids,
         text=reply.text,

@@ -12,7 +12,7 @@ from tokenglass.configs.files import read_bytes
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import codec, images
 from tokenglass.diagnostics.traces.folder import outline, stored
-from tokenglass.diagnostics.traces.writing import VERSION
+from tokenglass.diagnostics.traces.writer import VERSION
 from tokenglass.engine.events import Failed, Prompt
 from tokenglass.engine.remote import bodies
 

@@ -87,7 +87,7 @@ class Case:
     def plainly(self, last: int, size: int) -> list[Step]:
         """The same tokens in calls of `size`, with the start of the reply one token at a time."""
         tokens, single = self.tokens[: last + 1], min(last + 1, self.first + 48)
-        start = tiles.outside(tokens, self.first)
+        start = tiles.whole_tiles_length(tokens, self.first)
         prompt = [Step(at, tokens[at:end], 0) for at, end in tiles.spans(tokens, size, 0, start)]
         reply = [Step(at, tokens[at:end], 1) for at, end in tiles.spans(tokens, 1, start, single)]
         rest = [(at, tokens[at : at + size]) for at in range(single, last + 1, size)]

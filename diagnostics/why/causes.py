@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from tokenglass.configs import SPECS
-from tokenglass.configs.schema import ADAPTING, adapted, stretch
+from tokenglass.configs.schema import ADAPTING, adapted, context_stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, Basis
 from tokenglass.diagnostics.detectors import scan_text
@@ -180,7 +180,7 @@ def prompt(case: Case) -> bool:
             summary = f"The model follows its prompt: a {message.role} message has the same fault. {shared[0].message}"
             return found.conclude("prompt", summary, "Edit that message, or start a new conversation.")
     header = case.engine.call(jobs.header, settings)
-    if len(case.tokens) > header.get("context_length", len(case.tokens)) * max(1, stretch(settings)):
+    if len(case.tokens) > header.get("context_length", len(case.tokens)) * max(1, context_stretch(settings)):
         summary = f"The conversation runs past the {header.get('context_length')} tokens that the model was trained on."
         return found.conclude("prompt", summary, "Lower -c, so that old turns leave the context.", "context")
     if (settings.raw or settings.template) and "tokenizer.chat_template" in header.metadata:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from tokenglass.engine.errors import NeverCameUp
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 _LAYERS, _FLASH = ("-ngl", "--gpu-layers", "--n-gpu-layers"), ("-fa", "--flash-attn")
 _KEYS, _VALUES, _UBATCH = ("-ctk", "--cache-type-k"), ("-ctv", "--cache-type-v"), ("-ub", "--ubatch-size")
 
 
-def _trials(server: Launched) -> Iterator[tuple[str, str, list[str]]]:
+def _trials(server: LaunchedServer) -> Iterator[tuple[str, str, list[str]]]:
     """Each setting with its flag, and the commands to try until one comes up: in older builds, -fa takes no value."""
     quantised = server.given(*_VALUES) not in (None, "f16")
     for name, flags in (("cache_type_k", _KEYS), ("cache_type_v", _VALUES)):
@@ -27,7 +27,7 @@ def _trials(server: Launched) -> Iterator[tuple[str, str, list[str]]]:
             yield "ubatch", f"-ub {size}", [server.changed({_UBATCH: size})]
 
 
-def _comes_up(server: Launched, command: str | None) -> bool:
+def _comes_up(server: LaunchedServer, command: str | None) -> bool:
     try:
         server.start(command)
     except NeverCameUp:
@@ -35,7 +35,7 @@ def _comes_up(server: Launched, command: str | None) -> bool:
     return True
 
 
-def cures(server: Launched, fails: Callable[[str], bool], note: Callable[[str], object]) -> dict[str, str]:
+def cures(server: LaunchedServer, fails: Callable[[str], bool], note: Callable[[str], object]) -> dict[str, str]:
     """The flag that avoids the fault, by setting. `fails` sends the request to the server that is running."""
     found: dict[str, str] = {}
     server.start()

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenglass.configs import one_line
-from tokenglass.diagnostics.doctor.report import offer
+from tokenglass.diagnostics.doctor.report import suggest_original
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.why.explanation import Explanation
 
@@ -19,7 +19,7 @@ def render(explanation: Explanation, width: int) -> RenderableType:
     parts += [Text(one_line(explanation.summary)), Text(f"→ {one_line(explanation.advice)}", "italic")]
     basis = f"Judged by {explanation.reference}, which cannot see {explanation.blind_to}."
     source = explanation.source if explanation.verdict != "runtime" else None
-    parts.append(Text(one_line(f"{basis} {offer(source)}") + "\n", "dim"))
+    parts.append(Text(one_line(f"{basis} {suggest_original(source)}") + "\n", "dim"))
     steps = Table.grid(padding=(0, 1))
     for number, step in enumerate(explanation.steps, 1):
         steps.add_row(Text(f"{number:>2}.", "dim"), Text(one_line(step)))

@@ -16,7 +16,7 @@ from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, Refused, Unreachable, is_client_error
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 ERROR = "error"
 
@@ -41,7 +41,9 @@ def _shown_by(recording: Recording) -> int:
 class Resending:
     """The address and the key are the endpoint's own: a trace may come from anyone."""
 
-    def __init__(self, endpoint: Endpoint, recording: Recording, listener: Listener, launched: Launched | None) -> None:
+    def __init__(
+        self, endpoint: Endpoint, recording: Recording, listener: Listener, launched: LaunchedServer | None
+    ) -> None:
         self.launched = launched
         self.endpoint, self.recording, self.listener, self.wanted = endpoint, recording, listener, symptoms(recording)
         place = {name: getattr(endpoint.settings, name) for name in ("url", "api_key_env", "timeout")}

@@ -18,10 +18,10 @@ from tokenglass.engine import Backend, Engine, EngineError, InputError, Listener
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis.api import Record
-from tokenglass.engine.remote.command_secrets import public
+from tokenglass.engine.remote.command_secrets import without_secrets
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import is_client_error
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 _NEUTRAL: Record = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _NEUTRAL |= {"dry_multiplier": 0, "xtc_probability": 0, "typical_p": 1, "mirostat": 0, "ignore_eos": False}
@@ -57,7 +57,9 @@ class _Inquiry:
             self.note("The server's model file is not known here; -m FILE would compare the server with it.")
             return None
         engine = self._stack.enter_context(Engine())
-        self._stack.enter_context(self._stack.enter_context(self.server.endpoint.cancellable()).calling(engine.cancel))
+        self._stack.enter_context(
+            self._stack.enter_context(self.server.endpoint.cancellable()).on_cancel(engine.cancel)
+        )
         try:
             twin = Twin(engine, str(model), self.server)
             twin.load()
@@ -282,7 +284,7 @@ class _Inquiry:
             return bool(self.twin.implausible(reply))
         return self.server.fails(reply)
 
-    def restart(self, launched: Launched) -> None:
+    def restart(self, launched: LaunchedServer) -> None:
         """Without its file, a fault that a flag ends is the server's. A second wording shows that rounding did not."""
         undecided = (
             self.found.verdict == "model" and self.found.reference != SAME_FILE.name and not self.structure.kinds
@@ -333,7 +335,7 @@ def explain(
     recording: Recording,
     listener: Listener,
     model: str | None = None,
-    launched: Launched | None = None,
+    launched: LaunchedServer | None = None,
 ) -> Explanation:
     """`model` is the server's file, if it does not name that. `launched` is the server, if Tokenglass started it."""
     listener(Progress("Checking the server"))
@@ -363,7 +365,7 @@ def explain(
         found.reproduce = bodies.curl(server.loaded.source.removesuffix("/v1"), server.exchange(it.body), keyed)
         if launched:
             wait = f"curl -so /dev/null --retry 300 --retry-delay 1 --retry-connrefused {launched.url}/health"
-            found.reproduce = f"{public(launched.line)} &\n{wait}\n{found.reproduce}"
+            found.reproduce = f"{without_secrets(launched.line)} &\n{wait}\n{found.reproduce}"
         if twin := vars(it).get("twin"):
             found.environment |= {"model file": twin.name, "model sha256": twin.checksum()}
         found.environment["server"] = server.loaded.build or "not known"

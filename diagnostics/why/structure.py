@@ -12,7 +12,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation, Verdict
 from tokenglass.diagnostics.why.resending import Resending
 from tokenglass.engine import structured
-from tokenglass.engine.text.parser import is_apart
+from tokenglass.engine.text.parser import is_field_reasoning
 from tokenglass.engine.text.template import uses_tools
 
 PARSER = "Give the server a template that it can parse, or the right parser, and report it with this trace."
@@ -69,7 +69,7 @@ class Structure:
             return self.blame("server", "parser", f"The model {what}, and the server lost it: {how}.", PARSER)
         if tools.json_came_as_reasoning(self.heard):
             return self.blame("server", "parser", "The server took the JSON for reasoning.", "Try --thinking off.")
-        if "reasoning_leak" in self.kinds and not any(map(is_apart, self.recording.parts)):
+        if "reasoning_leak" in self.kinds and not any(map(is_field_reasoning, self.recording.parts)):
             summary = "The model marked its reasoning, and the server did not set it apart."
             return self.blame("server", "parser", summary, "Turn on the reasoning parser for this model's format.")
         return False

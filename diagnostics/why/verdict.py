@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.traces.writing import keep_verdict
+from tokenglass.diagnostics.traces.writer import keep_verdict
 from tokenglass.diagnostics.why import causes
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation
@@ -15,7 +15,7 @@ from tokenglass.engine.system.machine import environment
 from tokenglass.engine.worker.handles import jobs
 
 if TYPE_CHECKING:
-    from tokenglass.engine.remote.launch import Launched
+    from tokenglass.engine.remote.launch import LaunchedServer
 
 _CULPRITS: dict[str, Culprit] = {"sampling": "sampler", "model": "model"}
 
@@ -26,7 +26,7 @@ def explain(
     listener: Listener = ignore,
     model: str | None = None,
     original: str | None = None,
-    launched: "Launched | None" = None,
+    launched: "LaunchedServer | None" = None,
 ) -> Explanation:
     """The verdict is also kept with the recording and in its trace.
 

@@ -14,9 +14,9 @@ from typing import Any
 from tokenglass.configs import Settings, one_line, write_text
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT
-from tokenglass.engine.conversations.carrying import carried_over
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.markdown import to_markdown
+from tokenglass.engine.conversations.resumed_settings import carried_over
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.codec import to_openai
 from tokenglass.engine.text.message import Message
@@ -167,7 +167,7 @@ class Conversation:
 
     def use(self, settings: Settings) -> None:
         """Record the model and the system prompt that the conversation goes on with."""
-        self.model = lasting_model(settings) or self.model
+        self.model = absolute_model(settings) or self.model
         self.system = settings.system
         if settings.system is None and settings.comes_from("system", Origin.SET_COMMAND):
             self.system = ""  # turned off, so that the model's own does not come back
@@ -175,7 +175,7 @@ class Conversation:
     def resumed(self, settings: Settings) -> Settings:
         """The settings with the tools and the choices of this conversation's latest reply. What is given now wins."""
         details = self._latest_reply_details()
-        keeps_its_model = lasting_model(settings) in (None, self.model)
+        keeps_its_model = absolute_model(settings) in (None, self.model)
         settings = carried_over(settings, details, self.model if keeps_its_model else None)
         if not settings.comes_from("tools", Origin.DEFAULT, Origin.CONVERSATION):
             return settings
@@ -224,7 +224,7 @@ class Conversation:
         write_text(path, text)
 
 
-def lasting_model(settings: Settings) -> str | None:
+def absolute_model(settings: Settings) -> str | None:
     """The local model, named so that it is found from any folder. It is None for a server."""
     if settings.url or not settings.model:
         return None

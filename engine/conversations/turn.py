@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.engine.conversations.resuming import Start
+from tokenglass.engine.conversations.reply_start import Start
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Request

@@ -38,10 +38,10 @@ class Piece(NamedTuple):
     """A chunk of a text before it is embedded. Its places count characters."""
 
     start: int
-    own: int  # where its own part starts: text[start:own] repeats the previous piece
+    own_start: int  # where its own part starts: text[start:own] repeats the previous piece
     end: int
     ids: Sequence[int]  # of text[start:end]
-    tokens: int  # in text[own:end]
+    tokens: int  # in text[own_start:end]
 
 
 def split(text: str, encode: Encode, room: int, overlap: int = 0) -> Iterator[Piece]:
@@ -54,7 +54,7 @@ def split(text: str, encode: Encode, room: int, overlap: int = 0) -> Iterator[Pi
     while start < len(text):
         repeated_tokens = overlap if start else 0
         end, ids = _longest_fit(text, encode, start, room - repeated_tokens)
-        piece = Piece(start=start, own=start, end=end, ids=ids, tokens=len(ids))
+        piece = Piece(start=start, own_start=start, end=end, ids=ids, tokens=len(ids))
         if repeated_tokens:
             piece = _with_overlap(text, encode, piece, previous_start, overlap)
         yield piece
@@ -108,10 +108,10 @@ def _with_overlap(text: str, encode: Encode, piece: Piece, earliest: int, overla
     """The piece with up to `overlap` tokens of what precedes it, reaching back no further than `earliest`."""
 
     def overlap_fits(start: int) -> bool:
-        return len(encode(text[start : piece.own])) <= overlap
+        return len(encode(text[start : piece.own_start])) <= overlap
 
-    first_that_fits = earliest + bisect_left(range(earliest, piece.own), True, key=overlap_fits)
-    for start in _overlap_starts(text, first_that_fits, piece.own):
+    first_that_fits = earliest + bisect_left(range(earliest, piece.own_start), True, key=overlap_fits)
+    for start in _overlap_starts(text, first_that_fits, piece.own_start):
         ids = encode(text[start : piece.end])
         if len(ids) <= piece.tokens + overlap:  # tokens can change at the seam
             return piece._replace(start=start, ids=ids)

@@ -113,14 +113,14 @@ class _Sender:
 
     def _is_blank(self, placed: Placed) -> bool:
         index, piece = placed
-        return not self._texts[index][piece.own : piece.end].strip()
+        return not self._texts[index][piece.own_start : piece.end].strip()
 
     def _halves(self, placed: Placed) -> list[Placed]:
         """A refused piece as shorter ones, without its overlap."""
         index, piece = placed
-        offset = piece.own
+        offset = piece.own_start
         halves = split(self._texts[index][offset : piece.end], self.encode, len(piece.ids) // 2)
         return [
-            (index, half._replace(start=offset + half.start, own=offset + half.own, end=offset + half.end))
+            (index, half._replace(start=offset + half.start, own_start=offset + half.own_start, end=offset + half.end))
             for half in halves
         ]

@@ -11,7 +11,8 @@ from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Done, Event, Loaded, Token
 from tokenglass.engine.job import job_name
 from tokenglass.engine.local.process import Worker, new_worker
-from tokenglass.engine.request import Cancellation, Image, Request
+from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.preview import Preview
 from tokenglass.engine.worker.handles import generation, jobs
 
@@ -46,7 +47,7 @@ class Engine(Backend):
         """Yield a job's events and return its value. Both the caller's cancellation and `cancel` stop it."""
         if self._job_thread == threading.get_ident():  # it would wait for itself
             raise RuntimeError("finish or close the engine's running stream before the next call")
-        with self._job_lock, self.cancellable() as cancellation, callers_cancellation.calling(cancellation.cancel):
+        with self._job_lock, self.cancellable() as cancellation, callers_cancellation.on_cancel(cancellation.cancel):
             self._job_thread = threading.get_ident()
             try:
                 # Any of these steps may find the worker dead, so each asks for it anew.

@@ -11,7 +11,8 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from tokenglass.engine.errors import Crashed, EngineError, InputError, InternalError, Interrupted
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.engine.errors import Crashed, InternalError, Interrupted
 from tokenglass.engine.events import Event
 from tokenglass.engine.request import Cancellation
 from tokenglass.engine.system import watchdog
@@ -77,7 +78,7 @@ class Worker:
         try:
             self._last_job_sent = number
             self._send(request)
-            with cancellation.calling(cancel):
+            with cancellation.on_cancel(cancel):
                 outcome = yield from self._receive()
         except GeneratorExit:
             cancel()

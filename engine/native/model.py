@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.configs import Settings
-from tokenglass.engine.errors import InputError
+from tokenglass.configs.errors import InputError
 from tokenglass.engine.events import Log
 from tokenglass.engine.native import hardware, overrides, pages
 from tokenglass.engine.native.buffers import logged_buffers

@@ -38,7 +38,7 @@ _LOWEST_SHIFTED_LOGIT = np.float32(-80)
 _UNUSABLE_LOGIT = np.float32(-1e30)  # takes the place of one that is not finite
 
 
-class Sample(NamedTuple):
+class SampledToken(NamedTuple):
     """A sampled token, and what the model and the chain made of the likeliest ones."""
 
     token: int
@@ -117,7 +117,7 @@ class Sampler:
         for stage in (*self._penalties.values(), *self._truncations.values(), *self._draw):
             llama.llama_sampler_free(stage)
 
-    def sample(self, logits: Floats, forced: int | None = None, allowed: Mask | None = None) -> Sample | None:
+    def sample(self, logits: Floats, forced: int | None = None, allowed: Mask | None = None) -> SampledToken | None:
         """Draw a token, among those that are `allowed`, or take the `forced` one.
 
         Logits that are NaN or +inf are left out and counted. The result is None if no other is left.
@@ -148,7 +148,7 @@ class Sampler:
         if len(survivors) > _MOST_CANDIDATES_KEPT:
             survivors = survivors[np.isin(survivors["id"], list(fates))]
         logprob = logits.item(token) - log_total
-        sample = Sample(token, logprob, entropy, non_finite, fates, top_logits, log_total, survivors.tolist())
+        sample = SampledToken(token, logprob, entropy, non_finite, fates, top_logits, log_total, survivors.tolist())
         if allowed is None:
             return sample
         allowed_share = float(self._exponentials @ allowed) / float(self._exponentials.sum())

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tokenglass.configs import documents, one_line
-from tokenglass.engine.text.literals import dumped, member
+from tokenglass.engine.text.literals import member, to_json
 
 Tool = dict[str, Any]
 
@@ -45,7 +45,7 @@ def _readable_tools(items: list[Any], unchecked: list[str]) -> str | None:
     if not tools:
         return None
     try:
-        return documents.tools(dumped(list(tools.values())))
+        return documents.tools(to_json(list(tools.values())))
     except ValueError as error:
         unchecked.append(f"No call is checked: the list of tools {error}.")
         return None
@@ -53,7 +53,7 @@ def _readable_tools(items: list[Any], unchecked: list[str]) -> str | None:
 
 def _read_tool(item: Any, namesake: Tool | None = None) -> Tool:
     """A tool in OpenAI's shape. Raises ValueError if it is malformed, or differs from an earlier one of its name."""
-    tool: Tool = json.loads(documents.tools(dumped([item])))[0]
+    tool: Tool = json.loads(documents.tools(to_json([item])))[0]
     if namesake and namesake["function"]["parameters"] != tool["function"]["parameters"]:
         raise ValueError("has two different tools of that name")
     return tool

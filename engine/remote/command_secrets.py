@@ -53,7 +53,7 @@ _PLACES = [
 ]
 
 
-def public(command: str) -> str:
+def without_secrets(command: str) -> str:
     """The command with KEY in place of each secret."""
     for start, end in reversed(_secret_spans(command)):
         command = command[:start] + MASK + command[end:]

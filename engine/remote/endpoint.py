@@ -139,7 +139,7 @@ class Endpoint(Backend):
         """The connection for one call, which `cancel` or the request's own cancellation can end."""
         settings = settings or self.settings
         request_cancellation = request_cancellation or Cancellation()
-        with self.cancellable() as cancellation, request_cancellation.calling(cancellation.cancel):
+        with self.cancellable() as cancellation, request_cancellation.on_cancel(cancellation.cancel):
             connection = self._connection
             if connection is None or connection.settings != settings.values("Model"):
                 connection = self._connect(settings, cancellation)

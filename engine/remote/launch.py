@@ -34,7 +34,7 @@ _FLAG_VALUE = r"-?\d+|\w[\w,.:]*"
 _BEFORE_PORT_OR_AT_END = re.compile(r"(?=\s--port\b)|$")
 
 
-class Launched:
+class LaunchedServer:
     """A server that runs inside a `with`.
 
     `command` is the user's own line for the shell, with {port} in it. `timeout` is the seconds that it may take to

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import AfterValidator, AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, OnErrorOmit
 from pydantic_core import PydanticUseDefault
 
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.literals import to_json
 
 
 def _without_surrogates(text: str) -> str:
@@ -82,7 +82,7 @@ class CallDelta(LenientSchema):
             return ""
         if isinstance(self.arguments, str):
             return _without_surrogates(self.arguments)
-        return dumped(self.arguments)
+        return to_json(self.arguments)
 
 
 class MessageDelta(LenientSchema):

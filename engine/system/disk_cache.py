@@ -31,7 +31,7 @@ class DiskCache:
         self._limit_bytes = limit_mb * 1e6
 
     @property
-    def any(self) -> bool:
+    def has_entries(self) -> bool:
         """Whether anything has been kept for this conversation."""
         return os.path.isdir(self._folder)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenglass.engine.markers import NEVER_MATCHES, SHORTEST_TAG, Calling, first_tag_end, pieces
 from tokenglass.engine.text.call_patterns import SPACE, any_marker, marker_pattern
-from tokenglass.engine.text.literals import STRICT_JSON, dumped, loaded, member, read_literal
+from tokenglass.engine.text.literals import STRICT_JSON, member, parse_json, read_literal, to_json
 from tokenglass.engine.text.schema_types import nested_value, resolve_references, typed_value
 
 # What models call the two fields of a call that is a JSON object.
@@ -46,7 +46,7 @@ class BodyParser:
     def __init__(self, calling: Calling) -> None:
         self._syntax = calling.syntax
         self._name_is_key = not calling.keys[0]  # as in {"save": {"text": "a"}}
-        self._functions = {tool["function"]["name"]: tool["function"] for tool in loaded(calling.tools)}
+        self._functions = {tool["function"]["name"]: tool["function"] for tool in parse_json(calling.tools)}
 
         after_body = [calling.last, *calling.nexts]
         first_pieces = [pieces(marker.strip())[0] for marker in after_body if marker.strip()]
@@ -72,17 +72,17 @@ class BodyParser:
             return self._read_unparsed(text, start)
         if self._syntax == "object":
             return self._from_object(value, end)
-        return Body(dumped(value), end, closed=True)
+        return Body(to_json(value), end, closed=True)
 
     def _from_object(self, call: dict[str, Any], end: int) -> Body:
         """Take the name, the arguments and the id out of a call that is one JSON object."""
         if self._name_is_key and len(call) == 1:
             [(name, arguments)] = call.items()
-            return Body(dumped(arguments), end, closed=True, name=name)
+            return Body(to_json(arguments), end, closed=True, name=name)
         function = call["function"] if isinstance(call.get("function"), dict) else call
         name = _first_value(function, _NAME_KEYS, default="")
         arguments = _first_value(function, _ARGUMENTS_KEYS, default={})
-        return Body(dumped(arguments), end, closed=True, name=_escaped(name), id=_escaped(call.get("id", "")))
+        return Body(to_json(arguments), end, closed=True, name=_escaped(name), id=_escaped(call.get("id", "")))
 
     def _read_unparsed(self, text: str, start: int) -> Body:
         """Keep the raw text of a body that does not parse. It is wrong if a tag closes it, and else only cut short."""
@@ -127,17 +127,17 @@ class BodyParser:
             closing = self._find_closing(text, opening.end(), tags, key)
             if not closing:
                 values[key] = self._argument_value(text[opening.end() :], tags, schema)
-                return Body(dumped(values), len(text), closed=False)
+                return Body(to_json(values), len(text), closed=False)
             raw = text[opening.end() : closing.start()]
             values[key] = self._argument_value(raw.removesuffix(_leading_space(tags.closing)), tags, schema)
             at = closing.end()
 
         if self._arguments_end.match(text, at):
-            return Body(dumped(values), at, closed=True)
+            return Body(to_json(values), at, closed=True)
         later_end = self._arguments_end.search(text, at)
         if later_end:  # what stands before it is no argument, so the call is wrong
             return Body(text[at : later_end.start()], later_end.start(), closed=True)
-        return Body(dumped(values), len(text), closed=False)
+        return Body(to_json(values), len(text), closed=False)
 
     def _argument_value(self, raw: str, tags: _ArgumentTags, schema: Any) -> Any:
         """The value that the text between an argument's tags stands for."""
@@ -205,7 +205,7 @@ def _first_value(record: dict[str, Any], keys: tuple[str, ...], default: Any) ->
 
 def _escaped(value: object) -> str:
     """The value as it would stand between the quotes of a JSON string."""
-    return dumped(str(value))[1:-1]
+    return to_json(str(value))[1:-1]
 
 
 def _ends_inside_string(text: str) -> bool:
@@ -216,6 +216,6 @@ def _ends_inside_string(text: str) -> bool:
 def _looks_sound(arguments: str) -> bool:
     """Whether nothing in these arguments shows a fault: they are empty, or JSON other than null."""
     try:
-        return not arguments or loaded(arguments) is not None
+        return not arguments or parse_json(arguments) is not None
     except ValueError:
         return False

@@ -1,7 +1,7 @@
 """The format in which a model writes tool calls, read off the past calls that its template renders.
 
-A model is trained on what its template writes, so it writes calls in the same way. `tooling.py` renders a turn with
-made-up calls, which under Qwen 2.5's template comes out as
+A model is trained on what its template writes, so it writes calls in the same way. `tool_conventions.py` renders a
+turn with made-up calls, which under Qwen 2.5's template comes out as
 
     <tool_call>
     {"name": "FUNA", "arguments": {"KEYA": "VALA", "KEYB": "VALB"}}
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from tokenglass.engine.markers import Calling, CallSyntax, Framing, any_literal, pieces
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import ANSWER
-from tokenglass.engine.text.literals import STRICT_JSON, dumped, read_literal
+from tokenglass.engine.text.literals import STRICT_JSON, read_literal, to_json
 from tokenglass.engine.text.prefix import common_start
 
 # The made-up calls. Three of them show what comes between two bodies, and what of that varies.
@@ -276,8 +276,8 @@ def write_calls(calls: list[ToolCall], call_format: Calling) -> str:
         text += marker.replace("{name}", call.name)
         if call_format.syntax == "object":
             arguments = call.arguments or "{}"
-            text += f'{{"name": {dumped(call.name)}, "arguments": {arguments}}}'
+            text += f'{{"name": {to_json(call.name)}, "arguments": {arguments}}}'
         else:
-            keywords = [f"{key}={dumped(value)}" for key, value in (call.values or {}).items()]
+            keywords = [f"{key}={to_json(value)}" for key, value in (call.values or {}).items()]
             text += f"({', '.join(keywords)})"
     return text + call_format.last

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from tokenglass.engine.text.literals import loaded
+from tokenglass.engine.text.literals import parse_json
 
 SHORT_ID_LENGTH = 9  # Mistral's templates take no other
 SHORT_ID_PATTERN = f"[a-zA-Z0-9]{{{SHORT_ID_LENGTH}}}"
@@ -30,7 +30,7 @@ class ToolCall:
     def values(self) -> dict[str, Any] | None:
         """The parsed arguments, or None if they are not a JSON object."""
         try:
-            values = loaded(self.arguments or "{}")
+            values = parse_json(self.arguments or "{}")
         except ValueError:
             return None
         return values if isinstance(values, dict) else None

@@ -8,9 +8,9 @@ from typing import Any
 from tokenglass.configs import InputError
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.images import Image, read_image
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.message import Message, parts_in
-from tokenglass.engine.text.parser import Markup, Part, Reasoning, Text, ToolResult, is_apart, spell, split
+from tokenglass.engine.text.parser import Markup, Part, Reasoning, Text, ToolResult, is_field_reasoning, spell, split
 
 IMAGE_TYPES = ("image_url", "input_image", "image")  # the `type` of a part that is an image, in any API's spelling
 
@@ -109,7 +109,7 @@ def _reasoning_leaves_content(message: Message, reasoning_field: str | None) -> 
     Reasoning that came in a field goes back in one, if the reader has it. Reasoning that was written in the content
     stays there, unless it has markers that only its own template can read.
     """
-    if any(is_apart(part) for part in message.parts):
+    if any(is_field_reasoning(part) for part in message.parts):
         return bool(reasoning_field)
     return message.role == "assistant" and split(message.content) != split(message.parts)
 
@@ -200,7 +200,7 @@ def _read_call(item: Any) -> ToolCall:
     if not isinstance(name, str) or not name:
         raise InputError("it has a tool call with no name")
     if not isinstance(arguments, str):
-        arguments = dumped(arguments)
+        arguments = to_json(arguments)
     return ToolCall(name, arguments, str(item.get("id") or ""))
 
 

@@ -7,7 +7,7 @@ template keeps reasoning in the key `thinking` if
     [{"role": "user", "content": "QUESTION0"}, {"role": "assistant", "content": "ANSWER0", "thinking": "THOUGHT0"}]
 
 renders to a text with THOUGHT0 in it. And `enable_thinking` is its switch if True and False give different prompts.
-`framing.py` and `tooling.py` probe in the same way.
+`reply_markers.py` and `tool_conventions.py` probe in the same way.
 """
 
 import json
@@ -232,7 +232,7 @@ class Conventions:
                 variables["thinking_budget"] = settings.reasoning_budget
         return variables | forms.variables(settings.chat_template_kwargs)
 
-    def idle(self, settings: Settings) -> Iterator[str]:
+    def notices(self, settings: Settings) -> Iterator[str]:
         """A notice for each setting that does nothing under this template."""
         yield from self._thinking_notices(settings)
         yield from self._effort_notices(settings)

@@ -35,7 +35,7 @@ def _refuse_constant(name: str) -> NoReturn:
 STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)  # Python's default takes NaN and Infinity
 
 
-def loaded(text: str) -> Any:
+def parse_json(text: str) -> Any:
     """Parse strict JSON. Any failure is a ValueError."""
     try:
         return STRICT_JSON.decode(text)
@@ -43,7 +43,7 @@ def loaded(text: str) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def dumped(value: Any) -> str:
+def to_json(value: Any) -> str:
     """Write a value as JSON that can be encoded as UTF-8. Beyond ASCII, only lone surrogates are escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()
@@ -69,7 +69,7 @@ def read_literal(text: str, at: int = 0) -> tuple[Any, int]:
         return _string_value(string), string.end()
     word = _NUMBER_OR_CONSTANT.match(text, at)
     if word:
-        return loaded(_PYTHON_CONSTANTS.get(word[0], word[0])), word.end()
+        return parse_json(_PYTHON_CONSTANTS.get(word[0], word[0])), word.end()
     closing = _CLOSING_BRACKETS.get(text[at : at + 1])
     if not closing:
         raise ValueError(f"no value at character {at}")

@@ -64,7 +64,7 @@ class ToolResult:
 Part = Text | Reasoning | Markup | ToolCall | ToolResult | Image
 
 
-def is_apart(part: Part) -> bool:
+def is_field_reasoning(part: Part) -> bool:
     """Whether the part is reasoning that came in a field of its own, and not between markers in the text."""
     return isinstance(part, Reasoning) and not part.markers
 
@@ -207,7 +207,7 @@ def spell(parts: Sequence[Part]) -> str:
     return "".join(texts)
 
 
-class Parts(NamedTuple):
+class SplitReply(NamedTuple):
     """A reply as its reader sees it, without markers and calls."""
 
     reasoning: str
@@ -215,7 +215,7 @@ class Parts(NamedTuple):
     open: bool = False  # the reasoning has not ended yet
 
 
-def split(text: str | Sequence[Part], opened: bool = False) -> Parts:
+def split(text: str | Sequence[Part], opened: bool = False) -> SplitReply:
     """Separate a reply's reasoning from its answer, and trim the whitespace that stood beside markers and calls.
 
     For a reply that is given as one text, `opened` says that the template already began the reasoning.
@@ -232,10 +232,10 @@ def split(text: str | Sequence[Part], opened: bool = False) -> Parts:
     thoughts = [part for part in parts if isinstance(part, Reasoning)]
     if thoughts:
         reasoning = "\n".join(thought.text.strip() for thought in thoughts)
-        return Parts(reasoning, answer.lstrip(), open=not thoughts[-1].closed)
+        return SplitReply(reasoning, answer.lstrip(), open=not thoughts[-1].closed)
     if parts and isinstance(parts[0], Markup):
         answer = answer.lstrip()
-    return Parts("", answer)
+    return SplitReply("", answer)
 
 
 def _with_reasoning_start(text: str) -> str:

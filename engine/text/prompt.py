@@ -21,16 +21,16 @@ from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
 from tokenglass.engine.text.conventions import conventions
-from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.media import MEDIA_MARKER, SHOWN_MEDIA_MARKER, media_marker
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.old_turns import MARKUP_TOKENS, TurnDropper, count_system_messages
-from tokenglass.engine.text.parser import is_apart, opener
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.parser import is_field_reasoning, opener
+from tokenglass.engine.text.prefix import common_prefix_length
+from tokenglass.engine.text.reply_markers import derive_framing
 from tokenglass.engine.text.special_tokens import SpecialTokenEscaper, restore_escapes
 from tokenglass.engine.text.template_file import read_template
-from tokenglass.engine.text.tooling import tooling
+from tokenglass.engine.text.tool_conventions import tooling
 
 if TYPE_CHECKING:
     from tokenglass.engine.native.vocab import Vocab
@@ -88,7 +88,7 @@ class Prompter:
         if settings.raw:
             return PLAIN
         template_conventions = conventions(self._source_or_empty(settings))
-        framing = derive(template_conventions, settings.reasoning_effort)
+        framing = derive_framing(template_conventions, settings.reasoning_effort)
         tools = structured.offered(settings)
         if tools:
             return tooling(template_conventions).framing(framing, tools)
@@ -106,7 +106,7 @@ class Prompter:
     def idle_settings(self, settings: Settings, messages: Sequence[Message] = ()) -> list[str]:
         """A notice for each prompt setting, and each kind of part in the messages, that does nothing here."""
         notices = _raw_notices(settings) if settings.raw else self._chat_notices(settings, messages)
-        has_field_reasoning = any(any(map(is_apart, message.parts)) for message in messages)
+        has_field_reasoning = any(any(map(is_field_reasoning, message.parts)) for message in messages)
         if has_field_reasoning and not conventions(self._source_or_empty(settings)).reasoning_field:
             notices.append("Earlier reasoning is left out: this template has no place for it.")
         return notices
@@ -117,7 +117,7 @@ class Prompter:
         if settings.special:
             notices.append("--special has no effect without --raw.")
         template_conventions = conventions(self._source_or_empty(settings))
-        notices += template_conventions.idle(settings)
+        notices += template_conventions.notices(settings)
         tools_offered = bool(structured.offered(settings))
         if tools_offered or template.uses_tools(messages):
             notices += tooling(template_conventions).notices(messages, tools_offered=tools_offered)
@@ -216,7 +216,7 @@ class Prompter:
             raise _context_full(build_from(cut), tokens_from(cut), context, more_room)
         return build_from(cut)
 
-    def answering(self, question: str, settings: Settings) -> list[int]:
+    def answer_prefix(self, question: str, settings: Settings) -> list[int]:
         """The tokens up to the first word of an answer that is given without reasoning."""
         settings = settings.changed(thinking="off", raw=False)
         rendered = self.build([Message("user", question)], settings)
@@ -245,7 +245,7 @@ class Prompter:
 
     # Keeping the cache usable
 
-    def tails(self, messages: list[Message], settings: Settings, rendered: Rendered) -> list[int]:
+    def checkpoint_tails(self, messages: list[Message], settings: Settings, rendered: Rendered) -> list[int]:
         """How many tokens at the end of a prompt the next turn would not share, and how many an edit would not.
 
         A cache that cannot rewind gets a checkpoint before each such tail. One that is too near the start is left out.
@@ -271,7 +271,7 @@ class Prompter:
 
         Text can merge with what follows it, so the prefix goes back to a control token if one is near, or else by one.
         """
-        common = min(shared(ids, later_ids), len(ids) - 1)
+        common = min(common_prefix_length(ids, later_ids), len(ids) - 1)
         special = set(self.vocab.specials.values())
         for length in range(common, max(0, common - _CONTROL_TOKEN_REACH), -1):
             if ids[length - 1] in special:

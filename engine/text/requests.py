@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenglass.configs import MIB, InputError, read_text
 from tokenglass.engine.text.codec import from_openai, stored_parts
-from tokenglass.engine.text.literals import dumped, member
+from tokenglass.engine.text.literals import member, to_json
 from tokenglass.engine.text.message import Message
 
 _FILE_LIMIT = 96 * MIB  # room for the largest image, in base64
@@ -23,14 +23,6 @@ _STRUCTURE_FIELDS = (  # those that `asked_for` reads
     "guided_json",
     "structured_outputs",
 )
-
-
-def read_messages(path: Path, note: Callable[[str], object] = lambda _: None) -> list[Message]:
-    """An OpenAI-style messages file: a JSON list of {role, content}, or an object with such a list as `messages`."""
-    messages, values = read_request(path, note)
-    if values:
-        note(f"Only the messages in {path} are used, not its {', '.join(values)}.")
-    return messages
 
 
 def read_request(path: Path, note: Callable[[str], object]) -> tuple[list[Message], dict[str, Any]]:
@@ -69,7 +61,7 @@ def asked_for(request: dict[str, Any]) -> dict[str, Any]:
     documents = {"tools": request.get("tools"), "json_schema": _answer_schema(request)}
     for name, document in documents.items():
         if document and isinstance(document, list | dict):
-            values[name] = dumped(document)
+            values[name] = to_json(document)
     choice = _tool_choice(request.get("tool_choice"))
     if choice:
         values["tool_choice"] = choice

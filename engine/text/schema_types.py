@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tokenglass.engine.text.literals import loaded, member, read_literal
+from tokenglass.engine.text.literals import member, parse_json, read_literal
 
 _REFERENCE_DEPTH = 6  # a schema may refer to itself, so references are followed only this far into it
 _ELEMENT_TAG = re.compile(r"<(?P<closes>/?)(?P<name>[^<>\s]+)>")
@@ -63,7 +63,7 @@ def typed_value(text: str, schema: Any) -> Any:
     if types == {"string", "null"} and text not in ("null", "None"):
         return text
     with suppress(ValueError):
-        return loaded(text)
+        return parse_json(text)
     with suppress(ValueError, RecursionError):
         value, end = read_literal(text)
         if not text[end:].strip():

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.markers import any_literal
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import Markup, Part
 
@@ -121,4 +121,4 @@ def _searched_text(part: Part) -> str:
 
 def _plain_arguments(call: ToolCall) -> str:
     """A call's arguments without the JSON escapes, such as `\\u003c`, in which a special token's text could hide."""
-    return call.arguments if call.values is None else dumped(call.values)
+    return call.arguments if call.values is None else to_json(call.values)

@@ -7,13 +7,13 @@ from tokenglass.engine import structured
 from tokenglass.engine.markers import Framing
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import Conventions, Record, conventions
-from tokenglass.engine.text.framing import derive, past_turn_framing
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.media import media_marker
 from tokenglass.engine.text.message import Message
-from tokenglass.engine.text.parser import Markup, Part, Reasoning, is_apart, parse, spell, split
+from tokenglass.engine.text.parser import Markup, Part, Reasoning, is_field_reasoning, parse, spell, split
+from tokenglass.engine.text.reply_markers import derive_framing, past_turn_framing
+from tokenglass.engine.text.tool_conventions import tooling
 from tokenglass.engine.text.tool_history import with_tool_history
-from tokenglass.engine.text.tooling import tooling
 
 
 def render(
@@ -66,7 +66,7 @@ def content_with_media_markers(message: Message) -> str:
     for part in message.parts:
         if isinstance(part, Image):
             parts.append(Markup(media_marker(part)))
-        elif not is_apart(part):
+        elif not is_field_reasoning(part):
             parts.append(part)
     return spell(parts)
 
@@ -84,14 +84,14 @@ def _reply_record(message: Message, template: Conventions) -> Record:
     Its reasoning goes in the template's field for that. Without such a field it stays in the text as it was written,
     unless the template puts markers of its own around an answer, and so must get the answer alone.
     """
-    framing = derive(template)
+    framing = derive_framing(template)
     parts = [part for part in reparsed(message, framing).parts if not isinstance(part, ToolCall)]
     reply = split(parts)
     if template.reasoning_field and any(isinstance(part, Reasoning) for part in parts):
         return {"role": "assistant", "content": reply.answer, template.reasoning_field: reply.reasoning}
     if past_turn_framing(template).leads:
         return {"role": "assistant", "content": reply.answer}
-    kept = [part for part in parts if not is_apart(part) and not _is_foreign_markup(part, framing)]
+    kept = [part for part in parts if not is_field_reasoning(part) and not _is_foreign_markup(part, framing)]
     return {"role": "assistant", "content": spell(kept)}
 
 

@@ -11,7 +11,7 @@ from tokenglass.engine.text.calls import ToolCall, short_id
 from tokenglass.engine.text.conventions import Record
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import ToolResult
-from tokenglass.engine.text.tooling import Tooling
+from tokenglass.engine.text.tool_conventions import Tooling
 
 
 def with_tool_history(messages: Sequence[Message], records: list[Record], tools: Tooling) -> list[Record]:

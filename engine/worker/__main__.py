@@ -11,7 +11,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, BinaryIO
 
-from tokenglass.engine.errors import EngineError, InputError, InternalError, Interrupted
+from tokenglass.configs.errors import EngineError, InputError
+from tokenglass.engine.errors import InternalError, Interrupted
 from tokenglass.engine.events import Event, Later, Log
 from tokenglass.engine.system import watchdog
 from tokenglass.engine.worker.protocol import Frame, JobRequest, Outcome

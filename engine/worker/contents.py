@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tokenglass.configs import MIB, Settings
-from tokenglass.engine.models.gguf.header import Array, Header, Tensor
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import Header, Tensor
 from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.model import open_table

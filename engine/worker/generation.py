@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.engine import structured
-from tokenglass.engine.errors import Crashed, EngineError, InputError, Interrupted, OutOfMemory
+from tokenglass.engine.errors import Crashed, Interrupted, OutOfMemory
 from tokenglass.engine.events import Batch, Done, FinishReason, Notice, Phase, Progress, Prompt, Token
 from tokenglass.engine.markers import Framing
-from tokenglass.engine.native.sampler import Sample, Sampler
+from tokenglass.engine.native.sampler import SampledToken, Sampler
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.request import Request
 from tokenglass.engine.system.disk_cache import DiskCache
@@ -94,7 +95,7 @@ class _Generation:
 
         # The latest call of the model and the tokens drawn from it, until `send` takes them.
         self.unsent_batches: LaterBatches | None = None
-        self.unsent_tokens: list[tuple[Token, Sample]] = []
+        self.unsent_tokens: list[tuple[Token, SampledToken]] = []
         self.call_ended = 0.0
         self.call_was_slow = False
 
@@ -274,7 +275,7 @@ class _Generation:
             self.sequence.seek(len(self.sequence.tokens) - unused)
         return finish_reason
 
-    def take(self, sample: Sample, *, drafted: bool, forced: bool) -> FinishReason | None:
+    def take(self, sample: SampledToken, *, drafted: bool, forced: bool) -> FinishReason | None:
         """Add a sampled token to the reply, and say whether it ends the reply."""
         now = self.elapsed_ms()
         decoder = self.decoder
@@ -375,7 +376,7 @@ def _with_call_salt(framing: Framing, salt: int) -> Framing:
 
 
 def _call_events(
-    batches: LaterBatches | None, call_ended: float, tokens: list[tuple[Token, Sample]], vocab: Vocab
+    batches: LaterBatches | None, call_ended: float, tokens: list[tuple[Token, SampledToken]], vocab: Vocab
 ) -> Iterator[Batch | Token]:
     """The events of one call, completed with all that was too dear to work out between calls."""
     if batches:

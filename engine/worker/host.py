@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenglass.configs import Settings
-from tokenglass.configs.schema import SEEING, named
+from tokenglass.configs.schema import VISION_SETTINGS, named
 from tokenglass.engine.errors import ContextFull
 from tokenglass.engine.events import Grown, Loaded, Notice
 from tokenglass.engine.models.sources.model_names import known_name
@@ -24,7 +24,7 @@ from tokenglass.engine.worker.sequence import PrefillPlan, Sequence
 from tokenglass.engine.worker.unmet_settings import unmet_settings
 
 # A change to one of these needs a new slot, as does one that needs the model loaded again.
-_SLOT_SETTINGS = named("Offload", *SIZING, *SEEING, "threads", "watch", "checkpoints", "model_draft")
+_SLOT_SETTINGS = named("Offload", *SIZING, *VISION_SETTINGS, "threads", "watch", "checkpoints", "model_draft")
 
 
 class PreparedPrompt(NamedTuple):
@@ -150,13 +150,13 @@ class Slot:
         from_template = request.prompt_ids is None and not request.settings.raw
         if not from_template or not self.sequence.checkpoints.most:
             return []
-        tail_lengths = self.prompter.tails(request.with_system(), request.settings, rendered)
+        tail_lengths = self.prompter.checkpoint_tails(request.with_system(), request.settings, rendered)
         return [prompt_length - tail_length for tail_length in tail_lengths]
 
     def _state_key(self) -> object:
         """All that the cache's values depend on. Its repr names a file, so another shape would orphan saved states."""
         settings = self._settings
-        shaping = (values_of(settings, (*SIZING, *SEEING, "checkpoints")), self._loaded.offload)
+        shaping = (values_of(settings, (*SIZING, *VISION_SETTINGS, "checkpoints")), self._loaded.offload)
         return (self._lab.identity(settings), self._loaded.build, shaping, self._lab.projector_stamp(settings))
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tokenglass.configs import InputError, Settings
-from tokenglass.engine.models.gguf.header import Array, Header
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.native import hardware
 from tokenglass.engine.worker import offload

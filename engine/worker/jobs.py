@@ -109,7 +109,7 @@ def count(host: Host, settings: Settings, text: str) -> int:
 def template_variables(host: Host, source: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
     """What a server's template is to be given, and what it would not read. Only here can a template be timed out."""
     template_conventions = conventions(source)
-    return template_conventions.variables(settings), list(template_conventions.idle(settings))
+    return template_conventions.variables(settings), list(template_conventions.notices(settings))
 
 
 def device_memory(host: Host) -> dict[str, tuple[int, int]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from tokenglass.configs import InputError, Settings, forms
-from tokenglass.configs.schema import ADAPTING, SEEING
+from tokenglass.configs.schema import ADAPTING, VISION_SETTINGS
 from tokenglass.engine.errors import Interrupted, OutOfMemory
 from tokenglass.engine.events import Event, Later, Notice, Progress
 from tokenglass.engine.models.advice import Recommended, recommended
@@ -127,7 +127,7 @@ class Lab:
     def vocabulary(self, settings: Settings) -> Iterator[Vocab]:
         """The vocabulary without the weights."""
         header = self.header(settings)
-        with ollama.explaining(header), Vocab.open(header.path, settings) as vocab:
+        with ollama.explain_own_layout(header), Vocab.open(header.path, settings) as vocab:
             yield vocab
 
     def weights(self, tensor: Tensor) -> Table:
@@ -210,7 +210,7 @@ class Lab:
         assert self._model
         path = self.projector(settings)
         stamp = _stamp([path])
-        key = (stamp, values_of(settings, (*SEEING, "threads", "flash_attn")))
+        key = (stamp, values_of(settings, (*VISION_SETTINGS, "threads", "flash_attn")))
         if self._vision is None or key != self._vision_key:
             self._close_vision()
             self.progress("Loading the projector")

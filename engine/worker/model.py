@@ -33,7 +33,7 @@ class Model(Weights):
                 self.adapters.append((_read_adapter(file), scale))
 
         overridden = bool(settings.override_kv or settings.override_tensor)
-        with ollama.explaining(header, overridden):
+        with ollama.explain_own_layout(header, overridden):
             super().__init__(header.path, devices, layers, tensor_split, progress, settings)
         causal_by_default = "bert" not in header.architecture
         self.generates = bool(self.decodes and header.get("attention.causal", causal_by_default))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenglass.configs import InputError, Settings
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.tiles import text_only
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Sequence
@@ -86,7 +86,7 @@ class ModelDrafter:
         sequence = self.sequence
         highest_id = sequence.vocab.size - 1
         tokens = [min(token, highest_id) for token in text_only(tokens)]
-        sequence.seek(min(shared(tokens, sequence.tokens), len(tokens) - outputs))
+        sequence.seek(min(common_prefix_length(tokens, sequence.tokens), len(tokens) - outputs))
         sequence.prefill(tokens[len(sequence.tokens) :], outputs)
 
     def _draft_greedily(self, most: int) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tokenglass.engine.system.disk_cache import DiskCache
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.worker.sequence import Sequence
 from tokenglass.engine.worker.snapshot import FORMAT_VERSION, Snapshot
 
@@ -37,7 +37,7 @@ class SavedState:
             return
         self._conversation = conversation
         self._tokens_on_disk = []
-        if not disk_cache or not disk_cache.any:
+        if not disk_cache or not disk_cache.has_entries:
             return
         data = disk_cache.get(self._file_key())
         if not data:
@@ -51,7 +51,7 @@ class SavedState:
         tokens = self._sequence.tokens
         if len(tokens) < _FEWEST_TOKENS:
             return
-        if shared(tokens, self._tokens_on_disk) >= (1 - _MOST_UNSAVED_SHARE) * len(tokens):
+        if common_prefix_length(tokens, self._tokens_on_disk) >= (1 - _MOST_UNSAVED_SHARE) * len(tokens):
             return
         disk_cache.put(self._file_key(), *self._sequence.snapshot().encode())
         self._tokens_on_disk = list(tokens)
@@ -60,7 +60,7 @@ class SavedState:
         return FORMAT_VERSION, self._key()
 
     def _load_if_better(self, snapshot: Snapshot, prompt_ids: list[int]) -> None:
-        if shared(prompt_ids, snapshot.tokens) <= shared(prompt_ids, self._sequence.tokens):
+        if common_prefix_length(prompt_ids, snapshot.tokens) <= common_prefix_length(prompt_ids, self._sequence.tokens):
             return
         self._sequence.reset()  # so that growing has nothing to move
         fits = self._make_room(max(len(snapshot.tokens), len(prompt_ids) + 1))

@@ -14,7 +14,7 @@ from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.sampler import Sampler, likeliest
 from tokenglass.engine.text.images import Image
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.worker.checkpoints import Checkpoints, up_to
 from tokenglass.engine.worker.journal import Journal
 from tokenglass.engine.worker.model import Model
@@ -132,7 +132,7 @@ class Sequence:
         keep, miss = self._reusable_prefix(ids, self.tokens if reuse else [], dropped=dropped)
         stops = []
         if self.checkpoints.most:
-            between_tiles = {tiles.outside(ids, boundary) for boundary in boundaries}
+            between_tiles = {tiles.whole_tiles_length(ids, boundary) for boundary in boundaries}
             stops = sorted(length for length in between_tiles if max(1, keep) <= length < len(ids))
         return PrefillPlan(ids, keep, prefill_steps(ids, keep, stops, self.batch), miss, tuple(stops))
 
@@ -140,10 +140,10 @@ class Sequence:
         """How many of the cached tokens a prompt can keep, and why no more."""
         if not cached:
             return 0, "the cache was empty"
-        common = shared(ids, cached)
+        common = common_prefix_length(ids, cached)
         keep = min(common, len(ids) - 1)  # the last token must run, to give logits
-        keep = tiles.outside(ids, keep)
-        keep = tiles.outside(cached, keep)
+        keep = tiles.whole_tiles_length(ids, keep)
+        keep = tiles.whole_tiles_length(cached, keep)
         if not self._can_rewind_to(keep):
             kind = "recurrent state" if self.model.recurrent else "sliding-window cache"
             checkpoint = self.checkpoints.latest(keep)
@@ -309,7 +309,7 @@ class Sequence:
 
     def _rewind(self, length: int) -> int:
         """Keep the first `length` tokens, or as many of them as the cache can. Returns how many."""
-        length = tiles.outside(self.tokens, length)
+        length = tiles.whole_tiles_length(self.tokens, length)
         if length >= len(self.tokens):
             self._cut(length)
             return len(self.tokens)

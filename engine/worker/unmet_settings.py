@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenglass.configs import Settings
-from tokenglass.configs.schema import adapted, stretch
+from tokenglass.configs.schema import adapted, context_stretch
 from tokenglass.engine.events import Loaded
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.sequence import Sequence
@@ -40,7 +40,7 @@ def _about_context_size(sequence: Sequence, settings: Settings) -> Iterator[str]
     if settings.context and settings.context != sequence.size:
         yield f"llama.cpp rounded the context from {settings.context} to {sequence.size}."
     trained = sequence.model.trained_context
-    factor = stretch(settings)
+    factor = context_stretch(settings)
     if 0 < trained * factor < (settings.context or 0):
         stretched = "" if factor == 1 else f", and is stretched {factor:g} times"
         yield f"The model was trained on {trained} tokens{stretched}; replies may degrade beyond that."

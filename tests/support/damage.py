@@ -8,7 +8,8 @@ import gguf
 import numpy as np
 
 from support import tiny
-from tokenglass.engine.models.gguf.header import Array, read_header
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import read_header
 
 HEADER_BYTES = 4 << 20  # how far into a file a key is looked for
 TYPE_BYTES = 4  # GGUF writes a value's type between its key and the value

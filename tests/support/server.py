@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 DONE = b"data: [DONE]\n\n"
 CUT = object()  # in a body: drop the connection
@@ -178,7 +178,7 @@ def ollama(folder, **models):
     if not shutil.which("ollama"):
         pytest.skip("ollama is not on PATH (conda-forge has it)")
     variables = f"HOME={folder} OLLAMA_MODELS={folder} OLLAMA_NO_CLOUD=1 OLLAMA_CONTEXT_LENGTH=512"
-    with Launched(f"{variables} OLLAMA_HOST=127.0.0.1:{{port}} ollama serve", timeout=60) as server:
+    with LaunchedServer(f"{variables} OLLAMA_HOST=127.0.0.1:{{port}} ollama serve", timeout=60) as server:
         for name, lines in models.items():
             (folder / "Modelfile").write_text(f"FROM {lines}\nPARAMETER num_thread 1\n")
             environment = {**os.environ, "OLLAMA_HOST": server.url, "HOME": str(folder)}

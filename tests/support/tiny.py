@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
 
-from tokenglass.engine.models.gguf.header import Array, read_header
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import read_header
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -38,7 +38,7 @@ class User:
         """Waits until the engine is idle or paused, the archive has caught up, and the screen shows it."""
         await self.pilot.pause()
         await self.until(lambda: not self.session.runner.busy or self.engine.paused.is_set())
-        await self.session.archive.call(lambda store: None)
+        await self.session.store.call(lambda store: None)
         await self.pilot.pause()
 
     async def press(self, *keys):

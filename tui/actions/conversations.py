@@ -23,7 +23,7 @@ async def browse(chat: ChatScreen, query: str) -> None:
     if not chosen:
         return
     if chosen.id != session.conversation.id:
-        conversation = await session.archive.call(lambda store: store.load(chosen.id))
+        conversation = await session.store.call(lambda store: store.load(chosen.id))
         await _open(chat, conversation)
     matched_entry = session.conversation.entries.get(chosen.message or "")
     if matched_entry:
@@ -40,7 +40,7 @@ async def _open(chat: ChatScreen, conversation: Conversation) -> None:
 async def rename(chat: ChatScreen, title: str) -> None:
     conversation = chat.session.conversation
     conversation.title = title
-    await chat.session.archive.attempt(lambda store: store.rename(conversation.id, title))
+    await chat.session.store.attempt(lambda store: store.rename(conversation.id, title))
 
 
 def export(chat: ChatScreen, file_name: str) -> None:

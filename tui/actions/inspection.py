@@ -6,7 +6,7 @@ Each page is imported when it is first asked for, to keep start-up short.
 from dataclasses import replace
 
 from tokenglass.configs import InputError
-from tokenglass.engine.conversations import resuming
+from tokenglass.engine.conversations import reply_start
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.actions.messages import write_new_version
 from tokenglass.tui.next_request import next_request
@@ -25,7 +25,7 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
     if entry is session.live_reply and session.recording:
         tokens = list(session.recording.tokens)
     else:
-        tokens = await session.archive.call(lambda store: store.tokens(entry))
+        tokens = await session.store.call(lambda store: store.tokens(entry))
     if not tokens:
         raise InputError("no tokens were recorded for this reply")
 
@@ -36,14 +36,14 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
     loaded = session.runner.loaded
     if loaded and alternative.text in loaded.enders:
         session.require_idle()
-        start = resuming.branching(entry, tokens, index, alternative._replace(text=""), loaded)
+        start = reply_start.start_at_token(entry, tokens, index, alternative._replace(text=""), loaded)
         _add_ended_branch(session, entry, start)
     else:
-        start = resuming.branching(entry, tokens, index, alternative, loaded)
+        start = reply_start.start_at_token(entry, tokens, index, alternative, loaded)
         await write_new_version(chat, entry.parent, start)
 
 
-def _add_ended_branch(session: Session, original: Entry, start: resuming.Start) -> None:
+def _add_ended_branch(session: Session, original: Entry, start: reply_start.Start) -> None:
     """Add a version of a reply that stops at an end token which the user picked. The model has nothing to write."""
     details = {key: original.details.get(key) for key in _DETAILS_KEPT_BY_A_BRANCH}
     details["finish_reason"] = "stop"

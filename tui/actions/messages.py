@@ -7,9 +7,9 @@ from pathlib import Path
 from textual.app import SuspendNotSupported
 
 from tokenglass.configs import InputError, read_text
-from tokenglass.engine.conversations import resuming
-from tokenglass.engine.request import PROMPT_LIMIT
+from tokenglass.engine.conversations import reply_start
 from tokenglass.engine.text.attachments import named_block
+from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.text.parser import split
 from tokenglass.tui.formatting import counted
 from tokenglass.tui.next_request import as_result_if_awaited, awaited_calls
@@ -53,7 +53,7 @@ def say(chat: ChatScreen, text: str) -> Awaitable[None]:
     return submit(chat, text, answer_tool_call=False)
 
 
-async def write_new_version(chat: ChatScreen, parent: str | None, start: resuming.Start | None = None) -> None:
+async def write_new_version(chat: ChatScreen, parent: str | None, start: reply_start.Start | None = None) -> None:
     """Have the model write another reply to `parent`, from nothing or from `start`."""
     chat.session.require_idle()
     chat.transcript.follow()
@@ -72,8 +72,8 @@ async def continue_reply(chat: ChatScreen, _: str) -> None:
     session = chat.session
     entry = chat.target_message("assistant")
     session.require_idle()
-    tokens = await session.archive.attempt(lambda store: store.tokens(entry)) or []
-    start = resuming.continuing(entry, tokens, session.runner.loaded)
+    tokens = await session.store.attempt(lambda store: store.tokens(entry)) or []
+    start = reply_start.start_at_end(entry, tokens, session.runner.loaded)
     await write_new_version(chat, entry.parent, start)
 
 

@@ -38,7 +38,7 @@ async def load_first_model(chat: ChatScreen, *, use_starter: bool) -> None:
 async def _remembered_model(session: Session) -> str | None:
     """The conversation's model, or else the one that was used last, unless its file is gone."""
     conversation_model = session.conversation.model
-    last_model = await session.archive.attempt(lambda store: store.last_model())
+    last_model = await session.store.attempt(lambda store: store.last_model())
     for model in (conversation_model, last_model):
         if model and not is_missing_file(model):
             return model
@@ -88,7 +88,7 @@ async def _pick_model(chat: ChatScreen) -> str:
     """The model that the user picks, as -m would take it. It is empty if they pick none."""
     from tokenglass.tui.screens.models import ModelPicker
 
-    recent = await chat.session.archive.attempt(lambda store: store.recent_models()) or []
+    recent = await chat.session.store.attempt(lambda store: store.recent_models()) or []
     option = await chat.app.push_screen_wait(ModelPicker(chat.session, recent))
     return option.spec if option else ""
 

@@ -2,7 +2,8 @@
 
 from tokenglass.configs import SPECS, InputError, Settings, loader, one_line, size
 from tokenglass.configs.origins import Origin, preset_label
-from tokenglass.configs.schema import Group, find
+from tokenglass.configs.schema import find
+from tokenglass.configs.spec import Group
 from tokenglass.engine import structured
 from tokenglass.engine.events import Loaded
 from tokenglass.tui.paths import typed_path

@@ -4,7 +4,7 @@ import time
 
 from textual.binding import Binding
 
-from tokenglass.diagnostics.traces.deleting import delete_conversation
+from tokenglass.diagnostics.traces.deletion import delete_conversation
 from tokenglass.engine.conversations.store import Summary
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.tui.formatting import counted
@@ -19,7 +19,7 @@ class ConversationPicker(Picker[Summary]):
     heading = "Conversations"
 
     async def find(self, query: str) -> list[Summary]:
-        return await self.session.archive.call(lambda store: store.search(query))
+        return await self.session.store.call(lambda store: store.search(query))
 
     def label(self, summary: Summary, width: int) -> Line:
         marker = "● " if self._is_open(summary) else "  "
@@ -46,7 +46,7 @@ class ConversationPicker(Picker[Summary]):
         title = await self.ask("Rename", summary.title)
         if not title:
             return
-        await self.session.archive.call(lambda store: store.rename(summary.id, title))
+        await self.session.store.call(lambda store: store.rename(summary.id, title))
         if self._is_open(summary):
             self.session.conversation.title = title
 
@@ -57,6 +57,6 @@ class ConversationPicker(Picker[Summary]):
         answer = await self.ask("Delete?", help=warning)
         if not answer or answer.lower() not in ("y", "yes"):
             return
-        await self.session.archive.call(lambda store: delete_conversation(store, summary.id))
+        await self.session.store.call(lambda store: delete_conversation(store, summary.id))
         if self._is_open(summary):
             await self.session.open(Conversation())

@@ -62,7 +62,7 @@ class DoctorPage(JobPage):
             return []
         rows = render_rich(report.table(results), width)
         if not self.job_running:
-            for basis in report.bases(results):
+            for basis in report.describe_references(results):
                 rows += wrap(width, (basis, self.colours.muted))
         return rows
 

@@ -46,7 +46,7 @@ class JobPage(Page[None]):
             return line(("Stopping · Esc again ends the engine", self.colours.warn))
         progress = runner.progress
         if progress:
-            return progress_line(progress, self.colours, runner.estimate.words(progress))
+            return progress_line(progress, self.colours, runner.step_timer.time_left(progress))
         return line(("● Working…", self.colours.accent))
 
     def on_mount(self) -> None:

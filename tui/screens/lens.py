@@ -60,7 +60,7 @@ class LensPage(JobPage):
         input_ids = ids[: end - 1]
         chosen_ids = ids[start:end]
         self._predictions_by_layer = backend.call(
-            lens.look, settings, input_ids, chosen_ids, _GUESSES_PER_LAYER, listener=listener
+            lens.predictions_by_layer, settings, input_ids, chosen_ids, _GUESSES_PER_LAYER, listener=listener
         )
 
     def subheading(self) -> Line:

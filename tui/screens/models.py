@@ -9,7 +9,7 @@ from pathlib import Path
 from textual.binding import Binding
 
 from tokenglass.configs import size
-from tokenglass.engine.conversations.tree import lasting_model
+from tokenglass.engine.conversations.tree import absolute_model
 from tokenglass.engine.models.sources import stores
 from tokenglass.tui.lines import Line, line, spread
 from tokenglass.tui.paths import complete_path, is_missing_file
@@ -39,7 +39,7 @@ class ModelPicker(Picker[ModelOption]):
 
     def __init__(self, session: Session, recent_models: Sequence[str]) -> None:
         super().__init__(session)
-        self._current_model = lasting_model(session.settings)
+        self._current_model = absolute_model(session.settings)
         self._used_models: dict[str, str] = {}  # each with the word that it is listed under
         if self._current_model:
             self._used_models[self._current_model] = "current"

@@ -6,7 +6,8 @@ from textual.binding import Binding
 
 from tokenglass.configs import SPECS, Settings, loader, one_line
 from tokenglass.configs.origins import Origin
-from tokenglass.configs.schema import DEFAULT, Spec
+from tokenglass.configs.schema import DEFAULT
+from tokenglass.configs.spec import Spec
 from tokenglass.tui.lines import Line, fit, line, spread
 from tokenglass.tui.screens.dialogs import Picker
 from tokenglass.tui.session import Session

@@ -58,7 +58,7 @@ class TitleBar(Canvas):
         colours = self.colours
         left = line((" ◇ Tokenglass  ", colours.title), session.conversation.title)
         right = BLANK
-        if session.archive.problem:
+        if session.store.problem:
             right += line(("not saved  ", colours.bad))
         if session.settings.raw:
             right += line(("raw", colours.warn))
@@ -93,7 +93,7 @@ class StatusBar(Canvas):
             return line(("Stopping", colours.warn), (" · Esc again ends the engine", colours.muted))
         progress = runner.progress
         if progress:
-            return progress_line(progress, colours, runner.estimate.words(progress))
+            return progress_line(progress, colours, runner.step_timer.time_left(progress))
         if self.screen.query_one(Transcript).is_scrolled_up:
             return line(("↓ more below", colours.warn), (" · PgDn", colours.muted))
         recording = self.session.recording

@@ -10,7 +10,7 @@ import gguf
 from tokenglass.configs import InputError, read_text
 from tokenglass.diagnostics.compare.original.tensor_pair import TensorPair, Transform
 from tokenglass.engine.models import checkpoint
-from tokenglass.engine.models.convert.shards import DTYPES, Stored, stored_tensors
+from tokenglass.engine.models.convert.shards import DTYPES, StoredTensor, stored_tensors
 from tokenglass.engine.models.gguf.header import Header
 
 _LLAMA_TRANSFORMS = {r"attn_[qk]\.(weight|bias)": Transform.ROPE_PERMUTED}
@@ -121,7 +121,7 @@ class Original:
         return Transform.UNCHANGED
 
     @cached_property
-    def _stored_tensors(self) -> dict[str, Stored]:
+    def _stored_tensors(self) -> dict[str, StoredTensor]:
         if checkpoint.is_pickled(self.folder):
             return {}
         return stored_tensors(self.folder)
@@ -141,9 +141,9 @@ class Original:
         return any(_LAYER_NUMBER.search(name) for name, gguf_name in self._gguf_names.items() if not gguf_name)
 
     @cached_property
-    def sources(self) -> dict[str, dict[str, Stored]]:
+    def sources(self) -> dict[str, dict[str, StoredTensor]]:
         """For each name that a GGUF may have, the checkpoint's tensors that it is made from, under their own names."""
-        sources: dict[str, dict[str, Stored]] = {}
+        sources: dict[str, dict[str, StoredTensor]] = {}
         for name, gguf_name in self._gguf_names.items():
             if gguf_name:
                 sources.setdefault(gguf_name, {})[name] = self._stored_tensors[name]

@@ -8,7 +8,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.engine.models.convert.shards import Stored
+from tokenglass.engine.models.convert.shards import StoredTensor
 from tokenglass.engine.models.gguf.header import Tensor
 from tokenglass.engine.worker.sequence import Floats
 
@@ -37,7 +37,7 @@ class TensorPair:
 
     tensor: Tensor
     source_name: str  # in the checkpoint; of several sources, the first
-    sources: list[Stored]
+    sources: list[StoredTensor]
     head_size: int  # of the model's attention heads
     skipped_rows: int = 0  # at the start of the source, which the GGUF leaves out
 

@@ -40,7 +40,7 @@ class PassTask(NamedTuple):
     lens: bool
 
 
-class Pass(NamedTuple):
+class TransformersPass(NamedTuple):
     """One forward pass of the original, both by itself and with each layer fed what llama.cpp fed it."""
 
     logprobs: Floats  # by position, from the model by itself
@@ -49,8 +49,8 @@ class Pass(NamedTuple):
 
 
 class Passes(NamedTuple):
-    exact: Pass
-    rounded: Pass  # with weights and activations rounded as the GGUF's types round them
+    exact: TransformersPass
+    rounded: TransformersPass  # with weights and activations rounded as the GGUF's types round them
     lens_logprobs: Floats | None  # by layer, at the last position; None unless the task asked for the lens
 
 
@@ -90,6 +90,6 @@ def _launch(lab: Lab, label: str, exchange: Path) -> None:
     steps.run(label, lab.progress, "script", _SCRIPT, exchange, environment=environment)
 
 
-def _read_pass(exchange: Path, name: str) -> Pass:
+def _read_pass(exchange: Path, name: str) -> TransformersPass:
     logprobs, fed_logprobs = np.load(exchange / f"{name}-logprobs.npy")
-    return Pass(logprobs, fed_logprobs, fed_states=np.load(exchange / f"{name}-states.npy"))
+    return TransformersPass(logprobs, fed_logprobs, fed_states=np.load(exchange / f"{name}-states.npy"))

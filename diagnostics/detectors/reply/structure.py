@@ -10,7 +10,7 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
-from tokenglass.engine.text.literals import loaded
+from tokenglass.engine.text.literals import parse_json
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
 
@@ -18,7 +18,7 @@ _RUN_WHY = "Run `tokenglass why`."
 _MARKERS_BEFORE_A_LEAK = 40  # characters before a leak in which a control token is still a part of it
 
 
-class Schemas:
+class SchemaChecker:
     """Validates the JSON in one reply, within one time limit. `unchecked` says what that left out, in sentences."""
 
     def __init__(self) -> None:
@@ -39,13 +39,13 @@ class Schemas:
         return problem
 
 
-def judge(
+def structural_findings(
     parts: Sequence[Part],
     request: Request | None,
     ended: bool | None,
     opened: int = 0,
     reported: object = None,
-    schemas: Schemas | None = None,
+    schemas: SchemaChecker | None = None,
 ) -> list[Finding]:
     """The structural findings in a reply: leaks, bad calls, and an answer that is missing or breaks its schema.
 
@@ -55,7 +55,7 @@ def judge(
     """
     request = request or Request([], Settings())
     settings = request.settings
-    schemas = schemas or Schemas()
+    schemas = schemas or SchemaChecker()
 
     findings = list(_leaks(parts, request, ended))
     findings += _bad_calls(parts, settings, ended, schemas)
@@ -68,7 +68,7 @@ def judge(
     ]
 
 
-def merged(findings: list[Finding], structural: list[Finding]) -> list[Finding]:
+def merge_findings(findings: list[Finding], structural: list[Finding]) -> list[Finding]:
     """Both lists, ordered by start. The control tokens in a leaked call or reasoning are no finding of their own."""
     leaks = [finding for finding in structural if finding.kind in ("tool_call_leak", "reasoning_leak")]
     kept = [finding for finding in findings if not _is_marker_of_a_leak(finding, leaks)]
@@ -100,7 +100,9 @@ def _leaks(parts: Sequence[Part], request: Request, ended: bool | None) -> Itera
             yield replace(leak, cause="The call is inside the reasoning, where no parser looks for one.")
 
 
-def _bad_calls(parts: Sequence[Part], settings: Settings, ended: bool | None, schemas: Schemas) -> Iterator[Finding]:
+def _bad_calls(
+    parts: Sequence[Part], settings: Settings, ended: bool | None, schemas: SchemaChecker
+) -> Iterator[Finding]:
     """A finding for each call that is wrong. One that the end of the reply cut short is not judged."""
     start = 0
     for part in parts:
@@ -131,7 +133,7 @@ def _wrong_tool(call: ToolCall, settings: Settings) -> str | None:
     return None
 
 
-def _wrong_arguments(call: ToolCall, settings: Settings, schemas: Schemas) -> str | None:
+def _wrong_arguments(call: ToolCall, settings: Settings, schemas: SchemaChecker) -> str | None:
     """What is wrong with a call of a tool that may be called, as a sentence without its full stop."""
     name = one_line(call.name, 60)
     if is_encoded_twice(call, settings):
@@ -150,14 +152,14 @@ def _wrong_arguments(call: ToolCall, settings: Settings, schemas: Schemas) -> st
 def is_encoded_twice(call: ToolCall, settings: Settings) -> bool:
     """Whether a call names a tool that it may call, and has a JSON string for its arguments in place of an object."""
     try:
-        arguments = loaded(call.arguments)
+        arguments = parse_json(call.arguments)
     except ValueError:
         return False
     return isinstance(arguments, str) and not _wrong_tool(call, settings)
 
 
 def _bad_answer(
-    parts: Sequence[Part], settings: Settings, ended: bool | None, reported: object, schemas: Schemas
+    parts: Sequence[Part], settings: Settings, ended: bool | None, reported: object, schemas: SchemaChecker
 ) -> Iterator[Finding]:
     """What is wrong with a reply that has no call: one was due, or its answer is missing or breaks the schema."""
     length = sum(len(str(part)) for part in parts)

@@ -34,7 +34,7 @@ def least_tokens(messages: Sequence[Message]) -> int:
     return len(_AT_LEAST_ONE_TOKEN.findall(text.translate(marks)))
 
 
-def truncated(
+def truncation_findings(
     messages: Sequence[Message], read: int | None, context: int | None, unread: str | None = None
 ) -> list[Finding]:
     """A finding if the server cut the prompt.

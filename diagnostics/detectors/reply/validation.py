@@ -17,7 +17,7 @@ from jsonschema.exceptions import relevance
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from tokenglass.configs import one_line
-from tokenglass.engine.text.literals import loaded
+from tokenglass.engine.text.literals import parse_json
 
 Errors = Iterator[ValidationError]
 # jsonschema calls a keyword with the validator, the keyword's value, the JSON value, and the schema around it.
@@ -47,7 +47,7 @@ def deadline() -> float:
 def misfit(text: str, schema: dict[str, Any], deadline: float) -> tuple[str | None, list[str]]:
     """What is wrong with this JSON, as the rest of a sentence; and the reasons why parts of it were not checked."""
     try:
-        value = loaded(text)
+        value = parse_json(text)
     except ValueError as syntax_error:
         return f"is not JSON: {syntax_error}", []
     validation = _Validation(schema, deadline)

@@ -9,11 +9,11 @@ from tokenglass.configs import Settings
 from tokenglass.engine import structured
 from tokenglass.engine.markers import MARKERS
 from tokenglass.engine.text.conventions import conventions
-from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import parse
 from tokenglass.engine.text.prompt import Prompter
-from tokenglass.engine.text.tooling import tooling
+from tokenglass.engine.text.reply_markers import derive_framing
+from tokenglass.engine.text.tool_conventions import tooling
 from tokenglass.engine.worker.lab import Lab, Vocab
 
 _WAYS_TO_READ_CALLS = (".tool_calls", "'tool_calls'", '"tool_calls"')  # in a template's source
@@ -38,7 +38,7 @@ def of_source(lab: Lab, source: str) -> Abilities:
     """The abilities of the template with this source."""
     template = conventions(source)
     tools = tooling(template)
-    frames_reasoning = bool(derive(template).pairs)
+    frames_reasoning = bool(derive_framing(template).pairs)
     has_switch = bool(template.switch["off"])
     mentions_reasoning = any(closing_marker in source for _, closing_marker in MARKERS)
     return Abilities(
@@ -79,6 +79,6 @@ def _call_token(vocab: Vocab) -> str | None:
 def holds_call(lab: Lab, source: str, settings: Settings, text: str) -> bool:
     """Whether a text holds a whole call in the format of the template with this source."""
     template = conventions(source)
-    framing = tooling(template).framing(derive(template), structured.offered(settings))
+    framing = tooling(template).framing(derive_framing(template), structured.offered(settings))
     calls = calls_in(parse(text, framing=framing))
     return any(call.closed and call.values is not None for call in calls)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak
-from tokenglass.diagnostics.detectors.reply.structure import judge
+from tokenglass.diagnostics.detectors.reply.structure import structural_findings
 from tokenglass.diagnostics.doctor.chat.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Backend, Engine, InputError, Interrupted, Message, Reply, Request, structured
@@ -42,7 +42,9 @@ class Heard:
     @cached_property
     def findings(self) -> dict[str, Finding]:
         reported = self.reply.done and self.reply.done.reported
-        return {each.kind: each for each in judge(self.reply.parts, self.request, self.ended, 0, reported)}
+        return {
+            each.kind: each for each in structural_findings(self.reply.parts, self.request, self.ended, 0, reported)
+        }
 
     def evidence(self) -> dict[str, Any]:
         calls, done = [call.as_openai()["function"] for call in self.reply.calls], self.reply.done

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL
-from tokenglass.diagnostics.detectors.reply.structure import Schemas, is_encoded_twice
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, is_encoded_twice
 from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
@@ -281,7 +281,7 @@ def json_came_as_reasoning(response: Heard) -> bool:
     if not json_schema or response.answer:
         return False
     reasoning = split(response.reply.parts).reasoning
-    schemas = Schemas()
+    schemas = SchemaChecker()
     misfit = schemas.misfit(reasoning, json.loads(json_schema))
     return not misfit and not schemas.unchecked
 

@@ -8,8 +8,8 @@ from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.short_reply import is_broken
 from tokenglass.engine import Message, Reply
 from tokenglass.engine.events import ENDED, Token
-from tokenglass.engine.text.parser import Parts, split
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.parser import SplitReply, split
+from tokenglass.engine.text.prefix import common_prefix_length
 
 _NEAR_TIE = 0.5  # nats: a prompt cache changes batch shapes, and so can swap two tokens that are this close
 _QUOTED_CHARACTERS = 60
@@ -38,7 +38,7 @@ class Answer:
         return self.messages[-1].content
 
     @property
-    def parts(self) -> Parts:
+    def parts(self) -> SplitReply:
         return split(self.reply.parts)
 
     @property
@@ -87,7 +87,7 @@ def difference(first: Answer, second: Answer) -> Difference:
     """Why two greedy replies to one prompt part, according to the logprobs of each at the place where they do."""
     if first.full_text.strip() == second.full_text.strip():
         return "none"
-    offset = shared(first.full_text, second.full_text)
+    offset = common_prefix_length(first.full_text, second.full_text)
     reasons = {_difference_by_logprobs(first, second, offset), _difference_by_logprobs(second, first, offset)}
     if "tie" in reasons:
         return "tie"

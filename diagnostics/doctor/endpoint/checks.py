@@ -119,6 +119,6 @@ def open_suite(
         stack.enter_context(probe.stack)
         if reference_model:
             probe.reference = stack.enter_context(reference.open_reference(reference_model, settings))
-            stack.enter_context(cancellation.calling(probe.reference.cancel))
+            stack.enter_context(cancellation.on_cancel(probe.reference.cancel))
             probe.reference.load(report_progress)
         yield _EndpointSuite(probe)

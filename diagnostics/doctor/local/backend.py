@@ -50,7 +50,7 @@ def against_reference(exam: Exam, settings: Settings) -> Divergence:
         *forcing.steps(tokens, size=1, start=large_end),
     ]
     scores = exam.once("backend scores", lambda: forcing.score(exam.lab, exam.on_cpu(), tokens, steps))
-    return exam.once(settings, lambda: forcing.compare(scores, forcing.fresh(exam.lab, settings, steps)))
+    return exam.once(settings, lambda: forcing.compare(scores, forcing.run_on_new_context(exam.lab, settings, steps)))
 
 
 def _limits_for(exam: Exam, divergence: Divergence) -> Limits:
@@ -58,7 +58,7 @@ def _limits_for(exam: Exam, divergence: Divergence) -> Limits:
     least = Limits.least()
     if exam.quick and not least.exceeded(divergence):
         return least
-    return forcing.limits(exam.lab, exam.reference)
+    return forcing.limits(exam.lab, exam.reference_settings)
 
 
 class _Setup(NamedTuple):
@@ -98,7 +98,7 @@ def offload(exam: Exam) -> Result:
     placement = _setup(exam).offload
     if not exam.lab.model(exam.settings).devices:
         return Result("skip", "No GPU or RPC device is in use.")
-    on_devices = exam.reference.changed({name: getattr(exam.settings, name) for name in CPU_ONLY})
+    on_devices = exam.reference_settings.changed({name: getattr(exam.settings, name) for name in CPU_ONLY})
     divergence = against_reference(exam, on_devices.changed(gpu_layers=placement.layers))
     limits = _limits_for(exam, divergence)
     evidence = {"devices": placement.spans(), **divergence.evidence(), **limits.evidence()}
@@ -142,7 +142,7 @@ def cache(exam: Exam) -> Result:
     settings = exam.settings
     if settings.cache_type_k == settings.cache_type_v == "f16":
         return Result("skip", "The cache is f16, as in the reference.")
-    limits = forcing.limits(exam.lab, exam.reference)
+    limits = forcing.limits(exam.lab, exam.reference_settings)
     with_f16 = against_reference(exam, _with_f16_cache(exam))
     if limits.exceeded(with_f16):
         return Result("skip", "These settings differ from the reference with an f16 cache too.")

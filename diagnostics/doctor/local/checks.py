@@ -14,10 +14,10 @@ from tokenglass.diagnostics.doctor.local import (
     projector,
     quality,
     sampler,
-    splitting,
     state,
     template,
     tokenizer,
+    tokenizer_metadata,
 )
 from tokenglass.diagnostics.doctor.local.exam import Check, Exam, with_defaults
 from tokenglass.diagnostics.doctor.result import FILE_GROUPS, Result
@@ -29,7 +29,7 @@ CHECKS: dict[str, Check] = {
     **file.CHECKS,
     **download.CHECKS,
     **tokenizer.CHECKS,
-    **splitting.CHECKS,
+    **tokenizer_metadata.CHECKS,
     **template.CHECKS,
     **quality.CHECKS,
     **length.CHECKS,
@@ -73,5 +73,5 @@ def run(lab: Lab, name: str, settings: Settings, quick: bool, tokenizer_json: st
     exam = Exam(lab, settings, quick, tokenizer_json)
     check = CHECKS[name]
     if name.startswith(FILE_GROUPS) and name not in _LOADING_CHECKS:
-        return exam.attributed(check)
+        return exam.run_file_check(check)
     return check(exam)

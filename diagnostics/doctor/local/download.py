@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tokenglass.configs import InputError, read_text, size
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.local.file import FETCH_AGAIN
-from tokenglass.diagnostics.doctor.local.splitting import NORMAL_TOKEN, listed
 from tokenglass.diagnostics.doctor.local.stretches import SHORTEST_STRETCH, Stretch, find_stretches
+from tokenglass.diagnostics.doctor.local.tokenizer_metadata import NORMAL_TOKEN, tokenizer_array
 from tokenglass.diagnostics.doctor.result import Result, group
 from tokenglass.engine.models.gguf.header import Header
 
@@ -148,8 +148,8 @@ def _damages_embeddings(exam: Exam, stretch: Stretch) -> bool:
 
 
 def _which_tokens_are_words(header: Header) -> list[bool]:
-    pieces = listed(header, "tokens")
-    token_types = listed(header, "token_type") or [NORMAL_TOKEN] * len(pieces)
+    pieces = tokenizer_array(header, "tokens")
+    token_types = tokenizer_array(header, "token_type") or [NORMAL_TOKEN] * len(pieces)
     return [
         token_type == NORMAL_TOKEN and bool(_STARTS_LIKE_A_WORD.match(piece))
         for piece, token_type in zip(pieces, token_types, strict=False)

@@ -38,18 +38,18 @@ class Exam:
         return self.lab.header(self.settings)
 
     @property
-    def reference(self) -> Settings:
+    def reference_settings(self) -> Settings:
         """The user's settings, moved to llama.cpp's plainest CPU path."""
         return self.settings.changed(REFERENCE)
 
     def on_cpu(self, **changes: Any) -> Reference:
         """The plainest CPU path, with these changes to its settings, as something that scores tokens."""
-        return forcing.Local(PLAIN_CPU, self.reference.changed(changes))
+        return forcing.LocalReference(PLAIN_CPU, self.reference_settings.changed(changes))
 
     @property
     def model(self) -> Model:
         """The model, loaded on the CPU. Opening a context with other offload closes it."""
-        return self.lab.model(self.reference)
+        return self.lab.model(self.reference_settings)
 
     @property
     def limits(self) -> Limits:
@@ -59,15 +59,15 @@ class Exam:
         """
         return forcing.limits(self.lab, self.settings)
 
-    def answering(self, question: str) -> list[int] | None:
+    def prompt_for(self, question: str) -> list[int] | None:
         """The tokens that lead up to an answer in the model's own template. None if it has none that renders."""
         try:
             prompter = Prompter(self.model.vocab, self.header.metadata)
-            return prompter.answering(question, self.settings.changed(template=None))
+            return prompter.answer_prefix(question, self.settings.changed(template=None))
         except InputError:
             return None
 
-    def attributed(self, check: "Check") -> Result:
+    def run_file_check(self, check: "Check") -> Result:
         """Run a check of the file. If it fails only with an adapter or an override, blame that and not the file."""
         result = check(self)
         if result.status != "fail":

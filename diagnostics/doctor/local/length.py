@@ -78,13 +78,13 @@ class _PrefillTest:
         for step in steps:
             if step.start % _PROGRESS_INTERVAL == 0:
                 self.exam.lab.progress("Decoding token by token", step.start, length)
-            scores = forcing.keep(self.baseline.name, forcing.run(sequence, [step]))
+            scores = forcing.keep_likeliest(self.baseline.name, forcing.run(sequence, [step]))
             self.baseline.tops.update(scores.tops)
 
     def one_pass(self, length: int, settings: Settings | None = None) -> Divergence:
         """Prefill `length` tokens at once in a new context, and compare the last positions with the baseline."""
         prefill = Step(0, self.tokens[:length], _COMPARED_POSITIONS)
-        rows = forcing.fresh(self.exam.lab, settings or self.exam.settings, [prefill])
+        rows = forcing.run_on_new_context(self.exam.lab, settings or self.exam.settings, [prefill])
         return forcing.compare(self.baseline, rows)
 
 
@@ -186,7 +186,7 @@ def chunked(exam: Exam) -> Result:
     test = _prefill_test(exam)
     length = min(test.longest, _QUICK_CHUNKED_LENGTH if exam.quick else _CHUNKED_LENGTH)
     test.extend_baseline(length, token_by_token_to=length)
-    rows = forcing.fresh(exam.lab, exam.settings, forcing.steps(test.tokens, _CHUNK, end=length))
+    rows = forcing.run_on_new_context(exam.lab, exam.settings, forcing.steps(test.tokens, _CHUNK, end=length))
     divergence = forcing.compare(test.baseline, rows)
     evidence = {"chunk": _CHUNK, **divergence.evidence(), **test.limits.evidence()}
     if not test.limits.exceeded(divergence):
@@ -262,7 +262,7 @@ def _fill_and_rewind(
                 break
             exam.lab.progress("Filling the context", start, end)
             batch = Step(start, test.tokens[start:stop], _COMPARED_POSITIONS)
-            batched = forcing.keep("one batch", forcing.run(sequence, [batch]))
+            batched = forcing.keep_likeliest("one batch", forcing.run(sequence, [batch]))
             single_tokens = forcing.steps(test.tokens, size=1, start=max(start, stop - _COMPARED_POSITIONS), end=stop)
             divergence = forcing.compare(batched, forcing.run(sequence, single_tokens))
             copy_shares[stop] = _copy_share_here(sequence)
@@ -278,7 +278,7 @@ def _fill_twice(test: _PrefillTest) -> Generator[tuple[int, Divergence], None, N
     end = test.longest if exam.settings.context else min(test.longest, _ENOUGH_TOKENS)
     spans = [(start, stop) for start, stop in _fill_spans(test, end) if stop - start > _COMPARED_POSITIONS]
     batches = [Step(start, test.tokens[start:stop], _COMPARED_POSITIONS) for start, stop in spans]
-    batched = forcing.keep("one batch", forcing.fresh(exam.lab, exam.settings, batches))
+    batched = forcing.keep_likeliest("one batch", forcing.run_on_new_context(exam.lab, exam.settings, batches))
     with exam.lab.sequence(exam.settings) as sequence:
         for start, stop in spans:
             exam.lab.progress("Filling the context", start, end)
@@ -331,7 +331,7 @@ def _lost_copying(test: _PrefillTest, good_length: int, bad_length: int) -> Resu
     first_bad = bisect_left(
         range(bad_length), True, lo=good_length + 1, key=lambda length: cannot_copy(length, exam.settings)
     )
-    on_the_reference_too = cannot_copy(bad_length, exam.reference)
+    on_the_reference_too = cannot_copy(bad_length, exam.reference_settings)
     summary = (
         f"From about {first_bad} tokens on, the model cannot repeat the last {_COPIED_WORDS} words, "
         "however they are batched."

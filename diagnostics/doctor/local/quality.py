@@ -60,7 +60,7 @@ def _suspect_the_file(part: str) -> str:
 
 def _frame(exam: Exam, question: str, *, answer_tokens: int) -> list[int] | None:
     """The frame for a question. None if the model has no template, or no room for the frame and the answer."""
-    frame = exam.answering(question)
+    frame = exam.prompt_for(question)
     if not frame or _trained_on_fewer(exam, len(frame) + answer_tokens):
         return None
     return frame
@@ -185,7 +185,7 @@ def _copy_across(exam: Exam, *, gap: int) -> float:
     """The share of random words that the model predicts when they are repeated after `gap` other tokens."""
 
     def share_after(prompt: list[int], words: list[int]) -> float:
-        settings = exam.reference.changed(context=len(prompt) + _SPARE_CONTEXT, batch=None, ubatch=_BATCH)
+        settings = exam.reference_settings.changed(context=len(prompt) + _SPARE_CONTEXT, batch=None, ubatch=_BATCH)
         with exam.lab.sequence(settings) as sequence:
             return copied_share(sequence, prompt, words)
 

@@ -61,7 +61,7 @@ def _draw(exam: Exam, *, seed: int) -> list[int]:
 
 def settings(exam: Exam) -> Result:
     """Turns on one sampling setting at a time. Fails if one does not change the distribution as it should."""
-    with exam.lab.sequence(exam.reference.changed(context=256)) as sequence:
+    with exam.lab.sequence(exam.reference_settings.changed(context=256)) as sequence:
         works = _try_each_setting(exam, sequence)
     ineffective = [name for name, worked in works.items() if not worked]
     if ineffective:

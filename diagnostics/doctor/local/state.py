@@ -59,7 +59,7 @@ def _serve(sequence: Sequence, request: list[int]) -> _Response:
 
 def _in_new_context(exam: Exam, request: list[int]) -> Scores:
     with _new_context(exam) as sequence:
-        return forcing.keep("a new context", _serve(sequence, request).rows)
+        return forcing.keep_likeliest("a new context", _serve(sequence, request).rows)
 
 
 def compare_with_new_context(

@@ -269,8 +269,10 @@ def _chance_of_ending(exam: Exam) -> float:
     prompter = _prompter(exam)
     answer = vocab.continuation(_REPLY.content + prompter.framing(exam.settings).tail)
     answer = list(takewhile(lambda token: not vocab.ends_turn(token), answer))
-    prompt = prompter.answering(_FIRST_QUESTION.content, exam.settings)
-    [(_, logprobs)] = forcing.fresh(exam.lab, exam.reference, [Step(0, prompt + answer, outputs=1)])
+    prompt = prompter.answer_prefix(_FIRST_QUESTION.content, exam.settings)
+    [(_, logprobs)] = forcing.run_on_new_context(
+        exam.lab, exam.reference_settings, [Step(0, prompt + answer, outputs=1)]
+    )
     return float(np.exp(logprobs[vocab.end_tokens]).sum())
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.result import Result, group
-from tokenglass.diagnostics.tokens.ids import streamed
+from tokenglass.diagnostics.tokens.ids import decode_as_stream
 from tokenglass.diagnostics.tokens.texts import PROSE, SCRIPTS
 from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
 from tokenglass.engine.text.decoder import StreamDecoder
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 
 _CONVERT_AGAIN = "The vocabulary was converted wrongly. Convert the model again, or use another GGUF of it."
 
@@ -34,9 +34,9 @@ def round_trip(exam: Exam) -> Result:
     samples = {"words": _PLAIN_WORDS} if normalises else {**SCRIPTS, "prose": PROSE}
     changed = {}
     for name, text in samples.items():
-        decoded = streamed(vocab, vocab.encode(text))
+        decoded = decode_as_stream(vocab, vocab.encode(text))
         if unicodedata.normalize("NFKC", decoded) != unicodedata.normalize("NFKC", text):
-            first_change = shared(text, decoded)
+            first_change = common_prefix_length(text, decoded)
             excerpt = slice(max(0, first_change - 10), first_change + 30)
             changed[name] = {"sent": text[excerpt], "got": decoded[excerpt]}
     if changed:
@@ -58,7 +58,7 @@ def agreement(exam: Exam) -> Result:
         model_ids = vocab.encode(text)
         json_ids = json_vocab.encode(text)
         if model_ids != json_ids:
-            index = shared(model_ids, json_ids)
+            index = common_prefix_length(model_ids, json_ids)
             excerpt = slice(index, index + _IDS_SHOWN)
             differences[name] = {"index": index, "model": model_ids[excerpt], "json": json_ids[excerpt]}
     if differences:

@@ -42,4 +42,4 @@ def run(lab: Lab, name: str, settings: Settings, quick: bool, spec: str, ids: li
     def check(exam: Exam) -> Result:
         return CHECKS[name](exam, open_original(lab, exam.settings, spec))
 
-    return Exam(lab, settings, quick, ids=ids).attributed(check)
+    return Exam(lab, settings, quick, ids=ids).run_file_check(check)

@@ -76,14 +76,14 @@ def _compare(exam: Exam, original: Original) -> Comparison:
     if exam.model.trained_context:
         ids = ids[: exam.model.trained_context]
     # An adapter is no part of the conversion.
-    settings = exam.reference.changed(context=len(ids) + 1, batch=None, ubatch=None, lora=())
+    settings = exam.reference_settings.changed(context=len(ids) + 1, batch=None, ubatch=None, lora=())
     return activations.compare(exam.lab, settings, original, ids)
 
 
 def _sample_tokens(exam: Exam) -> list[int]:
     """Prose and then code, as the answer to a question in the model's template if it has one."""
     vocab = exam.model.vocab
-    question = exam.answering("Write some prose, and then some code.") or []
+    question = exam.prompt_for("Write some prose, and then some code.") or []
     prose = prose_tokens(vocab, _QUICK_PROSE_TOKENS if exam.quick else _PROSE_TOKENS)
     if question and vocab.add_bos:
         prose = prose[1:]  # the question already starts with BOS

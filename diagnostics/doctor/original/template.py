@@ -8,9 +8,9 @@ from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.engine import Message
 from tokenglass.engine.text.conventions import conventions
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.text.template import render
-from tokenglass.engine.text.tooling import tooling
+from tokenglass.engine.text.tool_conventions import tooling
 
 _KEY = "tokenizer.chat_template"
 _ADVICE = "Convert the model again, or give the original's template to --chat-template-file."
@@ -109,7 +109,7 @@ def _prompt_or_none(renderer: _Renderer, chat: list[Message], thinking: str) -> 
 
 def _different_prompts(case: str, actual: str | None, expected: str) -> Result:
     """The failure for a chat that the GGUF's template renders differently, or (`actual` is None) not at all."""
-    start = max(0, shared(actual or "", expected) - _EXCERPT_LEAD)
+    start = max(0, common_prefix_length(actual or "", expected) - _EXCERPT_LEAD)
     end = start + _EXCERPT_LENGTH
     gives = "an error" if actual is None else repr(actual[start:end])
     summary = f"{_KEY} differs for {case}: it gives {gives} where the original gives {expected[start:end]!r}."

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from tokenglass.configs import InputError
 from tokenglass.diagnostics.compare.original.source import Original
 from tokenglass.diagnostics.doctor.local.exam import Exam
-from tokenglass.diagnostics.doctor.local.splitting import KEY, listed
+from tokenglass.diagnostics.doctor.local.tokenizer_metadata import PRE_TOKENIZER_KEY, tokenizer_array
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.diagnostics.tokens.texts import AWKWARD, PROSE, SCRIPTS
 from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
-from tokenglass.engine.text.prefix import shared
+from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.worker.lab import Vocab
 
 _CONVERT_AGAIN = "Convert the model again."
@@ -69,7 +69,7 @@ def tokenizer(exam: Exam, original: Original) -> Result:
 
     example = wrong_texts[0]
     ids = vocab.encode(_TEXTS[example])
-    start = max(0, shared(ids, expected_ids[example]) - 1)
+    start = max(0, common_prefix_length(ids, expected_ids[example]) - 1)
     ours = _excerpt(vocab, ids, start)
     theirs = _excerpt(reference, expected_ids[example], start)
     evidence = {"texts": wrong_texts, "gguf": ours, "original": theirs}
@@ -77,10 +77,10 @@ def tokenizer(exam: Exam, original: Original) -> Result:
 
     better = _better_pre_tokenizer(exam, expected_ids, len(wrong_texts))
     if better:
-        current = exam.header.metadata.get(KEY) or "missing"
-        summary = f"{KEY} is {current}, and {better} fits the original: {symptom}"
-        advice = f"Convert the model again; until then, use --override-kv {KEY}=str:{better}."
-        return Result("fail", summary, evidence | {"key": KEY, "fits": better}, advice)
+        current = exam.header.metadata.get(PRE_TOKENIZER_KEY) or "missing"
+        summary = f"{PRE_TOKENIZER_KEY} is {current}, and {better} fits the original: {symptom}"
+        advice = f"Convert the model again; until then, use --override-kv {PRE_TOKENIZER_KEY}=str:{better}."
+        return Result("fail", summary, evidence | {"key": PRE_TOKENIZER_KEY, "fits": better}, advice)
     if any(name in _ORDINARY_TEXTS for name in wrong_texts):
         advice = f"Suspect tokenizer.ggml.add_space_prefix, the scores or the tokenizer's type. {_CONVERT_AGAIN}"
         return Result("fail", symptom, evidence, advice)
@@ -108,7 +108,7 @@ def _better_pre_tokenizer(exam: Exam, expected_ids: dict[str, list[int]], wrong_
     fewest_wrong = wrong_count
     for name in _PRE_TOKENIZERS:
         exam.lab.progress("Trying other pre-tokenizers")
-        settings = exam.settings.changed(override_kv=(*exam.settings.override_kv, f"{KEY}=str:{name}"))
+        settings = exam.settings.changed(override_kv=(*exam.settings.override_kv, f"{PRE_TOKENIZER_KEY}=str:{name}"))
         try:
             with exam.lab.vocabulary(settings) as vocab:
                 wrong = len(_texts_with_other_ids(vocab, expected_ids))
@@ -157,8 +157,8 @@ def _added_token_difference(vocab: Vocab, original: Original, token: int, text: 
 
 def _ordinary_token_difference(exam: Exam, original_tokens: dict[str, int]) -> _TableDifference | None:
     """Check that each id has the original's piece, and that a piece of a word is not typed as a special token."""
-    pieces = listed(exam.header, "tokens")
-    token_types = listed(exam.header, "token_type")
+    pieces = tokenizer_array(exam.header, "tokens")
+    token_types = tokenizer_array(exam.header, "token_type")
     for original_piece, token in original_tokens.items():
         piece = pieces[token] if token < len(pieces) else None
         if piece != original_piece:
@@ -172,10 +172,10 @@ def _ordinary_token_difference(exam: Exam, original_tokens: dict[str, int]) -> _
 def _merge_difference(exam: Exam, original_merges: list[Any]) -> _TableDifference | None:
     """Compare the merges. tokenizer.json writes each as "a b" or as ["a", "b"]."""
     expected = [merge if isinstance(merge, str) else " ".join(merge) for merge in original_merges]
-    merges = listed(exam.header, "merges")
+    merges = tokenizer_array(exam.header, "merges")
     if merges == expected:
         return None
-    description = f"the merges part at number {shared(merges, expected)}"
+    description = f"the merges part at number {common_prefix_length(merges, expected)}"
     if len(merges) != len(expected):
         description += f", of {len(merges)} to the original's {len(expected)}"
     return _TableDifference("merges", description)

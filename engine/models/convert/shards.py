@@ -19,7 +19,7 @@ _LENGTH_BYTES = 8  # a file starts with the length of its JSON table, which the 
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where a tensor lies in a safetensors file. It is read by offset, since safetensors cannot give numpy a BF16."""
 
     file: Path
@@ -43,15 +43,15 @@ class Stored:
         return self.floats(self.view()).reshape(self.shape)
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """The tensors in all of a checkpoint's shards, by name."""
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for name in weight_names(folder):
         tensors |= _shard_tensors(folder / name)
     return tensors
 
 
-def _shard_tensors(path: Path) -> dict[str, Stored]:
+def _shard_tensors(path: Path) -> dict[str, StoredTensor]:
     """The tensors in one file, in the order of their data. safetensors checks the file before its table is read."""
     try:
         with safe_open(path, framework="numpy") as shard:
@@ -67,5 +67,5 @@ def _shard_tensors(path: Path) -> dict[str, Stored]:
     for name in names:
         entry = table[name]
         start, _ = entry["data_offsets"]
-        tensors[name] = Stored(path, data_start + start, entry["dtype"], tuple(entry["shape"]))
+        tensors[name] = StoredTensor(path, data_start + start, entry["dtype"], tuple(entry["shape"]))
     return tensors

@@ -17,7 +17,7 @@ from tokenglass.configs import InputError
 from tokenglass.engine.models.checkpoint import PROJECTOR, Source, is_pickled, missing_files, read_config
 from tokenglass.engine.models.convert import bert, idefics3, llama
 from tokenglass.engine.models.convert.plan import ConversionPlan, Inexact, Metadata, Weight
-from tokenglass.engine.models.convert.shards import DTYPES, Stored, stored_tensors
+from tokenglass.engine.models.convert.shards import DTYPES, StoredTensor, stored_tensors
 from tokenglass.engine.models.convert.vocabulary import CheckpointTokenizer
 from tokenglass.engine.models.gguf.formats import FILE_TYPE_NUMBERS
 from tokenglass.engine.models.progress import Progress
@@ -152,7 +152,7 @@ def _write(
             writer.write_tensor_data(values)
 
 
-def _check_tensors(plan: ConversionPlan, stored: dict[str, Stored]) -> None:
+def _check_tensors(plan: ConversionPlan, stored: dict[str, StoredTensor]) -> None:
     """Refuse a checkpoint unless it has just the tensors that the plan expects, in their shapes."""
     expected_shapes = {weight.source: weight.shape for weight in plan.weights.values()}
     for name in stored:
@@ -196,7 +196,7 @@ def _write_header(
     writer.write_ti_data_to_file()
 
 
-def _tensor_data(weight: Weight, stored: Stored, tensor_type: GGMLQuantizationType) -> NDArray[Any]:
+def _tensor_data(weight: Weight, stored: StoredTensor, tensor_type: GGMLQuantizationType) -> NDArray[Any]:
     """A tensor's values, checked, transformed and quantised."""
     values = stored.load()
     float_type = np.float32 if tensor_type == GGMLQuantizationType.F32 else np.float16

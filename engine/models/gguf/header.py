@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from tokenglass.configs import InputError
 from tokenglass.engine.models.gguf.cursor import UINT32, UINT64, Cursor, open_cursor
-from tokenglass.engine.models.gguf.cursor import Array as Array
 from tokenglass.engine.models.gguf.formats import FILE_TYPES, TENSOR_TYPES
 
 MAGIC = b"GGUF"

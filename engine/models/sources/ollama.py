@@ -91,7 +91,7 @@ def _layers(store: Path, manifest_file: Path) -> dict[str, list[Path]]:
 
 
 @contextmanager
-def explaining(header: Header, overridden: bool = False) -> Iterator[None]:
+def explain_own_layout(header: Header, overridden: bool = False) -> Iterator[None]:
     """Around a load by llama.cpp: if it refuses a file in Ollama's own layout, say so, for that is no sign of damage.
 
     If the model is `overridden` by the user's flags, those are the likelier cause.

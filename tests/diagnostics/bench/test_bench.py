@@ -142,12 +142,14 @@ def test_a_baseline_flags_a_real_slowdown_and_not_noise():
 
     def flagged(speed, spread):
         return sum(
-            bool(baseline.judge(run(speed, spread), baseline.Earlier(**run(100, spread)))["regression"])
+            bool(baseline.judge(run(speed, spread), baseline.BaselineRow(**run(100, spread)))["regression"])
             for _ in range(200)
         )
 
     assert (flagged(100, 0.4), flagged(85, 0.02), flagged(50, 0.3)) == (0, 200, 200)
-    assert baseline.judge(run(200, 0) | {"garbage": True}, baseline.Earlier(**run(100, 0)))["regression"] == "garbage"
+    assert (
+        baseline.judge(run(200, 0) | {"garbage": True}, baseline.BaselineRow(**run(100, 0)))["regression"] == "garbage"
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_a_slow_row_is_measured_until_a_spell_would_have_passed(tiny, monkeypatc
     configurations = plan.configurations(Settings(model=str(tiny()), threads=1), {})
     with closing(Bench(configurations, [plan.Test(n_prompt=8)])) as running:
         running.run(1)
-        running.look_again(1, lambda row: change if row.taken < lasts else None)
+        running.remeasure_slow_rows(1, lambda row: change if row.taken < lasts else None)
     assert running.rows[0].taken == taken
 
 

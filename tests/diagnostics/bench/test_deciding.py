@@ -102,7 +102,7 @@ def row(speeds=(100, 100), ttft=50, prefill=500, memory=200 << 20):
     ],
 )
 def test_what_a_baseline_compares(now, margin, said):
-    causes = baseline.judge(now, baseline.Earlier(**json.loads(json.dumps(row()))), margin)["causes"]
+    causes = baseline.judge(now, baseline.BaselineRow(**json.loads(json.dumps(row()))), margin)["causes"]
     assert [said in cause for cause in causes] == ([True] if said else [])
 
 

@@ -31,7 +31,7 @@ def test_a_layer_predicts_what_a_model_that_ended_there_would(architecture, tiny
         damage.tensor(path, f"blk.3.{name}.weight")[:] = 0
     with Engine(threads=1) as engine:
         whole, short = (
-            engine.call(lens.look, engine.settings.changed(model=str(each)), ids, [7, 8], 3)
+            engine.call(lens.predictions_by_layer, engine.settings.changed(model=str(each)), ids, [7, 8], 3)
             for each in (tiny(architecture), path)
         )
     for ours, real in zip(whole[2], short[3], strict=True):
@@ -52,4 +52,4 @@ def test_a_second_configuration_is_marked_where_it_parts(tiny, tmp_path):
 def test_a_model_that_the_lens_cannot_read_is_refused(tiny, tmp_path):
     lora = generated.adapter(tmp_path / "lora.gguf", [("output", 64, 260)])
     with Engine(model=tiny(), lora=str(lora), threads=1) as engine, pytest.raises(InputError, match="cannot read"):
-        engine.call(lens.look, engine.settings, [40, 41], [], 3)
+        engine.call(lens.predictions_by_layer, engine.settings, [40, 41], [], 3)

@@ -31,8 +31,10 @@ class Uniform:
 
 def test_any_reference_can_be_compared_with_and_is_named(lab, settings):
     own, other = (
-        forcing.compare(forcing.score(lab, reference, IDS), forcing.fresh(lab, settings, forcing.steps(IDS, 1)))
-        for reference in (forcing.Local("itself", settings), Uniform())
+        forcing.compare(
+            forcing.score(lab, reference, IDS), forcing.run_on_new_context(lab, settings, forcing.steps(IDS, 1))
+        )
+        for reference in (forcing.LocalReference("itself", settings), Uniform())
     )
     assert [(each.evidence()["reference"], len(each.kl)) for each in (own, other)] == [("itself", 40), ("a die", 40)]
     assert own.mean < 1e-3 and other.mean > 1
@@ -41,7 +43,9 @@ def test_any_reference_can_be_compared_with_and_is_named(lab, settings):
 def test_comparing_nothing_is_an_error(lab, settings):
     scores = forcing.score(lab, Uniform(), IDS[:8])
     with pytest.raises(InternalError, match="no position was compared with a die"):
-        forcing.compare(scores, [row for row in forcing.fresh(lab, settings, forcing.steps(IDS, 8)) if row[0] >= 8])
+        forcing.compare(
+            scores, [row for row in forcing.run_on_new_context(lab, settings, forcing.steps(IDS, 8)) if row[0] >= 8]
+        )
 
 
 def test_the_input_check_and_other_readers_share_the_graph(lab, settings):

@@ -12,8 +12,8 @@ from support.tapping import tapped
 from tokenglass.configs import SPECS, Settings
 from tokenglass.diagnostics.traces import redacted
 from tokenglass.engine.errors import NeverCameUp
-from tokenglass.engine.remote.command_secrets import public
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.command_secrets import without_secrets
+from tokenglass.engine.remote.launch import LaunchedServer
 
 LEAK = "TheĠlatestĠnewsĊĊInĠtheĠworld"
 EARLIER = [{"role": role, "content": "My quokka is ill. " * 300} for role in ("system", "user", "assistant")]
@@ -119,7 +119,7 @@ def test_a_request_that_does_not_fail_again_is_left_out_and_who_asked_always_is(
     ],
 )
 def test_a_launch_command_is_shown_without_its_secrets(secret, shown):
-    assert public(f"serve {secret} --port 1") == f"serve {shown} --port 1"
+    assert without_secrets(f"serve {secret} --port 1") == f"serve {shown} --port 1"
 
 
 def test_a_launch_command_keeps_what_is_no_secret():
@@ -127,10 +127,10 @@ def test_a_launch_command_keeps_what_is_no_secret():
         "A=1 docker run -u 1000:1000 serve --max-tokens 5 --tokenizer t --ssl-key-file k.pem --api-key-file keys.txt "
         "--override-kv tokenizer.ggml.add_bos_token=bool:false --rpc 10.0.0.1:50052 -hf a/b:Q8_0 --port {port} > log"
     )
-    assert public(line) == line
+    assert without_secrets(line) == line
 
 
 def test_a_server_that_prints_its_secrets_and_ends_does_not_give_them_away():
     command = f"{sys.executable} -c 'import sys; sys.exit(str(sys.argv))' --password hunter2 --port {{port}}"
     with pytest.raises(NeverCameUp, match="'--password', 'KEY'"):
-        Launched(command, 30).start()
+        LaunchedServer(command, 30).start()

@@ -19,7 +19,7 @@ from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.diagnostics.tap.recorder import record_capture
 from tokenglass.diagnostics.traces.folder import outline
 from tokenglass.diagnostics.traces.replay import replay
-from tokenglass.diagnostics.traces.writing import keep_verdict
+from tokenglass.diagnostics.traces.writer import keep_verdict
 from tokenglass.engine import Engine, Message, Request, Settings
 
 RELEASED = Path(__file__).parents[2] / "released"

@@ -23,9 +23,9 @@ from tokenglass.diagnostics.why import explain
 from tokenglass.engine import EngineError, Message, Reply, Request
 from tokenglass.engine.events import Alternative, Done, Exchange, Token
 from tokenglass.engine.remote import bodies
-from tokenglass.engine.remote.command_secrets import public
+from tokenglass.engine.remote.command_secrets import without_secrets
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.launch import Launched
+from tokenglass.engine.remote.launch import LaunchedServer
 
 LOOP = stream(*[" again"] * 90)
 FINE = stream("A", " fine", " reply.")
@@ -122,7 +122,7 @@ def servers():
 
 
 def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
-    with Launched(FLAGGED, 60) as server:
+    with LaunchedServer(FLAGGED, 60) as server:
         assert why(server.url).verdict == "model"  # without its file or its flags, a loop shows no more
     found = cli("why", "--launch", f"{FLAGGED} -ngl 0 -fa off", "--json").json
     assert (found["verdict"], found["flag"], found["setting"]) == ("server", "-ub 32", "ubatch") and not servers()
@@ -182,7 +182,9 @@ def test_a_long_request_still_runs_as_a_curl_line():
 
 def test_a_launch_command_is_shown_without_its_keys():
     line = "HF_TOKEN=hf_a serve --api-key 'b c' --hf-token=d --max-tokens 5 -hft e --port {port}"
-    assert public(line) == "HF_TOKEN=KEY serve --api-key KEY --hf-token=KEY --max-tokens 5 -hft KEY --port {port}"
+    assert (
+        without_secrets(line) == "HF_TOKEN=KEY serve --api-key KEY --hf-token=KEY --max-tokens 5 -hft KEY --port {port}"
+    )
 
 
 def test_a_server_that_falls_silent_differs():

@@ -39,11 +39,11 @@ def encode(request):
 def test_pieces_cover_the_text_once_and_fit(encode, text, room, share):
     overlap = int(room * share)
     pieces = list(split(text, encode, room, overlap))
-    assert "".join(text[piece.own : piece.end] for piece in pieces) == text
+    assert "".join(text[piece.own_start : piece.end] for piece in pieces) == text
     for piece in pieces:
-        assert 0 <= piece.start <= piece.own < piece.end
+        assert 0 <= piece.start <= piece.own_start < piece.end
         assert piece.ids == encode(text[piece.start : piece.end])  # of whole characters, so none is cut
-        assert piece.tokens == len(encode(text[piece.own : piece.end]))
+        assert piece.tokens == len(encode(text[piece.own_start : piece.end]))
         assert len(piece.ids) <= min(room, piece.tokens + overlap)
 
 
@@ -59,7 +59,7 @@ def test_overlap_repeats_whole_words(encode):
     _, *later = split(text, encode, 40, 12)
     assert later
     for piece in later:
-        assert piece.start < piece.own and text[piece.start] == " "
+        assert piece.start < piece.own_start and text[piece.start] == " "
 
 
 @pytest.mark.parametrize("unit", ["e\u0301", "👩‍👧", "👍🏽", "今日は晴れです。"])

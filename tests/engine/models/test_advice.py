@@ -36,7 +36,7 @@ def test_the_files_advice_is_used_under_all_that_the_user_sets(tiny, home):
     assert sources(advised, "temperature", "top_k", "top_p") == [(0.6, gguf), (1, gguf), (0.95, "default")]
     assert advised["tokens"] == run(model, "--seed", 2)["tokens"] == run(tiny(), "--temp", 0)["tokens"]
     assert "mirostat = 2" in advised["notices"][0]
-    assert traces.load(Path(advised["trace"])).chosen == {
+    assert traces.load(Path(advised["trace"])).settings_with_origins == {
         **advised["settings"],
         "stop": {"value": (), "origin": "default"},
         "logit_bias": {"value": (), "origin": "default"},

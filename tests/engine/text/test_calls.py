@@ -14,10 +14,10 @@ from tokenglass.engine.text import template
 from tokenglass.engine.text.call_format import write_calls
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import conventions
-from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Reasoning, Text, ToolResult, parse, spell, split
-from tokenglass.engine.text.tooling import tooling
+from tokenglass.engine.text.reply_markers import derive_framing
+from tokenglass.engine.text.tool_conventions import tooling
 
 ROW = {"type": "object", "properties": {"id": {"type": "integer"}, "tag": {"type": "string"}}}
 TYPES = {"text": "string", "code": "string", "count": "integer", "ratio": "number", "dry": "boolean"}
@@ -35,7 +35,7 @@ UNESCAPED = "LFM2.5-8B|LFM2.5-VL"
 
 
 def framing_of(source):
-    return tooling(conventions(source)).framing(derive(conventions(source)), structured.offered(SETTINGS))
+    return tooling(conventions(source)).framing(derive_framing(conventions(source)), structured.offered(SETTINGS))
 
 
 def named(templates, part):
@@ -54,7 +54,7 @@ def rendered(source, *calls):
     )
     text = next(texts)
     before, _, after = next(texts).partition("Answer")
-    before = before.rstrip().removesuffix(derive(tools.template).lead.rstrip())
+    before = before.rstrip().removesuffix(derive_framing(tools.template).lead.rstrip())
     start = max(
         at for at in range(len(before) + 1) if text.startswith(before[:at]) and not re.search("<[^>]*$", before[:at])
     )

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenglass.diagnostics.tokens.ids import streamed
+from tokenglass.diagnostics.tokens.ids import decode_as_stream
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.text.decoder import StreamDecoder
 
@@ -22,7 +22,7 @@ def test_every_reference_case_tokenises_and_comes_back(vocabulary):
     for text, line in zip(texts, lines, strict=True):
         assert vocab.encode(text) == list(map(int, line.split()))
         if "bert" not in path.name:  # WordPiece folds case and spaces
-            assert streamed(vocab, vocab.encode(text)) == text
+            assert decode_as_stream(vocab, vocab.encode(text)) == text
 
 
 @settings(max_examples=150)

@@ -12,7 +12,7 @@ from support import seeing
 from tokenglass.engine import InputError, Message, Text, read_image
 from tokenglass.engine.text import template
 from tokenglass.engine.text.media import MEDIA_MARKER
-from tokenglass.engine.text.requests import read_messages
+from tokenglass.engine.text.requests import read_request
 
 
 @pytest.fixture
@@ -114,7 +114,8 @@ def test_a_messages_file_takes_files_and_data_in_every_spelling_and_no_web_addre
     def read(**message):
         file = tmp_path / "m.json"
         file.write_text(json.dumps([{"role": "user", **message}]))
-        return read_messages(file)[0]
+        messages, _ = read_request(file, print)
+        return messages[0]
 
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in (image.url(), "a b.png", path.as_uri())]
     parts += [{"type": "image", "path": str(path)}, {"type": "image", "source": {"type": "base64", "data": encoded}}]

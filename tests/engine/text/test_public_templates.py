@@ -13,8 +13,8 @@ from tokenglass.engine import Engine, Message, Request
 from tokenglass.engine.events import Done, Token
 from tokenglass.engine.text import template
 from tokenglass.engine.text.conventions import conventions
-from tokenglass.engine.text.framing import derive
 from tokenglass.engine.text.parser import parse, spell, split
+from tokenglass.engine.text.reply_markers import derive_framing
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +98,7 @@ def test_a_reply_that_is_cut_after_any_token_is_no_leak(key, templates, worker, 
 
 def test_a_stream_cut_anywhere_gives_the_same_parts(templates):
     for key, forms in REPLIES.items():
-        framing = derive(conventions(named(templates, key.partition("|")[0])))
+        framing = derive_framing(conventions(named(templates, key.partition("|")[0])))
         for text in (form.format(r="a <b> c", a="d [e] <|f") for form in forms if form):
             for step in (1, 2, 3, 7):
                 cuts = (text[at : at + step] for at in range(0, len(text), step))
@@ -130,12 +130,12 @@ def test_a_setting_reaches_whichever_variable_the_template_reads(name, values, s
     source = named(templates, name)
     settings = Settings(**values)
     usual, changed = (template.render(source, [Message("user", "Hi")], settings=s) for s in (Settings(), settings))
-    assert (seen in changed, changed != usual, list(conventions(source).idle(settings))) == (True, True, [])
+    assert (seen in changed, changed != usual, list(conventions(source).notices(settings))) == (True, True, [])
 
 
 def test_what_a_template_does_not_read_is_named(templates):
     def idle(name, **values):
-        return " ".join(conventions(named(templates, name)).idle(Settings(**values)))
+        return " ".join(conventions(named(templates, name)).notices(Settings(**values)))
 
     assert "--reasoning-effort low" in idle("gpt-oss", thinking="off")
     assert "needs --thinking on" in idle("V4-Flash", reasoning_effort="high")

@@ -11,7 +11,7 @@ from support import cli
 from support.server import scripted, stream
 from tokenglass.diagnostics.bench.scenario import ScenarioTurn
 from tokenglass.diagnostics.detectors.reply import validation
-from tokenglass.diagnostics.detectors.reply.structure import Schemas
+from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.engine import Reply
 from tokenglass.engine.events import Token
 
@@ -35,7 +35,7 @@ def tree(depth, leaf="leaf"):
 
 
 def checked(text, schema):
-    schemas = Schemas()
+    schemas = SchemaChecker()
     return schemas.misfit(text, schema), schemas.unchecked
 
 

@@ -6,7 +6,8 @@ import gguf
 import pytest
 
 from tokenglass.configs.errors import InputError
-from tokenglass.engine.models.gguf.header import Array, read_header
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import read_header
 
 
 def start(version=3, tensors=0, keys=0):

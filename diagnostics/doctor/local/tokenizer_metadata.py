@@ -10,14 +10,16 @@ from typing import Any
 
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.result import Result, group
-from tokenglass.engine.models.gguf.header import Array, Header
+from tokenglass.engine.models.gguf.cursor import Array
+from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.worker.lab import Vocab
 
-KEY = "tokenizer.ggml.pre"
+PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 NORMAL_TOKEN = 1  # the value in tokenizer.ggml.token_type for ordinary text
 
 _NAME_THE_RIGHT_ONE = (
-    f"Convert the model again, or name the right one: --override-kv {KEY}=str:NAME. --original finds the name."
+    f"Convert the model again, or name the right one: --override-kv {PRE_TOKENIZER_KEY}=str:NAME. "
+    "--original finds the name."
 )
 
 # Only ASCII counts: a healthy Qwen2 never produces 1,700 tokens of other scripts, from the vocabulary it grew out of.
@@ -35,7 +37,7 @@ _MOST_CUT_TOKENS = 12  # llama.cpp's healthy vocabularies cut at most 4
 _BRACKETED = re.compile(r"[<\[].+[>\]]")  # how a control token is spelt
 
 
-def listed(header: Header, name: str) -> list[Any]:
+def tokenizer_array(header: Header, name: str) -> list[Any]:
     """One of the tokenizer's arrays in the metadata, such as "tokens". It is empty if the file has none."""
     value = header.metadata.get(f"tokenizer.ggml.{name}")
     if isinstance(value, Array):
@@ -50,16 +52,17 @@ def pre(exam: Exam) -> Result:
     metadata = exam.header.metadata
     if metadata.get("tokenizer.ggml.model") != "gpt2":
         return Result("skip", "Only a byte-level BPE vocabulary has a pre-tokenizer.")
-    name = metadata.get(KEY)
+    name = metadata.get(PRE_TOKENIZER_KEY)
     if not name:
-        summary = f"{KEY} is missing, so llama.cpp guesses how to cut numbers, spaces and punctuation."
-        return Result("fail", summary, {"key": KEY}, _NAME_THE_RIGHT_ONE)
+        summary = f"{PRE_TOKENIZER_KEY} is missing, so llama.cpp guesses how to cut numbers, spaces and punctuation."
+        return Result("fail", summary, {"key": PRE_TOKENIZER_KEY}, _NAME_THE_RIGHT_ONE)
 
-    cut = _tokens_cut_apart(exam.model.vocab, listed(exam.header, "merges"))
-    evidence = {"key": KEY, "value": name, "never_produced": len(cut), "examples": cut[:8]}
+    cut = _tokens_cut_apart(exam.model.vocab, tokenizer_array(exam.header, "merges"))
+    evidence = {"key": PRE_TOKENIZER_KEY, "value": name, "never_produced": len(cut), "examples": cut[:8]}
     if len(cut) > _MOST_CUT_TOKENS:
         summary = (
-            f"{KEY} is {name!r}, which cuts apart at least {len(cut)} tokens that the merges make, such as {cut[:4]}."
+            f"{PRE_TOKENIZER_KEY} is {name!r}, which cuts apart at least {len(cut)} tokens that the merges make, "
+            f"such as {cut[:4]}."
         )
         return Result("fail", summary, evidence, _NAME_THE_RIGHT_ONE)
     return Result("pass", f"The pre-tokenizer, {name}, lets the vocabulary's merges happen.", evidence)
@@ -111,7 +114,7 @@ def specials(exam: Exam) -> Result:
     """Fails if the metadata names ordinary text, such as a full stop, as the start token or as an end token."""
     vocab = exam.model.vocab
     metadata = exam.header.metadata
-    token_types = listed(exam.header, "token_type")
+    token_types = tokenizer_array(exam.header, "token_type")
     roles = ("bos", "eos", "eot", "eom") if vocab.add_bos else ("eos", "eot", "eom")
     ordinary: dict[str, str] = {}
     for role in roles:

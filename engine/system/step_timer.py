@@ -9,7 +9,7 @@ _MIN_SECONDS = 1
 _MIN_PERCENT = 2
 
 
-class Estimate:
+class StepTimer:
     """Extrapolates from the pace of a step since its first `Progress` event."""
 
     def __init__(self) -> None:
@@ -17,7 +17,7 @@ class Estimate:
         self._start_time = 0.0
         self._done_at_start = 0
 
-    def take(self, progress: Progress) -> None:
+    def update(self, progress: Progress) -> None:
         """Note an event. One with another label, or with less done than the first had, starts a new step."""
         if progress.label != self._label or progress.done < self._done_at_start:
             self._label = progress.label
@@ -29,7 +29,7 @@ class Estimate:
         """Seconds since the step started."""
         return time.monotonic() - self._start_time
 
-    def words(self, progress: Progress) -> str:
+    def time_left(self, progress: Progress) -> str:
         """The time left, such as "about 12 s left". It is empty until there is enough to go by."""
         elapsed = self.elapsed
         done_since_start = progress.done - self._done_at_start

@@ -34,7 +34,7 @@ class Start:
         return [*earlier, replace(last, text=last_text)]
 
 
-def continuing(entry: Entry, tokens: list[Token], loaded: Loaded | None) -> Start:
+def start_at_end(entry: Entry, tokens: list[Token], loaded: Loaded | None) -> Start:
     """The start for going on from the end of this reply, whose stored tokens are `tokens`."""
     if unrecorded(entry, tokens):
         tokens = []
@@ -43,7 +43,7 @@ def continuing(entry: Entry, tokens: list[Token], loaded: Loaded | None) -> Star
     return _start(entry, _without_opener(entry), tokens, loaded)
 
 
-def branching(entry: Entry, tokens: list[Token], index: int, choice: Alternative, loaded: Loaded | None) -> Start:
+def start_at_token(entry: Entry, tokens: list[Token], index: int, choice: Alternative, loaded: Loaded | None) -> Start:
     """The start for a reply that is the same as this one up to token `index`, and has `choice` there."""
     before_tokens = unrecorded(entry, tokens)
     kept = tokens[:index]

@@ -40,7 +40,7 @@ def carried_over(settings: Settings, details: dict[str, Any], local_model: str |
     return settings
 
 
-def left_behind(settings: Settings, before: Settings) -> Settings:
+def without_carried_over(settings: Settings, before: Settings) -> Settings:
     """The settings without what a conversation brought for its model. Those go back to their values `before` it."""
     for name in _FOR_THE_SAME_MODEL:
         if settings.comes_from(name, Origin.CONVERSATION):

@@ -15,7 +15,7 @@ from typing import Any
 from tokenglass.configs import Settings, paths
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import codec, images
-from tokenglass.diagnostics.traces.deleting import prune
+from tokenglass.diagnostics.traces.deletion import prune
 from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
 
 # A trace says the lowest version that can hold it. In version 2, a request to a server is stored only once.

@@ -25,10 +25,10 @@ from tokenglass.engine.text.call_format import (
 )
 from tokenglass.engine.text.calls import SHORT_ID_PATTERN, ToolCall, short_id
 from tokenglass.engine.text.conventions import ANSWER, ANSWERED, ASKED, THOUGHT, Conventions, Record, after_question
-from tokenglass.engine.text.framing import derive
-from tokenglass.engine.text.literals import dumped
+from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import split
+from tokenglass.engine.text.reply_markers import derive_framing
 from tokenglass.engine.text.schema_types import json_types
 
 _RESULT = "RESULT0"
@@ -151,7 +151,7 @@ class Tooling:
         """An assistant's message with one call for each set of arguments."""
         calls = []
         for name, sample_id, values in zip(SAMPLE_NAMES, SAMPLE_IDS, arguments, strict=False):
-            calls.append(self.call_record(ToolCall(name, dumped(values), call_id or sample_id)))
+            calls.append(self.call_record(ToolCall(name, to_json(values), call_id or sample_id)))
         return {"role": "assistant", "content": content or self.no_content, "tool_calls": calls}
 
     def _render_calls(self, arguments: list[Record], content: str = "") -> str:
@@ -176,7 +176,7 @@ class Tooling:
             numbers=self._render_calls([dict.fromkeys(SAMPLE_ARGUMENTS, SAMPLE_NUMBER)]),
             booleans=self._render_calls([dict.fromkeys(SAMPLE_ARGUMENTS, True)]),
         )
-        return derive_call_format(samples, derive(self.template))
+        return derive_call_format(samples, derive_framing(self.template))
 
     @cached_property
     def call_format(self) -> Calling:
@@ -186,7 +186,7 @@ class Tooling:
     def framing(self, plain: Framing, tools: list[Record]) -> Framing:
         """Extend the framing of a reply without tools, so that it also has the calls of these tools."""
         leads = plain.leads + remark_leads(self.call_format)
-        return replace(plain, leads=leads, calling=replace(self.call_format, tools=dumped(tools)))
+        return replace(plain, leads=leads, calling=replace(self.call_format, tools=to_json(tools)))
 
     def notices(self, messages: Sequence[Message], *, tools_offered: bool) -> Iterator[str]:
         """A notice for each of the tools, calls and results that this template has no place for."""
@@ -209,7 +209,7 @@ def tooling(template: Conventions) -> Tooling:
 
 def _variable_value(variable: str, tools: list[Record]) -> str | list[Record]:
     """The tools as this variable holds them. `functions` is JSON text."""
-    return dumped(tools) if variable == "functions" else tools
+    return to_json(tools) if variable == "functions" else tools
 
 
 def _sample_result(call_id: str) -> Record:

@@ -45,7 +45,7 @@ class _ReasonedTurn(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def derive(template: Conventions, effort: str | None = None) -> Framing:
+def derive_framing(template: Conventions, effort: str | None = None) -> Framing:
     """All the markers that a reply may hold under this template. The `effort` can choose which tag the prompt opens."""
     framings = [past_turn_framing(template)]
     framings += [framing for sign, framing in _REQUESTED_FRAMINGS.items() if sign in template.source]
