@@ -1,6 +1,7 @@
 """A llama.cpp context that turns a batch of token sequences into one pooled vector each."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,10 +32,13 @@ class EmbeddingContext:
     def __init__(
         self, model: Weights, settings: Settings, batch: int, sequences: int, pooling: str, stop: Callable[[], bool]
     ) -> None:
+        # llama.cpp reserves its graph for a multiple of the sequences, and under mean pooling it aborts if the
+        # micro-batch is any smaller than that.
+        capacity = math.ceil(batch / sequences) * sequences
         params = context_parameters(model, settings)
-        params.n_ctx = batch
-        params.n_batch = batch
-        params.n_ubatch = batch
+        params.n_ctx = capacity
+        params.n_batch = capacity
+        params.n_ubatch = capacity
         params.n_seq_max = sequences
         params.embeddings = True
         params.kv_unified = True
