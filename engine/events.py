@@ -49,6 +49,7 @@ class Progress:
     done: int = 0
     total: int = 0  # 0 if unknown
     loading_model: bool = False  # the weights are being read, as opposed to any other step
+    check: str | None = None  # the doctor's running check and its place in the run, as "file.loads (2 of 45)"
 
 
 @dataclass

@@ -62,7 +62,7 @@ def run(
     A step that is longer than the batch is split as a prefill is.
     """
     for step in plan:
-        sequence.begin(step)
+        sequence.prepare_step(step)
         first_output = len(step.tokens) - step.outputs  # a step's outputs are its last tokens
         for start, end in tiles.spans(step.tokens, sequence.batch):
             tokens = step.tokens[start:end]

@@ -52,7 +52,7 @@ def _prompt_ids(lab: Lab, request: Request) -> list[int]:
     """Render the request's prompt as a chat would, with the same notices about what has no effect or does not fit."""
     settings = request.settings
     with lab.sequence(settings) as sequence:
-        prompter = Prompter(sequence.vocab, sequence.model.header.metadata, sequence.see)
+        prompter = Prompter(sequence.vocab, sequence.model.header.metadata, sequence.image_ids)
         growth = Growth(sequence, lab.advised(settings))
         rendered = prompter.fit(request.with_system(), settings, growth.limit, more_room=growth.remedy)
     notices_from_loading = prompter.idle_settings(settings)

@@ -57,15 +57,13 @@ def examine(
             cancellation.check()
             done, began = names.index(name) if name in names else 0, time.perf_counter()
 
-            left = time_left.describe(name)
+            check = f"{name} ({done + 1} of {len(names)}{time_left.describe(name)})"
 
             def report(event: Event) -> None:
                 if isinstance(event, Progress) and not event.loading_model:
-                    listener(
-                        Progress(f"{name} ({done + 1} of {len(names)}{left}): {event.label}", event.done, event.total)
-                    )
+                    listener(Progress(f"{check}: {event.label}", event.done, event.total, check=check))
 
-            listener(Progress(f"{name} ({done + 1} of {len(names)}{left})"))
+            listener(Progress(check, check=check))
             result = _attempt(suite, name, report)
             result.id, result.seconds = name, round(time.perf_counter() - began, 3)
             if result.status != "skip":

@@ -47,10 +47,8 @@ class Case:
 
     def listen(self, event: Event) -> None:
         if isinstance(event, Progress):
-            check = (
-                event.label.partition(":")[0] if " of " in event.label and "(" in event.label else ""
-            )  # the doctor's
-            self._listener(Progress(self._doing + f": {check}" * bool(check), event.done, event.total))
+            label = f"{self._doing}: {event.check}" if event.check else self._doing
+            self._listener(Progress(label, event.done, event.total))
 
     def call(self, job: Callable[[Any, *Arguments], Value], *arguments: *Arguments) -> Value:
         return self.engine.call(job, *arguments, listener=self.listen)

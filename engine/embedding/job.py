@@ -58,7 +58,7 @@ def _open_context(lab: Lab, settings: Settings, pooling: Pooling | None) -> _Siz
     # Ollama's num_ctx often exceeds what an encoder can take, and the window is derived from the model anyway.
     settings = settings.changed(context=settings.context, batch=settings.batch)
     settings = lab.advised(settings)
-    return lab.kept((settings, pooling), settings, lambda model: _SizedContext(lab, model, settings, pooling))
+    return lab.keep_context((settings, pooling), settings, lambda model: _SizedContext(lab, model, settings, pooling))
 
 
 def _embed_batch(context: EmbeddingContext, sequences: list[list[int]]) -> tuple[Vectors, int]:

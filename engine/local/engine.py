@@ -64,7 +64,7 @@ class Engine(Backend):
             return
         worker = self.start()
         if worker is not self._worker_with_images:
-            yield from worker.run(job_name(jobs.show), (self._images,), self.interval, cancellation)
+            yield from worker.run(job_name(jobs.add_images), (self._images,), self.interval, cancellation)
             self._worker_with_images = worker
 
     def call(

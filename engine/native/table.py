@@ -44,7 +44,7 @@ class Table:
         """The whole tensor, about `size` weights at a time."""
         return map(self._to_floats, self._stored_blocks(size))
 
-    def sound(self) -> bool:
+    def has_finite_scales(self) -> bool:
         """Whether ggml finds every block's scales finite, which is far quicker than dequantising.
 
         It is False, for unknown, unless the type is one whose finite scales make finite weights.
@@ -54,7 +54,7 @@ class Table:
         blocks = self._stored_blocks(_WEIGHTS_PER_VALIDATION)
         return all(ggml.validate_row_data(self._type, data, len(data)) for data in blocks)
 
-    def rounded(self, values: Floats) -> Floats:
+    def requantised(self, values: Floats) -> Floats:
         """What these rows become when llama.cpp quantises them to this tensor's type and reads them back."""
         values = np.ascontiguousarray(values)
         if not self._dequantise:

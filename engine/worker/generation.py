@@ -166,7 +166,7 @@ class _Generation:
         )
         if has_image(ids):
             vision = self.sequence.vision()
-            prompt.images = vision.seen(ids)
+            prompt.images = vision.images_in(ids)
             prompt.projector = str(vision.header.path)
             prompt.projector_fingerprint = vision.header.fingerprint
         framing = self.slot.prompter.framing(self.settings)

@@ -45,7 +45,7 @@ class Slot:
         watch_level = watch.resolve_level(model.header, settings.watch)
         draft_model = lab.draft_model(settings)  # a wrong one is refused before anything is opened
         self.sequence = Sequence(model, settings, lab.cancelled, watch=watch_level, vision=lab.vision_loader(settings))
-        self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.see)
+        self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.image_ids)
         self.model_drafter = ModelDrafter(self.sequence, draft_model, settings) if draft_model else None
         draft_sequence = self.model_drafter.sequence if self.model_drafter else None
         self.growth = Growth(self.sequence, settings, draft_sequence)
@@ -172,7 +172,7 @@ class Host(Lab):
         began = time.perf_counter()
         settings = self.advised(settings)
         key = values_of(settings, _SLOT_SETTINGS)
-        return self.kept(key, settings, lambda model: Slot(self, model, settings, began))
+        return self.keep_context(key, settings, lambda model: Slot(self, model, settings, began))
 
     def advised_request(self, request: Request) -> Request:
         """The request with the model's own defaults."""

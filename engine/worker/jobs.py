@@ -54,7 +54,7 @@ def source(host: Host, settings: Settings) -> str | None:
         return None
 
 
-def show(host: Host, images: list[Image]) -> None:
+def add_images(host: Host, images: list[Image]) -> None:
     """Keep these images, for prompts that name them only by the ids of their tiles."""
     for image in images:
         host.images.add(image)

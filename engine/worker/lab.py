@@ -235,14 +235,14 @@ class Lab:
             return Sequence(model, settings, self.cancelled, watch=watch, read_graph=read_graph, vision=vision)
 
         unique_key = object()
-        sequence = self.kept(unique_key, settings, make)
+        sequence = self.keep_context(unique_key, settings, make)
         try:
             yield sequence
         finally:
             if self._context is sequence:
                 self.close_context()
 
-    def kept(self, key: object, settings: Settings, make: Callable[[Model], T]) -> T:
+    def keep_context(self, key: object, settings: Settings, make: Callable[[Model], T]) -> T:
         """The context that `make` gives, which is anything with a `close` method.
 
         It is kept for later calls, and made anew when `key` or the model changes.

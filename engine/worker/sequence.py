@@ -111,7 +111,7 @@ class Sequence:
         """A sampler for a `with` block. The context may grow to `longest`, which a penalty's window may then span."""
         return closing(Sampler(self.vocab, settings, seed, tiles.text_only(history), max(self.size, longest)))
 
-    def see(self, image: Image) -> list[int]:
+    def image_ids(self, image: Image) -> list[int]:
         """The ids that stand for an image in a prompt."""
         return self.vision().ids(image)
 
@@ -382,10 +382,10 @@ class Sequence:
     def replay(self, steps: list[Step]) -> None:
         """Repeat another context's calls. Batch shapes change rounding, so this is how a state is rebuilt exactly."""
         for step in steps:
-            self.begin(step)
+            self.prepare_step(step)
             self.prefill(step.tokens, min(step.outputs, self.most_outputs))
 
-    def begin(self, step: Step) -> None:
+    def prepare_step(self, step: Step) -> None:
         """Do all that a step of a journal says, except decode its tokens."""
         if step.outputs == RESTORE and step.start in self._saved_states():
             self._restore(step.start)

@@ -135,7 +135,7 @@ class Vision:
                 ids += piece
         return ids
 
-    def seen(self, ids: list[int]) -> list[Seen]:
+    def images_in(self, ids: list[int]) -> list[Seen]:
         """The images in a prompt, in order."""
         images = []
         for tile_id, row_count in _tile_runs(ids):

@@ -74,7 +74,7 @@ def measure_sample(lab: Lab, pair: TensorPair, transform: Transform) -> Measurem
     indices = np.unique(np.random.default_rng(0).integers(0, pair.shared_rows, _SAMPLED_ROWS))
     actual = table.rows(indices.tolist())
     exact = pair.expected_rows(transform, indices)
-    quantised = table.rounded(exact)
+    quantised = table.requantised(exact)
     error = _relative_size(actual - exact, exact)
     expected_error = _relative_size(quantised - exact, exact)
     allowed_error = _SLACK * expected_error + _FLOOR
@@ -105,7 +105,7 @@ def measure_every_row(lab: Lab, pair: TensorPair, transform: Transform) -> Measu
     suspects = worst_rows[relative_errors[worst_rows] > suspicious_error]
     if len(suspects):
         exact = pair.expected_rows(transform, suspects)
-        quantiser_errors = _row_sizes(lab.weights(pair.tensor).rounded(exact) - exact)
+        quantiser_errors = _row_sizes(lab.weights(pair.tensor).requantised(exact) - exact)
         suspects = suspects[errors[suspects] > _ROW_SLACK * quantiser_errors + _FLOOR * sizes[suspects]]
 
     if len(suspects):

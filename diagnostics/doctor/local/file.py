@@ -95,7 +95,7 @@ def finite(exam: Exam) -> Result:
             not_read.append(tensor.name)
             continue
         count = 0
-        if not table.sound():
+        if not table.has_finite_scales():
             count = sum(int(np.count_nonzero(~np.isfinite(block))) for block in table.blocks(_BLOCK_WEIGHTS))
         is_matrix = table.count > 1
         if count:

@@ -23,7 +23,7 @@ def _encode(exam: Exam, image: Image) -> Floats:
     """The rows that the projector makes of an image, from all its tiles."""
     tiles = []
     with exam.lab.sequence(exam.settings) as sequence:
-        tile_ids = [token for token in sequence.see(image) if token < 0]  # a tile is a run of one negative id
+        tile_ids = [token for token in sequence.image_ids(image) if token < 0]  # a tile is a run of one negative id
         for tile_id, run in groupby(tile_ids):
             exam.lab.progress("Encoding an image")
             tile = sequence.vision().tile(tile_id, len(list(run)))
@@ -52,7 +52,7 @@ def projector(exam: Exam) -> Result:
 
     with exam.lab.sequence(exam.settings) as sequence:
         try:
-            ids = sequence.see(picture("red"))
+            ids = sequence.image_ids(picture("red"))
         except Unsupported as error:
             raise Inconclusive(f"It cannot run: {error}.") from None
         except InputError as error:
@@ -60,7 +60,7 @@ def projector(exam: Exam) -> Result:
             return Result("fail", f"The projector does not fit: {error}.", {"projector": str(path)}, advice)
         vision = sequence.vision()
         projector_type = vision.header.metadata.get("clip.projector_type")
-        [image] = vision.seen(ids)
+        [image] = vision.images_in(ids)
     evidence = {"projector": str(path), "type": projector_type, "tiles": image.tiles, "tokens": image.tokens}
     return Result("pass", f"{path.name} fits the model's width and vocabulary.", evidence)
 
@@ -112,7 +112,7 @@ def state(exam: Exam) -> Result:
     ]
     with exam.lab.sequence(exam.settings) as sequence:
         metadata = exam.header.metadata
-        prompter = Prompter(sequence.vocab, metadata, sequence.see)
+        prompter = Prompter(sequence.vocab, metadata, sequence.image_ids)
         settings = exam.settings.changed(raw="tokenizer.chat_template" not in metadata, template=None)
         reply = sequence.vocab.encode(" It is a plain one.")
         requests = [prompter.build(chat, settings).ids + reply for chat in chats_before_reset + chats_after_reset]
