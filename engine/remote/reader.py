@@ -84,6 +84,7 @@ class ReplyReader:
         except (EngineError, Interrupted) as error:
             # After its finish reason a reply is whole, and a cut can only have cost its usage.
             if self.assembler.finish_reason is None or isinstance(error, Refused):
+                yield from self._secret.release(self._held)  # the failing object may have completed the key
                 yield from self._held
                 yield from self._calls
                 raise

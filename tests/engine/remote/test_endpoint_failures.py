@@ -131,3 +131,13 @@ def test_a_placeholder_key_changes_no_reply_and_no_error_about_something_else(mo
     with scripted([chunk("Not anything else."), event({"error": "cannot load anything"})]) as server:
         found = cli("run", "--url", server.url, "--json", "Hi").json
     assert found["text"] == "Not anything else." and found["error"].endswith("cannot load anything")
+
+
+@pytest.mark.parametrize("ending", ["abort", "error"])
+def test_a_key_that_is_completed_by_a_failing_chunk_is_masked(ending, monkeypatch):
+    monkeypatch.setenv("TOKENGLASS_API_KEY", KEY)
+    first = event({"choices": [{"delta": {"content": KEY[:9]}}]})
+    last = event({"choices": [{"delta": {"content": KEY[9:]}, "finish_reason": ending}]})
+    with scripted([first, last]) as server:
+        result = cli("run", "--url", server.url, "--json", "hi")
+    assert (result.returncode, result.json["text"]) == (3, "[key]")
