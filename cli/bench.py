@@ -82,7 +82,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """A comma list in any setting is a sweep, such as -ngl 0,16,99 -t 1,2 -ctk f16,q8_0."""
-    swept = flags.values | {"model": ",".join(model)} if model else flags.values
+    swept = dict(flags.values)
+    if model:
+        swept["model"] = ",".join(model)
     base = loader.load(flags.from_files)
     places = _places(url or [], launch or [], base.url)
     has_server = any(places.values())
@@ -100,7 +102,7 @@ def command(
         )
     else:
         tests = plan.tests(prompt, generate, depth, [scenarios.load(name) for name in scenario_names])
-    flags.uses(*_SETTINGS, but=_unused_settings(bool(scenario_names), has_server), url=has_server)
+    flags.note_unused(*_SETTINGS, but=_unused_settings(bool(scenario_names), has_server), server=has_server)
 
     earlier_rows = baselines.load(baseline) if baseline else []
     judge = _Judge(baseline, earlier_rows, _parse_margin(margin) if margin else None, require_expected)
@@ -118,7 +120,8 @@ def command(
     with Status() as status, ExitStack() as stack:
         plan.configurations_by_place(base, swept, places)  # bad values are refused before a server starts
         for server_command in launch or ():
-            places[server_command] = stack.enter_context(launching(server_command, base)).url
+            launched = stack.enter_context(launching(server_command, base))
+            places[server_command] = launched.url  # its address takes the place of its command
         bench = Bench(
             plan.configurations_by_place(base, swept, places), tests, warm=warm, warm_up=warmup, listener=status
         )

@@ -9,11 +9,9 @@ import typer
 
 from tokenglass.cli import diff_output
 from tokenglass.cli.launch import Launches, launching
-from tokenglass.cli.options import LOCAL, REQUESTS, Flags, Json, with_settings
+from tokenglass.cli.options import LOCAL, LOGIT_SETTINGS, Flags, Json, side_changes, with_settings
 from tokenglass.cli.output import Status, print_json
 from tokenglass.configs import InputError, read_text
-from tokenglass.configs.flags import parse_side
-from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.divergence import COMPARABLE_SAMPLERS, REFERENCE
 from tokenglass.diagnostics.compare.handles import diff
 from tokenglass.diagnostics.tokens.texts import PROSE
@@ -22,8 +20,7 @@ from tokenglass.engine.events import Loaded
 from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.worker.handles import contents
 
-# The settings that can change a model's logits for given tokens.
-_LOGIT_SETTINGS = [name for name in named(*LOCAL) if name not in REQUESTS]
+_SIDE_SETTINGS = ("url", *LOGIT_SETTINGS, *COMPARABLE_SAMPLERS)
 _REFERENCE_UBATCH = 32
 _SERVER_SIDES = "with a server, diff takes two sides and no --a or --b: URLs, --launch commands, or a local model"
 _SIDE = "What side {} changes, as flags or as name=value: '-ctk q4_0 -fa on'."
@@ -44,19 +41,19 @@ def command(
 
     A side may also be a server: a URL as an argument, or --launch. Two of them compare two builds.
     """
-    flags.load()  # a bad setting is the first thing to be refused
+    settings = flags.load()
     models = models or []
     launch = launch or []
-    changes_a = _side_changes(a)
-    changes_b = _side_changes(b)
+    changes_a = side_changes(a, _SIDE_SETTINGS)
+    changes_b = side_changes(b, _SIDE_SETTINGS)
     if launch or any(map(_is_url, models)):
         if changes_a or changes_b:
             raise InputError(_SERVER_SIDES)
-        _diff_servers(flags, models, launch, _text(file), tokens, as_json)
+        _diff_servers(flags, settings, models, launch, _text(file), tokens, as_json)
         return
     if "url" in flags.given() | changes_a | changes_b:
         raise InputError("give a server to diff as an argument, as in `tokenglass diff URL URL`, or with --launch")
-    side_a, side_b = _local_sides(flags, models, changes_a, changes_b)
+    side_a, side_b = _local_sides(flags, settings, models, changes_a, changes_b)
     _diff_local(side_a, side_b, _text(file), tokens, as_json)
 
 
@@ -68,21 +65,11 @@ def _text(file: Path | None) -> str:
     return read_text(file, PROMPT_LIMIT) if file else PROSE
 
 
-def _side_changes(text: str) -> dict[str, Any]:
-    """The settings in --a or --b. One that cannot change the comparison is refused."""
-    changes = parse_side(text)
-    idle = [name for name in changes if name not in ("url", *_LOGIT_SETTINGS, *COMPARABLE_SAMPLERS)]
-    if idle:
-        raise InputError(f"diff feeds both sides the same tokens, so {', '.join(idle)} can make no difference")
-    return changes
-
-
 def _local_sides(
-    flags: Flags, models: list[str], changes_a: dict[str, Any], changes_b: dict[str, Any]
+    flags: Flags, settings: Settings, models: list[str], changes_a: dict[str, Any], changes_b: dict[str, Any]
 ) -> tuple[Settings, Settings]:
     """The settings of A and of B. With nothing to tell them apart, A is the plain CPU reference."""
-    settings = flags.load()
-    flags.uses(*_LOGIT_SETTINGS, but=["model"] if len(models) > 1 else [])
+    flags.note_unused(*LOGIT_SETTINGS, but=["model"] if len(models) > 1 else [])
     if settings.model and len(models) < 2:
         models = [settings.model, *models]
     if not 1 <= len(models) <= 2:
@@ -103,7 +90,7 @@ def _diff_local(side_a: Settings, side_b: Settings, text: str, tokens: int, as_j
             diff_output.show_files(files)
         result = engine.call(diff.compare, side_a, side_b, text, tokens, listener=status)
     differing = [
-        name for name in (*_LOGIT_SETTINGS, *COMPARABLE_SAMPLERS) if getattr(side_a, name) != getattr(side_b, name)
+        name for name in (*LOGIT_SETTINGS, *COMPARABLE_SAMPLERS) if getattr(side_a, name) != getattr(side_b, name)
     ]
     result["files"] = files
     result["a"] = {name: getattr(side_a, name) for name in differing}
@@ -114,21 +101,22 @@ def _diff_local(side_a: Settings, side_b: Settings, text: str, tokens: int, as_j
         diff_output.show_local(result)
 
 
-def _diff_servers(flags: Flags, names: list[str], launches: list[str], text: str, tokens: int, as_json: bool) -> None:
+def _diff_servers(
+    flags: Flags, settings: Settings, names: list[str], launches: list[str], text: str, tokens: int, as_json: bool
+) -> None:
     """Compare two servers, or a server and a local model. One runs at a time, so that both need not fit in memory."""
     from tokenglass.diagnostics.compare import servers
 
-    settings = flags.load()
     if settings.model and len(names + launches) == 1:
         names = [settings.model, *names]
     if len(names + launches) != 2:
         raise InputError(_SERVER_SIDES)
     has_local_side = not all(map(_is_url, names))
     if has_local_side:
-        flags.uses("Model", *_LOGIT_SETTINGS, url=True)
+        flags.note_unused("Model", *LOGIT_SETTINGS, server=True)
         settings = settings.changed(model=None)  # -m names the local side, so it is no name for the server's model
     else:
-        flags.uses("Model", url=True)
+        flags.note_unused("Model", server=True)
 
     prompts = servers.prompts(text, tokens)
     replies = []

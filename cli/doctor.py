@@ -71,11 +71,13 @@ def command(
 
 def _note_unused_settings(flags: Flags, is_server: bool, has_reference: bool) -> None:
     if not is_server:
-        flags.uses("Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context", "resume_limit_mb"))
+        flags.note_unused(
+            "Model", "Runtime", "Offload", "raw", *_TEMPLATE, but=("draft", "reuse_context", "resume_limit_mb")
+        )
     elif has_reference:
-        flags.uses("Model", "threads", url=True)
+        flags.note_unused("Model", "threads", server=True)
     else:
-        flags.uses("Model", url=True)
+        flags.note_unused("Model", server=True)
 
 
 def _print_summary(results: list[Result], source: str | None) -> None:

@@ -93,7 +93,7 @@ def _note_unused_settings(flags: Flags, settings: Settings) -> None:
     used = ["Model", "context", "batch", "ubatch", "trace", "trace_limit_mb"]
     if not settings.url:
         used += ["Offload", "threads", "flash_attn", "mmap", "mlock", *ADAPTING]
-    flags.uses(*used, but=VISION_SETTINGS, url=settings.url)
+    flags.note_unused(*used, but=VISION_SETTINGS, server=bool(settings.url))
 
 
 def _read_inputs(files: list[str], texts: list[str], jsonl: bool) -> list[Input]:

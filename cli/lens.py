@@ -5,12 +5,20 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from tokenglass.cli.options import EVERYTHING, LOCAL, REQUESTS, Flags, Json, Original, with_settings
+from tokenglass.cli.options import (
+    EVERYTHING,
+    LOCAL,
+    LOGIT_SETTINGS,
+    REQUESTS,
+    Flags,
+    Json,
+    Original,
+    side_changes,
+    with_settings,
+)
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.cli.prompt import Files, Images, Messages, PromptArgument, read_conversation
 from tokenglass.configs import InputError, one_line
-from tokenglass.configs.flags import parse_side
-from tokenglass.configs.schema import named
 from tokenglass.diagnostics.compare.handles import lens_report
 from tokenglass.diagnostics.compare.prediction import Guess
 from tokenglass.diagnostics.render.charts import grid
@@ -34,15 +42,12 @@ def command(
 ) -> None:
     """The last layer's row is the model's real distribution, before any sampling."""
     settings = flags.load()
-    changes = parse_side(b)
+    changes = side_changes(b, LOGIT_SETTINGS)
     if settings.url:
         raise InputError("the lens needs a local model")
     if original and b:
         raise InputError("give --original or --b, not both")
-    idle = [name for name in changes if name not in named(*LOCAL) or name in REQUESTS]
-    if idle:
-        raise InputError(f"both sides are fed the same tokens, so {', '.join(idle)} can make no difference")
-    flags.uses(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
+    flags.note_unused(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
     history, settings = read_conversation(settings, prompt, files, messages, images, lambda text: say(f"note: {text}"))
     request = Request(history, settings)
     if original and request.images:

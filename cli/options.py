@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from tokenglass.cli.output import say
-from tokenglass.configs import SPECS, Settings, loader
-from tokenglass.configs.origins import Origin
+from tokenglass.configs import SPECS, InputError, Settings, loader
+from tokenglass.configs.flags import parse_side
 from tokenglass.configs.schema import named
 from tokenglass.configs.spec import Spec
 
@@ -33,6 +33,8 @@ ENDPOINT = ("url", "api_key_env", "timeout")
 # These act only where requests are served.
 REQUESTS = ("draft", "reuse_context", "checkpoints", "model_draft", "resume_limit_mb")
 LOCAL = ("model", "model_defaults", "Runtime", "Offload")
+# These can change a model's logits for given tokens.
+LOGIT_SETTINGS = [name for name in named(*LOCAL) if name not in REQUESTS]
 EVERYTHING = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "Recording")
 
 _PRESET_HELP = "A preset: precise, balanced, creative or your own. Repeatable."
@@ -60,23 +62,20 @@ class Flags:
 
     def load(self) -> Settings:
         """The settings from every source: defaults, the user's file, presets, --config and flags."""
-        settings = loader.load()
-        for origin, values in (*self._layers, (Origin.FLAG, self.values)):
-            settings = settings.taking(values, origin)
-        return settings
+        return loader.load(self.values, self._layers)
 
     def given(self) -> dict[str, Any]:
         """Only what this command line sets, without the defaults and the user's file."""
         return self.from_files | self.values
 
-    def uses(self, *keys: str, but: Sequence[str] = (), url: object = None) -> None:
+    def note_unused(self, *keys: str, but: Sequence[str] = (), server: bool = False) -> None:
         """Say which given settings the command has no use for, so that none is ignored in silence.
 
-        It uses the settings and groups in `keys`, less those in `but`. `url` is true if it talks to a server.
+        It uses the settings and groups in `keys`, less those in `but`. `server` says whether it talks to one.
         """
         given = self.given()
         used = set(named(*keys)) - set(named(*but))
-        if url:
+        if server:
             used.discard("model_defaults")
         else:
             used.difference_update(ENDPOINT)
@@ -85,6 +84,15 @@ class Flags:
         unused = [name for name in given if name not in used]
         if unused:
             say(f"note: These settings have no effect here: {', '.join(unused)}.")
+
+
+def side_changes(text: str, allowed: Sequence[str]) -> dict[str, Any]:
+    """The settings in the --a or --b of a comparison. One that cannot change the result is refused."""
+    changes = parse_side(text)
+    idle = [name for name in changes if name not in allowed]
+    if idle:
+        raise InputError(f"both sides are fed the same tokens, so {', '.join(idle)} can make no difference")
+    return changes
 
 
 def conversation_to_resume(last: bool, resume: str | None) -> str | None:
@@ -97,7 +105,7 @@ def conversation_to_resume(last: bool, resume: str | None) -> str | None:
 def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[CommandFunction], CommandFunction]:
     """Give a command a flag for each setting in these groups or with these names, plus --preset and --config.
 
-    The command takes them as `settings: Settings`, or unchecked as `flags: Flags` if it must say which it `uses`.
+    The command takes them as `settings: Settings`, or unchecked as `flags: Flags` if it must say which it uses.
     """
     specs = [SPECS[name] for name in named(*wanted) if name not in skip]
 
@@ -111,7 +119,7 @@ def with_settings(*wanted: str, skip: tuple[str, ...] = ()) -> Callable[[Command
                 command(**arguments, flags=flags)
             else:
                 settings = flags.load()
-                flags.uses(*wanted, url=settings.url)
+                flags.note_unused(*wanted, server=bool(settings.url))
                 command(**arguments, settings=settings)
 
         # Typer makes the flags from the wrapper's signature, unless __wrapped__ leads it to the command's.
@@ -154,7 +162,7 @@ def _optional(name: str, annotation: Any, option: Any) -> Parameter:
 def _setting_parameter(spec: Spec) -> Parameter:
     """A setting as a flag. Its value stays text, for the schema to check as it checks a file's."""
     flags = spec.flags
-    annotation: Any = list[str] if spec.type == tuple[str, ...] else str
+    annotation: Any = list[str] if spec.repeatable else str
     if spec.type is bool:
         annotation = bool
         flags = (f"{flags[0]}/--no-{flags[0].removeprefix('--')}", *flags[1:])

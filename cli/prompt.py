@@ -16,7 +16,7 @@ from tokenglass.configs.origins import Origin
 from tokenglass.engine import Image, Message, Text, read_image
 from tokenglass.engine.text.attachments import named_block
 from tokenglass.engine.text.message import PROMPT_LIMIT
-from tokenglass.engine.text.requests import read_request
+from tokenglass.engine.text.requests import read_messages_file
 
 PromptArgument = Annotated[str | None, typer.Argument(help="The message. Whatever is piped to stdin goes before it.")]
 Files = Annotated[list[Path] | None, typer.Option("-f", "--file", help="A file to put before the prompt. Repeatable.")]
@@ -70,7 +70,7 @@ def read_conversation(
     """
     history: list[Message] = []
     if messages:
-        history, settings = _read_messages_file(messages, settings, note)
+        history, settings = _history_and_settings(messages, settings, note)
     if files and prompt and os.path.isfile(prompt):  # as from -f *.txt
         note(f"The prompt is only the name {prompt}. To send several files, give -f before each.")
     texts = _file_texts(files or [])
@@ -96,11 +96,11 @@ def read_conversation(
     return history, settings
 
 
-def _read_messages_file(
+def _history_and_settings(
     path: Path, settings: Settings, note: Callable[[str], object]
 ) -> tuple[list[Message], Settings]:
     """Read a request's messages. Its tools and schema count only where the settings give none."""
-    history, requested = read_request(path, note)
+    history, requested = read_messages_file(path, note)
     overruled = [name for name in requested if name in settings.origins]
     if overruled:
         note(f"The settings replace the {', '.join(overruled)} in {path}.")

@@ -17,7 +17,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Request, connect
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.tree import Conversation
-from tokenglass.engine.conversations.turn import results
+from tokenglass.engine.conversations.turn import tool_results
 from tokenglass.engine.events import Done, Event, Log, Notice, Token
 
 
@@ -39,7 +39,7 @@ def command(
     settings = flags.load()
     conversation_name = conversation_to_resume(last, resume)
     saves = save or conversation_name is not None
-    flags.uses(*EVERYTHING, but=() if saves else ["resume_limit_mb"], url=settings.url)
+    flags.note_unused(*EVERYTHING, but=() if saves else ["resume_limit_mb"], server=bool(settings.url))
     notices: list[str] = []
     history, settings = read_conversation(
         settings, prompt, files, messages, images, notices.append, answering_calls=bool(result)
@@ -48,7 +48,7 @@ def command(
         if prompt or files or images or (messages and conversation_name):
             raise InputError("--result answers the calls that end --continue, --resume or --messages, with no prompt")
         with_open_calls = Store().load(conversation_name) if conversation_name else Conversation.of(history)
-        history += results(with_open_calls, result)
+        history += tool_results(with_open_calls, result)
 
     saved_reply = SavedReply(conversation_name, history, settings) if saves else None
     recording = saved_reply.recording if saved_reply else Recording(request=Request(history, settings))

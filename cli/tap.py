@@ -46,7 +46,7 @@ def command(
     used = ["url", "trace_limit_mb"]
     if shows_screen:
         used.append("theme")
-    flags.uses(*used, url=settings.url)
+    flags.note_unused(*used, server=bool(settings.url))
 
     finished: Queue[ExchangeSummary] = Queue()
     with Tap(settings, port, host, names=allow_host, listener=finished.put, origins=allow_origin) as tap:

@@ -209,7 +209,9 @@ def _exactly_one(name: str) -> Path:
 def replay_(flags: Flags, trace: TraceName = None, as_json: Json = False) -> None:
     """Run a reply again and report the first token that differs. Flags change the recorded settings."""
     recording = traces.load(traces.find(trace))
-    flags.uses(*LOCAL, "Sampling", "watch", "reasoning_budget", but=("max_tokens", "stop_loops", "resume_limit_mb"))
+    flags.note_unused(
+        *LOCAL, "Sampling", "watch", "reasoning_budget", but=("max_tokens", "stop_loops", "resume_limit_mb")
+    )
     with Engine() as engine, Status() as status:
         result = replay(engine, recording, flags.given(), status)
     position = result.first_difference

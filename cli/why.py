@@ -61,7 +61,9 @@ def command(
         say(f"Explaining the newest trace, {path.stem}.")
 
     with ExitStack() as stack, Status() as status:
-        settings = loader.load({"url": recorded_url} | server_flags) if recording.remote else Settings()
+        settings = Settings()  # a local trace has its own settings, and a `url` in the user's file must not redirect it
+        if recording.remote:
+            settings = loader.load({"url": recorded_url} | server_flags)
         server = None
         if launch:
             server = stack.enter_context(LaunchedServer(launch, settings.timeout, status))

@@ -33,15 +33,13 @@ _AX_LLM_SWITCHES = {
 }
 
 
-def load(flags: Mapping[str, Any] | None = None, *, preset: str | None = None, config: Path | None = None) -> Settings:
-    """The settings of the user's file, overridden in turn by a preset, a --config file and flags."""
+def load(flags: Mapping[str, Any] | None = None, file_layers: Sequence[Layer] = ()) -> Settings:
+    """The settings of the user's file, overridden in turn by the `layers` of presets and files, and by flags."""
     settings = Settings()
     user_file = paths.settings_file()
     if user_file.exists():
         settings = settings.taking(read(user_file), Origin.USER_FILE)
-    preset_names = [preset] if preset else []
-    configs = [config] if config else []
-    for origin, values in layers(preset_names, configs):
+    for origin, values in file_layers:
         settings = settings.taking(values, origin)
     return settings.taking(flags or {}, Origin.FLAG)
 

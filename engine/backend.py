@@ -72,7 +72,7 @@ class Backend(ABC):
         """Count the tokens in a text, without the template's. The result is None if that cannot be known."""
         return None
 
-    def show(self, images: Iterable[Image]) -> None:
+    def add_images(self, images: Iterable[Image]) -> None:
         """Make images known to later calls that have only their ids, as a replay does."""
         return None
 

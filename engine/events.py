@@ -130,7 +130,7 @@ class Loaded:
     load_ms: float | None = None
     watch_ends: bool = False  # the graph is read only for the prefill and the first step after it
     adapters: list[str] = field(default_factory=list)  # the fingerprint of each LoRA
-    enders: list[str] = field(default_factory=list)  # the text of each end token, which ends a turn
+    enders: list[str] = field(default_factory=list)  # the end tokens; traces and the API fix this name
     # The model's own defaults, as a value and its origin by the setting's name. `Settings.advised` applies them.
     advice: dict[str, tuple[Any, str]] = field(default_factory=dict, compare=False)
     sees: bool | None = None  # whether a server says that it takes images
@@ -198,7 +198,7 @@ def prefill_steps(ids: list[int], start: int, stops: Iterable[int], batch: int) 
 
 
 @dataclass
-class Seen:
+class PromptImage:
     """An image in a prompt, as the projector takes it. The projector turns pixels into rows of embeddings."""
 
     digest: str  # SHA-256 of its file
@@ -251,7 +251,7 @@ class Prompt:
     probabilities: str = "the model's logits, before penalties, truncation and temperature"
     boundaries: list[int] = field(default_factory=list)  # the positions at which the prefill stopped for a checkpoint
     framing: Framing = PLAIN  # the markers of a reply under this template
-    images: list[Seen] = field(default_factory=list)  # in `ids`, their rows are negative: see tiles.py
+    images: list[PromptImage] = field(default_factory=list)  # in `ids`, their rows are negative: see tiles.py
     projector: str | None = None  # the path of the projector's file
     projector_fingerprint: str | None = None
     exchange: Exchange | None = None  # the request itself, if it went to a server
@@ -262,7 +262,7 @@ class Prompt:
 
 
 @dataclass
-class Reading:
+class InputReading:
     """One input of the graph, read back after llama.cpp computed it and checked against the submitted tokens."""
 
     name: Literal["embeddings", "per_layer"]  # the tokens' embeddings, or the further input that Gemma has per layer
@@ -298,7 +298,7 @@ class Batch:
     tokens: list[int]
     time: float = 0.0
     kv_used: int = 0  # how many tokens the cache holds, read from it after the call
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[InputReading] = field(default_factory=list)
     layer_norms: list[float | None] = field(default_factory=list)  # of each layer's output; None where not finite
     image: Projected | None = None  # if the tokens are an image's rows
 

@@ -1,7 +1,7 @@
 """The markers that give a reply its parts: those that any model may use, and those of one template.
 
 A marker is a text, such as `<think>`, that says what follows it. These types are stored in traces by their fields'
-names. `engine/text/framing.py` and `engine/text/call_format.py` fill them in from a chat template.
+names. `engine/text/reply_markers.py` and `engine/text/call_format.py` fill them in from a chat template.
 """
 
 import re
@@ -69,7 +69,7 @@ def marker_prefixes(marker: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallMarkers:
     """The format in which a model writes tool calls.
 
     A reply's calls are one of `firsts`, a body, one of `nexts` before each further body, and then `last`. In all these
@@ -106,7 +106,7 @@ class Framing:
     pairs: tuple[tuple[str, str], ...] = ()  # the start and the end of reasoning
     leads: tuple[str, ...] = ()  # each can open the answer
     tail: str = ""  # closes the answer, and runs on through the token that ends the turn
-    calling: Calling | None = None  # the format of calls, if tools were offered
+    calling: CallMarkers | None = None  # the format of calls, if tools were offered
 
     @cached_property
     def ends(self) -> dict[str, str]:

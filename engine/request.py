@@ -1,5 +1,6 @@
 """What is asked of a model, and the means to cancel it."""
 
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,8 @@ from tokenglass.engine.errors import Interrupted
 from tokenglass.engine.events import Exchange, Step
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.message import Message
+
+_RANDOM_SEEDS = 2**31
 
 
 class Cancellation:
@@ -102,3 +105,10 @@ class Request:
             return self.messages
         rest = self.messages[1:] if self._opens_with_system else self.messages
         return [Message("system", self.settings.system), *rest]
+
+
+def choose_seed(settings: Settings) -> int:
+    """The seed that the settings give, or else a random one, so that every reply can be made again."""
+    if settings.seed is None or settings.seed == -1:
+        return secrets.randbelow(_RANDOM_SEEDS)
+    return settings.seed

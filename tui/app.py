@@ -54,7 +54,7 @@ class Tokenglass(App[None]):
 
     async def _load_input_history(self) -> None:
         """Put the messages of earlier chats before whatever has been sent in this one."""
-        earlier = await self.session.store.attempt(lambda store: store.typed()) or []
+        earlier = await self.session.store.attempt(lambda store: store.recent_user_messages()) or []
         composer = self.chat.composer
         composer.sent_texts = earlier + composer.sent_texts
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.engine import Image
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.engine.events import Seen
+from tokenglass.engine.events import PromptImage
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.parser import split
@@ -47,7 +47,9 @@ class DisplayState(NamedTuple):
     live: bool = False  # it is still being written
     version: int = 1  # its place among the versions that regenerating or editing made
     version_count: int = 1
-    seen_images: tuple[dict[str, Any], ...] = ()  # how the model took its images: the fields of a `Seen` for each
+    seen_images: tuple[
+        dict[str, Any], ...
+    ] = ()  # how the model took its images: the fields of a `PromptImage` for each
 
 
 class MessageLines:
@@ -283,7 +285,7 @@ def _image_facts(image: Image, state: DisplayState) -> list[str]:
     facts = [f"{width}×{height}"]
     for fields in state.seen_images:
         if fields["digest"] == image.digest:
-            seen = Seen(**fields)
+            seen = PromptImage(**fields)
             if seen.seen:  # the scaled size comes first, and gets a line of its own
                 return facts + str(seen).split(" · ", maxsplit=1)
             return [*facts, str(seen)]

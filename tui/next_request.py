@@ -18,7 +18,7 @@ def awaited_calls(session: Session, composer: Composer) -> list[ToolCall]:
     editing = composer.editing
     if session.live_reply or (editing and editing.role != "tool"):
         return []
-    return session.conversation.awaited(_parent_of_input(session, composer))
+    return session.conversation.open_calls(_parent_of_input(session, composer))
 
 
 def as_result_if_awaited(message: Message, calls: list[ToolCall]) -> Message:

@@ -155,7 +155,7 @@ def _without_launch_secrets(command: str) -> str:
 
 def _findings(recording: Recording) -> Blocks:
     rows = [(finding.kind, _span(finding), finding.message, finding.cause) for finding in recording.findings]
-    return _findings_section(["Kind", "Characters", "Seen", "Likely cause"], rows)
+    return _findings_section(["Kind", "Characters", "PromptImage", "Likely cause"], rows)
 
 
 def _findings_section(heads: list[str], rows: Sequence[Sequence[str]]) -> Blocks:

@@ -22,13 +22,13 @@ _KEYS = {
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
         framing images projector projector_fingerprint exchange loaded""",
     "Exchange": "path body streamed chunks tapped",
-    "Seen": "digest name size seen tiles tokens causal",
+    "PromptImage": "digest name size seen tiles tokens causal",
     "Projected": "image tile positions norms non_finite fingerprint encode_ms ms",
     "Framing": "pairs leads tail calling",
-    "Calling": "syntax firsts nexts last string other keys tools salt",
+    "CallMarkers": "syntax firsts nexts last string other keys tools salt",
     "Call": "index id name arguments time",
     "Batch": "request phase start tokens time kv_used readings layer_norms image",
-    "Reading": "name source shape norm fingerprint matches fault",
+    "InputReading": "name source shape norm fingerprint matches fault",
     "Token": """id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced masked
         allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens

@@ -37,7 +37,7 @@ def recorded_settings(engine: Backend, recording: Recording, model: str | None, 
     settings = _with_obtained_values(settings, loaded, prompt)
     if same_file:
         _check_model_and_adapters(engine, settings, loaded)
-    engine.show([*recording.request.images, *recording.earlier_images])
+    engine.add_images([*recording.request.images, *recording.earlier_images])
     if prompt.projector and Path(prompt.projector).exists():  # otherwise it is looked for beside the model
         settings = settings.changed(mmproj=prompt.projector)
         if same_file and _fingerprint(prompt.projector) != prompt.projector_fingerprint:

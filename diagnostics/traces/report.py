@@ -11,7 +11,7 @@ from tokenglass.configs import SPECS, Settings, one_line
 from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render.charts import grid
-from tokenglass.engine.events import Batch, Loaded, Offload, Prompt, Reading, Token
+from tokenglass.engine.events import Batch, InputReading, Loaded, Offload, Prompt, Token
 
 TOKEN_HEADS = ("#", "id", "piece", "bytes", "UTF-8 buffer", "held", "emitted", "ms", "logprob", "entropy")
 BATCH_HEADS = ("request", "phase", "positions", "tokens", "input", "read from", "shape", "norm", "fingerprint", "own")
@@ -65,7 +65,7 @@ def batch_rows(batch: Batch) -> list[list[str]]:
     return [submitted + _reading_cells(reading) for reading in batch.readings]
 
 
-def _reading_cells(reading: Reading) -> list[str]:
+def _reading_cells(reading: InputReading) -> list[str]:
     shape = "×".join(map(str, reading.shape))
     if reading.source == "layer_input":
         shape = f"({shape})"  # assumed, not read

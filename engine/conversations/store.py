@@ -88,7 +88,7 @@ class Store:
     Each call is one transaction on its own connection, so any thread and any number of programs may call.
     """
 
-    patience = 3.0  # seconds to wait for another program's lock
+    lock_timeout = 3.0  # seconds to wait for another program's lock
 
     def __init__(self) -> None:
         self.path = paths.conversations_file()
@@ -100,7 +100,7 @@ class Store:
             if not self.path.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
                 self.path.touch(mode=0o600)
-            with closing(sqlite3.connect(self.path, timeout=self.patience)) as db:
+            with closing(sqlite3.connect(self.path, timeout=self.lock_timeout)) as db:
                 db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
                 self._migrate(db)
                 with db:
@@ -238,7 +238,7 @@ class Store:
         with self._transaction() as db:
             return {PurePath(path).name for path in _column(db, query, conversation_id) if isinstance(path, str)}
 
-    def typed(self) -> list[str]:
+    def recent_user_messages(self) -> list[str]:
         """The user's latest messages in any conversation, oldest first, without the very long ones."""
         query = "SELECT content FROM messages WHERE role = 'user' AND length(content) < ? ORDER BY rowid DESC LIMIT ?"
         with self._transaction() as db:

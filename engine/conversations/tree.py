@@ -108,7 +108,7 @@ class Conversation:
         self.head = self._newest_leaf(chosen)
         return chosen
 
-    def reach(self, entry_id: str | None) -> None:
+    def show_branch_with(self, entry_id: str | None) -> None:
         """Show a branch that has this message."""
         if entry_id in self.entries and self.entries[entry_id] not in self.path:
             self.head = self._newest_leaf(self.entries[entry_id])
@@ -144,7 +144,7 @@ class Conversation:
                 groups.append([entry])
         return groups
 
-    def awaited(self, last: str | None) -> list[ToolCall]:
+    def open_calls(self, last: str | None) -> list[ToolCall]:
         """The calls of the latest reply that have no result yet, if only results have followed that reply."""
         path = self._turns_to(last)
         results = []

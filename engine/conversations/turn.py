@@ -22,9 +22,9 @@ def result(call: ToolCall, text: str) -> Message:
     return Message("tool", [ToolResult(text, call.id)])
 
 
-def results(conversation: Conversation, texts: list[str]) -> list[Message]:
+def tool_results(conversation: Conversation, texts: list[str]) -> list[Message]:
     """The messages that answer the conversation's open calls, in order. There must be one text for each."""
-    calls = conversation.awaited(conversation.head)
+    calls = conversation.open_calls(conversation.head)
     if len(calls) != len(texts):
         problem = f"the results number {len(texts)}, and the open tool calls {len(calls)}"
         if calls:

@@ -10,7 +10,7 @@ import numpy as np
 from tokenglass.configs import InputError
 from tokenglass.engine.embedding.chunker import Encode, Piece, split
 from tokenglass.engine.embedding.results import Chunk, Document, Layout, Options, Pass, Report, Vectors
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 
 Placed = tuple[int, Piece]  # the index of a text, and a piece of it
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -19,14 +19,16 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Assembly:
     """Builds the report of a run: take its `pieces`, `add` them in batches, and `finish`.
 
-    It holds a running sum for each text, so memory does not grow with a text's chunks unless `keep` asks for their
-    vectors.
+    It holds a running sum for each text, so memory does not grow with a text's chunks unless `chunk_vectors`
+    asks for their vectors.
     """
 
-    def __init__(self, texts: Sequence[str], layout: Layout, options: Options, keep: bool, progress: Progress) -> None:
+    def __init__(
+        self, texts: Sequence[str], layout: Layout, options: Options, chunk_vectors: bool, progress: ReportProgress
+    ) -> None:
         self.report = Report(layout, options, [Document() for _ in texts])
         self._texts = texts
-        self._keep_chunk_vectors = keep
+        self._keep_chunk_vectors = chunk_vectors
         self._progress = progress
         self._characters_before = [0, *accumulate(len(text) for text in texts)]  # each text, and then the end
 

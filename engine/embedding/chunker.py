@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     """A chunk of a text before it is embedded. Its places count characters."""
 
     start: int
-    own_start: int  # where its own part starts: text[start:own] repeats the previous piece
+    own_start: int  # where its own part starts: text[start:own_start] repeats the previous piece
     end: int
     ids: Sequence[int]  # of text[start:end]
     tokens: int  # in text[own_start:end]

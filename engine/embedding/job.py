@@ -34,8 +34,8 @@ class _SizedContext(EmbeddingContext):
             lab.emit(Notice(note))
 
 
-def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], keep: bool = False) -> Report:
-    """Embed each text, in as many chunks as it needs. With `keep`, the report also has each chunk's vector."""
+def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], chunk_vectors: bool = False) -> Report:
+    """Embed each text, in as many chunks as it needs. With `chunk_vectors`, the report also has each chunk's vector."""
     context = _open_context(lab, settings, options.pooling)
     layout = context.layout
     assert layout.pack and layout.sequences and layout.special is not None  # only an endpoint's layout lacks them
@@ -44,7 +44,7 @@ def embed(lab: Lab, settings: Settings, options: Options, texts: Sequence[str], 
     if warning:
         lab.emit(Notice(warning))
 
-    assembly = Assembly(texts, layout, options, keep, lab.progress)
+    assembly = Assembly(texts, layout, options, chunk_vectors, lab.progress)
     pieces = assembly.pieces(context.tokenizer.encode, room=layout.window - layout.special)
     for batch in packed(pieces, layout.pack, layout.sequences, layout.special):
         sequences = [[*before, *piece.ids, *after] for _, piece in batch]

@@ -21,8 +21,10 @@ _TOKENS_PER_REQUEST = 4096
 _CHUNKS_PER_REQUEST = 32
 
 
-def embed(settings: Settings, options: Options, texts: Sequence[str], keep: bool, listener: Listener) -> Report:
-    """Embed each text through the server at `settings.url`. `keep` asks for each chunk's own vector too."""
+def embed(
+    settings: Settings, options: Options, texts: Sequence[str], chunk_vectors: bool, listener: Listener
+) -> Report:
+    """Embed each text through the server at `settings.url`. `chunk_vectors` asks for each chunk's own vector too."""
     if options.pooling or settings.batch or settings.ubatch:
         raise InputError("--pooling, -b and -ub do not apply with --url: the server chooses them")
 
@@ -33,7 +35,7 @@ def embed(settings: Settings, options: Options, texts: Sequence[str], keep: bool
         loaded = endpoint.load(listener)
         layout = Layout(loaded.name, _window(settings.context, loaded.context))
         room = layout.window - _SPECIAL_TOKENS
-        assembly = Assembly(texts, layout, options, keep, report_progress)
+        assembly = Assembly(texts, layout, options, chunk_vectors, report_progress)
         sender = _Sender(endpoint, texts, assembly)
         if not sender.counts_tokens and any(len(text.encode(errors="replace")) > room for text in texts):
             listener(Notice(f"The server cannot count tokens, so chunks hold up to {room} bytes; -c sets their size."))

@@ -93,7 +93,7 @@ class Engine(Backend):
         except Interrupted:
             yield Done("cancelled", last_token_time)
 
-    def show(self, images: Iterable[Image]) -> None:
+    def add_images(self, images: Iterable[Image]) -> None:
         self._images = [image for image in images if image.data]
         self._worker_with_images = None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenglass.configs import SPECS, InputError, Settings, read_text
 from tokenglass.configs.origins import Origin
-from tokenglass.engine.models.checkpoint import read_json
+from tokenglass.engine.models.checkpoint import read_json_or_empty
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources import converted, ollama
 
@@ -124,7 +124,7 @@ def recommended(spec: str, header: Header) -> Recommended:
 def _generation_config(header: Header) -> Any:
     """The generation_config.json that was kept when the model was converted, or else the one beside its file."""
     kept = converted.record(header.path).get("generation")
-    return kept or read_json(header.path.with_name("generation_config.json"))
+    return kept or read_json_or_empty(header.path.with_name("generation_config.json"))
 
 
 def _gguf_sampling(header: Header) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _add_ollama_layers(advice: Recommended, manifest: ollama.Manifest) -> None:
     not_applied = f"Not applied from Ollama's {manifest.name}"
     try:
         for file in manifest.files("params"):
-            advice.add_table(read_json(file), _OLLAMA_KEYS, Origin.OLLAMA_PARAMETERS)
+            advice.add_table(read_json_or_empty(file), _OLLAMA_KEYS, Origin.OLLAMA_PARAMETERS)
     except InputError as error:
         advice.notices.append(f"{not_applied}: its params layer ({error}).")
     try:

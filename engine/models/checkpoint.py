@@ -60,7 +60,7 @@ class Source:
         return "F16" if is_encoder(self.folder) else "Q8_0"
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
+def read_json_or_empty(path: Path, kind: type = dict) -> Any:
     """The file's top-level object (or list); an empty one if there is no such file."""
     if not path.is_file():
         return kind()
@@ -76,7 +76,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 def read_config(folder: Path) -> Any:
     """The checkpoint's config.json, which describes its architecture."""
-    return read_json(folder / "config.json")
+    return read_json_or_empty(folder / "config.json")
 
 
 def is_pickled(folder: Path) -> bool:
@@ -91,7 +91,7 @@ def weight_names(folder: Path) -> list[str]:
     whole, index = PICKLED_FILES if is_pickled(folder) else SAFETENSORS_FILES
     if (folder / whole).is_file() or not (folder / index).is_file():
         return [whole]
-    shard_by_tensor = read_json(folder / index).get("weight_map")
+    shard_by_tensor = read_json_or_empty(folder / index).get("weight_map")
     shards = list(shard_by_tensor.values()) if isinstance(shard_by_tensor, dict) else []
     if not shards or not all(_is_bare_file_name(shard) for shard in shards):
         raise InputError(f"{folder / index} does not list shards in its own folder")

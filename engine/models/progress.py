@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], object]  # label, done, total (0 if unknown)
+ReportProgress = Callable[[str, int, int], object]  # label, done, total (0 if unknown)
 
 
 def silent(label: str, done: int, total: int) -> None:
-    """The `Progress` for a caller that shows none."""
+    """The `ReportProgress` for a caller that shows none."""

@@ -25,7 +25,7 @@ from tokenglass.engine.native.log import capture_log, failure, first_error, log_
 from tokenglass.engine.native.model import Weights
 from tokenglass.engine.system.machine import usable_cores
 
-Chunk = Any  # a pointer to a mtmd_input_chunk, which holds text tokens or one tile
+MtmdChunk = Any  # a pointer to a mtmd_input_chunk, which holds text tokens or one tile
 
 _GRID_LINE = re.compile(r"preproc_out has (\d+) entries, grid_x = (\d+), grid_y = (\d+), has_overview = (\d)")
 # A saved chunk ends with a tile's width and height, then 5 more bytes. Nothing else in the C API tells a tile's pixels.
@@ -125,12 +125,12 @@ class Projector:
         return ImageLayout(pieces, scaled_size, views)
 
     @contextmanager
-    def preprocess(self, size: tuple[int, int], rgb: bytes) -> Iterator[list[Chunk]]:
+    def preprocess(self, size: tuple[int, int], rgb: bytes) -> Iterator[list[MtmdChunk]]:
         """The tiles of an image, scaled and normalised for `encode`. They are freed after the block."""
         with self._tokenise(size, rgb) as (chunks, _):
             yield [chunk for chunk in chunks if self._is_tile(chunk)]
 
-    def encode(self, tile: Chunk) -> Floats:
+    def encode(self, tile: MtmdChunk) -> Floats:
         """The rows that stand for this tile in the model's input."""
         with capture_log(quiet=True) as log:
             status = self._mtmd.mtmd_encode_chunk(self._pointer, tile)
@@ -140,7 +140,7 @@ class Projector:
         return copy_rows(self._mtmd.mtmd_get_output_embd(self._pointer), count, self.width)
 
     @contextmanager
-    def _tokenise(self, size: tuple[int, int], rgb: bytes | None) -> Iterator[tuple[list[Chunk], list[Log]]]:
+    def _tokenise(self, size: tuple[int, int], rgb: bytes | None) -> Iterator[tuple[list[MtmdChunk], list[Log]]]:
         """The chunks of a prompt that is one image, and what mtmd logged as it made them."""
         mtmd = self._mtmd
         width, height = size
@@ -161,15 +161,15 @@ class Projector:
             mtmd.mtmd_input_chunks_free(chunks)
             mtmd.mtmd_bitmap_free(bitmap)
 
-    def _is_tile(self, chunk: Chunk) -> bool:
+    def _is_tile(self, chunk: MtmdChunk) -> bool:
         return bool(self._mtmd.mtmd_input_chunk_get_type(chunk) != self._mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
 
-    def _text_tokens(self, chunk: Chunk) -> list[int]:
+    def _text_tokens(self, chunk: MtmdChunk) -> list[int]:
         count = SIZE()
         tokens = self._mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
         return list(tokens[: count.value])
 
-    def _tile_layout(self, tile: Chunk) -> TileLayout:
+    def _tile_layout(self, tile: MtmdChunk) -> TileLayout:
         row_count = self._mtmd.mtmd_input_chunk_get_n_tokens(tile)
         causal = not self._mtmd.mtmd_decode_use_non_causal(self._pointer, tile)
         from_zero = self._row_positions(tile, row_count, start=0)
@@ -177,7 +177,7 @@ class Projector:
         from_one = self._row_positions(tile, row_count, start=1)
         return TileLayout(row_count, position_count, causal, from_zero, moves_with_start=from_one - from_zero)
 
-    def _row_positions(self, tile: Chunk, row_count: int, start: int) -> NDArray[np.int32]:
+    def _row_positions(self, tile: MtmdChunk, row_count: int, start: int) -> NDArray[np.int32]:
         """By section of RoPE, the position of each row of a tile that begins at `start`."""
         if not self._mtmd.mtmd_decode_use_mrope(self._pointer):
             return np.arange(start, start + row_count, dtype=np.int32)[np.newaxis]
@@ -188,7 +188,7 @@ class Projector:
             positions.append((position.t, position.y, position.x, position.z))
         return np.array(positions, np.int32).T
 
-    def _tile_size(self, tile: Chunk) -> tuple[int, int]:
+    def _tile_size(self, tile: MtmdChunk) -> tuple[int, int]:
         """A tile's width and height in pixels."""
         length = SIZE()
         self._mtmd.mtmd_input_chunk_save(tile, None, 0, ctypes.byref(length))  # this only asks for the length

@@ -323,7 +323,7 @@ def _penalty_stages(vocab: Vocab, settings: Settings, biases: dict[int, float], 
             len(breakers),
         )
 
-    if settings.top_n_sigma > 0:
+    if settings.top_n_sigma > 0:  # it truncates, but by setting logits to -inf, so the candidates stay in place
         stages["top_n_sigma"] = llama.llama_sampler_init_top_n_sigma(settings.top_n_sigma)
     return stages
 

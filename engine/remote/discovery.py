@@ -1,7 +1,7 @@
 """Finding out which server answers at an address, and which of its models to use."""
 
 from tokenglass.configs import EngineError, InputError
-from tokenglass.engine.remote.errors import Refused
+from tokenglass.engine.remote.errors import INSIDE_A_REPLY, Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
 from tokenglass.engine.remote.schemas import ModelEntry, ModelList
 from tokenglass.engine.remote.servers import SERVERS
@@ -9,7 +9,14 @@ from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.remote.servers.unknown import UNKNOWN_SERVER
 from tokenglass.engine.remote.transport import Transport
 
-_NO_LISTING = (200, 400, 404, 405, 500, 501)  # the statuses of a refusal that may only mean that there is no /models
+_NO_LISTING = (
+    INSIDE_A_REPLY,
+    400,
+    404,
+    405,
+    500,
+    501,
+)  # the statuses of a refusal that may only mean that there is no /models
 
 
 def discover(transport: Transport, wanted: str | None) -> tuple[Server, ServedModel]:

@@ -1,6 +1,5 @@
 """Another runtime, as a Backend that is reached over HTTP."""
 
-import secrets
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,10 +23,9 @@ from tokenglass.engine.remote.reader import SERVER_PROBABILITIES, ReplyReader
 from tokenglass.engine.remote.refusals import Refusals
 from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.remote.transport import Transport
-from tokenglass.engine.request import Cancellation, Request
+from tokenglass.engine.request import Cancellation, Request, choose_seed
 
 _ALTERNATIVES = 5  # to ask for with each token of a scored request
-_SEED_RANGE = 2**31
 
 
 @dataclass
@@ -77,7 +75,7 @@ class Endpoint(Backend):
             model = connection.model
             yield model.loaded
             if not request.verbatim:
-                yield from _check(connection, request)
+                yield from _unmet_settings(connection, request)
             if request.prefix and not request.settings.raw:
                 assembler.continue_from(request.prefix)
             if request.verbatim:
@@ -220,7 +218,7 @@ class Endpoint(Backend):
         )
 
 
-def _check(connection: _Connection, request: Request) -> list[Notice]:
+def _unmet_settings(connection: _Connection, request: Request) -> list[Notice]:
     """A notice for each thing that will not go as the request asks. Raises InputError for images that cannot go."""
     model = connection.model
     if request.images and model.loaded.sees is False:  # Ollama would drop them
@@ -233,13 +231,10 @@ def _outgoing(connection: _Connection, request: Request) -> Outgoing:
     """A request as this connection's server takes it. It always has a seed, so that it can be sent again."""
     settings = request.settings
     transport = connection.transport
-    seed = settings.seed
-    if seed is None or seed == -1:
-        seed = secrets.randbelow(_SEED_RANGE)
     options = SendOptions(
         model=connection.model.loaded.name,
         base_path=transport.base.removeprefix(transport.root),
-        seed=seed,
+        seed=choose_seed(settings),
         logprobs=_ALTERNATIVES if request.scored else 0,
         variables=connection.model.variables(settings).values,
         context=connection.model.loaded.context,

@@ -5,6 +5,8 @@ from typing import Any
 
 from tokenglass.configs import EngineError
 
+INSIDE_A_REPLY = 200  # the status of an error that came in the body of a successful response
+
 # Statuses that are about the key or the server's load, and so say nothing about the request.
 NOT_ABOUT_THE_REQUEST = (401, 403, 429, 503)
 
@@ -30,9 +32,9 @@ class Unreachable(EngineError):
 
 
 class Refused(EngineError):
-    """The server answered with an error. `status` is 200 for one inside a reply, and `detail` is its own words."""
+    """The server answered with an error. `detail` is its own words."""
 
-    def __init__(self, message: str, status: int = 200, detail: str = "") -> None:
+    def __init__(self, message: str, status: int = INSIDE_A_REPLY, detail: str = "") -> None:
         super().__init__(message)
         self.status = status
         self.detail = detail
@@ -60,7 +62,7 @@ def error_text(body: Any) -> str:
 
 def refusal(status: int, detail: str, hint: str = "") -> Refused:
     """The error for a server's answer: TooLong if it says that the input does not fit, and otherwise Refused."""
-    message = "the server reported an error" if status == 200 else f"the server answered {status}"
+    message = "the server reported an error" if status == INSIDE_A_REPLY else f"the server answered {status}"
     if detail:
         message += f": {detail[:_DETAIL_SHOWN]}"
     if hint:

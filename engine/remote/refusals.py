@@ -3,9 +3,9 @@
 import re
 
 from tokenglass.engine.remote.apis.api import Record
-from tokenglass.engine.remote.errors import Refused, TooLong, is_client_error
+from tokenglass.engine.remote.errors import INSIDE_A_REPLY, Refused, TooLong, is_client_error
 
-_STATUSES_ABOUT_FIELDS = (200, 400, 422, 500, 501)
+_STATUSES_ABOUT_FIELDS = (INSIDE_A_REPLY, 400, 422, 500, 501)
 # These fields are required, and are left out only if an error both names them and calls them unsupported.
 _STANDARD_SAMPLERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _LOGPROB_FIELDS = {"logprobs", "top_logprobs"}

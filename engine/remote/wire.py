@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tokenglass.configs import MIB, EngineError
-from tokenglass.engine.remote.errors import error_text, refusal
+from tokenglass.engine.remote.errors import INSIDE_A_REPLY, error_text, refusal
 from tokenglass.engine.remote.secret import Secret
 
 Read = tuple[bytes, float]  # some bytes, and the milliseconds from the request to their arrival
@@ -40,7 +40,7 @@ def parse(data: bytes, secret: Secret) -> dict[str, Any]:
         text = secret.mask(data.decode(errors="replace"))
         raise EngineError(f"the server sent something other than a JSON object: {text[:80]!r}")
     if record.get("error") or record.get("object") == "error":
-        raise refusal(200, secret.mask(error_text(record)))
+        raise refusal(INSIDE_A_REPLY, secret.mask(error_text(record)))
     return record
 
 
@@ -84,7 +84,7 @@ def _event_stream(reads: Iterable[Read], secret: Secret) -> Iterator[TimedRecord
             yield None, event.time
             return
         if event.name == b"error":
-            raise refusal(200, secret.mask(error_text(json_or_text(event.data))))
+            raise refusal(INSIDE_A_REPLY, secret.mask(error_text(json_or_text(event.data))))
         if event.data and event.name != b"ping":
             yield parse(event.data, secret), event.time
 

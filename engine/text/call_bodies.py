@@ -1,6 +1,6 @@
 """Reading the body of one tool call: its arguments, and in some formats its name and id.
 
-`Calling` shows the five syntaxes. Whichever the model writes, the arguments come out as JSON. A body that does not
+`CallMarkers` shows the five syntaxes. Whichever the model writes, the arguments come out as JSON. A body that does not
 parse keeps its raw text, so that a detector can show what is wrong with it.
 """
 
@@ -9,7 +9,7 @@ from bisect import bisect_left
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tokenglass.engine.markers import NEVER_MATCHES, SHORTEST_TAG, Calling, first_tag_end, pieces
+from tokenglass.engine.markers import NEVER_MATCHES, SHORTEST_TAG, CallMarkers, first_tag_end, pieces
 from tokenglass.engine.text.call_patterns import SPACE, any_marker, marker_pattern
 from tokenglass.engine.text.literals import STRICT_JSON, member, parse_json, read_literal, to_json
 from tokenglass.engine.text.schema_types import nested_value, resolve_references, typed_value
@@ -43,7 +43,7 @@ class _ArgumentTags(NamedTuple):
 class BodyParser:
     """Reads the bodies of calls in one format."""
 
-    def __init__(self, calling: Calling) -> None:
+    def __init__(self, calling: CallMarkers) -> None:
         self._syntax = calling.syntax
         self._name_is_key = not calling.keys[0]  # as in {"save": {"text": "a"}}
         self._functions = {tool["function"]["name"]: tool["function"] for tool in parse_json(calling.tools)}

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from tokenglass.engine.markers import Calling, CallSyntax, Framing, any_literal, pieces
+from tokenglass.engine.markers import CallMarkers, CallSyntax, Framing, any_literal, pieces
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.conventions import ANSWER
 from tokenglass.engine.text.literals import STRICT_JSON, read_literal, to_json
@@ -38,13 +38,15 @@ _PLACEHOLDERS = {
     "{any}": r'(?<=[:"])\d(?!\w)',  # a call's number, as in `functions.FUNA:0`
 }
 
-HERMES = Calling("object", firsts=("<tool_call>\n",), nexts=("\n</tool_call>\n<tool_call>\n",), last="\n</tool_call>")
+HERMES = CallMarkers(
+    "object", firsts=("<tool_call>\n",), nexts=("\n</tool_call>\n<tool_call>\n",), last="\n</tool_call>"
+)
 # LFM2's and Granite 3's templates show the tools and no past call. Each key is a text in the source.
 _KNOWN_FORMATS = {
-    "List of tools": Calling(
+    "List of tools": CallMarkers(
         "python", firsts=("<|tool_call_start|>[{name}",), nexts=(", {name}",), last="]<|tool_call_end|>"
     ),
-    "<|tool_call|>": Calling("object", firsts=("<|tool_call|>[",), nexts=(", ",), last="]"),
+    "<|tool_call|>": CallMarkers("object", firsts=("<|tool_call|>[",), nexts=(", ",), last="]"),
 }
 
 _HARMONY_RECIPIENT = " to=functions.{name}"
@@ -73,23 +75,23 @@ class SampleTurns:
     booleans: str  # one call whose two arguments are True
 
 
-Span = tuple[int, int]
+Extent = tuple[int, int]
 
 
 class _Bodies(NamedTuple):
     """The bodies of the calls in a rendered turn."""
 
-    format: Calling  # without its markers
-    spans: list[Span]  # never empty
+    format: CallMarkers  # without its markers
+    spans: list[Extent]  # never empty
 
 
 class _ParsedBody(NamedTuple):
     syntax: CallSyntax
-    span: Span
+    span: Extent
     value: Any
 
 
-def derive_call_format(samples: SampleTurns, framing: Framing) -> Calling | None:
+def derive_call_format(samples: SampleTurns, framing: Framing) -> CallMarkers | None:
     """The format in which the template writes past calls, or None if it writes none that can be read."""
     bodies = _find_bodies(samples.calls, samples)
     if not bodies:
@@ -140,7 +142,7 @@ def _without_common_end(text: str, other: str) -> str:
     return "".join(text_pieces)
 
 
-def _markers_around(text: str, spans: list[Span]) -> list[str]:
+def _markers_around(text: str, spans: list[Extent]) -> list[str]:
     """The texts before, between and after these spans, with placeholders for the made-up words."""
     markers = []
     at = 0
@@ -163,7 +165,7 @@ def _find_bodies(text: str, samples: SampleTurns) -> _Bodies | None:
     if not parsed:
         return _find_tagged_bodies(text, samples)
     first = parsed[0]
-    body_format = Calling(first.syntax, firsts=())
+    body_format = CallMarkers(first.syntax, firsts=())
     if first.syntax == "object":
         name_key = _key_of(first.value, SAMPLE_NAMES[0])
         arguments_key = _key_of(first.value, SAMPLE_ARGUMENTS) if name_key else ""
@@ -226,7 +228,7 @@ def _find_tagged_bodies(text: str, samples: SampleTurns) -> _Bodies | None:
     spans = [match.span() for match in re.finditer(re.escape(body), text)]
     if not spans:
         return None
-    return _Bodies(Calling("tags", firsts=(), string=string_tags, other=other_tags), spans)
+    return _Bodies(CallMarkers("tags", firsts=(), string=string_tags, other=other_tags), spans)
 
 
 def _argument_tags(text: str, value_pattern: str) -> tuple[str, str] | None:
@@ -253,7 +255,7 @@ def _with_differences_open(tag: str, other: str) -> str:
     return merged
 
 
-def assumed_call_format(source: str) -> Calling:
+def assumed_call_format(source: str) -> CallMarkers:
     """The format for a template that writes no past call: its family's if that is known, and otherwise Hermes's."""
     for sign, call_format in _KNOWN_FORMATS.items():
         if sign in source:
@@ -261,14 +263,14 @@ def assumed_call_format(source: str) -> Calling:
     return HERMES
 
 
-def remark_leads(call_format: Calling) -> tuple[str, ...]:
+def remark_leads(call_format: CallMarkers) -> tuple[str, ...]:
     """The markers that can open a remark before the calls. Only gpt-oss has one, its commentary channel."""
     if call_format.firsts[0] in _HARMONY_OPENINGS:
         return (f"{_HARMONY_CHANNEL}<|message|>",)
     return ()
 
 
-def write_calls(calls: list[ToolCall], call_format: Calling) -> str:
+def write_calls(calls: list[ToolCall], call_format: CallMarkers) -> str:
     """Write calls as the model would, in one of the formats that `assumed_call_format` gives."""
     text = ""
     for number, call in enumerate(calls):

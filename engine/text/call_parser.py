@@ -13,7 +13,7 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 
-from tokenglass.engine.markers import Calling, first_tag_end, pieces
+from tokenglass.engine.markers import CallMarkers, first_tag_end, pieces
 from tokenglass.engine.text.call_bodies import ARGUMENTS_FIELD, NAME_FIELD, BodyParser
 from tokenglass.engine.text.call_patterns import SPACE, any_marker, marker_pattern
 from tokenglass.engine.text.calls import ToolCall, short_id
@@ -35,7 +35,7 @@ _INLINE_CODE_TICKS = re.compile("(?<!`)`{1,2}(?!`)")
 _WORD_AND_SPACE = re.compile(r"\w ")
 
 
-def find_calls(text: str, calling: Calling, *, after_lead: bool) -> list[str | ToolCall]:
+def find_calls(text: str, calling: CallMarkers, *, after_lead: bool) -> list[str | ToolCall]:
     """Split an answer into its texts and its calls, which together spell it.
 
     `after_lead` says that a marker has opened this text as an answer, so that its start is no likelier to be a call.
@@ -46,7 +46,7 @@ def find_calls(text: str, calling: Calling, *, after_lead: bool) -> list[str | T
 class _CallParser:
     """The compiled patterns of one call format."""
 
-    def __init__(self, calling: Calling) -> None:
+    def __init__(self, calling: CallMarkers) -> None:
         self._salt = calling.salt
         self._bodies = BodyParser(calling)
         before_body = _before_body_pattern(calling)
@@ -125,11 +125,11 @@ class _CallParser:
 
 
 @lru_cache(maxsize=8)
-def _parser_for(calling: Calling) -> _CallParser:
+def _parser_for(calling: CallMarkers) -> _CallParser:
     return _CallParser(calling)
 
 
-def _before_body_pattern(calling: Calling) -> str:
+def _before_body_pattern(calling: CallMarkers) -> str:
     """The pattern for what lies between a marker and its body."""
     if calling.syntax == "object":
         return SPACE + r"(?=\{|\Z)"

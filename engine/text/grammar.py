@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tokenglass.configs import Settings
 from tokenglass.engine import structured
-from tokenglass.engine.markers import Calling, Framing, any_literal, pieces
+from tokenglass.engine.markers import CallMarkers, Framing, any_literal, pieces
 from tokenglass.engine.text.call_patterns import PLACEHOLDER
 from tokenglass.engine.text.calls import SHORT_ID_PATTERN
 from tokenglass.engine.text.schema_types import json_types, resolve_references
@@ -93,7 +93,7 @@ class Grammar:
 
     # Tool calls
 
-    def _calls(self, calling: Calling, settings: Settings) -> str:
+    def _calls(self, calling: CallMarkers, settings: Settings) -> str:
         """One or more calls of any tools, or exactly one call if --tool-choice names its tool."""
         tool_is_named = settings.tool_choice not in structured.CHOICES
         bodies = {}
@@ -112,7 +112,7 @@ class Grammar:
         """This marker and then the body of any one tool. `bodies` has each tool's rule by the tool's name."""
         return _one_of([f"{self._marker(marker, name=name)} {body}" for name, body in bodies.items()])
 
-    def _body(self, calling: Calling, function: dict[str, Any]) -> str:
+    def _body(self, calling: CallMarkers, function: dict[str, Any]) -> str:
         """The body of a call of this tool."""
         schema = function["parameters"]
         combines_schemas = any(keyword in schema for keyword in ("allOf", "anyOf", "oneOf"))
@@ -125,7 +125,7 @@ class Grammar:
             return self._json(_call_object_schema(calling, function["name"], schema), _ARGUMENT_OPTIONS, root=schema)
         return self._argument_list(calling, schema)
 
-    def _argument_list(self, calling: Calling, schema: dict[str, Any]) -> str:
+    def _argument_list(self, calling: CallMarkers, schema: dict[str, Any]) -> str:
         """The arguments one by one, in the schema's order, of which any optional one may be left out.
 
         The rules are built from the last argument back. Each argument gets two for the list from there on: one for
@@ -146,7 +146,7 @@ class Grammar:
                 after_another = self._rule(f"{with_separator} | {after_another}")
         return f"{self._marker(punctuation.start)} {as_first} {self._marker(punctuation.end)}"
 
-    def _argument(self, calling: Calling, key: str, schema: Any, root: dict[str, Any]) -> str:
+    def _argument(self, calling: CallMarkers, key: str, schema: Any, root: dict[str, Any]) -> str:
         """One argument with its key. Its value is JSON, except for a string in Gemma's syntax or in tags."""
         resolved = resolve_references(schema, root)
         types = json_types(resolved)
@@ -165,7 +165,7 @@ class Grammar:
         value = self._json(schema, _ARGUMENT_OPTIONS, root)
         return f"{self._marker(opening, key=key, any=type_name)} {value} {self._marker(closing, key=key)}"
 
-    def _bare_string_argument(self, calling: Calling, key: str, schema: dict[str, Any]) -> str:
+    def _bare_string_argument(self, calling: CallMarkers, key: str, schema: dict[str, Any]) -> str:
         """An argument whose value stands between two markers, without quotes or escapes."""
         opening, closing = ('{key}:<|"|>', '<|"|>') if calling.syntax == "gemma" else calling.string
         start = self._marker(opening, key=key)
@@ -241,7 +241,7 @@ def _text_terms(text: str, values: dict[str, str]) -> list[str]:
     return terms
 
 
-def _call_object_schema(calling: Calling, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+def _call_object_schema(calling: CallMarkers, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
     """The schema of a call that is one JSON object, with the tool's name in it."""
     name_key, arguments_key = calling.keys
     fields = {name_key: {"const": name}, arguments_key: parameters} if name_key else {name: parameters}

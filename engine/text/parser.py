@@ -81,7 +81,7 @@ def parse(
     if server_part:
         return _append_unsearched(text, parts, server_part)
     while True:
-        reasoning = _unclosed_reasoning(parts)
+        reasoning = unclosed_reasoning(parts)
         if reasoning:
             reasoning, text = _continue_reasoning(reasoning, text)
             parts = (*parts[:-1], reasoning)
@@ -100,7 +100,7 @@ def parse(
         text = text[start.end() :]
 
 
-def _unclosed_reasoning(parts: tuple[Part, ...]) -> Reasoning | None:
+def unclosed_reasoning(parts: tuple[Part, ...]) -> Reasoning | None:
     """The reasoning that the reply is in the middle of, if any."""
     last = parts[-1] if parts else None
     if isinstance(last, Reasoning) and not last.closed:
@@ -129,7 +129,7 @@ def _split_after_reasoning(parts: tuple[Part, ...]) -> tuple[tuple[Part, ...], s
 
 def _append_unsearched(text: str, parts: tuple[Part, ...], server_part: str) -> tuple[Part, ...]:
     """Add text whose part a server has named. Where the part changes, the text begins with the marker for that."""
-    reasoning = _unclosed_reasoning(parts)
+    reasoning = unclosed_reasoning(parts)
     if reasoning and server_part == "text":
         _, end = reasoning.markers or THINK
         return (*parts[:-1], replace(reasoning, closed=True), Text(text.removeprefix(end)))

@@ -25,7 +25,7 @@ _STRUCTURE_FIELDS = (  # those that `asked_for` reads
 )
 
 
-def read_request(path: Path, note: Callable[[str], object]) -> tuple[list[Message], dict[str, Any]]:
+def read_messages_file(path: Path, note: Callable[[str], object]) -> tuple[list[Message], dict[str, Any]]:
     """The messages in a file, and the settings that it `asked_for` if it is a whole request.
 
     `note` is told of whatever in the file has no effect.

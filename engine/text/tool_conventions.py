@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import product
 
-from tokenglass.engine.markers import Calling, Framing
+from tokenglass.engine.markers import CallMarkers, Framing
 from tokenglass.engine.text.call_format import (
     SAMPLE_ARGUMENTS,
     SAMPLE_IDS,
@@ -55,7 +55,7 @@ _SAMPLE_TOOLS = [_sample_tool(name, {"properties": _SAMPLE_PROPERTIES, "required
 _UNDESCRIBED_TOOL = _sample_tool(SAMPLE_NAMES[0], {"properties": {"a": {}}})
 
 
-class Tooling:
+class ToolConventions:
     """What one template can show of tools, and in which shape it takes them. Get it from `tooling`, which caches it."""
 
     def __init__(self, template: Conventions) -> None:
@@ -166,7 +166,7 @@ class Tooling:
     # How the model writes calls
 
     @cached_property
-    def derived_format(self) -> Calling | None:
+    def derived_format(self) -> CallMarkers | None:
         """The format in which the template writes a past call, or None if it writes none."""
         call_count = len(SAMPLE_NAMES) if self.shows_parallel_calls else 1
         samples = SampleTurns(
@@ -179,7 +179,7 @@ class Tooling:
         return derive_call_format(samples, derive_framing(self.template))
 
     @cached_property
-    def call_format(self) -> Calling:
+    def call_format(self) -> CallMarkers:
         """The format in which the model is expected to write calls."""
         return self.derived_format or assumed_call_format(self.template.source)
 
@@ -202,9 +202,9 @@ class Tooling:
 
 
 @lru_cache(maxsize=4)
-def tooling(template: Conventions) -> Tooling:
+def tooling(template: Conventions) -> ToolConventions:
     """What this template can show of tools."""
-    return Tooling(template)
+    return ToolConventions(template)
 
 
 def _variable_value(variable: str, tools: list[Record]) -> str | list[Record]:

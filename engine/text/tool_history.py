@@ -11,10 +11,10 @@ from tokenglass.engine.text.calls import ToolCall, short_id
 from tokenglass.engine.text.conventions import Record
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import ToolResult
-from tokenglass.engine.text.tool_conventions import Tooling
+from tokenglass.engine.text.tool_conventions import ToolConventions
 
 
-def with_tool_history(messages: Sequence[Message], records: list[Record], tools: Tooling) -> list[Record]:
+def with_tool_history(messages: Sequence[Message], records: list[Record], tools: ToolConventions) -> list[Record]:
     """Add the messages' calls to their `records`, and tie each result to its call."""
     answered_calls = _match_results_to_calls(messages)
     one_call_per_turn = tools.shows_calls and not tools.shows_parallel_calls
@@ -60,7 +60,7 @@ def _match_results_to_calls(messages: Sequence[Message]) -> dict[int, ToolCall]:
     return answered_calls
 
 
-def _with_calls(record: Record, calls: list[ToolCall], tools: Tooling) -> Record:
+def _with_calls(record: Record, calls: list[ToolCall], tools: ToolConventions) -> Record:
     """An assistant's message with these calls, and with its text wherever the template can show that."""
     content = record["content"].rstrip()
     if not tools.shows_calls:
@@ -76,7 +76,7 @@ def _with_calls(record: Record, calls: list[ToolCall], tools: Tooling) -> Record
     return record | {"content": content, "tool_calls": [tools.call_record(call) for call in calls]}
 
 
-def _as_result(record: Record, call: ToolCall, tools: Tooling) -> Record:
+def _as_result(record: Record, call: ToolCall, tools: ToolConventions) -> Record:
     """A tool's message that names its call, or a user's message if the template has no place for results."""
     if not tools.shows_results:
         return record | {"role": "user"}

@@ -1,6 +1,5 @@
 """The decode loop. It runs in the worker and emits the events of one reply."""
 
-import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from tokenglass.engine.events import Batch, Done, FinishReason, Notice, Phase, P
 from tokenglass.engine.markers import Framing
 from tokenglass.engine.native.sampler import SampledToken, Sampler
 from tokenglass.engine.native.vocab import Vocab
-from tokenglass.engine.request import Request
+from tokenglass.engine.request import Request, choose_seed
 from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import opener
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 
 _LONGEST_MODEL_DRAFT = 16  # tokens
 _NOTICEABLE_MS = 80  # after a step this long, a token is sent at once instead of with the next group
-_RANDOM_SEEDS = 2**31
 _MOST_UNSPELLABLE_SHOWN = 8  # characters
 
 
@@ -131,7 +129,7 @@ class _Generation:
             self.began = time.perf_counter()  # loading the projector is no part of the time to first token
         self.slot.resume(self.request, self.disk_cache)
         prepared = self.slot.prepare(self.request)
-        seed = self.choose_seed()
+        seed = choose_seed(self.settings)
         prompt = self.describe_prompt(prepared, seed)
         self.set_up_reply(prompt, prepared.rendered.text)  # so a schema is refused before the cache is touched
 
@@ -142,12 +140,6 @@ class _Generation:
             return self.begin()
         self.announce_prompt(prompt, plan)
         return plan, seed
-
-    def choose_seed(self) -> int:
-        seed = self.settings.seed
-        if seed is None or seed == -1:
-            return secrets.randbelow(_RANDOM_SEEDS)
-        return seed
 
     def describe_prompt(self, prepared: PreparedPrompt, seed: int) -> Prompt:
         """The Prompt event, as far as it is known before the cache is cut. The reply's prefix enters the decoder."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenglass.engine.events import Batch, Reading
+from tokenglass.engine.events import Batch, InputReading
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.native.table import Table
@@ -40,7 +40,7 @@ class InputCheck:
 
     def check(
         self, name: InputName, source: str, rows: Floats, batch: Batch, projected_rows: Floats | None = None
-    ) -> Reading:
+    ) -> InputReading:
         """Describe the `rows` that entered for `batch`, with any fault in them.
 
         They should be the table's rows for its tokens or, for an image, the `projected_rows`.
@@ -49,7 +49,7 @@ class InputCheck:
         if name == "per_layer" and table and rows.size % table.width == 0:
             rows = rows.reshape(-1, table.width)  # Gemma 3n has a row per token and layer
         data = rows.tobytes()
-        reading = Reading(name, source, list(rows.shape), norm(rows), fingerprint(data), matches=None)
+        reading = InputReading(name, source, list(rows.shape), norm(rows), fingerprint(data), matches=None)
 
         width = rows.shape[1]
         if projected_rows is not None and projected_rows.shape[1] >= width:

@@ -2,7 +2,7 @@
 
 from tokenglass.engine.markers import THINK, Framing
 from tokenglass.engine.native.vocab import Vocab
-from tokenglass.engine.text.parser import Reasoning, parse
+from tokenglass.engine.text.parser import Reasoning, parse, unclosed_reasoning
 
 
 class ReasoningBudget:
@@ -20,25 +20,19 @@ class ReasoningBudget:
 
     def take(self, text: str) -> None:
         """Count a token, given the text that it released."""
-        if self._open_reasoning():
+        if unclosed_reasoning(self._parts):
             self._tokens_left -= 1
         self._parts = parse(text, self._parts, framing=self._framing)
 
     def next_forced_token(self) -> int | None:
         """The token that must come next, if any. Each is given once."""
         if self._tokens_left <= 0 and not self._closing_tokens:
-            reasoning = self._open_reasoning()
+            reasoning = unclosed_reasoning(self._parts)
             if reasoning:
                 self._closing_tokens = self._vocab.continuation(self._closing_text(reasoning))
         if not self._closing_tokens:
             return None
         return self._closing_tokens.pop(0)
-
-    def _open_reasoning(self) -> Reasoning | None:
-        last_part = self._parts[-1] if self._parts else None
-        if isinstance(last_part, Reasoning) and not last_part.closed:
-            return last_part
-        return None
 
     def _closing_text(self, reasoning: Reasoning) -> str:
         """What ends this block and begins the answer. The model may already have written the start of the marker."""

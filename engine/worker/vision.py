@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.engine import tiles
-from tokenglass.engine.events import Seen
+from tokenglass.engine.events import PromptImage
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native import lib
 from tokenglass.engine.native.arrays import Floats
-from tokenglass.engine.native.projector import Chunk, ImageLayout, Projector, TileLayout
+from tokenglass.engine.native.projector import ImageLayout, MtmdChunk, Projector, TileLayout
 from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.worker.model import Model
@@ -112,7 +112,7 @@ class Vision:
 
         # One image stays preprocessed while its tiles are encoded, which happens a call at a time.
         self._preprocessed_key: str | None = None
-        self._preprocessed_tiles: list[Chunk] = []
+        self._preprocessed_tiles: list[MtmdChunk] = []
         self._preprocessing = ExitStack()
 
     def close(self) -> None:
@@ -135,7 +135,7 @@ class Vision:
                 ids += piece
         return ids
 
-    def images_in(self, ids: list[int]) -> list[Seen]:
+    def images_in(self, ids: list[int]) -> list[PromptImage]:
         """The images in a prompt, in order."""
         images = []
         for tile_id, row_count in _tile_runs(ids):
@@ -146,7 +146,7 @@ class Vision:
             layout = self._layout(image)
             first_tile = layout.tiles[0]
             total_rows = sum(tile.row_count for tile in layout.tiles)
-            description = Seen(
+            description = PromptImage(
                 image.digest, image.name, image.size, layout.scaled_size, layout.views, total_rows, first_tile.causal
             )
             copies = row_count // first_tile.row_count  # an image of one tile may follow itself

@@ -18,7 +18,7 @@ from tokenglass.diagnostics.tokens.ids import parse_groups
 from tokenglass.engine import InputError
 from tokenglass.engine.models.sources.locate import tokenizer_json
 from tokenglass.engine.models.sources.stores import STARTER
-from tokenglass.engine.text.requests import read_request
+from tokenglass.engine.text.requests import read_messages_file
 
 ROOT = Path(__file__).parents[2]
 SPLIT = [[176, 249], [137, 40072, 227, 178], [246, 230]]  # 埼玉県 in the starter's vocabulary
@@ -75,13 +75,13 @@ def test_a_messages_file(tmp_path):
     messages = [{"role": "developer", "content": "a"}, {"role": "user", "content": [{"type": "text", "text": "埼"}]}]
     path = tmp_path / "m.json"
     path.write_text("\ufeff" + json.dumps({"messages": messages}), encoding="utf-8")
-    assert [(message.role, message.content) for message in read_request(path, print)[0]] == [
+    assert [(message.role, message.content) for message in read_messages_file(path, print)[0]] == [
         ("system", "a"),
         ("user", "埼"),
     ]
     path.write_text(json.dumps({"messages": messages, "temperature": 0}))
     notes = []
-    read_request(path, notes.append)
+    read_messages_file(path, notes.append)
     assert "not its temperature" in notes[0]
     for bad, cause in [
         ("[{}]", "message 1 needs"),
@@ -90,7 +90,7 @@ def test_a_messages_file(tmp_path):
     ]:
         path.write_text(bad)
         with pytest.raises(InputError, match=cause):
-            read_request(path, print)
+            read_messages_file(path, print)
 
 
 def test_a_messages_file_keeps_parts_apart_and_names_what_is_left_out(tiny, tmp_path):

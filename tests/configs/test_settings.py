@@ -17,14 +17,14 @@ def test_each_layer_overrides_the_one_below(tmp_path):
     paths.settings_file().write_text("temperature = 0.1\ntop_k = 1\nmax_tokens = 1\nthreads = 1\n")
     config = tmp_path / "my config.toml"
     config.write_text("top-k = 3\nmax_tokens = 3\n")
-    settings = loader.load({"max_tokens": "4"}, preset="creative", config=config)
+    settings = loader.load({"max_tokens": "4"}, loader.layers(["creative"], [config]))
     assert (settings.threads, settings.temperature, settings.top_k, settings.max_tokens) == (1, 1.1, 3, 4)
     assert settings.repeat_last_n == 64
 
 
 def test_the_balanced_preset_is_the_default():
     assert set(loader.presets()) == {"precise", "balanced", "creative"}
-    assert loader.load(preset="balanced") == Settings()
+    assert loader.load({}, loader.layers(["balanced"], [])) == Settings()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_ax_llm_json(tmp_path, switches, expected):
     switch_values = dict(zip(names, switches, strict=True))
     path = tmp_path / "post_config.json"
     path.write_text(json.dumps(values | switch_values))
-    settings = loader.load(config=path)
+    settings = loader.load({}, loader.layers([], [path]))
     assert (settings.temperature, settings.top_k, settings.top_p, settings.repeat_penalty) == expected
     assert (settings.repeat_last_n, settings.min_p) == (20, 0)
 
@@ -74,7 +74,7 @@ def test_ax_llm_json(tmp_path, switches, expected):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     path = tmp_path / "a.toml"
     path.write_bytes('\ufeff\r\nsystem = """a\r\n埼"""\r\n'.encode())
-    assert loader.load(config=path).system == "a\n埼"
+    assert loader.load({}, loader.layers([], [path])).system == "a\n埼"
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_an_unreadable_file_names_itself_and_the_cause(tmp_path, data, message):
     path = tmp_path / "a.toml"
     path.write_bytes(data)
     with pytest.raises(InputError, match=f"a.toml.*{message}"):
-        loader.load(config=path)
+        loader.load({}, loader.layers([], [path]))
 
 
 def test_saved_settings_load_again():
     settings = Settings(temperature=0.3, stop=("a", "\n"), system='say "hi"', gpu_layers="all")
     settings = settings.changed(model="a/b", threads=3, context=8192, cache_type_k="q8_0")
     loader.save_preset("mine", settings)
-    assert loader.load(preset="mine") == settings.changed(model=None)
+    assert loader.load({}, loader.layers(["mine"], [])) == settings.changed(model=None)
     loader.save_default(settings)
     assert loader.load() == settings
     with pytest.raises(InputError, match="name"):
@@ -136,7 +136,7 @@ def test_a_replaced_file_stays_as_private_as_it_was(tmp_path):
 
 
 def test_an_origin_is_asked_for_by_kind_and_kept_as_its_label():
-    settings = loader.load({"seed": 1}, preset="creative")
+    settings = loader.load({"seed": 1}, loader.layers(["creative"], []))
     assert settings.origins["seed"] == "flag" and settings.comes_from("seed", Origin.FLAG)
     assert settings.origin("temperature") == "preset creative" and settings.comes_from("temperature", Origin.PRESET)
     assert settings.comes_from("threads", Origin.DEFAULT, Origin.GIVEN)

@@ -5,7 +5,7 @@ import threading
 
 from tokenglass.engine import Engine
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Alternative, Batch, Done, Loaded, Memory, Offload, Prompt, Reading, Token
+from tokenglass.engine.events import Alternative, Batch, Done, InputReading, Loaded, Memory, Offload, Prompt, Token
 from tokenglass.engine.text.preview import Preview, Span
 
 PAUSE = object()  # the script waits here until it is released or cancelled
@@ -45,7 +45,7 @@ def _default_prompt():
 def _prefill():
     """The batch that prefills what the default prompt does not find in the cache."""
     rows = PROMPT_TOKENS - CACHED_TOKENS
-    reading = Reading("embeddings", source="embd", shape=[rows, 576], norm=9.5, fingerprint="ab12", matches=True)
+    reading = InputReading("embeddings", source="embd", shape=[rows, 576], norm=9.5, fingerprint="ab12", matches=True)
     return Batch(
         request=1,
         phase="prefill",

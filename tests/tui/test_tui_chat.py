@@ -179,7 +179,7 @@ async def test_copy_export_clear_and_resume(chat, tmp_path):
 
 
 async def test_the_chat_outlives_a_locked_database_and_catches_up(chat, monkeypatch):
-    monkeypatch.setattr(Store, "patience", 0)
+    monkeypatch.setattr(Store, "lock_timeout", 0)
     async with chat() as user:
         await user.say("One")
         other = sqlite3.connect(paths.conversations_file())

@@ -4,14 +4,16 @@ from textual import events
 from support import seeing
 from tokenglass.engine import InputError, Text, read_image
 from tokenglass.engine.conversations.store import Store
-from tokenglass.engine.events import Batch, Projected, Prompt, Seen
+from tokenglass.engine.events import Batch, Projected, Prompt, PromptImage
 
 
 async def test_an_image_is_attached_shown_with_its_cost_saved_and_edited(chat, tmp_path):
     path = seeing.noise(tmp_path / "my [b]cat.png")
     image = read_image(path)
     (tmp_path / "my notes.txt").touch()
-    prompt = Prompt(1, 7, "p", list(range(40)), 0, images=[Seen(image.digest, image.name, (60, 40), (64, 64), 5, 20)])
+    prompt = Prompt(
+        1, 7, "p", list(range(40)), 0, images=[PromptImage(image.digest, image.name, (60, 40), (64, 64), 5, 20)]
+    )
     tile = Batch(1, "prefill", 0, [-1], image=Projected("a", 0, (0, 0), (1, 1), 0, "", 60, 15))
     async with chat((160, 48)) as user:
         user.engine.call = lambda *_, **__: None

@@ -18,7 +18,7 @@ async def test_a_preset_keeps_what_is_in_force(chat):
         await user.press("f4", "ctrl+r")
         await user.press(*"mine", "enter")
         await user.sees("Saved to")
-    saved = loader.load(preset="mine")
+    saved = loader.load({}, loader.layers(["mine"], []))
     assert (saved.threads, saved.context, saved.cache_type_k, saved.temperature) == (3, 8192, "q8_0", 0.3)
 
 

@@ -27,7 +27,7 @@ async def browse(chat: ChatScreen, query: str) -> None:
         await _open(chat, conversation)
     matched_entry = session.conversation.entries.get(chosen.message or "")
     if matched_entry:
-        session.conversation.reach(matched_entry.id)
+        session.conversation.show_branch_with(matched_entry.id)
         chat.transcript.select(matched_entry)
 
 

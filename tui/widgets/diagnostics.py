@@ -7,7 +7,7 @@ the model for each micro-batch, checked against the tokens that were submitted.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tokenglass.engine.events import Batch, Loaded, Reading, Token
+from tokenglass.engine.events import Batch, InputReading, Loaded, Token
 from tokenglass.tui.formatting import ABSENT, figure, hex_bytes, probability_of, show_spaces
 from tokenglass.tui.lines import BLANK, Fragment, Line, fit, line, prefixed, section_title, side_by_side, table_row
 from tokenglass.tui.widgets.canvas import Canvas
@@ -140,7 +140,7 @@ class DiagnosticsPane(Canvas):
                 rows.append(self._layers_row(batch.layer_norms))
         return rows
 
-    def _reading_columns(self, reading: Reading, batch: Batch) -> list[Fragment]:
+    def _reading_columns(self, reading: InputReading, batch: Batch) -> list[Fragment]:
         """The shape that was read, its norm, its hash, and whether it is what was submitted."""
         colours = self.colours
         shape = "×".join(map(str, reading.shape))

@@ -63,7 +63,7 @@ class Original:
 
     def json(self, file_name: str) -> dict[str, Any]:
         """Read one of the checkpoint's JSON files. One that is missing counts as empty."""
-        content: dict[str, Any] = checkpoint.read_json(self.folder / file_name)
+        content: dict[str, Any] = checkpoint.read_json_or_empty(self.folder / file_name)
         return content
 
     def number(self, *keys: str) -> Any:

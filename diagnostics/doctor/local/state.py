@@ -14,7 +14,7 @@ from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.diagnostics.tokens.texts import prose_tokens
 from tokenglass.engine import Interrupted
-from tokenglass.engine.events import Reading
+from tokenglass.engine.events import InputReading
 from tokenglass.engine.worker.sequence import Floats, Sequence
 
 _REPLY_TOKENS = 5  # at the end of a request; they are decoded one at a time, as a reply is
@@ -32,7 +32,7 @@ class _Response:
 
     cached: int  # how many tokens of the prompt it found in the cache
     rows: list[tuple[int, Floats]] = field(default_factory=list)  # the distributions that a reply is drawn from
-    readings: list[Reading] = field(default_factory=list)  # of the input embeddings
+    readings: list[InputReading] = field(default_factory=list)  # of the input embeddings
 
 
 def _new_context(exam: Exam) -> AbstractContextManager[Sequence]:
@@ -82,7 +82,7 @@ def compare_with_new_context(
         expected.append(exam.once(key, partial(_in_new_context, exam, request)))
 
     divergences = []
-    readings: list[Reading] = []
+    readings: list[InputReading] = []
     with _new_context(exam) as sequence:
         if earlier:
             readings += _serve(sequence, earlier).readings

@@ -6,7 +6,7 @@ from typing import Literal
 from gguf import PoolingType
 from pydantic import BaseModel
 
-from tokenglass.engine.models.checkpoint import POOLING, read_config, read_json
+from tokenglass.engine.models.checkpoint import POOLING, read_config, read_json_or_empty
 from tokenglass.engine.models.convert.plan import (
     ConversionPlan,
     Inexact,
@@ -69,11 +69,11 @@ def plan(folder: Path) -> ConversionPlan:
         "bert.pooling_type": _pooling_type(folder).value,
         "tokenizer.ggml.token_type_count": config.type_vocab_size,
     }
-    sentence = SentenceConfig.model_validate(read_json(folder / "sentence_bert_config.json"))
+    sentence = SentenceConfig.model_validate(read_json_or_empty(folder / "sentence_bert_config.json"))
     if sentence.max_seq_length:
         metadata["tokenglass.max_sequence_length"] = sentence.max_seq_length
     if sentence.do_lower_case:
-        normalizer = read_json(folder / "tokenizer.json")["normalizer"]
+        normalizer = read_json_or_empty(folder / "tokenizer.json")["normalizer"]
         if not normalizer["lowercase"]:
             raise Inexact("it lower-cases text outside its tokenizer")
     return ConversionPlan(
@@ -87,7 +87,7 @@ def plan(folder: Path) -> ConversionPlan:
 
 def _pooling_type(folder: Path) -> PoolingType:
     """How the checkpoint's sentence-transformers modules make one vector of a text's tokens."""
-    modules = read_json(folder / "modules.json", list)
+    modules = read_json_or_empty(folder / "modules.json", list)
     for module in modules:
         _, _, class_name = module["type"].rpartition(".")
         if class_name not in _SUPPORTED_MODULES:
@@ -96,7 +96,7 @@ def _pooling_type(folder: Path) -> PoolingType:
         return PoolingType.MEAN  # what sentence-transformers gives a bare encoder
 
     # The file either names its mode, or has a switch for each mode.
-    config = read_json(folder / POOLING)
+    config = read_json_or_empty(folder / POOLING)
     modes_on = [
         key.removeprefix(_MODE_PREFIX) for key, is_on in config.items() if is_on and key.startswith(_MODE_PREFIX)
     ]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenglass.engine.models.checkpoint import PREPROCESSOR, read_config, read_json
+from tokenglass.engine.models.checkpoint import PREPROCESSOR, read_config, read_json_or_empty
 from tokenglass.engine.models.convert import llama
 from tokenglass.engine.models.convert.plan import (
     ConversionPlan,
@@ -77,7 +77,7 @@ def plan(folder: Path) -> ConversionPlan:
 def projector_plan(folder: Path) -> ConversionPlan:
     """The plan for the projector: the image encoder, and the connector from it to the language model."""
     config = Idefics3Config.model_validate(read_config(folder))
-    preprocessor = PreprocessorConfig.model_validate(read_json(folder / PREPROCESSOR))
+    preprocessor = PreprocessorConfig.model_validate(read_json_or_empty(folder / PREPROCESSOR))
     vision = config.vision_config
     metadata: Metadata = {
         "general.type": "mmproj",

@@ -7,7 +7,7 @@ from tokenglass.configs import InputError
 from tokenglass.engine.models.checkpoint import PROJECTOR, Source
 from tokenglass.engine.models.convert import steps, upstream, writer
 from tokenglass.engine.models.gguf.formats import FILE_TYPE_NUMBERS
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 
 _WRITTEN_DIRECTLY = ("Q8_0", "F16", "F32", PROJECTOR)  # by both converters; the quantiser makes the other types
 
@@ -30,7 +30,7 @@ def needs_upstream(source: Source, check: Callable[[Source], object] = writer.pr
     return False
 
 
-def make(source: Source, quant: str, output: Path, progress: Progress) -> None:
+def make(source: Source, quant: str, output: Path, progress: ReportProgress) -> None:
     """Write the GGUF. The folder of `output` is for this conversion alone."""
     if quant in _WRITTEN_DIRECTLY:
         convert = upstream.convert if needs_upstream(source) else writer.convert

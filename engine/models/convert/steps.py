@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokenglass.configs import InputError
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 
 # Run by its path: this package imports gguf, and llama.cpp's converter must get its own copy of that.
 _CHILD = str(Path(__file__).with_name("child.py"))
@@ -36,7 +36,7 @@ _ERROR_LINE = re.compile(
 )
 
 
-def run(label: str, progress: Progress, *arguments: object, environment: dict[str, str] | None = None) -> None:
+def run(label: str, progress: ReportProgress, *arguments: object, environment: dict[str, str] | None = None) -> None:
     """Run the step of `child` that the first argument names. If it fails, an InputError gives the cause."""
     command = [sys.executable, "-P", _CHILD, *(str(argument) for argument in arguments)]
     with subprocess.Popen(
@@ -58,7 +58,7 @@ def run(label: str, progress: Progress, *arguments: object, environment: dict[st
         raise InputError(f"{step} failed: {_failure_cause(status, last_lines):.400}")
 
 
-def _follow(output: Iterable[str], label: str, progress: Progress) -> list[str]:
+def _follow(output: Iterable[str], label: str, progress: ReportProgress) -> list[str]:
     """Report progress until the child's output ends, and return its last lines."""
     lines: queue.Queue[str | None] = queue.Queue()
     threading.Thread(target=_read_lines, args=(output, lines), daemon=True).start()

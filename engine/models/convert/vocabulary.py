@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 
 from tokenglass.configs import read_text
-from tokenglass.engine.models.checkpoint import JSON_SIZE_LIMIT, read_config, read_json
+from tokenglass.engine.models.checkpoint import JSON_SIZE_LIMIT, read_config, read_json_or_empty
 from tokenglass.engine.models.convert.plan import Inexact, Metadata
 from tokenglass.engine.models.tokenizer_file import TokenizerFile
 
@@ -59,12 +59,12 @@ class CheckpointTokenizer:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._json = read_json(folder / "tokenizer.json")
+        self._json = read_json_or_empty(folder / "tokenizer.json")
         try:
             self._tokenizer = TokenizerFile(read_text(folder / "tokenizer.json", JSON_SIZE_LIMIT))
         except Exception as error:  # tokenizers raises the base class
             raise Inexact(f"its tokenizer.json does not load ({error})") from None
-        self._config = read_json(folder / "tokenizer_config.json")
+        self._config = read_json_or_empty(folder / "tokenizer_config.json")
         self._added_tokens = self._json.get("added_tokens", [])
         self._ids = dict(self._json["model"]["vocab"])
         for token in self._added_tokens:
@@ -166,7 +166,7 @@ class CheckpointTokenizer:
 
     def _special_token_keys(self, vocab_size: int) -> Metadata:
         """Which ids start, end, pad and mask a text. What the tokenizer really adds wins over what is declared."""
-        model_configs = [read_json(self._folder / "generation_config.json"), read_config(self._folder)]
+        model_configs = [read_json_or_empty(self._folder / "generation_config.json"), read_config(self._folder)]
         before, after = self._ids_around_text()
         end_ids = after + self._declared_ids("eos", model_configs, vocab_size)
         end_ids = list(dict.fromkeys(end_ids))
@@ -203,7 +203,7 @@ class CheckpointTokenizer:
         template = read_text(jinja_file) if jinja_file.is_file() else None
         if template:
             return template
-        config = self._config | read_json(self._folder / "chat_template.json")
+        config = self._config | read_json_or_empty(self._folder / "chat_template.json")
         declared = config.get("chat_template")
         if isinstance(declared, list):
             by_name = {entry["name"]: entry["template"] for entry in declared}

@@ -20,7 +20,7 @@ from tokenglass.engine.models.convert.plan import ConversionPlan, Inexact, Metad
 from tokenglass.engine.models.convert.shards import DTYPES, StoredTensor, stored_tensors
 from tokenglass.engine.models.convert.vocabulary import CheckpointTokenizer
 from tokenglass.engine.models.gguf.formats import FILE_TYPE_NUMBERS
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 
 
 class _Family(NamedTuple):
@@ -88,7 +88,7 @@ def prepare(source: Source) -> Prepared:
         return Prepared(plan, tokenizer, metadata)
 
 
-def convert(source: Source, quant: str, output: Path, progress: Progress) -> None:
+def convert(source: Source, quant: str, output: Path, progress: ReportProgress) -> None:
     """Write the GGUF at Q8_0, F16 or F32, or write the model's projector if `quant` is PROJECTOR."""
     prepared = prepare(source)
     try:
@@ -128,7 +128,7 @@ def _faults_as_unsupported(source: Source) -> Iterator[None]:
 
 
 def _write(
-    source: Source, plan: ConversionPlan, metadata: Metadata, quant: str, output: Path, progress: Progress
+    source: Source, plan: ConversionPlan, metadata: Metadata, quant: str, output: Path, progress: ReportProgress
 ) -> None:
     """Check the checkpoint's tensors against the plan, and write them with only one in memory at a time."""
     missing = missing_files(source.folder)

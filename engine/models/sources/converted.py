@@ -21,7 +21,7 @@ from tokenglass.configs import InputError, paths, write_text
 from tokenglass.configs.files import atomic_write, replace_file
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.checkpoint import PROJECTOR, Source
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 
 # What a checkpoint can be converted to. llama.cpp's other types need an importance matrix.
 QUANTS = (
@@ -43,12 +43,12 @@ def check_quant(source: Source, quant: str | None) -> str:
     return quant.upper()
 
 
-def ensure(source: Source, quant: str | None, progress: Progress) -> Path:
+def ensure(source: Source, quant: str | None, progress: ReportProgress) -> Path:
     """The source as a GGUF, converted now unless that was already done."""
     return _ensure(source, check_quant(source, quant), progress)
 
 
-def projector(source: Source, progress: Progress) -> Path:
+def projector(source: Source, progress: ReportProgress) -> Path:
     """The source's projector as a GGUF, converted now unless that was already done."""
     return _ensure(source, PROJECTOR, progress)
 
@@ -77,7 +77,7 @@ def earlier_projector(repo_or_folder: str) -> Path | None:
 def record(target: Path) -> dict[str, Any]:
     """How a converted file was made; empty if it is absent or no longer what was written."""
     try:
-        conversion: dict[str, Any] = checkpoint.read_json(_record_file(target))
+        conversion: dict[str, Any] = checkpoint.read_json_or_empty(_record_file(target))
         size = target.stat().st_size
     except (OSError, InputError):
         return {}
@@ -127,7 +127,7 @@ def _target_named(name: str, quant: str) -> Path:
     return paths.models_dir() / f"{name.replace('/', '--')}-{quant}.gguf"
 
 
-def _ensure(source: Source, quant: str, progress: Progress) -> Path:
+def _ensure(source: Source, quant: str, progress: ReportProgress) -> Path:
     """Convert the source unless its GGUF is up to date. Only one conversion runs at a time, over all processes."""
     target = _target(source, quant)
     try:
@@ -160,7 +160,7 @@ def _add_missing_companions(source: Source, target: Path) -> None:
         _keep_tokenizer(source, target)
 
 
-def _convert(source: Source, quant: str, target: Path, progress: Progress) -> None:
+def _convert(source: Source, quant: str, target: Path, progress: ReportProgress) -> None:
     """Write the GGUF, whole or not at all, and then its record."""
     from tokenglass.engine.models.convert.route import make
 
@@ -192,7 +192,7 @@ def _keep_tokenizer(source: Source, target: Path) -> None:
 def _write_record(source: Source, target: Path, conversion: dict[str, Any]) -> None:
     """Write a conversion's record, with the source's generation_config.json added."""
     try:
-        generation = checkpoint.read_json(source.folder / "generation_config.json")
+        generation = checkpoint.read_json_or_empty(source.folder / "generation_config.json")
     except InputError:
         generation = {}
     write_text(_record_file(target), json.dumps(conversion | {"generation": generation}))

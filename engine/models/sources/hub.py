@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from tokenglass.configs import InputError
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import part_names
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 from tokenglass.engine.models.sources import converted, hub_cache, quants
 
 _LISTING_TIMEOUT_SECONDS = 20
@@ -28,7 +28,7 @@ _AUXILIARY_FILE = re.compile(
 _TRAINING_LOG = re.compile(r"^trainer_state\.json|_results\.json")
 
 
-def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
+def fetch(repo: str, quant: str | None, progress: ReportProgress) -> Path:
     """A repository's GGUF, or else its safetensors converted to one."""
     names = _list_files(repo, progress)
     chosen = quants.choose(names, quant)
@@ -48,13 +48,13 @@ def fetch(repo: str, quant: str | None, progress: Progress) -> Path:
     return _fetch_and_convert(repo, names, weights, quant, progress)
 
 
-def fetch_first(repo: str, choose: Callable[[list[str]], list[str]], progress: Progress) -> Path | None:
+def fetch_first(repo: str, choose: Callable[[list[str]], list[str]], progress: ReportProgress) -> Path | None:
     """Download the first of the files that `choose` picks from the repository's, if it picks any."""
     chosen = choose(_list_files(repo, progress))
     return _download(repo, chosen[0], progress) if chosen else None
 
 
-def snapshot(repo: str, progress: Progress, needs_weights: Callable[[Path], bool] | None = None) -> Path:
+def snapshot(repo: str, progress: ReportProgress, needs_weights: Callable[[Path], bool] | None = None) -> Path:
     """Download a repository's checkpoint as it is, and return its folder.
 
     `needs_weights` is asked about the folder once the other files are there, and can spare the download of the weights.
@@ -73,7 +73,7 @@ def snapshot(repo: str, progress: Progress, needs_weights: Callable[[Path], bool
     return folder
 
 
-def _list_files(repo: str, progress: Progress) -> list[str]:
+def _list_files(repo: str, progress: ReportProgress) -> list[str]:
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # retry warnings would be drawn over the TUI
     progress(f"Looking up {repo}", 0, 0)
     with _explained_errors(repo):
@@ -89,7 +89,7 @@ def _weights_or_index(names: list[str]) -> str | None:
     return None
 
 
-def _fetch_and_convert(repo: str, names: list[str], weights: str, quant: str | None, progress: Progress) -> Path:
+def _fetch_and_convert(repo: str, names: list[str], weights: str, quant: str | None, progress: ReportProgress) -> Path:
     """Download a checkpoint and convert it. Small files come first, so that a refusal costs as little as it can."""
     from tokenglass.engine.models.convert import route, upstream, writer
 
@@ -111,7 +111,7 @@ def _fetch_and_convert(repo: str, names: list[str], weights: str, quant: str | N
     return converted.ensure(source, quant, progress)
 
 
-def _download_auxiliary_files(repo: str, names: list[str], progress: Progress) -> None:
+def _download_auxiliary_files(repo: str, names: list[str], progress: ReportProgress) -> None:
     for name in names:
         is_auxiliary = _AUXILIARY_FILE.fullmatch(name) and not _TRAINING_LOG.search(name)
         is_trusted_code = name.endswith(".py") and checkpoint.trusted()
@@ -119,14 +119,14 @@ def _download_auxiliary_files(repo: str, names: list[str], progress: Progress) -
             _download(repo, name, progress)
 
 
-def _download(repo: str, name: str, progress: Progress) -> Path:
+def _download(repo: str, name: str, progress: ReportProgress) -> Path:
     """One file of a repository, downloaded unless the cache has it."""
     bar_class = _reporting_bar_class(f"Downloading {name}", progress)
     with _explained_errors(repo):
         return Path(hf_hub_download(repo, name, cache_dir=hub_cache.root(), tqdm_class=bar_class))
 
 
-def _reporting_bar_class(label: str, progress: Progress) -> type[tqdm]:
+def _reporting_bar_class(label: str, progress: ReportProgress) -> type[tqdm]:
     """A class of progress bar that draws nothing and passes its count on. huggingface_hub reports in no other way."""
     furthest = 0  # of all the bars: a Xet download drives two, for bytes received and bytes written
 

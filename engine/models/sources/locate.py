@@ -7,14 +7,14 @@ from pathlib import Path
 from tokenglass.configs import InputError
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import part_names
-from tokenglass.engine.models.progress import Progress, silent
+from tokenglass.engine.models.progress import ReportProgress, silent
 from tokenglass.engine.models.sources import converted, hub_cache, ollama, quants
 
 REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)  # owner/repo on Hugging Face
 _WITH_QUANT = re.compile(r"(?P<name>.+):(?P<quant>[^/\\:]+)")
 
 
-def resolve(spec: str, progress: Progress | None = None) -> Path:
+def resolve(spec: str, progress: ReportProgress | None = None) -> Path:
     """The GGUF that `spec` names (the first part, if it is split), downloaded and converted as needed.
 
     It is tried as a checkpoint's folder, a file, an Ollama model and a Hugging Face repository, in that order.
@@ -76,7 +76,7 @@ def _name_and_quant(spec: str) -> tuple[str, str | None]:
     return match["name"], match["quant"]
 
 
-def _from_repo(repo: str, quant: str | None, progress: Progress) -> Path:
+def _from_repo(repo: str, quant: str | None, progress: ReportProgress) -> Path:
     """A repository's model. The hub is asked only if there is no GGUF, checkpoint or conversion of it on disk."""
     files = hub_cache.cached_files(repo)
     chosen = quants.choose(files, quant)

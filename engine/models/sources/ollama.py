@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenglass.configs import InputError
 from tokenglass.engine.errors import LoadRefused, Unsupported
-from tokenglass.engine.models.checkpoint import read_json
+from tokenglass.engine.models.checkpoint import read_json_or_empty
 from tokenglass.engine.models.gguf.header import Header
 
 _DEFAULT_HOST = "registry.ollama.ai"
@@ -80,7 +80,7 @@ def _layers(store: Path, manifest_file: Path) -> dict[str, list[Path]]:
     """The blobs that a manifest names, by kind; none if it is damaged."""
     blobs: dict[str, list[Path]] = {}
     try:
-        for layer in read_json(manifest_file)["layers"]:
+        for layer in read_json_or_empty(manifest_file)["layers"]:
             digest = _DIGEST.fullmatch(layer["digest"])
             blob_hash = digest["hash"] if digest else "invalid"  # so that it counts as missing, and names no other path
             kind = layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX)

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenglass.configs import InputError
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import Header
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 from tokenglass.engine.models.sources import converted, hub_cache
 from tokenglass.engine.models.sources.locate import REPO
 
@@ -21,7 +21,7 @@ _SOURCE_KEYS = (
 )
 
 
-def fetch(spec: str, progress: Progress) -> Path:
+def fetch(spec: str, progress: ReportProgress) -> Path:
     """The folder that `spec` is, or the snapshot of that repository, downloaded as needed."""
     path = Path(os.path.expanduser(spec)).absolute()
     repo = _without_hub_url(spec)
@@ -49,7 +49,7 @@ def named_in(header: Header) -> str | None:
     return None
 
 
-def _snapshot(repo: str, progress: Progress) -> Path:
+def _snapshot(repo: str, progress: ReportProgress) -> Path:
     cached = hub_cache.cached_checkpoint(repo)
     if cached:
         return cached

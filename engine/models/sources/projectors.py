@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenglass.engine.errors import Unsupported
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import Header
-from tokenglass.engine.models.progress import Progress
+from tokenglass.engine.models.progress import ReportProgress
 from tokenglass.engine.models.sources import converted, hub_cache, ollama, quants
 from tokenglass.engine.models.sources.locate import REPO
 
@@ -17,7 +17,7 @@ _PRECISIONS = ("F16", "BF16", "F32", "Q8_0")  # best first
 _WORDS_OF_NO_MODEL = ("MMPROJ", "MODEL", "GGML", "UD", "I1", "GGUF")  # in a file's name, these do not say which it is
 
 
-def find(spec: str, model: Header, progress: Progress) -> tuple[Path, str | None]:
+def find(spec: str, model: Header, progress: ReportProgress) -> tuple[Path, str | None]:
     """A model's projector, with a notice if its name leaves a doubt. `spec` is what was given to -m."""
     source = converted.source_of(model.path)
     if source is not None:
@@ -101,7 +101,7 @@ def _beside(model: Path) -> tuple[Path, str | None] | None:
     return None
 
 
-def _from_repo(spec: str, model: Path, progress: Progress) -> Path | None:
+def _from_repo(spec: str, model: Path, progress: ReportProgress) -> Path | None:
     """The projector in a model's GGUF repository, if `spec` names one."""
     repo, _, _ = spec.partition(":")
     if not REPO.fullmatch(repo) or os.path.exists(repo):
@@ -111,7 +111,7 @@ def _from_repo(spec: str, model: Path, progress: Progress) -> Path | None:
     return hub.fetch_first(repo, partial(choose, model.name), progress)
 
 
-def _from_checkpoint(repo_or_folder: str, progress: Progress) -> Path | None:
+def _from_checkpoint(repo_or_folder: str, progress: ReportProgress) -> Path | None:
     """The projector converted from the checkpoint that the model was, if that has a vision half."""
     repo = None if os.path.isabs(repo_or_folder) else repo_or_folder
     folder = hub_cache.cached_checkpoint(repo) if repo else Path(repo_or_folder)

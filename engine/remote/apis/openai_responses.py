@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenglass.engine.remote.apis import chat_format
 from tokenglass.engine.remote.apis.api import Api, Record, Translate, records_in, text_of
-from tokenglass.engine.remote.errors import error_text, refusal
+from tokenglass.engine.remote.errors import INSIDE_A_REPLY, error_text, refusal
 from tokenglass.engine.text.literals import member
 
 # The events that bring a piece of text, each with the field of a chat chunk that it goes in.
@@ -76,7 +76,7 @@ class _Translator:
     def _response_chunks(self, response: Record) -> Iterator[Record]:
         """The chunks for a whole response: its items unless they were streamed, and then its end."""
         if response.get("error"):
-            raise refusal(200, error_text(response))
+            raise refusal(INSIDE_A_REPLY, error_text(response))
         if not self._streamed:
             for index, item in enumerate(records_in(response.get("output"))):
                 yield self._item_chunk(index, item)

@@ -47,7 +47,7 @@ def test_search_has_a_snippet_and_the_branch_that_matched():
     assert found.message == hidden.id and "the Puffin dives" in found.snippet and len(found.snippet) < 120
     assert "the Puffin dives" in " ".join(cli("conversations", "search", "puffin").stdout.split())
     again = Store().load()
-    again.reach(found.message)
+    again.show_branch_with(found.message)
     assert again.head == hidden.id
     for refused in (Store().search, lambda text: Store().rename(chat.id, text)):
         with pytest.raises(InputError, match="not valid UTF-8"):

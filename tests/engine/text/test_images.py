@@ -12,7 +12,7 @@ from support import seeing
 from tokenglass.engine import InputError, Message, Text, read_image
 from tokenglass.engine.text import template
 from tokenglass.engine.text.media import MEDIA_MARKER
-from tokenglass.engine.text.requests import read_request
+from tokenglass.engine.text.requests import read_messages_file
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_messages_file_takes_files_and_data_in_every_spelling_and_no_web_addre
     def read(**message):
         file = tmp_path / "m.json"
         file.write_text(json.dumps([{"role": "user", **message}]))
-        messages, _ = read_request(file, print)
+        messages, _ = read_messages_file(file, print)
         return messages[0]
 
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in (image.url(), "a b.png", path.as_uri())]
