@@ -20,8 +20,8 @@ INTRODUCTION = """# Commands and settings
 | 2 | Bad input or usage |
 | 3 | The engine, the server or Tokenglass itself failed |
 | 125 | A `--launch` command never came up |
-| 130 | Interrupted |
-| 141 | The output pipe closed before there was a verdict |"""
+| 130 | Interrupted by Ctrl+C. Another signal gives 128 plus its number. |
+| 141 | The output pipe of `doctor`, `why`, `scan` or `bench` closed before its verdict |"""
 
 SETTINGS_INTRODUCTION = """## Settings
 
