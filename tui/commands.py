@@ -238,7 +238,8 @@ def execute(chat: ChatScreen, text: str) -> Awaitable[None] | None:
         chat.focus_input(f"{word} ")
         return None
     if argument and not command.takes_argument:
-        raise InputError(f"{word} takes nothing after it")
+        hint = f"; for the setting of that name, use /set {command.name} {argument}" if command.name in SPECS else ""
+        raise InputError(f"{word} takes nothing after it{hint}")
     chat.composer.accept()
     chat.focus_input()
     return command.run(chat, argument)

@@ -172,3 +172,20 @@ async def test_the_lens_maps_a_real_reply(chat, tiny):
         rows = [line.split() for line in user.screen.splitlines() if re.match(r"\s*[0-3] +\d", line)]
         assert [row[0] for row in rows] == ["3", "2", "1", "0"]
         assert rows[0][1:6] == ["1"] * 5 != rows[3][1:6]  # greedy tokens lead at the last layer
+
+
+async def test_the_diagnostics_pane_reopens_on_its_first_section(chat):
+    async with chat((80, 24)) as user:
+        await user.say("Go", REPLY)
+        for _ in range(2):
+            for title in ("Decode buffers", "Embedding path", "Findings", "Native log"):
+                await user.press("f3")
+                assert title in user.screen
+            await user.press("f3")
+            assert "Native log" not in user.screen
+
+
+async def test_the_raw_command_points_to_the_setting_of_that_name(chat):
+    async with chat() as user:
+        await user.say("/raw true")
+        await user.sees("/set raw true")

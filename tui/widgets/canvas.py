@@ -41,6 +41,7 @@ class Canvas(Widget):
         """Draw again, and have Textual repaint from the first row that changed to the last."""
         width, height = self.size
         if not (self.display and width and height):
+            self._strip_width = 0  # so that it is drawn anew when it is shown
             return
         if width != self._strip_width:
             self._reset_strips(width)
