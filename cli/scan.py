@@ -17,6 +17,7 @@ from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
 
 _CONTEXT_CHARACTERS = 20  # shown on each side of a finding
+_NOTE_CHARACTERS = 400
 # The texts that are printed after the findings, by their keys in the JSON.
 _TITLES = {"as_grouped": "Group by group", "text": "The right text", "recovered": "Recovered"}
 
@@ -42,8 +43,8 @@ def command(
     texts: dict[str, Any] = {}  # to be shown beside the findings
     if response:
         say("note: this is a server's JSON response, so the reply inside it is scanned")
-        if response.error:
-            say(f"note: {one_line(response.error, 400)}")
+        for note in response.notes:
+            say(f"note: {one_line(note, _NOTE_CHARACTERS)}")
         text = response.content
         texts["reply"] = text
 

@@ -1,6 +1,7 @@
 """A reply with its findings, built from events as they arrive or as a trace gives them back."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Recording(Reply):
     """A reply together with its request, and with what the detectors find in it so far."""
 
     request: Request
+    checks_structure: bool = True  # off for a caller that does not take the reply as it parses
     trace: Path | None = None
     failure: str | None = None  # the kind of `error`
     cut_short: bool = False  # its trace ends before the reply did
@@ -75,6 +77,11 @@ class Recording(Reply):
                 self.failure = event.kind
                 self.status = event.status
                 self._finish_scanning()
+
+    def add_all(self, events: Iterable[Event]) -> None:
+        """Take the events of a reply that is already over."""
+        for event in events:
+            self.add(event)
 
     @property
     def findings(self) -> list[Finding]:
@@ -174,7 +181,7 @@ class Recording(Reply):
         if done.non_finite:
             message = "A vector is not finite" if self.remote else "No logit was finite, so the reply ended here"
             self._flag("non_finite", message)
-        elif not settings.raw or settings.json_schema:
+        elif self.checks_structure and (not settings.raw or settings.json_schema):
             schemas = SchemaChecker()
             ended = done.finish_reason in ENDED
             self._whole_reply_findings = structural_findings(

@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
-from tokenglass.diagnostics.detectors.reply.truncation import truncation_findings
-from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Message, Reply, Request
-from tokenglass.engine.events import ENDED, Event, Loaded
+from tokenglass.engine.events import ENDED, Event, Loaded, Prompt
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis import APIS
 from tokenglass.engine.remote.apis.api import Api, Record, records_in
@@ -47,6 +45,13 @@ class SavedResponse:
         """Why the reply broke off, if it did."""
         return self.reply.error if self.format.is_certain else None
 
+    @property
+    def notes(self) -> list[str]:
+        """What to tell of the response besides its findings."""
+        if not self.format.is_certain:
+            return []
+        return [self.error] if self.error else self.reply.notices
+
 
 def read_response(text: str) -> SavedResponse | None:
     """The response that a text holds, whole or streamed and in any API. None if it holds no reply of a server's."""
@@ -59,7 +64,7 @@ def read_response(text: str) -> SavedResponse | None:
     from tokenglass.engine.remote.reader import RawResponse, ReplyReader
 
     reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed)
-    events = [Loaded("", "", remote=True), *reader.events(RawResponse([(data, 0.0)], status=200))]
+    events = [Loaded("", "", remote=True), Prompt(1, None), *reader.events(RawResponse([(data, 0.0)], status=200))]
     if not reader.assembler.has_choice:
         return None
     reply = Reply()
@@ -74,10 +79,31 @@ def scan_response(
 ) -> list[Finding]:
     """The findings in a response. Their spans count characters of its content.
 
+    They come from a Recording, as the tap's do. Only the structure is judged by other rules.
+    """
+    recording = Recording(request=request or Request([], Settings()), checks_structure=False)
+    recording.add_all(response.events)
+    if response.format.api.embeds:
+        return recording.findings
+    content_start = len(recording.text) - len(response.content)
+    findings = [_placed_in_content(finding, content_start) for finding in recording.findings]
+    return merge_findings(findings, _structure_as_shown(response, request, schemas))
+
+
+def _placed_in_content(finding: Finding, content_start: int) -> Finding:
+    """A finding with its span counted from the start of the content, which follows any reasoning."""
+    if 0 < finding.end <= content_start:
+        return replace(finding, start=0, end=0, message=f"In the reasoning: {finding.message}")
+    return replace(finding, start=max(0, finding.start - content_start), end=max(0, finding.end - content_start))
+
+
+def _structure_as_shown(
+    response: SavedResponse, request: Request | None, schemas: SchemaChecker | None
+) -> list[Finding]:
+    """The structural findings in a response.
+
     The content is not parsed, since a client shows it as it is. So reasoning there is a leak, even at the start.
     """
-    if response.format.api.embeds:
-        return _scan_vectors(response, request)
     assembler = response.assembler
     ended = _has_ended(response)
     reasoning: list[Part] = [Reasoning(response.reasoning)] if response.reasoning else []
@@ -92,9 +118,7 @@ def scan_response(
     )
     if assembler.finish_reason == "length" and not response.content.strip() and not calls:
         structural.append(_cut_before_the_answer())
-    if request:
-        structural += truncation_findings(request.messages, assembler.done.prompt_tokens, context=None)
-    return merge_findings(scan_stream(response.content), structural)
+    return structural
 
 
 def _has_ended(response: SavedResponse) -> bool | None:
@@ -116,14 +140,6 @@ def _cut_before_the_answer() -> Finding:
         cause="The token limit was reached before the answer began.",
         advice="Raise it, or bound the reasoning.",
     )
-
-
-def _scan_vectors(response: SavedResponse, request: Request | None) -> list[Finding]:
-    """The findings that the tap gives a response of embeddings."""
-    recording = Recording(request=Request(request.messages if request else [], Settings(raw=True)))
-    for event in response.events:
-        recording.add(event)
-    return recording.findings
 
 
 def read_request(path: Path, response: SavedResponse | None = None) -> Request:

@@ -111,8 +111,7 @@ def measure_load(endpoint: Endpoint, test: Test, settings: Settings, listener: L
     for request in requests:
         events = _events(request, loaded, settings)
         reply = Recording(request=bodies.read(request.exchange, settings))
-        for event in events:
-            reply.add(event)
+        reply.add_all(events)
         if reply.error:
             place = f"{request.exchange.path}: " if load.replayed else ""
             run.failures[place + reply.error[:200]] += 1

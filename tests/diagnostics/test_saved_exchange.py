@@ -157,3 +157,16 @@ def test_the_command_scans_a_stream_that_was_cut_and_says_so(tmp_path):
     assert [finding["kind"] for finding in scan(writes).json["findings"]] == ["schema_violation"]
     cut = scan(writes[:-2])
     assert cut.json == {"findings": [], "reply": '{"town"'} and "was cut before the reply ended" in cut.stderr
+
+
+def test_a_loop_that_the_server_ended_is_found_and_noted():
+    writes = lines(*({"response": text, "done": False} for text in ["The", " answer", *"!" * 31]))
+    assert kinds(writes) == ["repetition"]
+    assert "Ollama ended the reply itself" in cli("scan", "-", stdin=saved(writes)).stderr
+
+
+def test_a_fault_in_the_reasoning_is_found_and_has_no_span_in_the_content():
+    response = {"message": {"content": HEALTHY, "thinking": LEAK}, "done": True}
+    (finding,) = scan_response(read_response(saved(response)), None)
+    assert (finding.kind, finding.start, finding.end) == ("marker_leak", 0, 0)
+    assert finding.message.startswith("In the reasoning: ")
