@@ -50,6 +50,8 @@ class SavedResponse:
         """What to tell of the response besides its findings."""
         if not self.format.is_certain:
             return []
+        if self.format.is_lone_chunk:
+            return ["this is one chunk of a stream and no whole reply, so only its text is judged"]
         return [self.error] if self.error else self.reply.notices
 
 
@@ -83,10 +85,10 @@ def scan_response(
     """
     recording = Recording(request=request or Request([], Settings()), checks_structure=False)
     recording.add_all(response.events)
-    if response.format.api.embeds:
-        return recording.findings
     content_start = len(recording.text) - len(response.content)
     findings = [_placed_in_content(finding, content_start) for finding in recording.findings]
+    if response.format.api.embeds or response.format.is_lone_chunk:
+        return findings
     return merge_findings(findings, _structure_as_shown(response, request, schemas))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from tokenglass.configs import EngineError
@@ -19,6 +20,7 @@ class ResponseFormat(NamedTuple):
     api: Api
     streamed: bool
     is_certain: bool  # otherwise it could also be a model's own JSON
+    is_lone_chunk: bool  # one piece of a stream, which says nothing of the whole reply
 
 
 def response_format(data: bytes) -> ResponseFormat | None:
@@ -34,7 +36,7 @@ def response_format(data: bytes) -> ResponseFormat | None:
     api = api_of_response(whole)
     if api is None:
         return None
-    return ResponseFormat(api, streamed=False, is_certain=api.is_envelope(whole))
+    return ResponseFormat(api, streamed=False, is_certain=api.is_envelope(whole), is_lone_chunk=api.is_chunk(whole))
 
 
 def _stream_format(data: bytes, *, lines: bool) -> ResponseFormat | None:
@@ -45,8 +47,17 @@ def _stream_format(data: bytes, *, lines: bool) -> ResponseFormat | None:
             continue
         if lines and not api.is_envelope(record):  # any file of JSON lines may have such fields
             continue
-        return ResponseFormat(api, streamed=True, is_certain=True)
+        return ResponseFormat(api, streamed=True, is_certain=True, is_lone_chunk=_is_one_object(data, lines=lines))
     return None
+
+
+def _is_one_object(data: bytes, *, lines: bool) -> bool:
+    """Whether a stream holds one object and nothing else, not even an error or the mark of its end."""
+    try:
+        records = wire.records([(data, 0.0)], Secret(key=""), lines=lines)
+        return len(list(islice(records, 2))) == 1
+    except EngineError:
+        return False
 
 
 def _readable_records(data: bytes, *, lines: bool) -> Iterator[Record]:

@@ -170,3 +170,12 @@ def test_a_fault_in_the_reasoning_is_found_and_has_no_span_in_the_content():
     (finding,) = scan_response(read_response(saved(response)), None)
     assert (finding.kind, finding.start, finding.end) == ("marker_leak", 0, 0)
     assert finding.message.startswith("In the reasoning: ")
+
+
+@pytest.mark.parametrize("prefix", ["", "data: "])
+def test_a_lone_chunk_is_no_whole_reply(prefix):
+    text = prefix + json.dumps({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
+    result = cli("scan", "-", "--json", stdin=text)
+    assert result.json["findings"] == []
+    assert "one chunk of a stream" in result.stderr
+    assert kinds([chunk(finish="stop"), DONE]) == ["empty_reply"]

@@ -111,6 +111,10 @@ class Api(ABC):
         """Whether an object that it `recognises` is surely a server's. A model's own JSON can have a `content` too."""
         return True
 
+    def is_chunk(self, record: Record) -> bool:
+        """Whether an object that it `recognises` is surely a piece of a stream, and not a whole response."""
+        return False
+
     @abstractmethod
     def translator(self) -> Translate:
         """A function to be given each object of one response, in order."""

@@ -23,6 +23,10 @@ class OpenAiChat(OpenAiTextApi):
             or member(choice, "message", "role") == "assistant"
         )
 
+    def is_chunk(self, record: Record) -> bool:
+        choice = first_choice(record)
+        return "delta" in choice and not choice.get("message")
+
     def outgoing(
         self, request: Request, options: SendOptions, required: Record, optional: Record, reasoning_field: str
     ) -> Outgoing:
