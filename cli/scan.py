@@ -15,6 +15,7 @@ from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.diagnostics.saved_exchange import read_request, read_response, scan_response
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
+from tokenglass.engine.remote.saved import reported_error
 
 _CONTEXT_CHARACTERS = 20  # shown on each side of a finding
 _NOTE_CHARACTERS = 400
@@ -47,6 +48,10 @@ def command(
             say(f"note: {one_line(note, _NOTE_CHARACTERS)}")
         text = response.content
         texts["reply"] = text
+    elif not expects_json:
+        error = reported_error(text.encode())
+        if error:
+            say(f"note: this holds no reply; {one_line(error, _NOTE_CHARACTERS)}")
 
     findings: list[Finding] = []
     groups = None if expects_json else ids.parse_groups(text)

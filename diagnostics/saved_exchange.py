@@ -16,7 +16,7 @@ from tokenglass.engine.events import ENDED, Event, Loaded, Prompt
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis import APIS
 from tokenglass.engine.remote.apis.api import Api, Record, records_in
-from tokenglass.engine.remote.saved import ResponseFormat, response_format
+from tokenglass.engine.remote.saved import ResponseFormat, reported_error, response_format, with_reply_exposed
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Part, Reasoning, Text, spell
@@ -39,11 +39,7 @@ class SavedResponse:
     reply: Reply
     reasoning: str  # what the server set apart as that
     content: str  # what a client shows
-
-    @property
-    def error(self) -> str | None:
-        """Why the reply broke off, if it did."""
-        return self.reply.error if self.format.is_certain else None
+    error: str | None  # why the reply broke off, or what the server reported beside it
 
     @property
     def notes(self) -> list[str]:
@@ -65,6 +61,10 @@ def read_response(text: str) -> SavedResponse | None:
     from tokenglass.engine.remote.assembler import reasoning_and_content
     from tokenglass.engine.remote.reader import RawResponse, ReplyReader
 
+    error = None
+    if not saved_as.streamed:
+        error = reported_error(data)
+        data = with_reply_exposed(data)
     reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed)
     events = [Loaded("", "", remote=True), Prompt(1, None), *reader.events(RawResponse([(data, 0.0)], status=200))]
     if not reader.assembler.has_choice:
@@ -73,7 +73,8 @@ def read_response(text: str) -> SavedResponse | None:
     for event in events:
         reply.add(event)
     reasoning, content = reasoning_and_content(reply.tokens, reply.done)
-    return SavedResponse(saved_as, events, reader.assembler, reply, reasoning, content)
+    error = (error or reply.error) if saved_as.is_certain else None
+    return SavedResponse(saved_as, events, reader.assembler, reply, reasoning, content, error)
 
 
 def scan_response(

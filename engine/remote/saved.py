@@ -1,5 +1,6 @@
-"""Telling which API a saved response is in, from its bytes alone."""
+"""What the bytes of a saved response tell before its reply is read: its API, and any error."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from tokenglass.configs import EngineError
 from tokenglass.engine.remote import wire
 from tokenglass.engine.remote.apis import api_of_response
-from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.remote.apis.api import Api, Record, records_in
+from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.secret import Secret
 
 _EVENT_STREAM_STARTS = (b"data:", b"event:", b":")  # a line that starts with a colon is a keep-alive
@@ -37,6 +39,29 @@ def response_format(data: bytes) -> ResponseFormat | None:
     if api is None:
         return None
     return ResponseFormat(api, streamed=False, is_certain=api.is_envelope(whole), is_lone_chunk=api.is_chunk(whole))
+
+
+def reported_error(data: bytes) -> str | None:
+    """The error that a server reports in a whole response or in server-sent events, if it reports one."""
+    if not data.lstrip().startswith((b"{", *_EVENT_STREAM_STARTS)):
+        return None
+    try:
+        list(wire.records([(data, 0.0)], Secret(key="")))
+    except Refused as error:
+        return str(error)
+    except EngineError:
+        return None
+    return None
+
+
+def with_reply_exposed(data: bytes) -> bytes:
+    """A whole response without what makes a reader pass over its reply: an error, or an only choice's index."""
+    whole = wire.json_or_none(data)
+    whole.pop("error", None)
+    choices = records_in(whole.get("choices"))
+    if len(choices) == 1:
+        choices[0]["index"] = 0
+    return json.dumps(whole).encode()
 
 
 def _stream_format(data: bytes, *, lines: bool) -> ResponseFormat | None:

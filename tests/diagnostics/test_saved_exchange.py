@@ -179,3 +179,21 @@ def test_a_lone_chunk_is_no_whole_reply(prefix):
     assert result.json["findings"] == []
     assert "one chunk of a stream" in result.stderr
     assert kinds([chunk(finish="stop"), DONE]) == ["empty_reply"]
+
+
+@pytest.mark.parametrize(
+    ("response", "error"),
+    [
+        ({"response": LEAK, "error": "none"}, None),
+        ({"choices": [{"index": 1, "message": {"content": LEAK}}]}, None),
+        ({"choices": [{"message": {"content": LEAK}}], "error": "boom"}, "the server reported an error: boom"),
+    ],
+)
+def test_a_reply_that_a_client_would_pass_over_is_scanned(response, error):
+    assert kinds(response) == ["marker_leak"]
+    assert read_response(saved(response)).error == error
+
+
+@pytest.mark.parametrize("prefix", ["", "data: "])
+def test_an_error_without_a_reply_is_noted(prefix):
+    assert "reported an error: boom" in cli("scan", "-", stdin=prefix + '{"error": {"message": "boom"}}').stderr
