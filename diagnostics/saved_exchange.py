@@ -65,7 +65,7 @@ def read_response(text: str) -> SavedResponse | None:
     if not saved_as.streamed:
         error = reported_error(data)
         data = with_reply_exposed(data)
-    reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed)
+    reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed, from_file=True)
     events = [Loaded("", "", remote=True), Prompt(1, None), *reader.events(RawResponse([(data, 0.0)], status=200))]
     if not reader.assembler.has_choice:
         return None

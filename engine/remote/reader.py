@@ -42,12 +42,15 @@ class RawResponse:
 class ReplyReader:
     """Reads one response. Call `events` for one that is over; or `stream` and then `conclude` while it arrives."""
 
-    def __init__(self, api: Api, secret: Secret, *, streamed: bool, assembler: Assembler | None = None) -> None:
+    def __init__(
+        self, api: Api, secret: Secret, *, streamed: bool, assembler: Assembler | None = None, from_file: bool = False
+    ) -> None:
         self.assembler = assembler or Assembler()
         self.server = servers.author_of(api, {})  # if the API, or later the response, gives it away
         self._api = api
         self._secret = secret
         self._streamed = streamed
+        self._from_file = from_file  # which may have been cut after the server sent it whole
         self._translate = api.translator()
         self._held: list[Token] = []  # those that could be the start of the key
         self._calls: list[Call] = []  # of the object being read
@@ -137,6 +140,8 @@ class ReplyReader:
                 self.assembler.finish_reason = "loop"
                 yield Notice(f"{server.name} ended the reply itself, after {server.repeat_limit} equal tokens.")
                 return
+            if self._from_file and not marked_end:
+                raise EngineError("the file ends before the reply did")
             if server.unexplained_end:
                 raise EngineError(server.unexplained_end)
         if not marked_end:

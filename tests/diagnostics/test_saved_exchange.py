@@ -197,3 +197,8 @@ def test_a_reply_that_a_client_would_pass_over_is_scanned(response, error):
 @pytest.mark.parametrize("prefix", ["", "data: "])
 def test_an_error_without_a_reply_is_noted(prefix):
     assert "reported an error: boom" in cli("scan", "-", stdin=prefix + '{"error": {"message": "boom"}}').stderr
+
+
+def test_an_ollama_stream_that_was_cut_is_not_blamed_on_ollama():
+    writes = lines({"response": "The", "done": False}, {"response": " sea", "done": False})
+    assert read_response(saved(writes)).error == "the file ends before the reply did"
