@@ -57,6 +57,8 @@ def read_response(text: str) -> SavedResponse | None:
     saved_as = response_format(data)
     if saved_as is None:
         return None
+    if saved_as.api.embeds and not saved_as.is_certain:  # taken for vectors, none of its text would be scanned
+        return None
     # These import pydantic, which is slow, and which plain text does not need.
     from tokenglass.engine.remote.assembler import reasoning_and_content
     from tokenglass.engine.remote.reader import RawResponse, ReplyReader

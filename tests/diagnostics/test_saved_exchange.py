@@ -202,3 +202,7 @@ def test_an_error_without_a_reply_is_noted(prefix):
 def test_an_ollama_stream_that_was_cut_is_not_blamed_on_ollama():
     writes = lines({"response": "The", "done": False}, {"response": " sea", "done": False})
     assert read_response(saved(writes)).error == "the file ends before the reply did"
+
+
+def test_other_json_with_an_embedding_is_no_response():
+    assert read_response(json.dumps({"data": [{"embedding": [0.6], "text": LEAK}]})) is None
