@@ -36,17 +36,19 @@ def is_stuck(tokens: Sequence[Token]) -> bool:
     This grades a loop that the scanner has found: a weak model repeats phrases, where a broken runtime sticks. Alone it
     proves nothing, since the zeros of a large number look the same.
     """
-    tail = tokens[-_STUCK_TAIL_TOKENS:]
-    return len(tail) == _STUCK_TAIL_TOKENS and _count_distinct(tail) <= _MAX_DISTINCT_IN_TAIL
+    tail = _spellings(tokens)[-_STUCK_TAIL_TOKENS:]
+    return len(tail) == _STUCK_TAIL_TOKENS and len(set(tail)) <= _MAX_DISTINCT_IN_TAIL
 
 
-def _count_distinct(tokens: Sequence[Token]) -> int:
-    return len({token.text for token in tokens})
+def _spellings(tokens: Sequence[Token]) -> list[str]:
+    """Each token's text, or else its bytes, as in a streamed tool call. A server's empty piece is no token."""
+    return [token.text or token.raw for token in tokens if token.text or token.raw or token.id is not None]
 
 
 def _is_one_token_throughout(tokens: Sequence[Token]) -> bool:
     """Whether a reply looks as if its logits were all NaN, from which a server draws one and the same token."""
-    return len(tokens) >= _MIN_IDENTICAL_TOKENS and _count_distinct(tokens) == 1
+    spellings = _spellings(tokens)
+    return len(spellings) >= _MIN_IDENTICAL_TOKENS and len(set(spellings)) == 1
 
 
 def _is_mostly_a_loop(text: str) -> bool:

@@ -49,3 +49,9 @@ def test_loops_and_gibberish_are_broken(texts, stuck):
 )
 def test_healthy_replies_are_not(texts):
     assert not is_broken("".join(texts), tokens(texts))
+
+
+@pytest.mark.parametrize(("pieces", "broken"), [(words(SENTENCE * 2), False), ([""] * 30, False), (["!"] * 30, True)])
+def test_the_pieces_of_a_streamed_call_are_told_apart_by_their_bytes(pieces, broken):
+    call = [Token(None, piece, piece.encode().hex(), "", 1) for piece in pieces]
+    assert (is_broken("", call), is_stuck(call)) == (broken, broken)
