@@ -11,6 +11,7 @@ from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.engine.events import Token
 
 _FIVE_COPIES = re.compile(r"(.{1,40}?)\1{4,}", re.DOTALL)
+_RULE_LINE = re.compile(r"^[-=_*─|:+ ]+$", re.MULTILINE)  # under a heading, across a page or in a table
 _SEARCHED_CHARACTERS = 2000
 _MIN_LOOP_CHARACTERS = 16
 
@@ -54,5 +55,16 @@ def _is_one_token_throughout(tokens: Sequence[Token]) -> bool:
 def _is_mostly_a_loop(text: str) -> bool:
     """Whether copies of one short unit, back to back, make up at least half of the text's start."""
     searched = text[:_SEARCHED_CHARACTERS]
-    longest_loop = max((len(loop[0]) for loop in _FIVE_COPIES.finditer(searched)), default=0)
+    loops = list(_FIVE_COPIES.finditer(searched))
+    has_words = any(character.isalpha() for character in searched)
+    if has_words:
+        loops = [loop for loop in loops if not _is_layout(loop)]
+    longest_loop = max((len(loop[0]) for loop in loops), default=0)
     return longest_loop >= max(_MIN_LOOP_CHARACTERS, len(searched) / 2)
+
+
+def _is_layout(loop: re.Match[str]) -> bool:
+    """Whether a loop is a run of spaces, or lies in a rule that has its line to itself."""
+    if not loop[0].strip(" "):
+        return True
+    return any(rule.start() <= loop.start() and loop.end() <= rule.end() for rule in _RULE_LINE.finditer(loop.string))

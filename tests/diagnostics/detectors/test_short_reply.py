@@ -55,3 +55,20 @@ def test_healthy_replies_are_not(texts):
 def test_the_pieces_of_a_streamed_call_are_told_apart_by_their_bytes(pieces, broken):
     call = [Token(None, piece, piece.encode().hex(), "", 1) for piece in pieces]
     assert (is_broken("", call), is_stuck(call)) == (broken, broken)
+
+
+@pytest.mark.parametrize(
+    ("text", "broken"),
+    [
+        ("Primary Colours\n================", False),
+        ("| Colour | Use |\n|--------------------------", False),
+        ("| a | b |\n|---|---|---|---|---|---|", False),
+        ("| Colour" + " " * 20 + "|", False),
+        ("Hello" + "!" * 20, True),
+        ("Hello" + "-" * 20, True),
+        ("Hello\n" + "!" * 20, True),
+        ("=" * 20, True),
+    ],
+)
+def test_markdown_layout_beside_words_is_no_loop(text, broken):
+    assert is_broken(text, tokens([text])) == broken
