@@ -17,7 +17,7 @@ from typing import Any
 
 import aiohttp
 
-from tokenglass.configs import InputError, Settings
+from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.bench.measure import Sample, keep_trace
 from tokenglass.diagnostics.bench.plan import Load, Test
@@ -255,7 +255,7 @@ class _LoadClient:
         self._listener(Progress("Loading the server", self._finished, total))
 
     async def _receive(self, response: aiohttp.ClientResponse, request: _LoadRequest, began: float) -> None:
-        """Note each read with its time. Raises TimeoutError for a response that makes no progress, or never ends."""
+        """Note each read with its time. Raises TimeoutError for a response that makes no progress."""
         request.status = response.status
         size = 0
         progress_ms = 0.0
@@ -265,5 +265,8 @@ class _LoadClient:
             size += len(data)
             if b"{" in data:  # a keep-alive is no progress
                 progress_ms = now_ms
-            if size > BODY_LIMIT or now_ms - progress_ms > 1000 * self._settings.timeout:
+            if size > BODY_LIMIT:
+                request.error = f"the server's answer is over the limit of {BODY_LIMIT // MIB} MiB"
+                return
+            if now_ms - progress_ms > 1000 * self._settings.timeout:
                 raise TimeoutError

@@ -1,3 +1,4 @@
+import asyncio
 import re
 import threading
 from itertools import count
@@ -7,8 +8,11 @@ import pytest
 
 from support import cli
 from support.server import DONE, Response, chunk, event, llama_server, scripted
+from tokenglass.diagnostics.bench.load import _LoadClient, _LoadRequest
+from tokenglass.diagnostics.bench.plan import Load
 from tokenglass.diagnostics.tap.tap import Tap
-from tokenglass.engine import Settings
+from tokenglass.engine import Settings, ignore
+from tokenglass.engine.events import Exchange
 
 
 def reply(*texts):
@@ -96,3 +100,14 @@ def test_a_real_server_under_load(tiny):
 def test_a_bad_load_is_refused(flags):
     result = load("http://127.0.0.1:1", *flags)
     assert result.returncode == 2 and flags[0] in result.stderr
+
+
+def test_a_response_over_the_limit_is_not_called_a_stall(monkeypatch):
+    monkeypatch.setattr("tokenglass.diagnostics.bench.load.BODY_LIMIT", 10)
+    exchange = Exchange("/v1/chat/completions", {"messages": [], "stream": True}, streamed=True)
+    request = _LoadRequest("1234-5678", exchange)
+    with scripted(lambda body: reply("The", " sea")) as server:
+        one_request = Load(concurrency=1, rate=None, requests=1)
+        client = _LoadClient(server.url.removesuffix("/v1"), one_request, Settings(), ignore)
+        asyncio.run(client.send_all([request]))
+    assert "over the limit" in request.error
