@@ -101,7 +101,7 @@ def _convict(case: Case, results: list[Result]) -> bool:
 def suspects(case: Case) -> bool:
     """The quick checks of the file that a finding points at. They come before anything is run again."""
     kinds = {finding.kind for finding in case.recording.faults}
-    names = [name for kind in kinds for name in KINDS[kind].file_checks]
+    names = [name for kind in KINDS if kind in kinds for name in KINDS[kind].file_checks]
     case.doing("Checking what the finding points at")
     return _convict(case, _examined(case, names))
 
