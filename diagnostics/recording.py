@@ -18,7 +18,7 @@ from tokenglass.engine import Image, Reply, Request
 from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
 
-# The cause and the advice for each kind of finding that comes from the engine's own evidence.
+# The cause and the advice of the findings that this module makes from the engine's evidence, as a detector has its own.
 _ENGINE_FAULTS = {
     "non_finite": (
         "A weight is NaN or infinite, or a value overflowed in this backend or cache type.",

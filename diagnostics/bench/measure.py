@@ -64,7 +64,7 @@ class Sample:
         self.replies.append(reply)
         for finding in reply.faults:
             kind = KINDS[finding.kind]
-            excused = forced and kind.normal_past_eos
+            excused = forced and kind.excused_past_eos
             broken = kind.spoils_benchmark and not excused
             if finding.kind == "repetition":  # a weak model repeats phrases on any configuration
                 broken = is_stuck(reply.tokens)

@@ -7,6 +7,7 @@ know that their prompt did not ask for repetition, so less evidence is enough he
 import re
 from collections.abc import Sequence
 
+from tokenglass.diagnostics.detectors.findings import KINDS
 from tokenglass.diagnostics.detectors.scanner import scan_stream
 from tokenglass.engine.events import Token
 
@@ -28,7 +29,7 @@ def is_broken(text: str, tokens: Sequence[Token]) -> bool:
     """
     if _is_one_token_throughout(tokens) or _is_mostly_a_loop(text):
         return True
-    return any(finding.kind in ("repetition", "gibberish") for finding in scan_stream(text))
+    return any(KINDS[finding.kind].breaks_short_reply for finding in scan_stream(text))
 
 
 def is_stuck(tokens: Sequence[Token]) -> bool:

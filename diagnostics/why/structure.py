@@ -30,7 +30,7 @@ def _checked(asker: Asker, name: str, note: Callable[[str], object]) -> Result:
 def unshown(asker: Asker, recording: Recording, note: Callable[[str], object]) -> Result | None:
     """The check which says that the model was not shown the tools, calls or results of this request as they are."""
     request, kinds = recording.request, {finding.kind for finding in recording.faults}
-    suspects_tools = any(KINDS[kind].may_come_from_unseen_tools for kind in kinds)
+    suspects_tools = any(KINDS[kind].why_checks_tools for kind in kinds)
     names = ["offered"] if structured.offered(request.settings) and suspects_tools else []
     for name in names + ["history", "encoding"] * uses_tools(request.messages):
         result = _checked(asker, f"tools.{name}", note)

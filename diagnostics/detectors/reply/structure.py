@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenglass.configs import Settings, one_line
-from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.findings import KINDS, Finding
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
@@ -70,7 +70,7 @@ def structural_findings(
 
 def merge_findings(findings: list[Finding], structural: list[Finding]) -> list[Finding]:
     """Both lists, ordered by start. The control tokens in a leaked call or reasoning are no finding of their own."""
-    leaks = [finding for finding in structural if finding.kind in ("tool_call_leak", "reasoning_leak")]
+    leaks = [finding for finding in structural if KINDS[finding.kind].covers_control_tokens]
     kept = [finding for finding in findings if not _is_marker_of_a_leak(finding, leaks)]
     return sorted(kept + structural, key=lambda finding: finding.start)
 
