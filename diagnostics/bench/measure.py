@@ -7,7 +7,7 @@ from tokenglass.diagnostics.bench.handles import jobs
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
 from tokenglass.diagnostics.detectors.findings import KINDS
-from tokenglass.diagnostics.detectors.short_reply import is_stuck
+from tokenglass.diagnostics.detectors.short_reply import is_garbage
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writer import TraceWriter
@@ -63,14 +63,11 @@ class Sample:
         """
         self.replies.append(reply)
         for finding in reply.faults:
-            kind = KINDS[finding.kind]
-            excused = forced and kind.excused_past_eos
-            broken = kind.spoils_benchmark and not excused
-            if finding.kind == "repetition":  # a weak model repeats phrases on any configuration
-                broken = is_stuck(reply.tokens)
-            if broken or not excused:
+            spoils_sample = is_garbage(finding.kind, reply.tokens, forced=forced)
+            excused = forced and KINDS[finding.kind].excused_past_eos
+            if spoils_sample or not excused:
                 self.findings.append(finding.kind)
-            if broken:
+            if spoils_sample:
                 self.garbage = True
 
 

@@ -1,7 +1,8 @@
 """Whether a short reply is broken.
 
-The doctor and the benchmarks ask for a few dozen tokens, which is too little for the scanner to be sure of a loop. They
-know that their prompt did not ask for repetition, so less evidence is enough here than in a user's chat.
+The doctor asks for a few dozen tokens, which is too little for the scanner to be sure of a loop. It knows that its
+prompt did not ask for repetition, so `is_broken` needs less evidence than a user's chat does. A benchmark needs more
+than a chat: `is_garbage` must not blame a configuration for what a weak model writes on all of them.
 """
 
 import re
@@ -30,6 +31,15 @@ def is_broken(text: str, tokens: Sequence[Token]) -> bool:
     if _is_one_token_throughout(tokens) or _is_mostly_a_loop(text):
         return True
     return any(KINDS[finding.kind].breaks_short_reply for finding in scan_stream(text))
+
+
+def is_garbage(kind: str, tokens: Sequence[Token], *, forced: bool) -> bool:
+    """Whether a finding of this kind makes a reply's speed meaningless. A `forced` reply ran past its end token."""
+    if kind == "repetition":  # a weak model repeats phrases on any configuration
+        return is_stuck(tokens)
+    if forced and KINDS[kind].excused_past_eos:
+        return False
+    return KINDS[kind].spoils_benchmark
 
 
 def is_stuck(tokens: Sequence[Token]) -> bool:

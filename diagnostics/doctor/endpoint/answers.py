@@ -77,6 +77,11 @@ class Answer:
         """Whether the reply failed, or is a loop or gibberish."""
         return bool(self.reply.error) or is_broken(self.full_text, self.reply.tokens)
 
+    @property
+    def is_unusable(self) -> bool:
+        """Whether the reply is broken, or blank."""
+        return self.broken or self.is_blank
+
 
 def quote(text: str) -> str:
     """The start of a text in quotation marks, for a summary."""

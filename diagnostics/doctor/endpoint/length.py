@@ -84,7 +84,7 @@ def _prompt_size(answer: Answer) -> str:
 
 def _is_degenerate(answer: Answer) -> bool:
     """Whether a reply is a loop, is empty, or is not English. Forgetting the secret word is only weakness."""
-    if answer.broken or answer.is_blank:
+    if answer.is_unusable:
         return True
     if len(answer.full_text) <= _LONGEST_EXEMPT_REPLY:
         return False

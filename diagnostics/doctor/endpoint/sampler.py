@@ -100,7 +100,7 @@ def _sample_story(probe: Probe, *, seed: int) -> str:
     answer = probe.once(prompts.STORY, settings)
     if answer.reply.prompt and answer.reply.prompt.seed is None:
         raise Inconclusive("The server rejects the seed field.")
-    if answer.broken or answer.is_blank:
+    if answer.is_unusable:
         raise Inconclusive("A sampled reply was empty or broken, so replies cannot be compared.")
     return answer.full_text
 

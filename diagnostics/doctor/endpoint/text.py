@@ -24,7 +24,7 @@ _MOST_SURPLUS_TOKENS = 2  # that a server may count beyond those of the text tha
 def short_replies(probe: Probe) -> Result:
     """Warns if a short, easy prompt gets an empty reply, a loop or gibberish."""
     answers = probe.shared(prose_replies)
-    bad = [answer for answer in answers if answer.broken or answer.is_blank]
+    bad = [answer for answer in answers if answer.is_unusable]
     if not bad:
         return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
     summary = f"{len(bad)} of {len(answers)} short prompts give an empty or broken reply: {quote(bad[0].full_text)}."
