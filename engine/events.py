@@ -210,13 +210,17 @@ class PromptImage:
     causal: bool = True  # otherwise a tile's rows all see each other, and must share a micro-batch
 
     def __str__(self) -> str:
+        return " · ".join(self.facts())
+
+    def facts(self) -> list[str]:
+        """Its scaled size, if that is known, and then its tiles and its tokens."""
         facts = []
         if self.seen:
             width, height = self.seen
             facts.append(f"seen at {width}×{height}")
         facts.append("1 tile" if self.tiles == 1 else f"{self.tiles} tiles")
         facts.append(f"{self.tokens:,} tokens")
-        return " · ".join(facts)
+        return facts
 
 
 @dataclass

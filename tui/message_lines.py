@@ -287,7 +287,8 @@ def _image_facts(image: Image, state: DisplayState) -> list[str]:
         if fields["digest"] == image.digest:
             seen = PromptImage(**fields)
             if seen.seen:  # the scaled size comes first, and gets a line of its own
-                return facts + str(seen).split(" · ", maxsplit=1)
+                scaled_size, *counts = seen.facts()
+                return [*facts, scaled_size, " · ".join(counts)]
             return [*facts, str(seen)]
     return facts
 

@@ -228,8 +228,19 @@ def sampling(case: Case) -> bool:
     if name in ADAPTING:
         return _adaptation(case, name, f"Without {' and '.join(values)}, the {seen} does not come.")
     listed = ", ".join(f"{each} is {_spelt(getattr(settings, each))}" for each in values)
-    advice = f"Leave out {found.flag[3:]}." if found.flag.startswith("no ") else f"Use {found.flag}."
-    return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", advice, name)
+    return found.conclude("sampling", f"The sampling settings cause the {seen}: {listed}.", _advice(values), name)
+
+
+def _advice(values: dict[str, Any]) -> str:
+    """How to give settings these values: by leaving out the flags of those that are unset, and giving the others."""
+    unset = [name for name, value in values.items() if value in (None, ())]
+    given = [SPECS[name].as_flag(value) for name, value in values.items() if name not in unset]
+    sentences = []
+    if unset:
+        sentences.append(f"Leave out {' and '.join(SPECS[name].flags[0] for name in unset)}.")
+    if given:
+        sentences.append(f"Use {' '.join(given)}.")
+    return " ".join(sentences)
 
 
 def _spelt(value: object) -> object:
