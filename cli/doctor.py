@@ -65,7 +65,7 @@ def command(
     if any(result.status == "fail" for result in results):
         raise typer.Exit(exit_status.FAULT_FOUND)
     for result in results:
-        if result.broken:
+        if result.could_not_finish:
             raise EngineError(f"{result.id} could not finish: {result.evidence['error']}")
 
 

@@ -178,17 +178,17 @@ def _speeds(row: dict[str, Any], earlier: BaselineRow) -> Iterator[_Speed]:
     if is_pp_or_tg:
         return
     first_token_ms = row["samples"]["ttft"]
-    is_negligible = _all_positive(first_token_ms) and _mean(first_token_ms) < _NEGLIGIBLE_FIRST_TOKEN_MS
+    is_negligible = _all_positive(first_token_ms) and _mean_or_zero(first_token_ms) < _NEGLIGIBLE_FIRST_TOKEN_MS
 
     prefill_before = earlier.samples.get("prefill", [])
     prefill_now = row["samples"]["prefill"]
-    yield _Speed("prefill", _mean(prefill_before), prefill_before, prefill_now, is_negligible=is_negligible)
+    yield _Speed("prefill", _mean_or_zero(prefill_before), prefill_before, prefill_now, is_negligible=is_negligible)
 
     sample_count_before = len(earlier.samples_ts) or len(prefill_before)
     sample_count_now = len(row["samples_ts"]) or len(prefill_now)
     before = _first_token_rates(earlier.samples.get("ttft", []), sample_count_before)
     now = _first_token_rates(first_token_ms, sample_count_now)
-    yield _Speed("first token", _mean(before), before, now, is_latency=True, is_negligible=is_negligible)
+    yield _Speed("first token", _mean_or_zero(before), before, now, is_latency=True, is_negligible=is_negligible)
 
 
 def _first_token_rates(times_ms: list[float], sample_count: int) -> list[float]:
@@ -200,7 +200,7 @@ def _first_token_rates(times_ms: list[float], sample_count: int) -> list[float]:
     return [1000 / statistics.fmean(times_ms[start : start + per_sample]) for start in starts]
 
 
-def _mean(values: list[float]) -> float:
+def _mean_or_zero(values: list[float]) -> float:
     return statistics.fmean(values) if values else 0
 
 

@@ -1,7 +1,7 @@
 """A server under load. The client only notes bytes and times while it runs, and reads the replies afterwards.
 
-Each request carries a ticket number of its own. That keeps caches from answering, and shows a reply that has taken
-text from another request.
+Each request carries a mark of its own, which its prompt calls a ticket number. That keeps caches from answering, and
+shows a reply that has taken text from another request.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ import aiohttp
 
 from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.bench.measure import Sample, keep_trace
+from tokenglass.diagnostics.bench.measure import Sample, keep_trace, words_in
 from tokenglass.diagnostics.bench.plan import Load, Test
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tokens.texts import PROSE
@@ -35,10 +35,10 @@ from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, RawResponse, Rep
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.remote.transport import BODY_LIMIT
 
-_TICKET = re.compile(r"\d{4}-\d{4}")  # digits, which even a small model can copy
+_MARK = re.compile(r"\d{4}-\d{4}")  # digits, which even a small model can copy
 _FRAME_TOKENS = 30  # of a made-up prompt, set aside for what surrounds its prose
 _PROSE_STRIDE = 37  # words between the starts of two requests' prose
-_MOST_TRACES = 5  # of replies that hold another request's ticket
+_MOST_TRACES = 5  # of replies that hold another request's mark
 
 
 @dataclass
@@ -48,15 +48,15 @@ class LoadSample(Sample):
     seconds: float = 0.0
     whole_ms: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
-    crossed: list[dict[str, Any]] = field(default_factory=list)  # replies that hold another request's ticket
-    echoed: int = 0  # replies that hold their own ticket; only such a model would show another's
+    crosstalk: list[dict[str, Any]] = field(default_factory=list)  # replies that hold another request's mark
+    marks_echoed: int = 0  # replies that hold their own mark; only such a model would show another's
 
 
 @dataclass
 class _LoadRequest:
     """One request of a run, and what came back for it."""
 
-    ticket: str
+    mark: str
     exchange: Exchange
     reads: list[wire.Read] = field(default_factory=list)
     status: int = 0
@@ -107,7 +107,7 @@ def measure_load(endpoint: Endpoint, test: Test, settings: Settings, listener: L
     asyncio.run(client.send_all(requests))
     run = LoadSample(seconds=time.perf_counter() - began)
 
-    tickets = {request.ticket for request in requests}
+    marks = {request.mark for request in requests}
     for request in requests:
         events = _events(request, loaded, settings)
         reply = Recording(request=bodies.read(request.exchange, settings))
@@ -118,7 +118,7 @@ def measure_load(endpoint: Endpoint, test: Test, settings: Settings, listener: L
             continue
         run.add(reply, forced=not load.replayed)
         run.whole_ms.append(request.elapsed_ms)
-        _note_tickets(run, request.ticket, tickets, reply, events)
+        _note_marks(run, request.mark, marks, reply, events)
     return run
 
 
@@ -128,18 +128,18 @@ def _events(request: _LoadRequest, loaded: Loaded, settings: Settings) -> list[E
     return [loaded, Prompt(1, None, exchange=exchange), *reader.events(request.response(), loaded.context)]
 
 
-def _note_tickets(run: LoadSample, ticket: str, tickets: set[str], reply: Recording, events: list[Event]) -> None:
-    """Add to a run whether the reply to `ticket` holds that, and which of the run's other `tickets` it holds."""
-    quoted = tickets.intersection(_TICKET.findall(reply.text))
-    if ticket in quoted:
-        run.echoed += 1
-    for other in sorted(quoted - {ticket}):
-        trace = keep_trace(reply.request, events) if len(run.crossed) < _MOST_TRACES else None
-        run.crossed.append({"mark": ticket, "other": other, "reply": reply.text[:300], "trace": trace})
+def _note_marks(run: LoadSample, mark: str, marks: set[str], reply: Recording, events: list[Event]) -> None:
+    """Add to a run whether the reply to `mark` holds that, and which of the run's other `marks` it holds."""
+    quoted = marks.intersection(_MARK.findall(reply.text))
+    if mark in quoted:
+        run.marks_echoed += 1
+    for other in sorted(quoted - {mark}):
+        trace = keep_trace(reply.request, events) if len(run.crosstalk) < _MOST_TRACES else None
+        run.crosstalk.append({"mark": mark, "other": other, "reply": reply.text[:300], "trace": trace})
 
 
-def _new_tickets(count: int) -> list[str]:
-    """Different tickets, which are also new each run, so that no earlier run's cache answers."""
+def _new_marks(count: int) -> list[str]:
+    """Different marks, which are also new each run, so that no earlier run's cache answers."""
     numbers = random.SystemRandom().sample(range(10**7, 10**8), count)
     return [f"{number // 10**4}-{number % 10**4:04}" for number in numbers]
 
@@ -148,36 +148,36 @@ def _made_up_requests(endpoint: Endpoint, test: Test, load: Load, settings: Sett
     """Requests with about the test's prompt length, each of which must write the test's number of tokens."""
     forced = settings.changed(max_tokens=test.n_gen or -1, ignore_eos=True, stop=())
     prose = PROSE.split()
-    word_count = max(0, test.n_prompt - _FRAME_TOKENS) * 6 // 7  # at six words to seven tokens
+    word_count = words_in(max(0, test.n_prompt - _FRAME_TOKENS))
     requests = []
-    for number, ticket in enumerate(_new_tickets(load.requests)):
+    for number, mark in enumerate(_new_marks(load.requests)):
         start = _PROSE_STRIDE * number
         filler = " ".join(prose[index % len(prose)] for index in range(start, start + word_count))
-        text = f"Ticket {ticket}. {filler}\n\nRepeat the ticket number, then go on with the story."
+        text = f"Ticket {mark}. {filler}\n\nRepeat the ticket number, then go on with the story."
         seeded = forced.changed(seed=number) if forced.seed in (None, -1) else forced
         exchange = endpoint.prepare(Request([Message("user", text)], seeded, scored=False))
-        requests.append(_LoadRequest(ticket, exchange))
+        requests.append(_LoadRequest(mark, exchange))
     return requests
 
 
 def _replayed_requests(load: Load, model: str) -> list[_LoadRequest]:
-    """The recorded session, over and over. One pass has one ticket, so only its own requests share a cache."""
-    tickets = _new_tickets(load.requests)
+    """The recorded session, over and over. One pass has one mark, so only its own requests share a cache."""
+    marks = _new_marks(load.requests)
     requests = []
     for number in range(load.requests):
         pass_number, position = divmod(number, len(load.replayed))
-        ticket = tickets[pass_number]
-        requests.append(_LoadRequest(ticket, _with_ticket(load.replayed[position], ticket, model)))
+        mark = marks[pass_number]
+        requests.append(_LoadRequest(mark, _with_mark(load.replayed[position], mark, model)))
     return requests
 
 
-def _with_ticket(exchange: Exchange, ticket: str, model: str) -> Exchange:
-    """A recorded request for this model, with the ticket before its first text."""
+def _with_mark(exchange: Exchange, mark: str, model: str) -> Exchange:
+    """A recorded request for this model, with the mark before its first text."""
     api = api_of(exchange)
     body = copy.deepcopy(exchange.body) | {"model": model}
     for holder, key in _places_of_first_text(api, body):
         if isinstance(holder.get(key), str):
-            holder[key] = f"Ticket {ticket}. {holder[key]}"
+            holder[key] = f"Ticket {mark}. {holder[key]}"
             break
     if exchange.streamed:
         body = api.asking_for_usage(body)
@@ -252,7 +252,7 @@ class _LoadClient:
                 request.error = wire.CUT
             request.elapsed_ms = (time.perf_counter() - began) * 1000
             self._finished += 1
-        self._listener(Progress("Loading the server", self._finished, total))
+        self._listener(Progress("Sending requests", self._finished, total))
 
     async def _receive(self, response: aiohttp.ClientResponse, request: _LoadRequest, began: float) -> None:
         """Note each read with its time. Raises TimeoutError for a response that makes no progress."""

@@ -157,14 +157,14 @@ def _synthetic_requests(backend: Backend, test: Test, settings: Settings, number
         to_depth = Request([], settings.changed(max_tokens=0), prompt_ids=ids[: test.n_depth])
         return to_depth, Request([], settings, prompt_ids=ids)
     # A server takes text, so lengths are near, not exact; the row has what the server counted.
-    depth_text = words(_words_in(test.n_depth))
-    prompt_text = words(max(_FEWEST_PROMPT_WORDS, _words_in(test.n_prompt)))
+    depth_text = words(words_in(test.n_depth))
+    prompt_text = words(max(_FEWEST_PROMPT_WORDS, words_in(test.n_prompt)))
     whole_text = f"{depth_text} {number}. {prompt_text}".strip()  # the number keeps its prompt cache from answering
     to_depth = Request([Message("user", depth_text)], settings.changed(max_tokens=1))
     return to_depth, Request([Message("user", whole_text)], settings)
 
 
-def _words_in(tokens: int) -> int:
+def words_in(tokens: int) -> int:
     """About how many words of the built-in prose make this many tokens."""
     return tokens * 6 // 7
 

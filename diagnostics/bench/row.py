@@ -112,7 +112,7 @@ class Row:
 
     def add_load(self, sample: "LoadSample") -> None:
         """Take in one run under load. Its speed is the tokens of all its replies, over the time of the whole run."""
-        run = _LoadRun(sample.seconds, sample.failures, sample.crossed, sample.echoed)
+        run = _LoadRun(sample.seconds, sample.failures, sample.crosstalk, sample.marks_echoed)
         self.load_runs.append(run)
         if not sample.replies:
             self.taken += 1

@@ -47,7 +47,7 @@ class _Local(Suite):
     def blocker(self, name: str, run: Callable[[str], Result]) -> Result | str | None:
         loads, user = not name.startswith(_WITHOUT_LOADING), name.startswith(_USER_SETTINGS)
         for needed in ("file.structure", *["file.loads"] * loads, *["backend.loads"] * user):
-            if needed != name and (run(needed).status == "fail" or run(needed).broken):
+            if needed != name and (run(needed).status == "fail" or run(needed).could_not_finish):
                 return run(needed)
             if needed == "file.loads" and name.startswith(_GENERATION) and not run(needed).evidence["generates"]:
                 return "The model is an encoder: it generates no text."
@@ -56,7 +56,7 @@ class _Local(Suite):
             and name != "vision.projector"
             and (first := run("vision.projector")).status != "pass"
         ):
-            return first if first.status == "fail" or first.broken else first.summary
+            return first if first.status == "fail" or first.could_not_finish else first.summary
         return None
 
     def verdict(self, name: str, error: Exception) -> Result | None:

@@ -40,7 +40,7 @@ class Result:
     blind_to: str | None = None  # what that reference cannot see
 
     @property
-    def broken(self) -> bool:
+    def could_not_finish(self) -> bool:
         """Whether the check could not finish, which proves nothing about its subject."""
         return self.status == "skip" and "error" in self.evidence
 

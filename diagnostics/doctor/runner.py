@@ -26,7 +26,7 @@ def examine(
     original: str | None = None,
     ids: list[int] | None = None,
 ) -> Iterator[Result]:
-    """Each check's result as it finishes. One that could not finish, through no fault of its subject, is `broken`.
+    """Each check's result as it finishes. `could_not_finish` marks one that broke off through no fault of its subject.
 
     `original` adds that group of checks, which run `ids` if they are given.
     """
@@ -81,7 +81,7 @@ def examine(
                 if needed.id not in reported:  # --only must not hide why nothing ran
                     reported.add(needed.id)
                     yield needed
-                what = "could not finish" if needed.broken else "failed"
+                what = "could not finish" if needed.could_not_finish else "failed"
                 yield Result("skip", f"It cannot run, because {needed.id} {what}.", id=name)
 
 

@@ -24,7 +24,7 @@ class HistoryEvidence:
 
     miss: str | None = None  # why the cache missed, without the conversation's text
     excerpt: str = ""  # the text around the difference, to follow `miss`
-    unread: str | None = None  # the sign that the server read only part of the prompt
+    truncation: str | None = None  # the sign that the server read only part of the prompt
 
 
 class _Section(NamedTuple):
@@ -72,7 +72,9 @@ class RequestHistory:
             return difference if may_have_missed else HistoryEvidence()
         if _stopped_growing(old, new) and not _fills_in_the_middle(request):
             counts = f"from {old.read_tokens:,} to {new.read_tokens:,}"
-            return HistoryEvidence(unread=f"The conversation grew, but the tokens that the server read went {counts}")
+            return HistoryEvidence(
+                truncation=f"The conversation grew, but the tokens that the server read went {counts}"
+            )
         if may_have_missed and cached is not None:
             return HistoryEvidence(miss="the request only adds to the one before, so the server let its cache go")
         return HistoryEvidence()

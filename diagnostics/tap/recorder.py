@@ -1,4 +1,7 @@
-"""Making a trace of a captured exchange. It runs in a process of its own, so it never holds up the proxy."""
+"""Making a trace of a captured exchange. It runs in a process of its own, so it never holds up the proxy.
+
+That process keeps a history of its requests, so what is found in one exchange can depend on those recorded before it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -73,7 +76,7 @@ def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | No
     last_event = reply.events[-1]
     if isinstance(last_event, Done) and not api.embeds:
         evidence = _history.add(capture.path, request, last_event)
-        last_event.unread = evidence.unread
+        last_event.unread = evidence.truncation
 
     loaded = _loaded(request, reply.server, settings)
     prompt = Prompt(1, request.settings.seed, miss=evidence.miss, probabilities=SERVER_PROBABILITIES, exchange=exchange)

@@ -64,7 +64,7 @@ def _examined(case: Case, names: Sequence[str], original: str | None = None) -> 
     results, ids = [], None if case.prompt.images else case.tokens[: case.last + 1]  # the original is given no image
     checks = examine(case.engine, case.reference, names, True, case.listen, original=original, ids=ids)
     for result in checks if names else ():
-        if result.broken:
+        if result.could_not_finish:
             raise EngineError(f"there is no verdict, because {result.id} could not finish: {result.evidence['error']}")
         if "error" in result.evidence:
             case.note(f"{result.id} could not finish, which proves nothing about the file: {result.summary}")

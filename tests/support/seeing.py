@@ -149,7 +149,7 @@ def statuses(only="vision", **values):
     settings = Settings(**values)
     with connect(settings) as backend:
         results = list(examine(backend, settings, only.split(), quick=True))
-    assert not [result.summary for result in results if result.broken]
+    assert not [result.summary for result in results if result.could_not_finish]
     return {result.id.removeprefix("vision."): result.status for result in results}
 
 

@@ -13,4 +13,4 @@ def test_every_public_template(templates, tmp_path):
             assert_a_forced_call(engine, model)
             checks = ["tools.offered", "tools.history", "tools.encoding"]
             results = examine(engine, engine.settings.changed(model=model), checks)
-            assert [each.summary for each in results if each.status == "fail" or each.broken] == [], name
+            assert [each.summary for each in results if each.status == "fail" or each.could_not_finish] == [], name

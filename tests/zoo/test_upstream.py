@@ -115,7 +115,7 @@ def test_roberta_keeps_its_positions_after_the_padding(tmp_path):
     transformers.AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(tmp_path)
     with Engine(model=f"{tmp_path}:f16", threads=1) as engine:
         results = examine(engine, engine.settings, ["original"], True, original=str(tmp_path))
-        assert [each.summary for each in results if each.status in ("fail", "warn") or each.broken] == []
+        assert [each.summary for each in results if each.status in ("fail", "warn") or each.could_not_finish] == []
 
 
 def test_pickled_weights(tmp_path):

@@ -29,6 +29,6 @@ def test_no_real_vocabulary_fails_a_check(llama_cpp_models, tmp_path):
             for result in examine(engine, engine.settings, groups, True):
                 if result.id == "tokenizer.pre" and name in OUTDATED:
                     assert result.status == "fail"
-                elif result.status == "fail" or result.broken:
+                elif result.status == "fail" or result.could_not_finish:
                     failed[name, result.id] = result.summary, str(result.evidence)[:400]
     assert (len(files), failed) == (19, {})

@@ -35,9 +35,8 @@ async def change(chat: ChatScreen, assignment: str) -> None:
         return
     settings = session.effective_settings()
     note = f"{spec.name} = {format_value(getattr(settings, spec.name))}"
-    if not settings.comes_from(
-        spec.name, Origin.SET_COMMAND
-    ):  # it went back to a default, which may be the model's own
+    is_back_at_default = not settings.comes_from(spec.name, Origin.SET_COMMAND)
+    if is_back_at_default:  # which may be the model's own
         note += origin_note(settings, spec.name)
     session.add_note(note)
 

@@ -35,14 +35,14 @@ def least_tokens(messages: Sequence[Message]) -> int:
 
 
 def truncation_findings(
-    messages: Sequence[Message], read: int | None, context: int | None, unread: str | None = None
+    messages: Sequence[Message], tokens_read: int | None, context: int | None, other_evidence: str | None = None
 ) -> list[Finding]:
     """A finding if the server cut the prompt.
 
-    `read` is the server's own count of its tokens, cached ones included. `unread` is other evidence of a cut, as a
+    `tokens_read` is the server's own count, cached tokens included. `other_evidence` of a cut is a
     sentence without its full stop.
     """
-    evidence = _evidence_in_count(messages, read, context) or unread
+    evidence = _evidence_in_count(messages, tokens_read, context) or other_evidence
     if not evidence:
         return []
     from tokenglass.engine.remote.servers import context_advice  # slow to import, and a local reply never needs it
@@ -51,14 +51,14 @@ def truncation_findings(
     return [Finding("truncated_prompt", 0, 0, f"{evidence}.", _CAUSE, advice)]
 
 
-def _evidence_in_count(messages: Sequence[Message], read: int | None, context: int | None) -> str | None:
+def _evidence_in_count(messages: Sequence[Message], tokens_read: int | None, context: int | None) -> str | None:
     """How the server's count of the prompt shows a cut, if it does."""
-    if not read:
+    if not tokens_read:
         return None
     bound = least_tokens(messages)
     trusted_bound = _TRUSTED_SHARE * bound
-    if bound >= _MIN_JUDGED_TOKENS and read < trusted_bound:
-        return f"The server read {read:,} tokens of a prompt that has at least {round(trusted_bound):,}"
-    if read == context:  # a server that refuses would refuse this too, as it leaves no room for a reply
-        return f"The server read {read:,} tokens, which is exactly its context"
+    if bound >= _MIN_JUDGED_TOKENS and tokens_read < trusted_bound:
+        return f"The server read {tokens_read:,} tokens of a prompt that has at least {round(trusted_bound):,}"
+    if tokens_read == context:  # a server that refuses would refuse this too, as it leaves no room for a reply
+        return f"The server read {tokens_read:,} tokens, which is exactly its context"
     return None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.logprobs import first_token_logprobs
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import Image, Message, Text, read_image
 from tokenglass.engine.text.images import from_bytes
@@ -68,17 +69,10 @@ def _colour_named(response: Heard) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def _first_token_logprobs(response: Heard) -> dict[str, float]:
-    tokens = response.reply.tokens
-    if not tokens:
-        return {}
-    return {alternative.text: alternative.logprob for alternative in tokens[0].top}
-
-
 def _distance(first: Heard, second: Heard) -> float | None:
     """The largest difference between two replies in the logprob of a first token. None if either has no logprobs."""
-    first_logprobs = _first_token_logprobs(first)
-    second_logprobs = _first_token_logprobs(second)
+    first_logprobs = dict(first_token_logprobs(first.reply))
+    second_logprobs = dict(first_token_logprobs(second.reply))
     if not first_logprobs or not second_logprobs:
         return None
     in_both = first_logprobs.keys() & second_logprobs.keys()

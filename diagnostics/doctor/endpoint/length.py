@@ -11,6 +11,7 @@ from tokenglass.configs import EngineError
 from tokenglass.diagnostics.doctor.endpoint import prompts, reference
 from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
 from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
+from tokenglass.diagnostics.doctor.logprobs import first_token_logprobs
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
@@ -287,7 +288,7 @@ def _unread_part(probe: Probe, answer: Answer) -> str | None:
 
     However weak a model is, any word that it reads moves its logprobs a little.
     """
-    logprobs = _first_token_logprobs(answer)
+    logprobs = first_token_logprobs(answer.reply)
     are_informative = len(set(dict(logprobs).values())) > 1
     are_coarse = all(round(logprob, _COARSE_DECIMALS) == logprob for _, logprob in logprobs)
     if not are_informative or are_coarse:
@@ -300,13 +301,6 @@ def _unread_part(probe: Probe, answer: Answer) -> str | None:
     for part, prompt in changed_prompts.items():
         probe.endpoint.reset()
         changed = probe.once(prompt, probe.settings.changed(max_tokens=1))
-        if _first_token_logprobs(changed) == logprobs:
+        if first_token_logprobs(changed.reply) == logprobs:
             return part
     return None
-
-
-def _first_token_logprobs(answer: Answer) -> list[tuple[str, float]]:
-    tokens = answer.reply.tokens
-    if not tokens:
-        return []
-    return [(alternative.text, alternative.logprob) for alternative in tokens[0].top]

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Generator
 from contextlib import closing
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenglass.configs import Settings
 from tokenglass.diagnostics.compare import forcing
@@ -206,11 +206,10 @@ def long(exam: Exam) -> Result:
     its ability to copy as the context grows, which shows a fault that is the same in every batch shape.
     """
     test = _prefill_test(exam)
-    copy_shares: dict[int, float] = {}  # by length; a recurrent model has none
-    batches = _fill_twice(test) if test.recurrent else _fill_and_rewind(test, copy_shares)
+    batches = _fill_twice(test) if test.recurrent else _fill_and_rewind(test)
     divergences = []
     with closing(batches):
-        for length, divergence in batches:
+        for length, divergence, copy_shares in batches:
             stopped_copying = _can_copy(copy_shares) and copy_shares[length] < BROKEN_SHARE
             if test.limits.exceeded(divergence) or stopped_copying:
                 return _investigate(test, length, copy_shares)
@@ -241,18 +240,21 @@ def _fill_spans(test: _PrefillTest, end: int) -> list[tuple[int, int]]:
     return list(pairwise([*starts, end]))
 
 
-def _fill_and_rewind(
-    test: _PrefillTest, copy_shares: dict[int, float]
-) -> Generator[tuple[int, Divergence], None, None]:
-    """Fill the context, rewinding after each batch to decode its end again. Yields each length and its divergence.
+class _Filled(NamedTuple):
+    """What is known once a batch has filled the context to `length`."""
 
-    How well the model copies at each length is added to `copy_shares`.
-    """
+    length: int
+    divergence: Divergence  # of that batch's end
+    copy_shares: dict[int, float]  # how well the model copies at each length so far; a recurrent model has none
+
+
+def _fill_and_rewind(test: _PrefillTest) -> Generator[_Filled, None, None]:
+    """Fill the context, rewinding after each batch to decode its end again."""
     exam = test.exam
     end = test.longest - 2 * _COPIED_WORDS  # the words are shown and then repeated
     with exam.lab.sequence(exam.settings) as sequence:
         sequence.prefill(test.tokens[:_CONTROL_LENGTH], outputs=0)
-        copy_shares[_CONTROL_LENGTH] = _copy_share_here(sequence)
+        copy_shares = {_CONTROL_LENGTH: _copy_share_here(sequence)}
         deadline = time.monotonic() + _ENOUGH_SECONDS
         for start, planned_stop in _fill_spans(test, end):
             if exam.settings.context is None and time.monotonic() > deadline:
@@ -266,14 +268,11 @@ def _fill_and_rewind(
             single_tokens = forcing.steps(test.tokens, size=1, start=max(start, stop - _COMPARED_POSITIONS), end=stop)
             divergence = forcing.compare(batched, forcing.run(sequence, single_tokens))
             copy_shares[stop] = _copy_share_here(sequence)
-            yield stop, divergence
+            yield _Filled(stop, divergence, dict(copy_shares))
 
 
-def _fill_twice(test: _PrefillTest) -> Generator[tuple[int, Divergence], None, None]:
-    """Fill two contexts of a model that cannot rewind, the second with the end of each batch token by token.
-
-    Yields each length and its divergence.
-    """
+def _fill_twice(test: _PrefillTest) -> Generator[_Filled, None, None]:
+    """Fill two contexts of a model that cannot rewind, the second with the end of each batch token by token."""
     exam = test.exam
     end = test.longest if exam.settings.context else min(test.longest, _ENOUGH_TOKENS)
     spans = [(start, stop) for start, stop in _fill_spans(test, end) if stop - start > _COMPARED_POSITIONS]
@@ -285,7 +284,8 @@ def _fill_twice(test: _PrefillTest) -> Generator[tuple[int, Divergence], None, N
             compared_from = stop - _COMPARED_POSITIONS
             shorter_batch = Step(start, test.tokens[start:compared_from], outputs=0)
             single_tokens = forcing.steps(test.tokens, size=1, start=compared_from, end=stop)
-            yield stop, forcing.compare(batched, forcing.run(sequence, [shorter_batch, *single_tokens]))
+            divergence = forcing.compare(batched, forcing.run(sequence, [shorter_batch, *single_tokens]))
+            yield _Filled(stop, divergence, copy_shares={})
 
 
 def _copy_share_here(sequence: Sequence, *, token_by_token: bool = False) -> float:

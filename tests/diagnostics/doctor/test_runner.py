@@ -45,7 +45,7 @@ def test_an_endpoint_is_not_failed_for_one(monkeypatch):
         settings = Settings(url=server.url)
         with connect(settings) as endpoint:
             (result,) = examine(endpoint, settings, ["sampler.seed"])
-    assert (result.status, result.broken) == ("skip", True)
+    assert (result.status, result.could_not_finish) == ("skip", True)
 
 
 @pytest.mark.parametrize(
