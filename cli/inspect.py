@@ -28,7 +28,7 @@ def command(
     if file and "model" in flags.values:
         raise InputError("give the model once: as an argument, or with -m")
     settings = flags.load().changed({"model": file} if file else {})
-    flags.note_unused(*LOCAL, but=(*REQUESTS, *VISION_SETTINGS, "threads"))
+    flags.note_unused(*LOCAL, but=(*REQUESTS, *VISION_SETTINGS, "threads", "lora"))
     with Engine() as engine, Status() as status:
         model = engine.call(inspection.inspect, settings, listener=status)
         model["tensors"] = engine.call(contents.tensors, settings, exact, listener=status)
