@@ -267,7 +267,7 @@ def test_every_flag_that_a_message_names_exists():
         "--force-reinstall",
         "--no-cache-dir",
     }  # of other programs
-    accepted |= {"--retry", "--retry-delay", "--retry-connrefused", "--api-key"}
+    accepted |= {"--retry", "--retry-delay", "--retry-connrefused", "--api-key", "--header"}
     foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]

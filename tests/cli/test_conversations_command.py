@@ -30,6 +30,7 @@ def test_models_lists_suggestions():
 
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 @pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129), ("head", 0)])
+@pytest.mark.slow
 def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, status):
     command = [TOKENGLASS, "run", "-m", tiny(), "-t", "1", "-c", "100000", "--ignore-eos", "--save", "hi"]
     with Process(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -45,6 +46,7 @@ def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, st
 
 
 @pytest.mark.parametrize("ending", [CUT, STALL], ids=["failed", "cancelled"])
+@pytest.mark.slow
 def test_a_reply_that_never_began_is_neither_saved_nor_sent(ending):
     replies = iter([[chunk(role="assistant"), ending], stream("Fine")])
     with scripted(lambda _: next(replies)) as server:

@@ -39,6 +39,7 @@ def test_every_flag_is_still_accepted(release):
         ("embeddings.md", ["0.", "[(0, ", "is empty"]),
     ],
 )
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(page, printed, starter, minilm, threads, capsys):
     for code in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL):
         code = code.replace(f'"{STARTER}"', f"{str(starter)!r}, threads={threads}, temperature=0")

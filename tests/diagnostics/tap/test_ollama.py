@@ -51,6 +51,7 @@ def test_reasoning_goes_back_in_its_field_and_can_be_turned_off(url):
             assert endpoint.rendered(request) == "[think=false]user:(A)assistant:<think>hm</think>(Yes)user:(B)"
 
 
+@pytest.mark.slow
 def test_a_loop_that_it_ends_is_no_cut_connection(url):
     arguments = "run", "--url", url, "-m", "me/smol", "--raw", "--temp", 0, "--no-stop-loops", "--json", "1" + "0" * 40
     result = cli(*arguments)
@@ -61,6 +62,7 @@ def test_a_loop_that_it_ends_is_no_cut_connection(url):
     )
 
 
+@pytest.mark.slow
 def test_a_prompt_that_it_cuts_is_named_and_explained(url):
     found = cli("run", "--url", url, "-m", "me/tiny", "-n", 1, "--json", LONG).json["findings"]
     assert "read 512 tokens" in next(each for each in found if each["kind"] == "truncated_prompt")["message"]
@@ -125,6 +127,7 @@ CLIENTS = (openai_chat, openai_completions, openai_responses, anthropic_messages
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.slow
 def test_the_official_clients_through_the_tap(url, stream):
     with tapped(url) as tap:
         assert native.Client(tap.url).list().models  # passed on, and not recorded
@@ -142,6 +145,7 @@ def test_the_official_clients_through_the_tap(url, stream):
 
 
 @pytest.mark.parametrize("texts", [["x" * 700], ["a" * 150, "b" * 150, "c" * 150, "d" * 150, "e" * 150]])
+@pytest.mark.slow
 def test_why_finds_a_cut_that_the_tap_could_not_see(url, texts):
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     with tapped(url) as tap:

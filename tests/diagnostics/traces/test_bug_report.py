@@ -50,6 +50,7 @@ def given_away(result):
 
 
 @pytest.mark.parametrize("model", ["/home/alice/models/m.gguf", r"C:\Users\alice\m.gguf", "alice/m.gguf"])
+@pytest.mark.slow
 def test_without_text_there_is_none_even_from_an_error_or_a_path(model):
     with scripted(quoting, models=[model]) as server:
         send(server, BODY | {"model": model, "stop": ["quokka"]})
@@ -71,6 +72,7 @@ def test_no_setting_that_takes_text_is_shown():
 
 
 @pytest.mark.parametrize(("answer", "shown"), [(leaking, LEAK), (quoting, "cannot parse")])
+@pytest.mark.slow
 def test_whys_report_has_only_the_smallest_request(answer, shown):
     with scripted(answer) as server:
         send(server)
@@ -80,6 +82,7 @@ def test_whys_report_has_only_the_smallest_request(answer, shown):
     assert given_away(cli("trace", "export"))[0] == "quokka"
 
 
+@pytest.mark.slow
 def test_a_request_that_does_not_fail_again_is_left_out_and_who_asked_always_is():
     with scripted(stream("Fine.")) as server:
         send(server)

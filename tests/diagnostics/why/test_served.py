@@ -121,6 +121,7 @@ def servers():
     ]
 
 
+@pytest.mark.slow
 def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
     with LaunchedServer(FLAGGED, 60) as server:
         assert why(server.url).verdict == "model"  # without its file or its flags, a loop shows no more

@@ -104,6 +104,7 @@ def test_a_hostile_template_is_an_error(source):
         template.render(source, HI)
 
 
+@pytest.mark.slow
 def test_a_template_that_hangs_is_stopped_and_the_engine_goes_on(tiny):
     with Engine(model=tiny(template="{{ (9 ** (9 ** 9)) % 7 }}"), threads=1, max_tokens=1) as engine:
         with pytest.raises(InputError, match="template ran for more than 5 s"):

@@ -47,6 +47,7 @@ def two_turns(engine, first_length, second_length, **values):
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba", "jamba", "gemma4"])
 @pytest.mark.parametrize("flash_attn", ["on", "off"])
+@pytest.mark.slow
 def test_it_grows_in_a_reply_and_for_a_prompt_with_the_logits_of_a_large_context(tiny, architecture, flash_attn):
     model = tiny(architecture, context=TRAINED)
     with Engine(model=model, flash_attn=flash_attn, **OPTIONS) as engine:
@@ -70,6 +71,7 @@ def test_it_grows_in_a_reply_and_for_a_prompt_with_the_logits_of_a_large_context
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma4"])
+@pytest.mark.slow
 def test_a_reply_that_grew_replays_exactly_and_its_runtime_is_not_blamed(tiny, architecture):
     """The window is wide enough to wrap around its ring, so that a move changes the order of its cells."""
     values = {"override_kv": "gemma4.attention.sliding_window=int:1400"} if architecture == "gemma4" else {}
@@ -149,6 +151,7 @@ def test_a_resumed_reply_replays_though_its_cache_was_made_in_a_larger_context(t
         assert replay(engine, traces.load(resumed.trace)).identical
 
 
+@pytest.mark.slow
 def test_the_lens_and_diff_take_as_long_a_text(tiny):
     common = "-m", tiny(context=TRAINED), "-t", 1, "--json"
     assert len(cli("lens", *common, text(4200)).json["prompt_ids"]) == 4200 + MARKUP

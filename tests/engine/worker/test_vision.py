@@ -39,6 +39,7 @@ def first(reply):
 
 
 @pytest.mark.parametrize(("kind", "architecture"), KINDS)
+@pytest.mark.slow
 def test_a_chat_with_images_is_computed_checked_cached_and_replayed_rightly(kind, architecture, tiny_eyes, pictures):
     values = tiny_eyes(kind, architecture)
     one, other = map(seeing.asking, pictures)

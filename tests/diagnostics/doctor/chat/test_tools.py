@@ -87,6 +87,7 @@ def test_why_names_the_part_of_a_server(fault, values, expected):
         assert why("And the weather?", url=server.url, **values) == expected
 
 
+@pytest.mark.slow
 def test_why_asks_a_foreign_server_again_only_when_told_to(tmp_path):
     with agent("leaks") as server:
         trace = cli("run", "--url", server.url, "--tools", TOOLS, "--json", "The weather?").json["trace"]
@@ -120,6 +121,7 @@ def test_a_local_model_with_tools_and_reasoning_fails_nothing(templates, tiny):
     assert {*SHOWN, "tools.schema", "reasoning.apart", "reasoning.switch"} <= {*having("pass", results)}
 
 
+@pytest.mark.slow
 def test_a_real_server_with_and_without_jinja(starter, templates, tmp_path):
     file = tmp_path / "tools.jinja"
     file.write_text(templates[QWEN])
@@ -132,6 +134,7 @@ def test_a_real_server_with_and_without_jinja(starter, templates, tmp_path):
     assert "--jinja" in results["tools.offered"].summary
 
 
+@pytest.mark.slow
 def test_why_tells_a_local_template_from_the_sampler_and_the_model(tiny, templates, tmp_path, monkeypatch):
     monkeypatch.setattr(causes, "FILE_CHECKS", ("file.metadata",))
     values = {"threads": 1, "max_tokens": 40, "temperature": 0}

@@ -70,6 +70,7 @@ def test_figures_of_a_real_reply(upstream):
         (plain(faults.dropped_character), "detokenizer.dropped_characters"),
     ],
 )
+@pytest.mark.slow
 def test_damaged_text(run, fault, check):
     results = run(fault, TEXT)
     assert having(results, "fail", "warn") == ([check] if check else []), results
@@ -90,6 +91,7 @@ def test_damaged_text(run, fault, check):
         (lambda body, forward: forward({**body, "max_tokens": 20}), "sampler.max_tokens"),
     ],
 )
+@pytest.mark.slow
 def test_faults(run, fault, check):
     result = run(fault, [check])[check]
     assert result.status == "fail", result
@@ -99,6 +101,7 @@ def test_state_that_spoils_late(run):
     assert having(run(faults.looping_after(6), ["state"]), "fail") == ["state.lasting"]
 
 
+@pytest.mark.slow
 def test_the_sweep_brackets_the_length(run):
     result = run(faults.looping_past(60), ["length.sweep"])["length.sweep"]
     assert result.status == "fail", result

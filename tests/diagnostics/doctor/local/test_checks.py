@@ -62,6 +62,7 @@ def test_f16_without_flash_attention_passes_with_a_lower_floor(starter_f16):
         ("mamba", {"ubatch": 16, "batch": 48}),
     ],
 )
+@pytest.mark.slow
 def test_other_architectures_pass_the_runtime_checks(tiny, architecture, values):
     results = doctor(tiny(architecture), f"{RUNTIME},sampler", quick=False, context=768, **values)
     skipped = {"backend.offload", "backend.cache"}
@@ -142,6 +143,7 @@ def test_a_damaged_file_fails_the_right_check(tiny, tmp_path, harm, only, check,
     assert results[check].advice
 
 
+@pytest.mark.slow
 def test_damaged_copies_of_the_starter(starter, tmp_path, threads):
     path = damage.copy(starter, tmp_path)
     damage.set_value(path, "llama.rope.freq_base", "f", 10_000)
@@ -285,6 +287,7 @@ def test_an_overconfident_model_is_judged_against_itself(starter, tmp_path, thre
 @pytest.mark.parametrize(
     ("fault", "first"), [("batch_over=100", 101), ("batch_over=511", 512), ("batch_over=1 from=900", 901)]
 )
+@pytest.mark.slow
 def test_quick_finds_a_wrong_prefill_at_every_length(tiny, plant, architecture, fault, first):
     plant(f"layer=1 {fault}")
     results = doctor(tiny(architecture), "length", context=1024)

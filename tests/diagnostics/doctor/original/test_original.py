@@ -61,6 +61,7 @@ def test_the_starter_is_its_original(starter):
 
 
 @pytest.mark.parametrize("name", BY_ORIGINAL)
+@pytest.mark.slow
 def test_the_original_names_a_fault(name, worker, planted):
     (result,) = checked(worker, planted(name), f"original.{BY_ORIGINAL[name]}", original=STARTER)
     assert (result.status, FAULTS[name].named in result.summary) == ("fail", True), result.summary
