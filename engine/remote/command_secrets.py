@@ -34,7 +34,7 @@ _PLACES = [
     rf"""(?<![\w-])(?:-u|--user){_GAP}{_QUOTE}?[^\s:'"]+:(?P<secret>(?!\d+\b)[^\s'"]+)""",
     # "Authorization: Bearer SECRET"
     rf"{_QUOTE}{_HEADER_START}(?P<secret>{_UP_TO_QUOTE})",
-    # --header=X-Api-Key:SECRET
+    # any flag, then =X-Api-Key:SECRET
     rf"(?<=[\s=]){_HEADER_START}(?P<secret>{_WORD})",
     # Bearer SECRET
     r"\b(?:bearer|basic)\\? +(?P<secret>[\w.~+/=][\w.~+/=-]*)",
