@@ -1,4 +1,4 @@
-"""Makes the images in docs/images from a real chat. Needs rsvg-convert, the Fira Code font and llama-server.
+"""Makes the images in docs/images from a real chat. Needs rsvg-convert, llama-server, Fira Code and a CJK font.
 
 python scripts/screenshots.py [MODEL [THREADS]]
 """
