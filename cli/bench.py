@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -20,11 +20,11 @@ from tokenglass.diagnostics.bench import scenario as scenarios
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.row import Row
 from tokenglass.diagnostics.bench.runner import Bench
+from tokenglass.diagnostics.bench.table import RowData
 from tokenglass.diagnostics.tokens.texts import PROSE
 
 Format = StrEnum("Format", ["table", "json", "jsonl", "csv", "md", "junit"])
 
-RowData = dict[str, Any]
 
 _SETTINGS = ("Model", "Runtime", "Offload", "Sampling", "Prompt", "watch")
 # A synthetic test generates a fixed number of tokens, one at a time. A scenario's turns follow these settings.

@@ -11,12 +11,12 @@ from tokenglass.configs.files import read_bytes, replace_file
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import Image, tiles
 from tokenglass.engine.remote.apis import BARE_IMAGE_KEYS
+from tokenglass.engine.text.codec import IMAGE_DIGEST
 from tokenglass.engine.text.images import BYTES_LIMIT, from_bytes
 
 FOLDER = "images"
 _DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
 _MIN_BASE64 = 1024  # characters that are worth a file
-_DIGEST = re.compile("[0-9a-f]{64}")
 
 Place = list[str | int]  # the keys and indexes that lead to a value in a request's body
 
@@ -32,7 +32,7 @@ def keep(trace: Path, data_by_digest: dict[str, bytes]) -> None:
 
 def fetch(trace: Path, digest: str) -> bytes:
     """The bytes of an image beside a trace. Empty if it is gone or damaged."""
-    if not _DIGEST.fullmatch(digest):  # a trace may come from anyone, and must name no other file
+    if not IMAGE_DIGEST.fullmatch(digest):  # a trace may come from anyone, and must name no other file
         return b""
     try:
         data = read_bytes(trace.parent / FOLDER / digest, BYTES_LIMIT)

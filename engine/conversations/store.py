@@ -4,7 +4,6 @@ import json
 import sqlite3
 import time
 import zlib
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 
 from tokenglass.configs import InputError, paths
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.conversations.snippet import snippet_around
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.engine.system.disk_cache import DiskCache
@@ -58,8 +58,6 @@ _FAULTS = {
 _PRIMARY_CODE_MASK = 0xFF  # the higher bits of SQLite's error code only add detail
 
 _MOST_SEARCH_WORDS = 32
-_SNIPPET_LENGTH = 110
-_SNIPPET_LEAD = 30  # characters before the first word that was found
 _TYPED_COUNT = 200
 _TYPED_LENGTH_LIMIT = 4000
 _RECENT_MODEL_COUNT = 8
@@ -341,27 +339,10 @@ def _best_match(db: sqlite3.Connection, conversation_id: str, words: list[str]) 
 
     rows = db.execute("SELECT content, id FROM messages WHERE conversation = ? ORDER BY rowid DESC", (conversation_id,))
     content, entry_id = max(rows, key=words_in, default=("", None))
-    snippet = _snippet(content, words)
+    snippet = snippet_around(content, words)
     if snippet is None:
         return None, None
     return snippet, entry_id
-
-
-def _snippet(content: str, words: list[str]) -> str | None:
-    """One line of the content around the first of these folded words that it has, or None if it has none."""
-    text = " ".join(content.split())
-    folded = text.casefold()
-    positions = [folded.find(word) for word in words if word in folded]
-    if not positions:
-        return None
-
-    # Folding can lengthen a text, as ß becomes ss, so the position must be traced back to the text itself.
-    position = bisect_left(range(len(text)), min(positions), key=lambda end: len(text[:end].casefold()))
-    start = max(0, position - _SNIPPET_LEAD)
-    end = start + _SNIPPET_LENGTH
-    before = "…" if start > 0 else ""
-    after = "…" if end < len(text) else ""
-    return before + text[start:end] + after
 
 
 def _require_utf8(text: str, what: str) -> None:

@@ -14,7 +14,7 @@ from tokenglass.engine.text.parser import Markup, Part, Reasoning, Text, ToolRes
 
 IMAGE_TYPES = ("image_url", "input_image", "image")  # the `type` of a part that is an image, in any API's spelling
 
-_DIGEST = re.compile("[0-9a-f]{64}")
+IMAGE_DIGEST = re.compile("[0-9a-f]{64}")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _IMAGE_FIELDS = ("image_url", "source", "image", "path", "url")  # where such a part may have its image
 
@@ -76,7 +76,7 @@ def _restored_part(record: dict[str, Any], fetch: Callable[[str], bytes]) -> Par
 
 def _restored_image(record: dict[str, Any], fetch: Callable[[str], bytes]) -> Image:
     digest = record["digest"]
-    if not _DIGEST.fullmatch(digest):
+    if not IMAGE_DIGEST.fullmatch(digest):
         raise ValueError(digest)
     width, height = map(int, record["size"])
     return Image(digest, str(record["name"]), (width, height), fetch(digest), int(record["frames"]))

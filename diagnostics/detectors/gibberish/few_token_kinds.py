@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from tokenglass.diagnostics.detectors.gibberish import ADVICE, CAUSE, EXPLAINED_BY
-from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
+from tokenglass.diagnostics.detectors.gibberish import GibberishDetector
+from tokenglass.diagnostics.detectors.window import Hit, Window, topic
 
 Span = tuple[int, int]
 
@@ -81,13 +81,8 @@ _MIN_SMALL_WORD_SHARE = 0.7
 _MIN_COPIES_PER_SMALL_WORD = 1.5  # a list of small words names each once
 
 
-class FewTokenKinds(Detector):
+class FewTokenKinds(GibberishDetector):
     """Finds text made only of mixed scripts, of symbols, of unrelated words, or of the commonest tokens."""
-
-    kind = "gibberish"
-    cause = CAUSE
-    advice = ADVICE
-    explained_by = EXPLAINED_BY
 
     def scan(self, window: Window) -> Iterator[Hit]:
         if not window.is_due(_INTERVAL):

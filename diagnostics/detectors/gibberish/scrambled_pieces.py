@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from tokenglass.diagnostics.detectors.gibberish import ADVICE, CAUSE, EXPLAINED_BY
+from tokenglass.diagnostics.detectors.gibberish import GibberishDetector
 from tokenglass.diagnostics.detectors.gibberish.stray_scripts import TOO_MANY_SCRIPTS, StrayScripts, find_stray_scripts
-from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, topic
+from tokenglass.diagnostics.detectors.window import Hit, Window, topic
 
 _CONTEXT = 80  # characters on each side of a step
 _MIN_WORDS = 8
@@ -73,13 +73,8 @@ _WORDS_PER_CAPITAL = 7
 _WORDS_PER_LOWER_CASE_WORD = 3
 
 
-class ScrambledPieces(Detector):
+class ScrambledPieces(GibberishDetector):
     """Finds a jumble of word pieces, symbols or scripts."""
-
-    kind = "gibberish"
-    cause = CAUSE
-    advice = ADVICE
-    explained_by = EXPLAINED_BY
 
     def scan(self, window: Window) -> Iterator[Hit]:
         offset = max(0, window.step_start - _CONTEXT)

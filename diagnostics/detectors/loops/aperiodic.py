@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import pairwise
 
-from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE, SONG_TOPIC
-from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window, excerpt
+from tokenglass.diagnostics.detectors.loops import SONG_TOPIC, LoopDetector
+from tokenglass.diagnostics.detectors.window import STEP, Hit, Window, excerpt
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff"  # each such character counts as a word
 _INDIC = "\u0900-\u0963\u0971-\u0dff"  # whose vowel signs are no letters to `re`
@@ -96,12 +96,8 @@ class _Run:
         return len(_function_words(self.words)) >= len(self.words) / _WORDS_PER_FUNCTION_WORD
 
 
-class AperiodicLoop(Detector):
+class AperiodicLoop(LoopDetector):
     """Finds a run of words that goes round without repeating exactly."""
-
-    kind = "repetition"
-    cause = CAUSE
-    advice = ADVICE
 
     def scan(self, window: Window) -> Iterator[Hit]:
         if not window.is_due(_INTERVAL):

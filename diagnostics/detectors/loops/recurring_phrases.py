@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE, SONG_TOPIC
-from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window, excerpt
+from tokenglass.diagnostics.detectors.loops import SONG_TOPIC, LoopDetector
+from tokenglass.diagnostics.detectors.window import STEP, Hit, Window, excerpt
 
 _INTERVAL = 4 * STEP
 _SPANS = (400, 800)  # characters, counted back from the present
@@ -27,12 +27,8 @@ _SEVERAL = 5  # marks of syntax, distinct numbers, distinct words or pauses
 _MIN_PROSE_LINE = 60  # characters, on average
 
 
-class RecurringPhrases(Detector):
+class RecurringPhrases(LoopDetector):
     """Finds prose that only reshuffles what it has just said."""
-
-    kind = "repetition"
-    cause = CAUSE
-    advice = ADVICE
 
     def scan(self, window: Window) -> Iterator[Hit]:
         if not window.is_due(_INTERVAL):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE, SONG_TOPIC
-from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, excerpt
+from tokenglass.diagnostics.detectors.loops import SONG_TOPIC, LoopDetector
+from tokenglass.diagnostics.detectors.window import Hit, Window, excerpt
 
 MAX_PERIOD = 4000  # characters in a unit
 _PROBE = 24  # the newest characters, of which an earlier copy is looked for
@@ -93,12 +93,8 @@ class _Run:
         return any(length >= max(characters, copies * len(self.unit)) for copies, characters in threshold.items())
 
 
-class Repetition(Detector):
+class Repetition(LoopDetector):
     """Follows the run of exact copies that reaches the present, and looks for a new one when that breaks off."""
-
-    kind = "repetition"
-    cause = CAUSE
-    advice = ADVICE
 
     def __init__(self) -> None:
         self.runaway = False

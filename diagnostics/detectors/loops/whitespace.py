@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE
-from tokenglass.diagnostics.detectors.window import STEP, Detector, Hit, Window
+from tokenglass.diagnostics.detectors.loops import LoopDetector
+from tokenglass.diagnostics.detectors.window import STEP, Hit, Window
 
 _INTERVAL = 2 * STEP
 _DELETE_ZERO_WIDTH = str.maketrans("", "", "\u200b\u200c\u200d\u2060\ufeff")
@@ -15,12 +15,8 @@ _AT_END_WITH_STRAY_MARKS = 400
 _CHARACTERS_PER_STRAY_MARK = 25
 
 
-class WhitespaceLoop(Detector):
+class WhitespaceLoop(LoopDetector):
     """Finds a long run of mixed whitespace."""
-
-    kind = "repetition"
-    cause = CAUSE
-    advice = ADVICE
 
     def scan(self, window: Window) -> Iterator[Hit]:
         if not window.is_due(_INTERVAL):
