@@ -29,6 +29,7 @@ class Fault(NamedTuple):
     alone: str | None = None  # the check that shows it without the original
     keys: dict | None = None  # changes of metadata, as `damage.rewrite` takes them
     edit: object = None  # a function that changes the written file, given its path
+    status: str = "fail"  # of the check against the original
 
     def plant(self, source, target):
         """Writes a copy of `source` with this fault, and returns its path."""
@@ -146,7 +147,7 @@ FAULTS = {
     "only the last turns": key(TEMPLATE, CHATML.replace("in messages", "in messages[-4:]"), "template.renders"),
     "no generation prompt": template("if add_generation_prompt", "if false", "template.generation_prompt"),
     "the user's turn again": template("<|im_start|>assistant", "<|im_start|>user", "template.generation_prompt"),
-    "no newline after the role": template("<|im_start|>assistant\n", "<|im_start|>assistant"),
+    "no newline after the role": template("<|im_start|>assistant\n", "<|im_start|>assistant")._replace(status="warn"),
     "no default system prompt": key(TEMPLATE, CHATML),
     "no end of turn": template("'<|im_end|>' + ", "", "template.terminator"),
     "a doubled start token": key(TEMPLATE, lambda source: "{{ bos_token }}" + source, "template.bos"),

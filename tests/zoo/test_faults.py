@@ -31,7 +31,7 @@ def test_a_fault_of_the_file_is_named(name, healthy, worker, tmp_path):
     path = fault.plant(healthy, tmp_path / "faulty.gguf")
     settings = worker.settings.changed(model=str(path))
     results = examine(worker, settings, [*STATIC, *filter(None, [fault.alone])], True, original=STARTER)
-    failed = {each.id: each.summary for each in results if each.status == "fail"}
+    failed = {each.id: each.summary for each in results if each.status == fault.status}
     path.unlink()
     assert fault.named in " ".join(summary for check, summary in failed.items() if check in STATIC), failed
     assert fault.alone in (None, *failed), failed

@@ -1,7 +1,7 @@
 """What a check of a local model is given. These checks run in the worker."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from tokenglass.configs import SPECS, InputError, Settings
@@ -10,6 +10,7 @@ from tokenglass.diagnostics.compare import forcing
 from tokenglass.diagnostics.compare.divergence import PLAIN_CPU, REFERENCE, Limits
 from tokenglass.diagnostics.compare.reference import Reference
 from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.engine import Message
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Lab
@@ -32,6 +33,7 @@ class Exam:
     quick: bool = False
     tokenizer: str | None = None  # the path of a tokenizer.json to compare with
     ids: list[int] | None = None  # a reply's own tokens, for the original to run
+    messages: list[Message] = field(default_factory=list)  # the user's own conversation, when `why` calls
 
     @property
     def header(self) -> Header:

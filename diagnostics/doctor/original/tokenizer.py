@@ -10,7 +10,9 @@ from tokenglass.diagnostics.doctor.local.tokenizer_metadata import PRE_TOKENIZER
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.diagnostics.tokens.texts import AWKWARD, PROSE, SCRIPTS
 from tokenglass.diagnostics.tokens.tokenizer_json import JsonVocab
+from tokenglass.engine import Request
 from tokenglass.engine.text.prefix import common_prefix_length
+from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.worker.lab import Vocab
 
 _CONVERT_AGAIN = "Convert the model again."
@@ -52,6 +54,39 @@ def original_vocab(exam: Exam, original: Original) -> JsonVocab:
 
 
 def tokenizer(exam: Exam, original: Original) -> Result:
+    """Check the tokenizer's tables, the ids of texts of many kinds, and those of the user's own prompt."""
+    result = _check_tables_and_samples(exam, original)
+    if not exam.messages:
+        return result
+
+    prompt = _own_prompt(exam)
+    ids = exam.model.vocab.encode(prompt, parse_special=True)
+    expected_ids = original_vocab(exam, original).encode(prompt, parse_special=True)
+    result.evidence["changes_this_prompt"] = ids != expected_ids
+    if ids == expected_ids:
+        return result
+    offset = common_prefix_length(ids, expected_ids)
+    result.evidence["this_prompt"] = {
+        "first_difference": offset,
+        "gguf_length": len(ids),
+        "original_length": len(expected_ids),
+    }
+    if result.status != "pass":
+        return result
+    summary = f"The sample texts get the original's ids, and this conversation gets others after {offset:,} tokens."
+    return Result("warn", summary, result.evidence, "The file's tables agree, so llama.cpp may tokenize differently.")
+
+
+def _own_prompt(exam: Exam) -> str:
+    """The user's messages in their template, whose markers are tokenised too, or bare if that cannot be rendered."""
+    messages = Request(exam.messages, exam.settings).with_system()
+    try:
+        return Prompter(exam.model.vocab, exam.header.metadata).build(messages, exam.settings).text
+    except InputError:
+        return "\n".join(message.content for message in messages)
+
+
+def _check_tables_and_samples(exam: Exam, original: Original) -> Result:
     """Check the tokens, their types and the merges, and then that texts of many kinds get the original's ids."""
     vocab = exam.model.vocab
     reference = original_vocab(exam, original)

@@ -64,7 +64,7 @@ def test_the_starter_is_its_original(starter):
 @pytest.mark.slow
 def test_the_original_names_a_fault(name, worker, planted):
     (result,) = checked(worker, planted(name), f"original.{BY_ORIGINAL[name]}", original=STARTER)
-    assert (result.status, FAULTS[name].named in result.summary) == ("fail", True), result.summary
+    assert (result.status, FAULTS[name].named in result.summary) == (FAULTS[name].status, True), result.summary
 
 
 @pytest.mark.parametrize("name", ALONE)
