@@ -11,8 +11,9 @@ from tokenglass.cli.options import Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import EngineError, InputError, write_text
 from tokenglass.diagnostics.doctor import report as reports
-from tokenglass.diagnostics.doctor.result import Result, selected
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.doctor.table import selected
 from tokenglass.engine import connect
 from tokenglass.engine.worker.handles import jobs
 
@@ -39,9 +40,7 @@ def command(
         raise InputError("--reference goes with --url, and --tokenizer with a local model")
     names = [name.strip() for name in ",".join(only).split(",")] if only else []
     if launch:  # a wrong name must not wait for a build
-        from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
-
-        selected(list(CHECKS), names)
+        selected("server", names)
 
     results = []
     source = None  # the checkpoint that the file names, to offer as --original

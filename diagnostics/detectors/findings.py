@@ -18,7 +18,6 @@ class Kind:
     """What the rest of Tokenglass must know about a kind of finding. No field has a default, so none is forgotten."""
 
     stage: Stage
-    file_checks: tuple[str, ...]  # the doctor's checks of the model file that `why` runs first
     why_checks_tools: bool  # `why` checks that the template shows the model the request's tools
     explains_lost_characters: bool  # so `doctor --url` leaves it to its own check, and reports no dropped characters
     spoils_benchmark: bool  # a configuration that gives it is marked as garbage
@@ -31,7 +30,6 @@ class Kind:
 KINDS = {
     "repetition": Kind(
         stage="model",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
@@ -41,7 +39,6 @@ KINDS = {
     ),
     "marker_leak": Kind(
         stage="decoding",
-        file_checks=("detokenizer",),
         why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
@@ -51,7 +48,6 @@ KINDS = {
     ),
     "replacement_char": Kind(
         stage="decoding",
-        file_checks=("detokenizer",),
         why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
@@ -61,7 +57,6 @@ KINDS = {
     ),
     "mojibake": Kind(
         stage="decoding",
-        file_checks=("detokenizer",),
         why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
@@ -71,7 +66,6 @@ KINDS = {
     ),
     "special_token_leak": Kind(
         stage="model",
-        file_checks=("tokenizer.specials",),
         why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
@@ -81,7 +75,6 @@ KINDS = {
     ),
     "missing_spaces": Kind(
         stage="decoding",
-        file_checks=("detokenizer",),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
@@ -91,7 +84,6 @@ KINDS = {
     ),
     "gibberish": Kind(
         stage="computation",
-        file_checks=("weights",),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
@@ -101,7 +93,6 @@ KINDS = {
     ),
     "non_finite": Kind(
         stage="computation",
-        file_checks=("weights",),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
@@ -111,7 +102,6 @@ KINDS = {
     ),
     "stale_input": Kind(
         stage="computation",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
@@ -121,7 +111,6 @@ KINDS = {
     ),
     "tool_call_leak": Kind(
         stage="structure",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
@@ -131,7 +120,6 @@ KINDS = {
     ),
     "bad_tool_call": Kind(
         stage="structure",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
@@ -141,7 +129,6 @@ KINDS = {
     ),
     "reasoning_leak": Kind(
         stage="structure",
-        file_checks=(),
         why_checks_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
@@ -151,7 +138,6 @@ KINDS = {
     ),
     "schema_violation": Kind(
         stage="structure",
-        file_checks=(),
         why_checks_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
@@ -161,7 +147,6 @@ KINDS = {
     ),
     "empty_reply": Kind(
         stage="structure",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
@@ -171,7 +156,6 @@ KINDS = {
     ),
     "truncated_prompt": Kind(
         stage="prompt",
-        file_checks=(),
         why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,

@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenglass.configs import Settings, one_line
-from tokenglass.diagnostics.doctor.result import Result, group_of
+from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.diagnostics.doctor.table import group_of
 from tokenglass.diagnostics.render import markdown as md
 
 _STATUS_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}

@@ -9,15 +9,16 @@ from tokenglass.configs.schema import ADAPTING, adapted, context_stretch
 from tokenglass.diagnostics.compare.divergence import expected_loss
 from tokenglass.diagnostics.compare.reference import ORIGINAL, OWN_ANSWERS, Basis
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import KINDS, STRUCTURAL
-from tokenglass.diagnostics.doctor.chat.asker import Asker
+from tokenglass.diagnostics.detectors.findings import STRUCTURAL
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.doctor.table import selected
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.structure import unshown
-from tokenglass.engine import EngineError, Request, structured
+from tokenglass.engine import EngineError, Request
 from tokenglass.engine.events import ENDED
 from tokenglass.engine.worker.handles import jobs
 
@@ -101,7 +102,8 @@ def _convict(case: Case, results: list[Result]) -> bool:
 def suspects(case: Case) -> bool:
     """The quick checks of the file that a finding points at. They come before anything is run again."""
     kinds = {finding.kind for finding in case.recording.faults}
-    names = [name for kind in KINDS if kind in kinds for name in KINDS[kind].file_checks]
+    cheap = selected("local", ["weights", "detokenizer", "tokenizer.specials"])
+    names = [check.id for check in cheap if check.explains & kinds]
     case.doing("Checking what the finding points at")
     return _convict(case, _examined(case, names))
 
@@ -161,7 +163,7 @@ def _again(case: Case, label: str, values: dict[str, Any], *, rebuild: bool = Fa
 def template(case: Case) -> bool:
     """Whether the model was shown the tools, the calls and the results of this request."""
     case.doing("Checking the template's tools")
-    if not (result := unshown(Asker(case.engine, case.reference.changed(structured.NONE)), case.recording, case.note)):
+    if not (result := unshown(Client(case.engine, case.reference), case.recording, case.note)):
         return False
     found, own = case.explanation, result.status == "fail" and not case.settings.template
     found.reference, found.blind_to = OWN_ANSWERS

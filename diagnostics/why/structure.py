@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tokenglass.configs import Settings
 from tokenglass.diagnostics.detectors.findings import KINDS, STRUCTURAL
+from tokenglass.diagnostics.doctor.answer import Answer
 from tokenglass.diagnostics.doctor.chat import tools
-from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation, Verdict
@@ -18,16 +18,16 @@ from tokenglass.engine.text.template import uses_tools
 PARSER = "Give the server a template that it can parse, or the right parser, and report it with this trace."
 
 
-def _checked(asker: Asker, name: str, note: Callable[[str], object]) -> Result:
+def _checked(asker: Client, name: str, note: Callable[[str], object]) -> Result:
     try:
-        result = replace(asker.once(tools.CHECKS[name]), id=name)
+        result = replace(asker.shared(tools.FUNCTIONS[name]), id=name)
     except Inconclusive as reason:
         result = Result("skip", str(reason), id=name)
     note(f"{name}: {result.summary}")
     return result
 
 
-def unshown(asker: Asker, recording: Recording, note: Callable[[str], object]) -> Result | None:
+def unshown(asker: Client, recording: Recording, note: Callable[[str], object]) -> Result | None:
     """The check which says that the model was not shown the tools, calls or results of this request as they are."""
     request, kinds = recording.request, {finding.kind for finding in recording.faults}
     suspects_tools = any(KINDS[kind].why_checks_tools for kind in kinds)
@@ -49,8 +49,8 @@ class Structure:
         settings = server.settings.changed(
             max_tokens=max(256, 2 * (recording.completion_tokens or len(recording.tokens)))
         )
-        self.heard = Heard(replace(recording.request, settings=settings, scored=False), recording)
-        self.asker = Asker(server.endpoint, Settings(**settings.values("Model"), temperature=0, seed=1, thinking="off"))
+        self.heard = Answer(replace(recording.request, settings=settings, scored=False), recording)
+        self.asker = Client(server.endpoint, settings)
 
     def is_at_fault(self) -> bool:
         return bool(self.kinds) and (self.parser() or self.template() or self.enforcement())

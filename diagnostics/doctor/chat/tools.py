@@ -8,15 +8,21 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL
+from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL, call_leak
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, is_encoded_twice
-from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
+from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.client import Client
+from tokenglass.diagnostics.doctor.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
-from tokenglass.engine import ContextFull, InputError, Message
+from tokenglass.engine import ContextFull, Engine, InputError, Message, structured
 from tokenglass.engine.remote.errors import Refused, TooLong
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import ToolResult, split
 
+_Chat = tuple[list[Message], dict[str, Any]]  # the messages, and the values of some settings
+
+_REPLY_TOKENS = 80
+_REASONING_TOKENS = 16
 _QUESTION = "What is the weather in Paris now? Use the tool."
 _CALL_ID = "a1b2c3d4e"
 _RARE_CITY = "Zanzibar"  # to look for in a prompt
@@ -29,6 +35,9 @@ _SCHEMA = {
 
 _FEATURE_REFUSED = (400, 422, 501)  # HTTP statuses
 _CHECKS_OF_THE_PROMPT = ("offered", "history")  # these report a refusal of tools, which only makes the others skip
+# Where a prompt is hidden, a part of a chat is in it if this many more words there add at least this many tokens.
+_ADDED_WORDS = 40
+_LEAST_ADDED_TOKENS = 20
 _LEAST_LOST_TOKENS = 8  # counted for an empty reply, before a call is taken to be lost
 
 _FIX_THE_TEMPLATE = "Use a template that has tools, with --chat-template-file."
@@ -45,12 +54,12 @@ def _weather_tool(description: str = "Get the current weather in a city.") -> st
     return json.dumps([{"name": "get_weather", "description": description, "parameters": parameters}])
 
 
-def _greeting_with_tool(description: str) -> tuple[list[Message], dict[str, Any]]:
+def _greeting_with_tool(description: str) -> _Chat:
     """The messages and settings of a chat in which the tool is offered and not needed."""
     return [Message("user", "Hello")], {"tools": _weather_tool(description)}
 
 
-def _answered_call(*, city: str = "Paris", weather: str = "Rain") -> tuple[list[Message], dict[str, Any]]:
+def _answered_call(*, city: str = "Paris", weather: str = "Rain") -> _Chat:
     """The messages and settings of a chat in which the tool has been called and has given its result."""
     messages = [
         Message("user", _QUESTION),
@@ -60,11 +69,41 @@ def _answered_call(*, city: str = "Paris", weather: str = "Rain") -> tuple[list[
     return messages, {"tools": _weather_tool()}
 
 
-def _ask_for_call(asker: Asker, *, stream: bool = True, again: bool = False) -> Heard:
-    return asker.ask(_QUESTION, stream=stream, again=again, tools=_weather_tool())
+def _ask(client: Client, question: str, *, stream: bool = True, **values: Any) -> Answer:
+    return client.ask(question, stream=stream, max_tokens=_REPLY_TOKENS, reasoning_budget=_REASONING_TOKENS, **values)
 
 
-def _refusable(check: Callable[[Asker], Result]) -> Callable[[Asker], Result]:
+def _ask_for_call(client: Client, *, stream: bool = True) -> Answer:
+    return _ask(client, _QUESTION, stream=stream, tools=_weather_tool())
+
+
+def _reaches_prompt(client: Client, word: str, chat_with: Callable[[str], _Chat]) -> bool:
+    """Whether the part of a chat with this word gets into the prompt. If that is hidden, its length must count."""
+    messages, values = chat_with(word)
+    prompt = client.rendered(messages, **values)
+    if prompt is not None:
+        return word in prompt
+
+    def prompt_tokens(word_count: int) -> int:
+        messages, values = chat_with(" ".join([word] * word_count))
+        answer = client.ask_exactly(messages, client.settings.changed(values, max_tokens=1))
+        if not answer.reply.prompt_tokens:
+            raise Inconclusive("The server shows neither its prompt nor a count of its tokens.")
+        return answer.reply.prompt_tokens
+
+    short = prompt_tokens(1)
+    long = prompt_tokens(1 + _ADDED_WORDS)
+    return long - short >= _LEAST_ADDED_TOKENS
+
+
+def _unenforced(client: Client, summary: str, response: Answer) -> Result:
+    """The result for a constraint that did not hold. Locally that is Tokenglass's own fault, and so no verdict."""
+    if not client.remote:
+        return Result("skip", summary, response.evidence() | {"error": summary})
+    return Result("fail", summary, response.evidence(), "Check that the field reaches the server's sampler.")
+
+
+def _refusable(check: Callable[[Client], Result]) -> Callable[[Client], Result]:
     """Give a check its result for a request that the server or the template refuses.
 
     A server that says no to a feature misleads nobody, so it does not fail. One that breaks on the feature does.
@@ -72,9 +111,9 @@ def _refusable(check: Callable[[Asker], Result]) -> Callable[[Asker], Result]:
     checks_the_prompt = check.__name__ in _CHECKS_OF_THE_PROMPT
 
     @functools.wraps(check)
-    def run(asker: Asker) -> Result:
+    def run(client: Client) -> Result:
         try:
-            return check(asker)
+            return check(client)
         except TooLong as error:
             raise Inconclusive(f"The context is too small for this check: {error}.") from None
         except Refused as error:
@@ -85,7 +124,7 @@ def _refusable(check: Callable[[Asker], Result]) -> Callable[[Asker], Result]:
         except (ContextFull, Inconclusive):
             raise
         except InputError as error:
-            if asker.remote or not checks_the_prompt:
+            if client.remote or not checks_the_prompt:
                 raise Inconclusive(f"It cannot be asked: {error}.") from None
             return Result("fail", f"With tools, {error}.", {"key": "tokenizer.chat_template"}, _FIX_THE_TEMPLATE)
 
@@ -93,14 +132,14 @@ def _refusable(check: Callable[[Asker], Result]) -> Callable[[Asker], Result]:
 
 
 @_refusable
-def offered(asker: Asker) -> Result:
+def offered(client: Client) -> Result:
     """Tests that a tool's description reaches the prompt.
 
     If it does not, the check fails when the template has code for tools. It warns when the template is hidden, or has
     no tools although the model seems to have learnt them.
     """
-    template = asker.abilities
-    if asker.reaches("walrus", _greeting_with_tool):
+    template = client.abilities
+    if _reaches_prompt(client, "walrus", _greeting_with_tool):
         return Result("pass", "The tools reach the model.")
     if not template:
         summary = "The server takes tools without an error, and the prompt does not show them."
@@ -116,9 +155,9 @@ def offered(asker: Asker) -> Result:
     return Result("skip", "The template takes no tools.")
 
 
-def _require_tools(asker: Asker) -> None:
+def _require_tools(client: Client) -> None:
     """Raise Inconclusive unless the tools reach the model."""
-    result = asker.once(offered)
+    result = client.shared(offered)
     if result.status == "skip":
         raise Inconclusive(result.summary)
     if result.status != "pass":
@@ -126,17 +165,17 @@ def _require_tools(asker: Asker) -> None:
 
 
 @_refusable
-def history(asker: Asker) -> Result:
+def history(client: Client) -> Result:
     """Tests that an earlier call and its result reach the prompt.
 
     Fails if the result does not, or if the call does not although the template reads calls. Warns if the template has
     no place for calls.
     """
-    _require_tools(asker)
-    template = asker.abilities
-    call_shown = asker.reaches(_RARE_CITY, lambda word: _answered_call(city=word))
-    result_shown = asker.reaches("Drizzle", lambda word: _answered_call(weather=word))
-    if template and not asker.remote:  # Tokenglass writes in as text what the template leaves out
+    _require_tools(client)
+    template = client.abilities
+    call_shown = _reaches_prompt(client, _RARE_CITY, lambda word: _answered_call(city=word))
+    result_shown = _reaches_prompt(client, "Drizzle", lambda word: _answered_call(weather=word))
+    if template and not client.remote:  # Tokenglass writes in as text what the template leaves out
         call_shown = call_shown and template.shows_calls
         result_shown = result_shown and template.shows_results
 
@@ -153,11 +192,11 @@ def history(asker: Asker) -> Result:
 
 
 @_refusable
-def encoding(asker: Asker) -> Result:
+def encoding(client: Client) -> Result:
     """Fails if the prompt has an earlier call's arguments encoded twice, and warns if they are spelt as in Python."""
-    _require_tools(asker)
+    _require_tools(client)
     messages, values = _answered_call(city=_RARE_CITY)
-    prompt = asker.prompt(messages, **values)
+    prompt = client.rendered(messages, **values)
     if prompt is None:
         raise Inconclusive("The server does not show its prompt.")
     if _RARE_CITY not in prompt:
@@ -175,56 +214,70 @@ def encoding(asker: Asker) -> Result:
     return Result("pass", "The arguments of an earlier call are encoded once.", evidence)
 
 
-def how_call_was_lost(asker: Asker, response: Heard) -> str | None:
+def how_call_was_lost(client: Client, response: Answer) -> str | None:
     """What shows that the model made a call which a server did not pass on as one. None if nothing does."""
-    if not asker.remote:
+    if not client.remote:
         return None
     reply = response.reply
     if reply.calls:
         encoded_twice = any(is_encoded_twice(call, response.request.settings) for call in reply.calls)
         return "its arguments are encoded twice" if encoded_twice else None
-    if "tool_call_leak" in response.findings:
-        return "it came back as text" if _should_have_been_parsed(asker, response) else None
+    if "tool_call_leak" in response.structural_findings:
+        return "it came back as text" if _should_have_been_parsed(client, response) else None
     if reply.done and reply.done.reported == "tool_calls":
         return "the finish_reason is tool_calls, and no call came"
     if not response.ended:
         return None
     if not reply.text.strip() and (reply.completion_tokens or 0) >= _LEAST_LOST_TOKENS:
         return f"the server counts {reply.completion_tokens} tokens, and sent nothing"
-    if not response.answer and asker.unparsed(response):
+    if not response.content and _calls_without_parser(client, response):
         return "the reply is empty, and the same prompt gives a call as a plain completion"
     return None
 
 
-def _should_have_been_parsed(asker: Asker, response: Heard) -> bool:
+def _should_have_been_parsed(client: Client, response: Answer) -> bool:
     """Whether a call in a reply's text is in the template's format or, where that is hidden, has a call's markers."""
-    in_format = asker.in_format(response)
-    if in_format is None:
-        return bool(MARKED_CALL.search(response.answer))
-    return in_format
+    if not client.server_template:
+        return bool(MARKED_CALL.search(response.content))
+    with Engine() as engine:
+        return engine.call(abilities.holds_call, client.server_template, response.request.settings, response.reply.text)
+
+
+def _calls_without_parser(client: Client, response: Answer) -> bool:
+    """Whether the model writes a call after the server's own prompt, when that is sent as a plain completion."""
+    settings = response.request.settings
+    raw = settings.changed(structured.NONE, raw=True, system=None, reasoning_budget=-1)
+    try:
+        prompt = client.endpoint.rendered(response.request)
+        if not prompt:
+            return False
+        completion = client.ask_exactly(prompt, raw)
+    except (Refused, Inconclusive):
+        return False
+    return call_leak(completion.reply.text, structured.functions(settings)) is not None
 
 
 @_refusable
-def call(asker: Asker) -> Result:
+def call(client: Client) -> Result:
     """Asks a question that needs the tool.
 
     Fails if the model makes a call that is lost, or that comes with the wrong finish reason. Warns if the model makes
     no call, or a wrong one.
     """
-    _require_tools(asker)
-    response = _ask_for_call(asker)
+    _require_tools(client)
+    response = client.shared(_ask_for_call)
     evidence = response.evidence()
-    loss = how_call_was_lost(asker, response)
+    loss = how_call_was_lost(client, response)
     if loss:
         return Result("fail", f"The model made a call, and it was lost: {loss}.", evidence, _FIX_THE_PARSER)
-    finish_reason = evidence["finish_reason"]
+    finish_reason = response.finish_reason
     if response.reply.calls and response.ended and finish_reason != "tool_calls":
         summary = f"A call comes with the finish_reason {finish_reason!r}, not 'tool_calls'."
         return Result("fail", summary, evidence, "Agents read that to know that a tool must run.")
 
-    if "bad_tool_call" in response.findings:
-        summary = f"The model is weak at calls. {response.findings['bad_tool_call'].message}"
-    elif "tool_call_leak" in response.findings:
+    if "bad_tool_call" in response.structural_findings:
+        summary = f"The model is weak at calls. {response.structural_findings['bad_tool_call'].message}"
+    elif "tool_call_leak" in response.structural_findings:
         summary = "The model is weak at calls. It wrote a call as text, in no format that the parser is known to take."
     elif not response.reply.calls:
         summary = "The model made no call, so none was lost: it may be too weak for tools."
@@ -234,51 +287,51 @@ def call(asker: Asker) -> Result:
 
 
 @_refusable
-def stream(asker: Asker) -> Result:
+def stream(client: Client) -> Result:
     """Fails if a call differs between a streamed and an unstreamed reply, and does so again when both are repeated."""
-    _require_tools(asker)
-    streamed = _ask_for_call(asker, stream=True)
-    whole = _ask_for_call(asker, stream=False)
+    _require_tools(client)
+    streamed = client.shared(_ask_for_call)
+    whole = _ask_for_call(client, stream=False)
     evidence = {"streamed": streamed.evidence(), "whole": whole.evidence()}
     if not streamed.reply.calls and not whole.reply.calls:
         raise Inconclusive("Neither reply holds a call.")
     if _same_calls(streamed, whole):
         return Result("pass", "A call is the same streamed and whole.", evidence)
 
-    streamed_again = _ask_for_call(asker, stream=True, again=True)
-    whole_again = _ask_for_call(asker, stream=False, again=True)
+    streamed_again = _ask_for_call(client, stream=True)
+    whole_again = _ask_for_call(client, stream=False)
     if streamed_again.evidence() != evidence["streamed"] or whole_again.evidence() != evidence["whole"]:
         raise Inconclusive("Replies to one request vary, so the two ways cannot be compared.")
     return Result("fail", "A call differs between a streamed and a whole reply, each time.", evidence, _FIX_THE_PARSER)
 
 
-def _same_calls(first: Heard, second: Heard) -> bool:
+def _same_calls(first: Answer, second: Answer) -> bool:
     """Whether two replies have the same calls, findings and finish reason. Ids and the JSON's spacing do not count."""
     first_calls = [(call.name, call.values) for call in first.reply.calls]
     second_calls = [(call.name, call.values) for call in second.reply.calls]
     return (
         first_calls == second_calls
-        and first.findings.keys() == second.findings.keys()
-        and first.evidence()["finish_reason"] == second.evidence()["finish_reason"]
+        and first.structural_findings.keys() == second.structural_findings.keys()
+        and first.finish_reason == second.finish_reason
     )
 
 
 @_refusable
-def required(asker: Asker) -> Result:
+def required(client: Client) -> Result:
     """Requires a call where the prompt needs none. Fails if a server's reply ends without a valid one."""
-    _require_tools(asker)
-    response = asker.ask("Say hello.", tool_choice="required", tools=_weather_tool())
-    if response.reply.calls and not response.findings:
+    _require_tools(client)
+    response = _ask(client, "Say hello.", tool_choice="required", tools=_weather_tool())
+    if response.reply.calls and not response.structural_findings:
         return Result("pass", "A required call is made, unasked.", response.evidence())
     if not response.ended:
         raise Inconclusive("The reply reached the token limit before a call.")
-    return asker.unenforced("With tool_choice required, no valid call came.", response)
+    return _unenforced(client, "With tool_choice required, no valid call came.", response)
 
 
-def json_came_as_reasoning(response: Heard) -> bool:
+def json_came_as_reasoning(response: Answer) -> bool:
     """Whether the answer is empty, and the JSON that a schema asked for came as the reasoning."""
     json_schema = response.request.settings.json_schema
-    if not json_schema or response.answer:
+    if not json_schema or response.content:
         return False
     reasoning = split(response.reply.parts).reasoning
     schemas = SchemaChecker()
@@ -287,19 +340,19 @@ def json_came_as_reasoning(response: Heard) -> bool:
 
 
 @_refusable
-def schema(asker: Asker) -> Result:
+def schema(client: Client) -> Result:
     """Asks for prose under a JSON schema. Fails if a server does not enforce it, or sends the JSON as reasoning."""
-    _ = asker.abilities  # reading this skips the check for a model that has no template
-    response = asker.ask("Write a line about the sea.", json_schema=json.dumps(_SCHEMA))
-    is_not_an_object = bool(response.answer) and not response.answer.startswith("{")
-    if "schema_violation" in response.findings or is_not_an_object:
-        return asker.unenforced("A JSON schema is not enforced.", response)
-    if asker.remote and response.ended and json_came_as_reasoning(response):
+    _ = client.abilities  # reading this skips the check for a model that has no template
+    response = _ask(client, "Write a line about the sea.", json_schema=json.dumps(_SCHEMA))
+    is_not_an_object = bool(response.content) and not response.content.startswith("{")
+    if "schema_violation" in response.structural_findings or is_not_an_object:
+        return _unenforced(client, "A JSON schema is not enforced.", response)
+    if client.remote and response.ended and json_came_as_reasoning(response):
         summary = "The schema's JSON arrives as reasoning, and the content is empty."
         return Result("fail", summary, response.evidence(), _FIX_THE_PARSER)
-    if not response.ended or response.findings:
+    if not response.ended or response.structural_findings:
         raise Inconclusive("The reply did not come to a whole answer.")
     return Result("pass", "A JSON schema is enforced.", response.evidence())
 
 
-CHECKS = group("tools", offered, history, encoding, call, stream, required, schema)
+FUNCTIONS = group("tools", offered, history, encoding, call, stream, required, schema)

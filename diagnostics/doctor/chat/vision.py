@@ -11,8 +11,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from tokenglass.diagnostics.doctor.chat.asker import Asker, Heard
-from tokenglass.diagnostics.doctor.logprobs import first_token_logprobs
+from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import Image, Message, Text, read_image
 from tokenglass.engine.text.images import from_bytes
@@ -24,6 +24,7 @@ IMAGE_IS_IGNORED = (
     "The image is dropped, or arrives blank. Check the projector, and that the client and server pass images on."
 )
 
+_REASONING_TOKENS = 16
 _PICTURE_SIZE = 448, 112  # a strip makes the fewest tiles where every picture is scaled up
 _COLOUR_NAME = re.compile(rf"\b(?:{'|'.join(COLOURS)})\b")
 
@@ -50,29 +51,29 @@ def question_about(image: Image) -> Message:
     return Message("user", [image, Text(QUESTION)])
 
 
-def _ask(asker: Asker, image: Image) -> Heard:
-    return asker.ask(question_about(image), again=True, max_tokens=ANSWER_TOKENS)
+def _ask(client: Client, image: Image) -> Answer:
+    return client.ask([question_about(image)], max_tokens=ANSWER_TOKENS, reasoning_budget=_REASONING_TOKENS)
 
 
-def _show_each_colour(asker: Asker) -> dict[str, Heard]:
+def _show_each_colour(client: Client) -> dict[str, Answer]:
     """The reply to each colour's picture, from an empty cache."""
     responses = {}
     for colour in COLOURS:
-        asker.backend.reset()
-        responses[colour] = _ask(asker, picture(colour))
+        client.backend.reset()
+        responses[colour] = _ask(client, picture(colour))
     return responses
 
 
-def _colour_named(response: Heard) -> str | None:
+def _colour_named(response: Answer) -> str | None:
     """The colour in a reply. None if it names none, or several."""
-    names = set(_COLOUR_NAME.findall(response.answer.lower()))
+    names = set(_COLOUR_NAME.findall(response.content.lower()))
     return names.pop() if len(names) == 1 else None
 
 
-def _distance(first: Heard, second: Heard) -> float | None:
+def _distance(first: Answer, second: Answer) -> float | None:
     """The largest difference between two replies in the logprob of a first token. None if either has no logprobs."""
-    first_logprobs = dict(first_token_logprobs(first.reply))
-    second_logprobs = dict(first_token_logprobs(second.reply))
+    first_logprobs = dict(first.first_token_logprobs())
+    second_logprobs = dict(second.first_token_logprobs())
     if not first_logprobs or not second_logprobs:
         return None
     in_both = first_logprobs.keys() & second_logprobs.keys()
@@ -80,48 +81,49 @@ def _distance(first: Heard, second: Heard) -> float | None:
     return max(differences, default=_NOTHING_IN_COMMON)
 
 
-def _can_name_colours(asker: Asker) -> bool:
+def _can_name_colours(client: Client) -> bool:
     """Whether the model can do the task when the picture is put into words."""
     names = []
     for colour in COLOURS:
-        response = asker.ask(f"The image shows a plain {colour} background. {QUESTION}", max_tokens=ANSWER_TOKENS)
+        prompt = f"The image shows a plain {colour} background. {QUESTION}"
+        response = client.ask(prompt, max_tokens=ANSWER_TOKENS, reasoning_budget=_REASONING_TOKENS)
         names.append(_colour_named(response))
     return names == list(COLOURS)
 
 
-def _answers_differ(responses: dict[str, Heard]) -> bool:
-    return len({response.answer for response in responses.values()}) > 1
+def _answers_differ(responses: dict[str, Answer]) -> bool:
+    return len({response.content for response in responses.values()}) > 1
 
 
-def _evidence(responses: dict[str, Heard]) -> dict[str, Any]:
-    return {"answers": {colour: response.answer[:80] for colour, response in responses.items()}}
+def _evidence(responses: dict[str, Answer]) -> dict[str, Any]:
+    return {"answers": {colour: response.content[:80] for colour, response in responses.items()}}
 
 
-def answers(asker: Asker) -> Result:
+def answers(client: Client) -> Result:
     """Fails if every picture gets one answer, with the same probabilities or from a model that can name colours.
 
     It only warns if the probabilities do move, or if a server was not expected to take images.
     """
-    responses = asker.shared(_show_each_colour)
+    responses = client.shared(_show_each_colour)
     if _answers_differ(responses):
         return Result("pass", "Different images get different answers.", _evidence(responses))
 
     distances = [_distance(first, second) for first, second in combinations(responses.values(), 2)]
     spread = max((distance for distance in distances if distance is not None), default=None)
-    one_answer = f"A red, a green and a blue image all get the answer {responses['red'].answer!r:.60}"
+    one_answer = f"A red, a green and a blue image all get the answer {responses['red'].content!r:.60}"
     if spread is not None and spread < _NO_CHANGE:
         summary = f"{one_answer}, with the same probabilities."
-    elif _can_name_colours(asker):
+    elif client.shared(_can_name_colours):
         summary = f"{one_answer}, though the model names a colour that it is told."
     else:
         raise Inconclusive(f"{one_answer}, but the model cannot name a colour that it is told either.")
-    certain = asker.should_see and (spread is None or spread < _ROUNDING)
+    certain = client.should_see and (spread is None or spread < _ROUNDING)
     return Result("fail" if certain else "warn", summary, {**_evidence(responses), "spread": spread}, IMAGE_IS_IGNORED)
 
 
-def colours(asker: Asker) -> Result:
+def colours(client: Client) -> Result:
     """Fails if colours get each other's names. Warns if a model that can name colours misses most in the pictures."""
-    responses = asker.shared(_show_each_colour)
+    responses = client.shared(_show_each_colour)
     names = {colour: _colour_named(response) for colour, response in responses.items()}
     misnamed = {colour: name for colour, name in names.items() if name != colour}
     if not misnamed:
@@ -133,43 +135,43 @@ def colours(asker: Asker) -> Result:
         mistakes = " and ".join(f"{colour} is called {name}" for colour, name in misnamed.items() if name)
         advice = "The channels are in the wrong order, such as BGR for RGB, in the preprocessing or in the projector."
         return Result("fail", f"Colours are swapped: {mistakes}.", _evidence(responses), advice)
-    if _answers_differ(responses) and len(misnamed) > 1 and _can_name_colours(asker):
+    if _answers_differ(responses) and len(misnamed) > 1 and client.shared(_can_name_colours):
         summary = f"The model does not name {' or '.join(misnamed)} in an image."
         advice = "Check that the projector is this model's own, and its mean and standard deviation."
         return Result("warn", summary, _evidence(responses), advice)
     raise Inconclusive("The answers do not name the colours, so they cannot show a swap.")
 
 
-def cache(asker: Asker) -> Result:
+def cache(client: Client) -> Result:
     """Replaces a red picture by a blue one in the same file. Fails if that gets the red one's answer."""
-    responses = asker.shared(_show_each_colour)
+    responses = client.shared(_show_each_colour)
     red = responses["red"]
     blue = responses["blue"]
     red_to_blue = _distance(red, blue) or 0
-    if red.answer == blue.answer and red_to_blue < _ROUNDING:
+    if red.content == blue.content and red_to_blue < _ROUNDING:
         raise Inconclusive("The two images get the same answer from an empty cache too.")
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "picture.png")
-        _ask_through_file(asker, path, "red")
-        replaced = _ask_through_file(asker, path, "blue")
+        _ask_through_file(client, path, "red")
+        replaced = _ask_through_file(client, path, "blue")
 
-    served_from_cache = replaced.answer == red.answer
+    served_from_cache = replaced.content == red.content
     if red_to_blue:  # the logprobs tell the two apart, so they must point to red too
         replaced_to_red = _distance(replaced, red) or 0
         served_from_cache = served_from_cache and replaced_to_red < _NEAR_SHARE * red_to_blue
-    evidence = {"before": red.answer, "after": replaced.answer, "expected": blue.answer}
+    evidence = {"before": red.content, "after": replaced.content, "expected": blue.content}
     if served_from_cache:
         advice = "A cache knows an image by its path, size or place, not by its pixels. Turn the prompt cache off."
         return Result("fail", "A new image in the old one's place gets the old one's answer.", evidence, advice)
     return Result("pass", "A new image at the same path is not served from the cache.", evidence)
 
 
-def _ask_through_file(asker: Asker, path: Path, colour: str) -> Heard:
+def _ask_through_file(client: Client, path: Path, colour: str) -> Answer:
     """Write a picture to a file and ask about it. The file's size and time of change are the same for every colour."""
     path.write_bytes(picture(colour).data)
     os.utime(path, times=(0, 0))
-    return _ask(asker, read_image(path))
+    return _ask(client, read_image(path))
 
 
-CHECKS = group("vision", answers, colours, cache)
+FUNCTIONS = group("vision", answers, colours, cache)

@@ -4,8 +4,8 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.probe import Probe
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
@@ -31,14 +31,14 @@ _SPLIT_OR_REFUSE = (
 )
 
 
-def _embed_one(probe: Probe, text: str) -> list[float]:
-    return probe.embed([text])[0]
+def _embed_one(client: Client, text: str) -> list[float]:
+    return client.embed([text])[0]
 
 
-def _embed_alone(probe: Probe) -> list[list[float]]:
+def _embed_alone(client: Client) -> list[list[float]]:
     """The vectors of the short texts, each from a request of its own."""
     try:
-        return [_embed_one(probe, text) for text in _TEXTS]
+        return [_embed_one(client, text) for text in _TEXTS]
     except Refused as error:
         if error.status in _NOT_OFFERED or "support" in error.detail:
             raise Inconclusive(f"This model is not served for embeddings: {error}.") from None
@@ -53,10 +53,10 @@ def _distance(first: list[float], second: list[float]) -> float:
     return float(1 - np.dot(first, second) / norms)
 
 
-def batch(probe: Probe) -> Result:
+def batch(client: Client) -> Result:
     """Fails if unrelated texts get the same vector, or if a text's vector changes when it is sent with others."""
-    alone = probe.shared(_embed_alone)
-    together = probe.embed(_TEXTS)
+    alone = client.shared(_embed_alone)
+    together = client.embed(_TEXTS)
     if _distance(alone[0], alone[1]) < _SAME:
         return Result("fail", "Unrelated texts get the same vector, or zeros.", advice="Check the server's pooling.")
     worst = max(_distance(first, second) for first, second in zip(alone, together, strict=True))
@@ -67,22 +67,22 @@ def batch(probe: Probe) -> Result:
     return Result("pass", "Texts get the same vectors alone and in a batch.", {"cosine": cosine})
 
 
-def long_input(probe: Probe) -> Result:
+def long_input(client: Client) -> Result:
     """Embeds a long text that should fit the context, and one that should not.
 
     Fails if an end of either is ignored without an error, or if the batch is too small for what the context holds.
     Warns if the first is refused by a server whose context is not known.
     """
-    alone = probe.shared(_embed_alone)
+    alone = client.shared(_embed_alone)
     if _distance(alone[0], alone[1]) < _SAME:
         raise Inconclusive("Even short texts get the same vector.")
-    lengths = _lengths_to_try(probe)
+    lengths = _lengths_to_try(client)
     for words in lengths:
-        probe.tell(f"{words} words")
+        client.tell(f"{words} words")
         try:
-            part = _ignored_part(probe, words)
+            part = _ignored_part(client, words)
         except TooLong as error:
-            return _judge_refusal(error, probe.loaded.context, words=words, fitting_words=lengths[0])
+            return _judge_refusal(error, client.loaded.context, words=words, fitting_words=lengths[0])
         if part:
             summary = f"Changing the {part} of a text of {words} words leaves its vector as it was, with no error."
             return Result("fail", summary, {"words": words, "ignored": part}, _SPLIT_OR_REFUSE)
@@ -90,11 +90,11 @@ def long_input(probe: Probe) -> Result:
     return Result("pass", f"Both ends of a text of {longest} words count towards its vector.", {"words": longest})
 
 
-def _lengths_to_try(probe: Probe) -> list[int]:
+def _lengths_to_try(client: Client) -> list[int]:
     """In words: a length that should fit the context and, unless that is very large, one that should not."""
-    context = probe.loaded.context
-    most_words = _QUICK_MOST_WORDS if probe.quick else _MOST_WORDS
-    tokens = probe.endpoint.count(" ".join(prompts.filler(_COUNTED_WORDS)), probe.settings)
+    context = client.loaded.context
+    most_words = _QUICK_MOST_WORDS if client.quick else _MOST_WORDS
+    tokens = client.endpoint.count(" ".join(prompts.filler(_COUNTED_WORDS)), client.settings)
     if not context:
         return [_WORDS_FOR_UNKNOWN_CONTEXT, 2 * most_words]
     tokens_per_word = (tokens or _GUESSED_TOKENS) / _COUNTED_WORDS
@@ -104,16 +104,16 @@ def _lengths_to_try(probe: Probe) -> list[int]:
     return [fitting_words, context + context // 4]
 
 
-def _ignored_part(probe: Probe, word_count: int) -> str | None:
+def _ignored_part(client: Client, word_count: int) -> str | None:
     """Which end of a text, "end" or "start", can be changed without moving its vector. None if neither can."""
     words = prompts.filler(word_count)
     part_size = max(1, word_count // _PARTS_OF_A_TEXT)
     other_words = list(islice(cycle(_OTHER_TOPIC.split()), part_size))
     changed_texts = {"end": words[:-part_size] + other_words, "start": other_words + words[part_size:]}
 
-    vector = _embed_one(probe, " ".join(words))
+    vector = _embed_one(client, " ".join(words))
     for part, changed_words in changed_texts.items():
-        changed_vector = _embed_one(probe, " ".join(changed_words))
+        changed_vector = _embed_one(client, " ".join(changed_words))
         if _distance(vector, changed_vector) < _SAME:
             return part
     return None

@@ -8,10 +8,10 @@ import time
 from dataclasses import dataclass, field
 
 from tokenglass.configs import EngineError
+from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts, reference
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
-from tokenglass.diagnostics.doctor.logprobs import first_token_logprobs
+from tokenglass.diagnostics.doctor.endpoint.reference import UNSURE
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
 
@@ -71,10 +71,10 @@ class _Series:
         return first_tokens + tokens_per_word * (words - first_words)
 
 
-def _ask(probe: Probe, words: int, *, variant: int = 0) -> Answer:
-    probe.tell(f"{words} words")
-    probe.endpoint.reset()  # a cached prefix would shorten the prefill, and hide its faults
-    return probe.ask(prompts.recall(words, variant=variant))
+def _ask(client: Client, words: int, *, variant: int = 0) -> Answer:
+    client.tell(f"{words} words")
+    client.endpoint.reset()  # a cached prefix would shorten the prefill, and hide its faults
+    return client.ask(prompts.recall(words, variant=variant))
 
 
 def _prompt_size(answer: Answer) -> str:
@@ -94,14 +94,14 @@ def _is_degenerate(answer: Answer) -> bool:
     return not has_secret_word and not _COMMON_WORD.search(letters)
 
 
-def _ask_ever_longer(probe: Probe) -> _Series:
+def _ask_ever_longer(client: Client) -> _Series:
     """Send longer and longer prompts, until a reply degenerates or the context, the server or the time says stop."""
     series = _Series()
-    series.answers[_SHORT_LENGTH] = _ask(probe, _SHORT_LENGTH)
+    series.answers[_SHORT_LENGTH] = _ask(client, _SHORT_LENGTH)
     for planned_words in _LONG_LENGTHS:
-        if probe.quick and planned_words > _QUICK_LONGEST:
+        if client.quick and planned_words > _QUICK_LONGEST:
             break
-        words = _fit_to_context(series, planned_words, probe.loaded.context)
+        words = _fit_to_context(series, planned_words, client.loaded.context)
         if words != planned_words:
             series.stop_reason = "near the end of the context"
         if words <= max(series.answers):
@@ -109,7 +109,7 @@ def _ask_ever_longer(probe: Probe) -> _Series:
 
         began = time.monotonic()
         try:
-            series.answers[words] = _ask(probe, words)
+            series.answers[words] = _ask(client, words)
         except TooLong as error:
             series.stop_reason = f"the server refuses {words} words"
             series.refusal = error
@@ -119,7 +119,7 @@ def _ask_ever_longer(probe: Probe) -> _Series:
             break
 
         next_wait = _NEXT_PREFILL_FACTOR * (time.monotonic() - began)
-        if words > _LONG_LENGTHS[0] and next_wait > min(probe.settings.timeout, _LONGEST_WAIT):
+        if words > _LONG_LENGTHS[0] and next_wait > min(client.settings.timeout, _LONGEST_WAIT):
             series.stop_reason = "longer ones would take too long"
             break
         if _is_degenerate(series.answers[words]):
@@ -138,19 +138,19 @@ def _fit_to_context(series: _Series, words: int, context: int | None) -> int:
     return int(words * _SHARE_OF_ROOM_USED * room / tokens)
 
 
-def sweep(probe: Probe) -> Result:
+def sweep(client: Client) -> Result:
     """Sends ever longer prompts. Fails if the server's replies degenerate from some length on, and bisects to it.
 
     Warns if the model may be to blame for that, or if the server refuses a prompt that fits its context.
     """
-    series = probe.shared(_ask_ever_longer)
+    series = client.shared(_ask_ever_longer)
     answers = series.answers
     longest = max(answers)
     shortest_answer = answers[_SHORT_LENGTH]
     if _is_degenerate(shortest_answer):
         raise Inconclusive(f"Even a short prompt gives {quote(shortest_answer.full_text)}, so length is not the cause.")
     if _is_degenerate(answers[longest]):
-        return _judge_degeneration(probe, dict(answers))
+        return _judge_degeneration(client, dict(answers))
     if longest == _SHORT_LENGTH:
         raise Inconclusive(f"No long prompt could be tried: {series.stop_reason}.")
 
@@ -158,20 +158,20 @@ def sweep(probe: Probe) -> Result:
     summary = f"Replies stay sound up to {_prompt_size(answers[longest])}"
     if series.stop_reason:
         summary += f" ({series.stop_reason})"
-    if series.refusal and probe.loaded.context:
-        advice = f"Its context is {probe.loaded.context} tokens, yet {series.refusal}."
+    if series.refusal and client.loaded.context:
+        advice = f"Its context is {client.loaded.context} tokens, yet {series.refusal}."
         return Result("warn", f"{summary}.", evidence, advice)
     return Result("pass", f"{summary}.", evidence)
 
 
-def _bisect(probe: Probe, answers: dict[int, Answer]) -> tuple[int, int]:
+def _bisect(client: Client, answers: dict[int, Answer]) -> tuple[int, int]:
     """Narrow the last two lengths down to a good one and a bad one close together. New replies go into `answers`."""
-    resolution = _QUICK_RESOLUTION if probe.quick else _RESOLUTION
-    finest_step = _QUICK_FINEST_STEP if probe.quick else _FINEST_STEP
+    resolution = _QUICK_RESOLUTION if client.quick else _RESOLUTION
+    finest_step = _QUICK_FINEST_STEP if client.quick else _FINEST_STEP
     good, bad = list(answers)[-2:]
     while bad - good > max(finest_step, bad // resolution):
         middle = (good + bad) // 2
-        answers[middle] = _ask(probe, middle)
+        answers[middle] = _ask(client, middle)
         if _is_degenerate(answers[middle]):
             bad = middle
         else:
@@ -179,10 +179,10 @@ def _bisect(probe: Probe, answers: dict[int, Answer]) -> tuple[int, int]:
     return good, bad
 
 
-def _judge_degeneration(probe: Probe, answers: dict[int, Answer]) -> Result:
+def _judge_degeneration(client: Client, answers: dict[int, Answer]) -> Result:
     """The result for a series whose last reply is degenerate: where that begins, and whether the server is to blame."""
     longest = max(answers)
-    good_words, bad_words = _bisect(probe, answers)
+    good_words, bad_words = _bisect(client, answers)
     good = answers[good_words]
     bad = answers[bad_words]
     summary = f"Replies are sound at {_prompt_size(good)} and degenerate at {_prompt_size(bad)}: {quote(bad.full_text)}"
@@ -195,22 +195,22 @@ def _judge_degeneration(probe: Probe, answers: dict[int, Answer]) -> Result:
     }
 
     tokens = bad.reply.prompt_tokens
-    loaded = bad.reply.loaded or probe.loaded
+    loaded = bad.reply.loaded or client.loaded
     if tokens and tokens == loaded.context:
         raise Inconclusive(f"{summary}; the server cut that prompt, so see length.truncation.")
     if tokens and loaded.trained_context and tokens > _NEAR_TRAINED_LENGTH * loaded.trained_context:
         advice = "Lower the server's context, or scale RoPE."
         return Result("warn", f"{summary}; the model was trained on {loaded.trained_context} tokens.", evidence, advice)
-    if not bad.has_reasoning and reference.find_reference(probe):
-        if not reference.score(probe, bad).implausible:
+    if not bad.has_reasoning and reference.find_reference(client):
+        if not reference.score(client, bad).implausible:
             raise Inconclusive(f"{summary}; the reference model would write that too, so it is the model's weakness.")
-    elif not _other_texts_break_alike(probe, good_words, bad_words, longest):
+    elif not _other_texts_break_alike(client, good_words, bad_words, longest):
         return Result("warn", f"{summary}; another text does not break at that length.", evidence, UNSURE)
     advice = "Suspect the server's long prefills: try a smaller micro-batch, no flash attention, or its CPU backend."
     return Result("fail", f"{summary}.", evidence, advice)
 
 
-def _other_texts_break_alike(probe: Probe, good_words: int, bad_words: int, longest: int) -> bool:
+def _other_texts_break_alike(client: Client, good_words: int, bad_words: int, longest: int) -> bool:
     """Whether other filler is also sound a little below these lengths, and degenerate a little above them.
 
     A runtime breaks at a length whatever the text. A weak model fades, and differently on each text.
@@ -219,28 +219,28 @@ def _other_texts_break_alike(probe: Probe, good_words: int, bad_words: int, long
     below = good_words * 19 // 20
     above = min(bad_words * 21 // 20 + 4, longest + 8)
     for variant in _OTHER_TEXTS:
-        shorter = _ask(probe, below, variant=variant)
+        shorter = _ask(client, below, variant=variant)
         if _is_degenerate(shorter):
             return False
-        longer = _ask(probe, above, variant=variant)
+        longer = _ask(client, above, variant=variant)
         if not _is_degenerate(longer):
             return False
     return True
 
 
-def truncation(probe: Probe) -> Result:
+def truncation(client: Client) -> Result:
     """Fails if the server cuts a long prompt without saying so.
 
     The signs are a count of too few tokens, a part of the prompt that moves no logprob, and a reply to a prompt that
     is longer than the context.
     """
-    series = probe.shared(_ask_ever_longer)
-    context = probe.loaded.context
+    series = client.shared(_ask_ever_longer)
+    context = client.loaded.context
     answers = dict(series.answers)
     refuses = series.refusal is not None
     if context and context <= _LARGEST_CONTEXT_OVERFILLED and not refuses:
         try:
-            answers[context + _OVERFILL] = _ask(probe, context + _OVERFILL)
+            answers[context + _OVERFILL] = _ask(client, context + _OVERFILL)
         except Refused:
             refuses = True
 
@@ -255,19 +255,19 @@ def truncation(probe: Probe) -> Result:
     if not sound_lengths:
         raise Inconclusive("No long prompt gave a sound reply.")
     longest = sound_lengths[-1]
-    return _judge_recall(probe, answers[longest], words=longest, refuses=refuses)
+    return _judge_recall(client, answers[longest], words=longest, refuses=refuses)
 
 
-def _judge_recall(probe: Probe, answer: Answer, *, words: int, refuses: bool) -> Result:
+def _judge_recall(client: Client, answer: Answer, *, words: int, refuses: bool) -> Result:
     """Whether a long prompt was read whole, judged by its reply. `refuses` says that a longer one was refused."""
     size = _prompt_size(answer)
     recalled = prompts.SECRET_WORDS[0] in answer.text.lower()
     if not recalled:
-        part = _unread_part(probe, answer)
+        part = _unread_part(client, answer)
         if part:
             summary = f"Changing the {part} of a prompt of {size} changes no logprob: that part is never read."
             return Result("fail", summary, {"words": words, "unread": part}, _REFUSE_WHAT_DOES_NOT_FIT)
-        context = probe.loaded.context
+        context = client.loaded.context
         if context and words > context:
             summary = f"A prompt of over {words} tokens was answered without an error, in a context of {context}."
             return Result("fail", summary, {"words": words, "context": context}, _REFUSE_WHAT_DOES_NOT_FIT)
@@ -283,12 +283,12 @@ def _judge_recall(probe: Probe, answer: Answer, *, words: int, refuses: bool) ->
     return Result("pass", f"{summary}.", {"words": words, "recalled": recalled, "refuses": refuses})
 
 
-def _unread_part(probe: Probe, answer: Answer) -> str | None:
+def _unread_part(client: Client, answer: Answer) -> str | None:
     """Which end of a prompt, "start" or "end", can be changed without moving a logprob. None if neither can.
 
     However weak a model is, any word that it reads moves its logprobs a little.
     """
-    logprobs = first_token_logprobs(answer.reply)
+    logprobs = answer.first_token_logprobs()
     are_informative = len(set(dict(logprobs).values())) > 1
     are_coarse = all(round(logprob, _COARSE_DECIMALS) == logprob for _, logprob in logprobs)
     if not are_informative or are_coarse:
@@ -299,8 +299,8 @@ def _unread_part(probe: Probe, answer: Answer) -> str | None:
         "end": answer.prompt.replace("What is the secret", "Who is the oldest"),
     }
     for part, prompt in changed_prompts.items():
-        probe.endpoint.reset()
-        changed = probe.once(prompt, probe.settings.changed(max_tokens=1))
-        if first_token_logprobs(changed.reply) == logprobs:
+        client.endpoint.reset()
+        changed = client.ask_exactly(prompt, client.settings.changed(max_tokens=1))
+        if changed.first_token_logprobs() == logprobs:
             return part
     return None

@@ -5,10 +5,10 @@ They test that it takes an image, and that its replies stay sound around one.
 
 from typing import NamedTuple
 
+from tokenglass.diagnostics.doctor.answer import Answer, quote
 from tokenglass.diagnostics.doctor.chat import vision
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import Probe
 from tokenglass.diagnostics.doctor.endpoint.state import Rerun, ask_again, judge_reruns
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.remote.errors import Refused, TooLong
@@ -24,29 +24,29 @@ class _FirstAnswers(NamedTuple):
     with_image: Answer
 
 
-def _show(probe: Probe, colour: str) -> Answer:
-    return probe.ask([vision.question_about(vision.picture(colour))], max_tokens=vision.ANSWER_TOKENS)
+def _show(client: Client, colour: str) -> Answer:
+    return client.ask([vision.question_about(vision.picture(colour))], max_tokens=vision.ANSWER_TOKENS)
 
 
-def _first_answers(probe: Probe) -> _FirstAnswers:
-    without_image = probe.ask(vision.QUESTION, max_tokens=vision.ANSWER_TOKENS)
-    other_text = probe.ask(prompts.CAPITAL)
-    with_image = _show(probe, "red")
+def _first_answers(client: Client) -> _FirstAnswers:
+    without_image = client.ask(vision.QUESTION, max_tokens=vision.ANSWER_TOKENS)
+    other_text = client.ask(prompts.CAPITAL)
+    with_image = _show(client, "red")
     return _FirstAnswers(without_image, other_text, with_image)
 
 
-def projector(probe: Probe) -> Result:
+def projector(client: Client) -> Result:
     """Fails if the server accepts an image, and neither the prompt grows nor the answer changes.
 
     It only warns of that if the server was not expected to take images.
     """
-    if probe.loaded.sees is False:
+    if client.loaded.sees is False:
         raise Inconclusive("The server says that its model takes no images.")
     try:
-        answers = probe.shared(_first_answers)
+        answers = client.shared(_first_answers)
     except Refused as error:
-        should_have_taken_it = probe.loaded.sees and not isinstance(error, TooLong)
-        if should_have_taken_it or not probe.answered:
+        should_have_taken_it = client.loaded.sees and not isinstance(error, TooLong)
+        if should_have_taken_it or not client.answered:
             raise
         raise Inconclusive(f"The server takes no image: {error}.") from None
 
@@ -58,22 +58,22 @@ def projector(probe: Probe) -> Result:
 
     image_tokens = tokens_with - tokens_without
     if image_tokens <= _MOST_TOKENS_OF_DROPPED_IMAGE:
-        blue = _show(probe, "blue")
+        blue = _show(client, "blue")
         if blue.text == answers.with_image.text:
             summary = (
                 "The server accepts an image and drops it: the prompt does not grow, and the answer does not change."
             )
-            return Result("fail" if probe.should_see else "warn", summary, evidence, vision.IMAGE_IS_IGNORED)
+            return Result("fail" if client.should_see else "warn", summary, evidence, vision.IMAGE_IS_IGNORED)
     size = f", as {image_tokens} tokens" if image_tokens else ""
     return Result("pass", f"The server takes an image{size}.", evidence)
 
 
-def finite(probe: Probe) -> Result:
+def finite(client: Client) -> Result:
     """Fails if only the reply to an image is broken.
 
     A server hides the projector's rows, but values that are not finite leave no sound reply.
     """
-    answers = probe.shared(_first_answers)
+    answers = client.shared(_first_answers)
     text = answers.with_image.full_text
     if not answers.with_image.broken:
         return Result("pass", "The reply to an image is sound text.", {"text": text})
@@ -83,15 +83,15 @@ def finite(probe: Probe) -> Result:
     return Result("fail", f"Only the reply to an image is broken: {quote(text)}.", {"text": text}, advice)
 
 
-def state(probe: Probe) -> Result:
+def state(client: Client) -> Result:
     """Repeats a text after another image and then, with the prompt cache reset, the first image and the text.
 
     Fails if a reply changes by more than rounding explains, and warns if there are no logprobs to tell by.
     """
-    answers = probe.shared(_first_answers)
-    _show(probe, "blue")
-    text_after_image = ask_again(probe, answers.other_text)
-    probe.endpoint.reset()
-    image_after_reset = Rerun(answers.with_image, _show(probe, "red"))
-    text_after_reset = ask_again(probe, answers.other_text)
+    answers = client.shared(_first_answers)
+    _show(client, "blue")
+    text_after_image = ask_again(client, answers.other_text)
+    client.endpoint.reset()
+    image_after_reset = Rerun(answers.with_image, _show(client, "red"))
+    text_after_reset = ask_again(client, answers.other_text)
     return judge_reruns([text_after_image, image_after_reset, text_after_reset])

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, quote
 from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
-from tokenglass.diagnostics.doctor.endpoint.probe import Probe
 from tokenglass.diagnostics.doctor.endpoint.sample_replies import prose_replies
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, Request, Settings
@@ -25,6 +25,7 @@ _TOKENS_ALLOWED_PER_WORD = 2
 _USUAL_CONTEXT = 2048  # the reference's least, and what a server is taken to have if it does not say
 _SPARE_CONTEXT = 256
 
+UNSURE = "This may be the model or the server. --reference MODEL.gguf tells which."
 _BLAME_THE_SERVER = "If the reference is the served model, the server computes, prompts or decodes it wrongly."
 
 
@@ -44,35 +45,35 @@ def open_reference(model: str, settings: Settings) -> Engine:
     )
 
 
-def find_reference(probe: Probe) -> bool:
-    """Give the probe a reference if it has none, and say whether it has one then.
+def find_reference(client: Client) -> bool:
+    """Give the client a reference if it has none, and say whether it has one then.
 
     The server's own file will do, if it is on this machine and gives a prompt as many tokens as the server does.
     """
-    if probe.reference:
+    if client.reference:
         return True
-    file = probe.endpoint.file(probe.settings)
+    file = client.endpoint.file(client.settings)
     if not file:
         return False
-    engine = probe.stack.enter_context(open_reference(str(file), probe.settings))
-    answer = probe.ask(prompts.CAPITAL)
-    probe.reference = engine
+    engine = client.resources.enter_context(open_reference(str(file), client.settings))
+    answer = client.ask(prompts.CAPITAL)
+    client.reference = engine
     with suppress(Inconclusive):
-        if score(probe, answer).prompt_tokens == answer.reply.prompt_tokens:
+        if score(client, answer).prompt_tokens == answer.reply.prompt_tokens:
             return True
-    probe.reference = None
+    client.reference = None
     return False
 
 
-def score(probe: Probe, answer: Answer) -> Score:
-    """Score a reply under the probe's reference. Raises Inconclusive if the reference cannot be run."""
-    assert probe.reference
+def score(client: Client, answer: Answer) -> Score:
+    """Score a reply under the client's reference. Raises Inconclusive if the reference cannot be run."""
+    assert client.reference
     words = sum(len(message.content.split()) for message in answer.messages)
     context = max(_USUAL_CONTEXT, _TOKENS_ALLOWED_PER_WORD * words + _SPARE_CONTEXT)
-    request = Request(answer.messages, probe.reference.settings.changed(context=context))
+    request = Request(answer.messages, client.reference.settings.changed(context=context))
     try:
-        fields = probe.reference.call(
-            teacher_forcing.score_reply, request, answer.full_text, answer.stopped, IMPLAUSIBLE_GAP
+        fields = client.reference.call(
+            teacher_forcing.score_reply, request, answer.full_text, answer.ended, IMPLAUSIBLE_GAP
         )
     except InternalError:
         raise
@@ -81,23 +82,23 @@ def score(probe: Probe, answer: Answer) -> Score:
     return Score(**fields)
 
 
-def reference(probe: Probe) -> Result:
+def reference(client: Client) -> Result:
     """Scores short replies, and one to a long prompt, under the reference.
 
     Fails if it finds a token implausible, and warns if the tokens are far from its own choices on average.
     """
-    if not probe.reference:
+    if not client.reference:
         raise Inconclusive("Give --reference MODEL.gguf to score the server's replies under a local model.")
-    words = _QUICK_LONG_PROMPT_WORDS if probe.quick else _LONG_PROMPT_WORDS
-    server_context = probe.loaded.context or _USUAL_CONTEXT
+    words = _QUICK_LONG_PROMPT_WORDS if client.quick else _LONG_PROMPT_WORDS
+    server_context = client.loaded.context or _USUAL_CONTEXT
     words = min(words, server_context // _TOKENS_ALLOWED_PER_WORD)
-    answers = [*probe.shared(prose_replies), probe.ask(prompts.recall(words))]
+    answers = [*client.shared(prose_replies), client.ask(prompts.recall(words))]
 
     gaps: list[float] = []
     for answer in answers:
         if answer.has_reasoning:
             raise Inconclusive("The server separates reasoning from the reply, so its tokens cannot be rebuilt.")
-        reply_score = score(probe, answer)
+        reply_score = score(client, answer)
         if reply_score.implausible:
             return _implausible_token(answer, reply_score.implausible, reply_score.prompt_tokens)
         gaps += reply_score.gaps

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer
-from tokenglass.diagnostics.doctor.endpoint.probe import Probe
 from tokenglass.engine.remote.errors import Refused
 
 _UNLIKELY_TEXT = "zq47xv"  # no model says this unless a grammar makes it
@@ -78,7 +78,7 @@ class SampleCopy:
         """How it is known that the model wrote something that did not arrive. None if that is not known."""
         if not self.attempted or self.model_wrote_invalid_bytes:
             return None
-        if self.answer.stopped:
+        if self.answer.ended:
             if self.forced and self.text != self.sample:
                 return "a grammar forced the model to write it"
             logprob_text = self.answer.logprob_bytes.decode()
@@ -93,24 +93,24 @@ class SampleCopy:
         return {"expected": self.sample, "received": self.text, "streamed": self.streamed, "proof": self.proof}
 
 
-def multilingual_copies(probe: Probe) -> list[SampleCopy]:
+def multilingual_copies(client: Client) -> list[SampleCopy]:
     """Have each sample copied, streamed and unstreamed. A grammar forces the copy if the server takes one."""
-    forced = _takes_grammars(probe)
-    samples = prompts.MULTILINGUAL[:_QUICK_SAMPLES] if probe.quick else prompts.MULTILINGUAL
+    forced = _takes_grammars(client)
+    samples = prompts.MULTILINGUAL[:_QUICK_SAMPLES] if client.quick else prompts.MULTILINGUAL
     copies = []
     for sample in samples:
         prompt = prompts.user(f"Repeat: {sample}") if forced else prompts.echo(sample)
         extra = _grammar_for(sample) if forced else None
-        streamed = probe.ask(prompt, stream=True, extra=extra, max_tokens=_COPY_TOKENS)
-        unstreamed = probe.ask(prompt, stream=False, extra=extra, max_tokens=_COPY_TOKENS)
+        streamed = client.ask(prompt, stream=True, extra=extra, max_tokens=_COPY_TOKENS)
+        unstreamed = client.ask(prompt, stream=False, extra=extra, max_tokens=_COPY_TOKENS)
         copies.append(SampleCopy(sample, streamed, streamed=True, other_mode=unstreamed, forced=forced))
         copies.append(SampleCopy(sample, unstreamed, streamed=False, other_mode=streamed, forced=forced))
     return copies
 
 
-def _takes_grammars(probe: Probe) -> bool:
+def _takes_grammars(client: Client) -> bool:
     try:
-        answer = probe.ask("Hello", extra=_grammar_for(_UNLIKELY_TEXT), max_tokens=12)
+        answer = client.ask("Hello", extra=_grammar_for(_UNLIKELY_TEXT), max_tokens=12)
     except Refused:
         return False
     return _UNLIKELY_TEXT in answer.text
@@ -121,6 +121,6 @@ def _grammar_for(text: str) -> dict[str, str]:
     return {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
 
 
-def prose_replies(probe: Probe) -> list[Answer]:
+def prose_replies(client: Client) -> list[Answer]:
     """Short replies in plain English, with spaces and newlines."""
-    return [probe.ask(prompt) for prompt in (prompts.COLOURS, prompts.CAPITAL, prompts.SEA)]
+    return [client.ask(prompt) for prompt in (prompts.COLOURS, prompts.CAPITAL, prompts.SEA)]

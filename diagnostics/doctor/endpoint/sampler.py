@@ -4,9 +4,10 @@ from collections import Counter
 from itertools import combinations
 from typing import Any, Literal
 
+from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import Probe
+from tokenglass.diagnostics.doctor.endpoint.difference import difference
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 
 _PASS_IT_ON = "Check that the server, and any gateway before it, passes the field to its sampler."
@@ -39,9 +40,9 @@ _LEAST_MISSED_CHANGES = 2  # before a penalty is called ignored
 _Outcome = Literal["unknown", "rejected", "honoured", "ignored"]
 
 
-def _warm_cache(probe: Probe, prompt: str) -> None:
+def _warm_cache(client: Client, prompt: str) -> None:
     """Send a prompt once, so that the requests to be compared all meet the same cache."""
-    probe.once(prompt, probe.settings.changed(max_tokens=1))
+    client.ask_exactly(prompt, client.settings.changed(max_tokens=1))
 
 
 def _count_openings(texts: list[str]) -> int:
@@ -49,13 +50,13 @@ def _count_openings(texts: list[str]) -> int:
     return len({text[:_OPENING_CHARACTERS] for text in texts})
 
 
-def greedy(probe: Probe) -> Result:
+def greedy(client: Client) -> Result:
     """Fails if replies at temperature 0 change with the seed, other than at near ties."""
 
     def draw(*, seed: int) -> Answer:
-        return probe.ask(prompts.STORY, max_tokens=_STORY_TOKENS, seed=seed, top_k=0, top_p=1, min_p=0)
+        return client.ask(prompts.STORY, max_tokens=_STORY_TOKENS, seed=seed, top_k=0, top_p=1, min_p=0)
 
-    _warm_cache(probe, prompts.STORY)
+    _warm_cache(client, prompts.STORY)
     first = draw(seed=1)
     second = draw(seed=2)
     if difference(first, second) == "none":
@@ -73,11 +74,11 @@ def greedy(probe: Probe) -> Result:
     raise Inconclusive("Greedy replies vary, but nothing shows that sampling is the cause.")
 
 
-def seed(probe: Probe) -> Result:
+def seed(client: Client) -> Result:
     """Samples at a high temperature. Fails if different seeds all give one reply, or if one seed never repeats one."""
-    _warm_cache(probe, prompts.STORY)
-    first = _sample_story(probe, seed=_REPEATED_SEED)
-    if all(_sample_story(probe, seed=other) == first for other in _OTHER_SEEDS):
+    _warm_cache(client, prompts.STORY)
+    first = _sample_story(client, seed=_REPEATED_SEED)
+    if all(_sample_story(client, seed=other) == first for other in _OTHER_SEEDS):
         summary = (
             f"At temperature {_HOT_TEMPERATURE}, four seeds give one reply: the seed or the temperature is ignored."
         )
@@ -85,7 +86,7 @@ def seed(probe: Probe) -> Result:
 
     texts = [first]
     while len(texts) < _DRAWS_WITH_ONE_SEED:
-        text = _sample_story(probe, seed=_REPEATED_SEED)
+        text = _sample_story(client, seed=_REPEATED_SEED)
         if text in texts:
             return Result("pass", "The same seed repeats a reply, and another seed changes it.")
         texts.append(text)
@@ -94,10 +95,10 @@ def seed(probe: Probe) -> Result:
     return Result("fail", "Four requests with one seed gave four different replies.", {"replies": texts}, _PASS_IT_ON)
 
 
-def _sample_story(probe: Probe, *, seed: int) -> str:
+def _sample_story(client: Client, *, seed: int) -> str:
     """A reply drawn with this seed. Raises Inconclusive if the server refuses the seed, or the reply is of no use."""
-    settings = probe.settings.changed(max_tokens=_STORY_TOKENS, temperature=_HOT_TEMPERATURE, seed=seed)
-    answer = probe.once(prompts.STORY, settings)
+    settings = client.settings.changed(max_tokens=_STORY_TOKENS, temperature=_HOT_TEMPERATURE, seed=seed)
+    answer = client.ask_exactly(prompts.STORY, settings)
     if answer.reply.prompt and answer.reply.prompt.seed is None:
         raise Inconclusive("The server rejects the seed field.")
     if answer.is_unusable:
@@ -105,9 +106,9 @@ def _sample_story(probe: Probe, *, seed: int) -> str:
     return answer.full_text
 
 
-def max_tokens(probe: Probe) -> Result:
+def max_tokens(client: Client) -> Result:
     """Fails if a reply runs past its token limit. Warns if one is cut there, and does not say so."""
-    answer = probe.once(prompts.SEA, probe.settings.changed(max_tokens=_TOKEN_LIMIT))
+    answer = client.ask_exactly(prompts.SEA, client.settings.changed(max_tokens=_TOKEN_LIMIT))
     text = answer.full_text
     evidence = {"limit": _TOKEN_LIMIT, "reply": text}
     too_many_tokens = (answer.reply.completion_tokens or 0) > _TOKEN_LIMIT + 1
@@ -115,19 +116,19 @@ def max_tokens(probe: Probe) -> Result:
     if too_many_tokens or too_much_text:
         return Result("fail", f"A limit of {_TOKEN_LIMIT} tokens gave {quote(text)}.", evidence, _PASS_IT_ON)
 
-    if answer.stopped:
-        with_more_room = probe.ask(prompts.SEA).full_text
+    if answer.ended:
+        with_more_room = client.ask(prompts.SEA).full_text
         if with_more_room.startswith(text) and with_more_room != text:
             summary = "A reply that the token limit cut is not reported with finish_reason length."
             return Result("warn", summary, evidence, "Clients cannot tell that this reply is incomplete.")
-    if answer.stopped or answer.reply.error:
+    if answer.ended or answer.reply.error:
         raise Inconclusive("The reply ended before the limit.")
     return Result("pass", "A reply ends at the token limit, and says so.", evidence)
 
 
-def stop(probe: Probe) -> Result:
+def stop(client: Client) -> Result:
     """Asks again with stop strings taken from the middle of a reply. Fails if the reply holds one or runs past it."""
-    unstopped = _reply_to_take_stops_from(probe)
+    unstopped = _reply_to_take_stops_from(client)
     text = unstopped.text
     second_half = range(len(text) // 2, len(text))
     start = next((index for index in second_half if text[index].isalnum()), -1)
@@ -139,7 +140,7 @@ def stop(probe: Probe) -> Result:
     for stop_string, stream in ((across_tokens, True), (across_tokens, False), (inside_a_token, True)):
         expected = text[: text.find(stop_string)]
         stops = (_UNUSED_STOP, stop_string)
-        answer = probe.ask(unstopped.prompt, stream=stream, max_tokens=_STOP_REPLY_TOKENS, stop=stops)
+        answer = client.ask(unstopped.prompt, stream=stream, max_tokens=_STOP_REPLY_TOKENS, stop=stops)
         received = answer.text
         ran_on = received.startswith(expected) and bool(received[len(expected) :].strip())
         if stop_string in received or (ran_on and difference(unstopped, answer) != "tie"):
@@ -158,10 +159,10 @@ def stop(probe: Probe) -> Result:
     return Result("pass", summary, {"stops": [across_tokens, inside_a_token]})
 
 
-def _reply_to_take_stops_from(probe: Probe) -> Answer:
+def _reply_to_take_stops_from(client: Client) -> Answer:
     """A sound reply of several words of ASCII. Raises Inconclusive if no prompt gives one."""
     for prompt in (prompts.COUNT, prompts.SEA, prompts.STORY):
-        answer = probe.ask(prompt, max_tokens=_STOP_REPLY_TOKENS)
+        answer = client.ask(prompt, max_tokens=_STOP_REPLY_TOKENS)
         text = answer.text
         is_plain_words = len(text) >= _SHORTEST_USABLE_REPLY and text.isascii() and " " in text
         if is_plain_words and not answer.finding_kinds and not answer.broken:
@@ -169,16 +170,16 @@ def _reply_to_take_stops_from(probe: Probe) -> Answer:
     raise Inconclusive("The replies that stop strings would be taken from are too short or are damaged.")
 
 
-def penalties(probe: Probe) -> Result:
+def penalties(client: Client) -> Result:
     """Fails if a strong penalty leaves replies unchanged, although they repeat tokens that it must have displaced.
 
     It only warns if that is so of repeat_penalty alone, on an unknown server: OpenAI's API has no such field.
     """
-    outcomes = _try_penalties(probe)
+    outcomes = _try_penalties(client)
     ignored = [name for name, outcome in outcomes.items() if outcome == "ignored"]
     honoured = [name for name, outcome in outcomes.items() if outcome == "honoured"]
     if ignored:
-        is_optional = ignored == ["repeat_penalty"] and not probe.endpoint.server.is_known
+        is_optional = ignored == ["repeat_penalty"] and not client.endpoint.server.is_known
         summary = f"A value of {_PENALTY:g} leaves a repetitive reply unchanged for {', '.join(ignored)}."
         return Result("warn" if is_optional else "fail", summary, outcomes, _PASS_IT_ON)
     if not honoured:
@@ -191,30 +192,30 @@ def penalties(probe: Probe) -> Result:
     return Result("pass", f"{summary}.", outcomes)
 
 
-def _try_penalties(probe: Probe) -> dict[str, _Outcome]:
+def _try_penalties(client: Client) -> dict[str, _Outcome]:
     """What the server does with each penalty. More prompts are tried for as long as that is unknown for any."""
     outcomes: dict[str, _Outcome] = {"frequency_penalty": "unknown", "presence_penalty": "unknown"}
-    if "repeat_penalty" in probe.endpoint.server.fields:
+    if "repeat_penalty" in client.endpoint.server.fields:
         outcomes["repeat_penalty"] = "unknown"
     unpenalised: list[Answer] = []
     for prompt in (prompts.APPLE, prompts.SEA, prompts.STORY):
         undecided = [name for name, outcome in outcomes.items() if outcome == "unknown"]
         if not undecided:
             break
-        _warm_cache(probe, prompt)
-        unpenalised.append(probe.ask(prompt))
+        _warm_cache(client, prompt)
+        unpenalised.append(client.ask(prompt))
         for name in undecided:
-            outcomes[name] = _try_penalty(probe, name, unpenalised)
+            outcomes[name] = _try_penalty(client, name, unpenalised)
     return outcomes
 
 
-def _try_penalty(probe: Probe, name: str, unpenalised: list[Answer]) -> _Outcome:
+def _try_penalty(client: Client, name: str, unpenalised: list[Answer]) -> _Outcome:
     """Ask for the last of these replies again, with a penalty. It has left the earlier ones unchanged."""
     latest = unpenalised[-1]
     penalty: dict[str, Any] = {name: _PENALTY}
-    penalised = probe.ask(latest.prompt, **penalty)
-    field = probe.endpoint.server.fields.get(name, name)
-    if probe.endpoint.refusals.has_refused(field, _PENALTY):
+    penalised = client.ask(latest.prompt, **penalty)
+    field = client.endpoint.server.fields.get(name, name)
+    if client.endpoint.refusals.has_refused(field, _PENALTY):
         return "rejected"
     if penalised.full_text != latest.full_text:
         return "honoured"

@@ -4,9 +4,11 @@ from difflib import SequenceMatcher
 from statistics import fmean
 from typing import NamedTuple
 
+from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, Difference, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
+from tokenglass.diagnostics.doctor.endpoint.difference import Difference, difference
+from tokenglass.diagnostics.doctor.endpoint.reference import UNSURE
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 
 _STATE_LEAKS = (
@@ -65,8 +67,8 @@ def _is_nonsense(answer: Answer) -> bool:
     return bool(logprobs) and fmean(logprobs) < _LEAST_MEAN_LOGPROB
 
 
-def ask_again(probe: Probe, before: Answer) -> Rerun:
-    return Rerun(before, probe.ask(before.messages))
+def ask_again(client: Client, before: Answer) -> Rerun:
+    return Rerun(before, client.ask(before.messages))
 
 
 def judge_reruns(reruns: list[Rerun]) -> Result:
@@ -101,43 +103,43 @@ def judge_reruns(reruns: list[Rerun]) -> Result:
     return Result("pass", f"{summary}.", {"differences": reasons})
 
 
-def _first_answers(probe: Probe) -> list[Answer]:
+def _first_answers(client: Client) -> list[Answer]:
     """The replies to the examination's first requests, which met no state from others."""
-    return [probe.ask(prompts.CAPITAL), probe.ask(prompts.echo(_SENTENCE))]
+    return [client.ask(prompts.CAPITAL), client.ask(prompts.echo(_SENTENCE))]
 
 
-def repeat(probe: Probe) -> Result:
+def repeat(client: Client) -> Result:
     """Repeats the first requests after another, and then with the prompt cache reset.
 
     Fails if a reply changes by more than rounding explains, and warns if there are no logprobs to tell by.
     """
-    first_answers = probe.shared(_first_answers)
-    probe.ask(prompts.recall(word_count=64), max_tokens=8, temperature=1)
-    reruns = [ask_again(probe, answer) for answer in first_answers]
-    if not probe.quick:
-        probe.ask(prompts.STORY, max_tokens=8, temperature=1)
+    first_answers = client.shared(_first_answers)
+    client.ask(prompts.recall(word_count=64), max_tokens=8, temperature=1)
+    reruns = [ask_again(client, answer) for answer in first_answers]
+    if not client.quick:
+        client.ask(prompts.STORY, max_tokens=8, temperature=1)
         for answer in first_answers:
-            probe.endpoint.reset()
-            reruns.append(ask_again(probe, answer))
+            client.endpoint.reset()
+            reruns.append(ask_again(client, answer))
     return judge_reruns(reruns)
 
 
-def lasting(probe: Probe) -> Result:
+def lasting(client: Client) -> Result:
     """Repeats the first requests after all other checks, for state that only long or many requests spoil.
 
     It fails and warns as `repeat` does.
     """
-    return judge_reruns([ask_again(probe, answer) for answer in probe.shared(_first_answers)])
+    return judge_reruns([ask_again(client, answer) for answer in client.shared(_first_answers)])
 
 
-def isolation(probe: Probe) -> Result:
+def isolation(client: Client) -> Result:
     """Asks about three rare words in turn. Fails if a reply has the word of an earlier request.
 
     It also fails, or warns, if every prompt gets one and the same reply.
     """
     answers = {}
     for word in _RARE_WORDS:
-        answers[word] = probe.ask(f"Write one sentence about the word {word}.", max_tokens=_ISOLATION_TOKENS)
+        answers[word] = client.ask(f"Write one sentence about the word {word}.", max_tokens=_ISOLATION_TOKENS)
     for index, (word, answer) in enumerate(answers.items()):
         for earlier_word in _RARE_WORDS[:index]:
             if earlier_word in answer.full_text.lower():
@@ -148,18 +150,18 @@ def isolation(probe: Probe) -> Result:
     if on_topic:
         evidence = {"on_topic": len(on_topic), "requests": len(answers)}
         return Result("pass", "No reply held another request's word.", evidence)
-    stuck = _judge_one_reply_to_all(probe, list(answers.values()))
+    stuck = _judge_one_reply_to_all(client, list(answers.values()))
     if stuck:
         return stuck
     raise Inconclusive("No reply used its own prompt's word, so a word from another would not show either.")
 
 
-def _judge_one_reply_to_all(probe: Probe, answers: list[Answer]) -> Result | None:
+def _judge_one_reply_to_all(client: Client, answers: list[Answer]) -> Result | None:
     """The result if these replies are all one text, and two quite different prompts get it too. Otherwise None."""
     text = answers[0].full_text
     if len(text) <= _LONGEST_STOCK_REPLY or answers[0].broken or any(answer.full_text != text for answer in answers):
         return None
-    others = [probe.ask(prompt, max_tokens=_ISOLATION_TOKENS) for prompt in (prompts.COUNT, prompts.echo(_SENTENCE))]
+    others = [client.ask(prompt, max_tokens=_ISOLATION_TOKENS) for prompt in (prompts.COUNT, prompts.echo(_SENTENCE))]
     if any(answer.full_text != text for answer in others):
         return None
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import KINDS, Finding
+from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
-from tokenglass.diagnostics.doctor.endpoint.answers import Answer, difference, quote
-from tokenglass.diagnostics.doctor.endpoint.probe import UNSURE, Probe
+from tokenglass.diagnostics.doctor.endpoint.difference import difference
+from tokenglass.diagnostics.doctor.endpoint.reference import UNSURE
 from tokenglass.diagnostics.doctor.endpoint.sample_replies import SampleCopy, multilingual_copies, prose_replies
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.events import Token
@@ -21,9 +23,9 @@ _KINDS_WITH_THEIR_OWN_CHECK = {name for name, kind in KINDS.items() if kind.expl
 _MOST_SURPLUS_TOKENS = 2  # that a server may count beyond those of the text that it sent
 
 
-def short_replies(probe: Probe) -> Result:
+def short_replies(client: Client) -> Result:
     """Warns if a short, easy prompt gets an empty reply, a loop or gibberish."""
-    answers = probe.shared(prose_replies)
+    answers = client.shared(prose_replies)
     bad = [answer for answer in answers if answer.is_unusable]
     if not bad:
         return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
@@ -31,12 +33,12 @@ def short_replies(probe: Probe) -> Result:
     return Result("warn", summary, {"replies": [answer.full_text for answer in bad]}, UNSURE)
 
 
-def split_characters(probe: Probe) -> Result:
+def split_characters(client: Client) -> Result:
     """Fails if the server turns characters into U+FFFD, or ends its chunks inside a character.
 
     It only warns if the model may have written the U+FFFD, or if chunks end between the halves of a surrogate pair.
     """
-    copies = probe.shared(multilingual_copies)
+    copies = client.shared(multilingual_copies)
     damaged = [
         copy
         for copy in copies
@@ -44,7 +46,7 @@ def split_characters(probe: Probe) -> Result:
     ]
     chunk = _first_chunk_cut_short(copies)
     if damaged or not chunk:
-        return _judge_damage(probe, damaged, "Characters arrive as U+FFFD", _HOLD_BYTES_BACK)
+        return _judge_damage(client, damaged, "Characters arrive as U+FFFD", _HOLD_BYTES_BACK)
 
     evidence = {"raw": chunk.raw}
     advice = f"Tokenglass joins them, but other clients may show U+FFFD. {_HOLD_BYTES_BACK}"
@@ -63,15 +65,15 @@ def _first_chunk_cut_short(copies: list[SampleCopy]) -> Token | None:
     return None
 
 
-def mojibake(probe: Probe) -> Result:
+def mojibake(client: Client) -> Result:
     """Fails if the server reads UTF-8 in another encoding. It only warns if the model may have written the text so."""
-    damaged = [copy for copy in probe.shared(multilingual_copies) if "mojibake" in copy.answer.finding_kinds]
+    damaged = [copy for copy in client.shared(multilingual_copies) if "mojibake" in copy.answer.finding_kinds]
     return _judge_damage(
-        probe, damaged, "UTF-8 is read in another encoding", "Decode the tokens' bytes as UTF-8, once."
+        client, damaged, "UTF-8 is read in another encoding", "Decode the tokens' bytes as UTF-8, once."
     )
 
 
-def _judge_damage(probe: Probe, damaged: list[SampleCopy], fault: str, advice: str) -> Result:
+def _judge_damage(client: Client, damaged: list[SampleCopy], fault: str, advice: str) -> Result:
     """The result for copies that show a fault.
 
     Without proof, one damaged sample could be the model's doing, unless it took the tokens of a whole copy. Two
@@ -82,8 +84,8 @@ def _judge_damage(probe: Probe, damaged: list[SampleCopy], fault: str, advice: s
         return _failure(proven[0], fault, advice)
     suspects = [copy for copy in damaged if copy.attempted and copy.missing]
     if not suspects:
-        return _intact(probe)
-    if _several_samples(suspects) or any(_took_tokens_of_whole_copy(probe, copy) for copy in suspects):
+        return _intact(client)
+    if _several_samples(suspects) or any(_took_tokens_of_whole_copy(client, copy) for copy in suspects):
         return _failure(suspects[0], fault, advice)
     summary = f"{fault} in one reply, {quote(suspects[0].text)}, but the model may have written that."
     return Result("warn", summary, suspects[0].evidence(), _TRY_A_STRONGER_MODEL)
@@ -93,8 +95,8 @@ def _several_samples(copies: list[SampleCopy]) -> bool:
     return len({copy.sample for copy in copies}) > 1
 
 
-def _took_tokens_of_whole_copy(probe: Probe, copy: SampleCopy) -> bool:
-    return copy.has_only_gaps and _surplus_tokens(probe, copy.answer, copy.sample) == 0
+def _took_tokens_of_whole_copy(client: Client, copy: SampleCopy) -> bool:
+    return copy.has_only_gaps and _surplus_tokens(client, copy.answer, copy.sample) == 0
 
 
 def _failure(copy: SampleCopy, fault: str, advice: str) -> Result:
@@ -104,9 +106,9 @@ def _failure(copy: SampleCopy, fault: str, advice: str) -> Result:
     return Result("fail", f"{summary}.", copy.evidence(), advice)
 
 
-def _intact(probe: Probe) -> Result:
+def _intact(client: Client) -> Result:
     """The result when no copy shows a fault. It is a pass only if some copy arrived whole."""
-    copies = probe.shared(multilingual_copies)
+    copies = client.shared(multilingual_copies)
     whole = [copy for copy in copies if not copy.missing]
     if whole:
         evidence = {"whole": len(whole), "replies": len(copies), "forced": copies[0].forced}
@@ -116,26 +118,26 @@ def _intact(probe: Probe) -> Result:
     raise Inconclusive("No multilingual text came back whole; the model may be too weak to copy it.")
 
 
-def dropped_characters(probe: Probe) -> Result:
+def dropped_characters(client: Client) -> Result:
     """Fails if characters or spaces that the model wrote never arrive.
 
     It only warns if copies of several samples have gaps, and nothing shows whether the model left them.
     """
     copies = [
         copy
-        for copy in probe.shared(multilingual_copies)
+        for copy in client.shared(multilingual_copies)
         if copy.answer.finding_kinds.isdisjoint(_KINDS_WITH_THEIR_OWN_CHECK) and "\ufffd" not in copy.text
     ]
     proven = [copy for copy in copies if copy.proof]
     if proven:
         return _failure(proven[0], "Characters are lost or altered", _HOLD_BYTES_BACK)
-    missing_spaces = _judge_findings(probe.shared(prose_replies), "missing_spaces")
+    missing_spaces = _judge_findings(client.shared(prose_replies), "missing_spaces")
     if missing_spaces:
         return missing_spaces
 
     with_gaps = [copy for copy in copies if copy.missing and copy.has_only_gaps]
     for copy in with_gaps:
-        surplus = _surplus_tokens(probe, copy.answer, copy.text)
+        surplus = _surplus_tokens(client, copy.answer, copy.text)
         if surplus is not None and surplus > _MOST_SURPLUS_TOKENS:
             summary = (
                 f"Characters are lost: {quote(copy.sample)} came as {quote(copy.text)}, "
@@ -145,20 +147,20 @@ def dropped_characters(probe: Probe) -> Result:
     if _several_samples(with_gaps):
         summary = f"Copies have gaps, as in {quote(with_gaps[0].text)}; nothing shows whether the model left them."
         return Result("warn", summary, with_gaps[0].evidence(), _TRY_A_STRONGER_MODEL)
-    return _intact(probe)
+    return _intact(client)
 
 
-def _surplus_tokens(probe: Probe, answer: Answer, text: str) -> int | None:
+def _surplus_tokens(client: Client, answer: Answer, text: str) -> int | None:
     """How many tokens a reply took beyond those of `text` and an end token. None if that cannot be told.
 
     The server is made to count the text as one more line of a prompt, where the newline stands for the end token.
     """
     generated = answer.reply.completion_tokens
-    if not generated or answer.has_reasoning or not answer.stopped:
+    if not generated or answer.has_reasoning or not answer.ended:
         return None
-    one_token = probe.settings.changed(max_tokens=1)
-    without_text = probe.once("A\nA", one_token).reply.prompt_tokens
-    with_text = probe.once(f"A\nA\n{text}", one_token).reply.prompt_tokens
+    one_token = client.settings.changed(max_tokens=1)
+    without_text = client.ask_exactly("A\nA", one_token).reply.prompt_tokens
+    with_text = client.ask_exactly(f"A\nA\n{text}", one_token).reply.prompt_tokens
     if not without_text or not with_text:
         return None
     text_tokens = with_text - without_text
@@ -167,21 +169,21 @@ def _surplus_tokens(probe: Probe, answer: Answer, text: str) -> int | None:
     return generated - text_tokens
 
 
-def markers(probe: Probe) -> Result:
+def markers(client: Client) -> Result:
     """Fails if a reply has a vocabulary's markers, such as Ġ for a space."""
-    answers = _all_answers(probe)
+    answers = _all_answers(client)
     return _judge_findings(answers, "marker_leak", always_the_server=True) or _free_of(answers, "vocabulary markers")
 
 
-def special_tokens(probe: Probe) -> Result:
+def special_tokens(client: Client) -> Result:
     """Fails if the server lets control tokens into replies. It only warns if the model may have spelt one out."""
-    answers = _all_answers(probe)
+    answers = _all_answers(client)
     return _judge_findings(answers, "special_token_leak") or _free_of(answers, "control tokens")
 
 
-def _all_answers(probe: Probe) -> list[Answer]:
-    prose = probe.shared(prose_replies)
-    copies = probe.shared(multilingual_copies)
+def _all_answers(client: Client) -> list[Answer]:
+    prose = client.shared(prose_replies)
+    copies = client.shared(multilingual_copies)
     return prose + [copy.answer for copy in copies]
 
 
@@ -233,15 +235,15 @@ class _BothModes(NamedTuple):
         return difference(self.streamed, self.unstreamed) in ("none", "tie")
 
 
-def stream(probe: Probe) -> Result:
+def stream(client: Client) -> Result:
     """Fails if one request gives different text streamed and unstreamed, and neither a near tie nor chance is why."""
-    disagreement = _disagreement_in_copies(probe.shared(multilingual_copies))
-    questions = [prompts.COLOURS] if probe.quick else [prompts.COLOURS, prompts.SEA]
+    disagreement = _disagreement_in_copies(client.shared(multilingual_copies))
+    questions = [prompts.COLOURS] if client.quick else [prompts.COLOURS, prompts.SEA]
     for question in questions:
-        unstreamed = probe.ask(question, stream=False)
-        streamed = probe.ask(question)
+        unstreamed = client.ask(question, stream=False)
+        streamed = client.ask(question)
         if not disagreement and not _BothModes(streamed, unstreamed).agree:
-            disagreement = _confirm_disagreement(probe, question, streamed)
+            disagreement = _confirm_disagreement(client, question, streamed)
     if not disagreement:
         return Result("pass", "Streamed and unstreamed replies agree.")
 
@@ -259,15 +261,15 @@ def _disagreement_in_copies(copies: list[SampleCopy]) -> _BothModes | None:
     return next((pair for pair in pairs if difference(pair.streamed, pair.unstreamed) != "none"), None)
 
 
-def _confirm_disagreement(probe: Probe, question: str, streamed: Answer) -> _BothModes | None:
+def _confirm_disagreement(client: Client, question: str, streamed: Answer) -> _BothModes | None:
     """Ask unstreamed again, to meet the cache that the streamed request met. None if the two modes then agree."""
-    unstreamed = probe.ask(question, stream=False)
+    unstreamed = client.ask(question, stream=False)
     pair = _BothModes(streamed, unstreamed)
     if pair.agree:
         return None
 
     def repeats(answer: Answer, *, stream: bool) -> bool:
-        return probe.ask(question, stream=stream).full_text == answer.full_text
+        return client.ask(question, stream=stream).full_text == answer.full_text
 
     if not repeats(streamed, stream=True) or not repeats(unstreamed, stream=False):
         raise Inconclusive("Greedy replies differ from one request to the next, so the modes cannot be compared.")

@@ -159,4 +159,4 @@ def cache(exam: Exam) -> Result:
     return Result("fail", summary, evidence, "That is more than rounding should cost. Use -ctk f16 -ctv f16.")
 
 
-CHECKS = group("backend", loads, offload, flash_attention, cache)
+FUNCTIONS = group("backend", loads, offload, flash_attention, cache)

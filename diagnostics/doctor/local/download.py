@@ -156,4 +156,4 @@ def _which_tokens_are_words(header: Header) -> list[bool]:
     ]
 
 
-CHECKS = group("weights", checksum, stretches)
+FUNCTIONS = group("weights", checksum, stretches)

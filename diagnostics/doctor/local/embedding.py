@@ -9,7 +9,7 @@ from itertools import combinations, cycle, islice
 
 import numpy as np
 
-from tokenglass.diagnostics.doctor.local.exam import Check, Exam
+from tokenglass.diagnostics.doctor.local.exam import CheckFunction, Exam
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine.embedding import Options, Report, job
 from tokenglass.engine.embedding.layout import unsuited, usual_window
@@ -108,7 +108,7 @@ def _filler(exam: Exam, tokens: int) -> str:
     return " ".join(words)
 
 
-def _needs_vectors(check: Check) -> Check:
+def _needs_vectors(check: CheckFunction) -> CheckFunction:
     """Make a check skip where there are no vectors at all, and fail where only its own texts have none."""
 
     @functools.wraps(check)
@@ -224,4 +224,4 @@ def lengths(exam: Exam) -> Result:
     return Result("pass", f"Texts of {counts[0]} to {counts[-1]} tokens embed with a batch of {size}.", evidence)
 
 
-CHECKS = group("embedding", finite, batched, distinct, tail, lengths)
+FUNCTIONS = group("embedding", finite, batched, distinct, tail, lengths)

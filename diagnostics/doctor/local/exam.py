@@ -69,7 +69,7 @@ class Exam:
         except InputError:
             return None
 
-    def run_file_check(self, check: "Check") -> Result:
+    def run_file_check(self, check: "CheckFunction") -> Result:
         """Run a check of the file. If it fails only with an adapter or an override, blame that and not the file."""
         result = check(self)
         if result.status != "fail":
@@ -98,4 +98,4 @@ class Exam:
         return cast(T, self.lab.memo[key])
 
 
-Check = Callable[[Exam], Result]
+CheckFunction = Callable[[Exam], Result]

@@ -115,4 +115,4 @@ def finite(exam: Exam) -> Result:
     return Result("pass", f"Every weight in {tensors_read} tensors is finite.", evidence)
 
 
-CHECKS = group("file", structure, metadata, loads) | group("weights", finite)
+FUNCTIONS = group("file", structure, metadata, loads) | group("weights", finite)

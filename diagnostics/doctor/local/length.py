@@ -345,4 +345,4 @@ def _lost_copying(test: _PrefillTest, good_length: int, bad_length: int) -> Resu
     return Result("fail", summary, evidence, advice)
 
 
-CHECKS = group("length", boundaries, chunked, long)
+FUNCTIONS = group("length", boundaries, chunked, long)

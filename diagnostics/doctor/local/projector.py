@@ -124,4 +124,4 @@ def state(exam: Exam) -> Result:
     return compare_with_new_context(exam, "image, text, reset, image and text", requests, between=reset_halfway)
 
 
-CHECKS = group("vision", projector, finite, embeddings, state)
+FUNCTIONS = group("vision", projector, finite, embeddings, state)

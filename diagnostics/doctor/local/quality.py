@@ -253,4 +253,4 @@ def copy_long(exam: Exam) -> Result:
     return _judge_copying(exam, gap=_LONG_GAP, suspect=suspect)
 
 
-CHECKS = group("quality", finite, prose, copy_short, copy_long)
+FUNCTIONS = group("quality", finite, prose, copy_short, copy_long)

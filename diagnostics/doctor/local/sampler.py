@@ -109,4 +109,4 @@ def _try_each_setting(exam: Exam, sequence: Sequence) -> dict[str, bool]:
     }
 
 
-CHECKS = group("sampler", seed, settings)
+FUNCTIONS = group("sampler", seed, settings)

@@ -196,4 +196,4 @@ def recall(exam: Exam) -> Result:
     return compare_with_new_context(exam, "a first turn", [both_ids], earlier=first_ids)
 
 
-CHECKS = group("state", reset, rewind, edit, cancel, recall)
+FUNCTIONS = group("state", reset, rewind, edit, cancel, recall)

@@ -276,4 +276,4 @@ def _chance_of_ending(exam: Exam) -> float:
     return float(np.exp(logprobs[vocab.end_tokens]).sum())
 
 
-CHECKS = group("template", renders, system, generation_prompt, bos, markers, terminator)
+FUNCTIONS = group("template", renders, system, generation_prompt, bos, markers, terminator)

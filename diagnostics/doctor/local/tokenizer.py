@@ -129,4 +129,4 @@ def vocabulary(exam: Exam) -> Result:
     return Result("pass", f"None of the {vocab.size} pieces leaks a marker or vanishes.", evidence)
 
 
-CHECKS = group("tokenizer", round_trip, agreement) | group("detokenizer", stream, vocabulary)
+FUNCTIONS = group("tokenizer", round_trip, agreement) | group("detokenizer", stream, vocabulary)

@@ -133,4 +133,4 @@ def specials(exam: Exam) -> Result:
     return Result("pass", "The start and end tokens are not ordinary text.")
 
 
-CHECKS = group("tokenizer", pre, specials)
+FUNCTIONS = group("tokenizer", pre, specials)

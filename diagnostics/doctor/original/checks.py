@@ -1,4 +1,4 @@
-"""The table of the `original` group's checks, and the jobs that run them in the worker."""
+"""The functions of the `original` group's checks, and the jobs that run them in the worker."""
 
 from collections.abc import Callable
 
@@ -13,9 +13,10 @@ from tokenglass.diagnostics.doctor.original.template import template
 from tokenglass.diagnostics.doctor.original.tensors import tensors
 from tokenglass.diagnostics.doctor.original.tokenizer import tokenizer
 from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.engine import Message
 from tokenglass.engine.worker.lab import Lab
 
-CHECKS: dict[str, Callable[[Exam, Original], Result]] = {
+FUNCTIONS: dict[str, Callable[[Exam, Original], Result]] = {
     "original.config": config,
     "original.tokenizer": tokenizer,
     "original.template": template,
@@ -26,20 +27,21 @@ CHECKS: dict[str, Callable[[Exam, Original], Result]] = {
 }
 
 
-def begin(lab: Lab, settings: Settings, spec: str) -> list[str]:
-    """List the checks, after opening the original, so that a wrong one is refused before any of them runs."""
+def begin(lab: Lab, settings: Settings, spec: str) -> None:
+    """Open the original, so that a wrong one is refused before any check runs."""
     try:
         lab.header(settings)
     except InputError:  # file.structure reports it
-        return list(CHECKS)
+        return
     open_original(lab, settings, spec)
-    return list(CHECKS)
 
 
-def run(lab: Lab, name: str, settings: Settings, quick: bool, spec: str, ids: list[int] | None) -> Result:
-    """Run one check against the original `spec`. Those that run the model use `ids`, if they are given."""
+def run(
+    lab: Lab, name: str, settings: Settings, quick: bool, spec: str, ids: list[int] | None, messages: list[Message]
+) -> Result:
+    """Run one check against the original `spec`. `ids` and `messages` are the user's own, to be tried too."""
 
     def check(exam: Exam) -> Result:
-        return CHECKS[name](exam, open_original(lab, exam.settings, spec))
+        return FUNCTIONS[name](exam, open_original(lab, exam.settings, spec))
 
-    return Exam(lab, settings, quick, ids=ids).run_file_check(check)
+    return Exam(lab, settings, quick, ids=ids, messages=messages).run_file_check(check)

@@ -4,7 +4,7 @@ import pytest
 
 from support import cli
 from support.server import DONE, chunk, scripted, stream
-from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
+from tokenglass.diagnostics.doctor.endpoint.checks import FUNCTIONS
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Settings, connect
 
@@ -40,7 +40,7 @@ def test_what_depends_on_such_a_check_is_skipped_too(tiny, bug):
 
 
 def test_an_endpoint_is_not_failed_for_one(monkeypatch):
-    monkeypatch.setitem(CHECKS, "sampler.seed", lambda probe: 1 / 0)
+    monkeypatch.setitem(FUNCTIONS, "sampler.seed", lambda client: 1 / 0)
     with scripted(stream("a")) as server:
         settings = Settings(url=server.url)
         with connect(settings) as endpoint:

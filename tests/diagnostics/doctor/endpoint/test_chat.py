@@ -7,11 +7,12 @@ import pytest
 from support import proxy as faults
 from support.proxy import Upstream, plain, proxy, rewriting
 from support.server import llama_server, scripted, stream
-from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
 from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.doctor.table import selected
 from tokenglass.engine.remote.endpoint import Endpoint
 
-TEXT = [name for name in CHECKS if name.startswith(("detokenizer", "template")) and name != "detokenizer.stream"]
+IDS = [check.id for check in selected("server")]
+TEXT = [name for name in IDS if name.startswith(("detokenizer", "template")) and name != "detokenizer.stream"]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def having(results, *statuses):
 @pytest.mark.slow
 def test_a_healthy_server_passes(run, starter):
     results = run(faults.healthy, reference=str(starter))
-    assert list(results) == list(CHECKS)
+    assert list(results) == IDS
     unable = [name for name in results if name.startswith(("vision", "tools", "reasoning")) and name != "tools.schema"]
     assert having(results, "fail", "warn", "skip") == [*unable, "embedding.batch", "embedding.long_input"], results
     assert not having(results, "fail", "warn")

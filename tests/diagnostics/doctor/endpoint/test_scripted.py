@@ -3,9 +3,9 @@
 import pytest
 
 from support.server import DONE, Response, chunk, scripted, stream
-from tokenglass.diagnostics.doctor.endpoint import probe
-from tokenglass.diagnostics.doctor.endpoint.checks import CHECKS
+from tokenglass.diagnostics.doctor import client
 from tokenglass.diagnostics.doctor.runner import examine
+from tokenglass.diagnostics.doctor.table import selected
 from tokenglass.engine import EngineError, InputError
 from tokenglass.engine.remote.endpoint import Endpoint
 
@@ -27,13 +27,13 @@ def test_a_server_failure_fails_its_check_and_the_rest_go_on():
 
 @pytest.mark.parametrize("status", [401, 404, 503])
 def test_a_server_that_never_answers_is_an_error(status, monkeypatch):
-    monkeypatch.setattr(probe, "WAITS", (0,))
+    monkeypatch.setattr(client, "WAITS", (0,))
     with pytest.raises(EngineError, match=str(status)):
         statuses(Response({"error": "no"}, status))
 
 
 def test_a_busy_server_is_not_a_faulty_one(monkeypatch):
-    monkeypatch.setattr(probe, "WAITS", (0,))
+    monkeypatch.setattr(client, "WAITS", (0,))
     replies = iter([Response({}, 503), stream("Paris")])
     assert statuses(lambda _: next(replies, Response({}, 429)), ["state.repeat"]) == {"state.repeat": "skip"}
 
@@ -47,7 +47,7 @@ def test_cancel_between_checks_and_progress():
         assert not list(results)
         with pytest.raises(InputError):
             next(examine(endpoint, endpoint.settings, ["nothing"]))
-    assert (events[0].label, events[0].total) == (f"state.repeat (1 of {len(CHECKS)})", 0)
+    assert (events[0].label, events[0].total) == (f"state.repeat (1 of {len(selected('server'))})", 0)
 
 
 @pytest.mark.parametrize(("gap", "status"), [(0.1, "pass"), (3, "fail")])

@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tokenglass.diagnostics.doctor.local.embedding import CHECKS
+from tokenglass.diagnostics.doctor.local.embedding import FUNCTIONS
 from tokenglass.diagnostics.doctor.local.exam import Exam
 from tokenglass.engine import Settings
 from tokenglass.engine.models.gguf.header import read_header
@@ -17,7 +17,7 @@ def examine(threads):
     def run(model):
         with closing(Host(lambda *_, **__: None)) as host:
             exam = Exam(host, Settings(model=str(model), threads=threads, context=4096), quick=True)
-            return {name.removeprefix("embedding."): check(exam).status for name, check in CHECKS.items()}
+            return {name.removeprefix("embedding."): check(exam).status for name, check in FUNCTIONS.items()}
 
     return run
 

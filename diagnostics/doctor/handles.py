@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.job import JobModule
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.doctor.chat import abilities
+    from tokenglass.diagnostics.doctor import abilities
 else:
-    abilities = JobModule("tokenglass.diagnostics.doctor.chat.abilities")
+    abilities = JobModule("tokenglass.diagnostics.doctor.abilities")
 
 __all__ = ["abilities"]
