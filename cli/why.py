@@ -1,6 +1,7 @@
 """`tokenglass why`."""
 
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -74,7 +75,7 @@ def command(
     if as_json and no_text:
         print_json(redacted.verdict(vars(explanation)))
     elif as_json:
-        print_json({**vars(explanation), "trace": str(path)})
+        print_json({**asdict(explanation), "trace": str(path)})
     elif no_text:
         print(bug_report.without_text(recording), end="")
     elif report:

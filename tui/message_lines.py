@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rich.style import Style
+
 from tokenglass.engine import Image
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import PromptImage
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import to_json
-from tokenglass.engine.text.parser import split
+from tokenglass.engine.text.parser import Part, split
 from tokenglass.tui.formatting import counted, duration, sentence
 from tokenglass.tui.lines import BLANK, Fragment, Line, hanging_indent, line, prefixed, side_by_side, width_of, wrap
 from tokenglass.tui.theme import ColourScheme
 from tokenglass.tui.thumbnail import thumbnail
+from tokenglass.tui.underlines import Span, marked_parts, underlined
 
 if TYPE_CHECKING:
     from tokenglass.tui.markdown import MarkdownRenderer
@@ -28,6 +31,8 @@ _CAPTION_WIDTH = 26  # kept free beside a thumbnail
 _MIN_THUMBNAIL_WIDTH = 4
 _FOLDED_THUMBNAIL = (32, 6)  # columns and rows
 _UNFOLDED_THUMBNAIL = (80, 20)
+
+_UNDERLINE = Style(underline=True)
 
 _ROLE_NAMES = {"user": "You", "tool": "Tool result"}
 _ENDINGS = {  # by finish reason; a reply that is whole needs no remark
@@ -52,6 +57,14 @@ class DisplayState(NamedTuple):
     ] = ()  # how the model took its images: the fields of a `PromptImage` for each
 
 
+class _Highlight(NamedTuple):
+    """Characters of a text that have a style of their own."""
+
+    start: int
+    end: int
+    style: Style
+
+
 class MessageLines:
     """Lays out one message at one width, and does so again only when the message or its display state has changed."""
 
@@ -59,6 +72,7 @@ class MessageLines:
         self._entry = entry
         self._width = width
         self._colours = colours
+        self._guess_style = colours.warn + _UNDERLINE
         self._markdown: MarkdownRenderer | None = None
         self._rows: list[Line] = []
         self._rows_made_from: object = None
@@ -125,10 +139,14 @@ class MessageLines:
         """A reply's text, then what was found in it or went wrong with it, then its figures."""
         details = self._entry.details
         findings = details.get("findings", [])
+        guess_spans = _guess_spans(self._entry)
         if state.raw or findings:  # a finding's span counts the characters as they were written
-            yield from self._raw_reply(findings)
+            yield from self._raw_reply(findings, guess_spans)
+        elif guess_spans:
+            rows = self._formatted_reply(marked_parts(self._entry.parts, guess_spans), state)
+            yield from underlined(rows, self._guess_style)
         else:
-            yield from self._formatted_reply(state)
+            yield from self._formatted_reply(self._entry.parts, state)
         for finding in findings:
             yield from self._finding(finding)
         if details.get("verdict"):
@@ -141,19 +159,23 @@ class MessageLines:
         if details and not state.live:
             yield from wrap(self._width, *_footer(details, self._colours))
 
-    def _raw_reply(self, findings: list[dict[str, Any]]) -> Iterator[Line]:
-        """The text as the model wrote it, with the span of each finding marked."""
+    def _raw_reply(self, findings: list[dict[str, Any]], guess_spans: list[Span]) -> Iterator[Line]:
+        """The text as the model wrote it, with the span of each finding and each guess marked."""
         entry = self._entry
         opener_length = len(entry.details.get("opener", ""))  # the template wrote it, so spans do not count it
-        spans = [(finding["start"] + opener_length, finding["end"] + opener_length) for finding in findings]
-        yield from self._plain_text(entry.content, spans)
+        highlights = [
+            _Highlight(finding["start"] + opener_length, finding["end"] + opener_length, self._colours.fault)
+            for finding in findings
+        ]
+        highlights += [_Highlight(start, end, self._guess_style) for start, end in guess_spans]
+        yield from self._plain_text(entry.content, highlights)
         for call in entry.calls:
             if not call.text:  # it came apart from the text, as an endpoint's does
                 yield from self._plain_text(to_json(call.as_openai()))
 
-    def _formatted_reply(self, state: DisplayState) -> Iterator[Line]:
+    def _formatted_reply(self, parts: Sequence[Part], state: DisplayState) -> Iterator[Line]:
         """The reasoning, the answer as Markdown, and the tool calls."""
-        reasoning, answer, reasoning_open = split(self._entry.parts)
+        reasoning, answer, reasoning_open = split(parts)
         if reasoning or reasoning_open:
             ended_in_reasoning = reasoning_open and not state.live
             yield from self._reasoning(
@@ -234,42 +256,64 @@ class MessageLines:
         rows = wrap(self._width - 2, kind, finding["message"], explanation)
         return hanging_indent(line(("▲ ", colours.bad)), rows)
 
-    def _verdict(self, verdict: dict[str, str]) -> list[Line]:
-        """What /why concluded about this reply."""
+    def _verdict(self, verdict: dict[str, Any]) -> list[Line]:
+        """What /why concluded about this reply, and the words that the model guessed."""
         colours = self._colours
-        style = colours.good if verdict["verdict"] == "healthy" else colours.bad
-        name = verdict["verdict"].replace("_", " ")
-        rows = wrap(self._width - 2, (f"{name}  ", style), (verdict["summary"], colours.muted))
+        style = {"healthy": colours.good, "inconclusive": colours.warn}.get(verdict["verdict"], colours.bad)
+        rows = list(wrap(self._width - 2, (f"{_headline(verdict)}  ", style), (verdict["summary"], colours.muted)))
+        guesses = [guess["text"] for guess in verdict.get("guesses", [])]
+        if guesses:
+            rows += wrap(self._width - 2, ("guessed  ", colours.warn), (" · ".join(guesses), colours.muted))
         return hanging_indent(line(("◆ ", style)), rows)
 
-    def _plain_text(self, text: str, fault_spans: Sequence[tuple[int, int]] = ()) -> list[Line]:
-        """Text with the characters in `fault_spans` marked. Each line is wrapped apart, so `wrap` finds it cached."""
+    def _plain_text(self, text: str, highlights: Sequence[_Highlight] = ()) -> list[Line]:
+        """Text with its `highlights`. Each line is wrapped apart, so `wrap` finds it cached."""
         if not text:
             return []
         rows: list[Line] = []
         offset = 0
         for source_line in text.split("\n"):
-            if fault_spans:
-                rows += wrap(self._width, *self._mark_faults(source_line, offset, fault_spans))
+            if highlights:
+                rows += wrap(self._width, *_highlighted(source_line, offset, highlights))
             else:
                 rows += wrap(self._width, source_line)
             offset += len(source_line) + 1
         return rows
 
-    def _mark_faults(self, source_line: str, offset: int, spans: Sequence[tuple[int, int]]) -> list[Fragment]:
-        """A line that starts at `offset` in its text, cut wherever a span begins or ends."""
-        length = len(source_line)
-        cuts = {0, length}
-        for span in spans:
-            for edge in span:
-                if 0 < edge - offset < length:
-                    cuts.add(edge - offset)
-        fragments: list[Fragment] = []
-        for start, end in pairwise(sorted(cuts)):
-            piece = source_line[start:end]
-            in_fault = any(span_start <= offset + start < span_end for span_start, span_end in spans)
-            fragments.append((piece, self._colours.fault) if in_fault else piece)
-        return fragments
+
+def _highlighted(source_line: str, offset: int, highlights: Sequence[_Highlight]) -> list[Fragment]:
+    """A line that starts at `offset` in its text, cut wherever a highlight begins or ends. Of two, the first shows."""
+    length = len(source_line)
+    cuts = {0, length}
+    for highlight in highlights:
+        for edge in (highlight.start, highlight.end):
+            if 0 < edge - offset < length:
+                cuts.add(edge - offset)
+    fragments: list[Fragment] = []
+    for start, end in pairwise(sorted(cuts)):
+        piece = source_line[start:end]
+        styles = [highlight.style for highlight in highlights if highlight.start <= offset + start < highlight.end]
+        fragments.append((piece, styles[0]) if styles else piece)
+    return fragments
+
+
+def _headline(verdict: dict[str, Any]) -> str:
+    """A verdict in words. Those that earlier versions stored have no headline, nor say what was compared."""
+    name = "no fault found" if verdict["verdict"] == "healthy" else verdict["verdict"].replace("_", " ")
+    return str(verdict.get("headline") or name)
+
+
+def _guess_spans(entry: Entry) -> list[Span]:
+    """Where a reply's content has its guesses, and the answer's repeats of those in the reasoning."""
+    verdict = entry.details.get("verdict") or {}
+    opener_length = len(entry.details.get("opener", ""))
+    spans = []
+    for guess in verdict.get("guesses", []):
+        starts = [start + opener_length for start in (guess["start"], guess["repeated_at"]) if start is not None]
+        for start in starts:
+            if entry.content.startswith(guess["text"], start):
+                spans.append((start, start + len(guess["text"])))
+    return spans
 
 
 def note_lines(text: str, width: int, colours: ColourScheme, *, error: bool = False) -> list[Line]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tokenglass.diagnostics.compare.reference import SAME_BUILD
+from tokenglass.diagnostics.why.guesses import Guess
 
 Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy", "server", "inconclusive"]
 Culprit = Literal["template", "parser", "sampler", "model"]
@@ -12,6 +13,7 @@ Culprit = Literal["template", "parser", "sampler", "model"]
 @dataclass
 class Explanation:
     verdict: Verdict = "healthy"
+    headline: str = ""  # the verdict in words, such as "computed correctly"
     summary: str = ""
     advice: str = ""
     setting: str | None = None
@@ -30,6 +32,7 @@ class Explanation:
     culprit: Culprit | None = None  # for a fault in a tool call, in reasoning or in JSON
     reproduce: str = ""  # a command for the shell
     environment: dict[str, Any] = field(default_factory=dict)  # where the verdict was reached
+    guesses: list[Guess] = field(default_factory=list)
 
     def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
         self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting

@@ -8,6 +8,7 @@ from tokenglass.configs import one_line
 from tokenglass.diagnostics.doctor.report import suggest_original
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.diagnostics.why.guesses import report as guesses_report
 
 
 def render(explanation: Explanation, width: int) -> RenderableType:
@@ -17,6 +18,7 @@ def render(explanation: Explanation, width: int) -> RenderableType:
     )
     parts: list[RenderableType] = [Text(f"Verdict: {explanation.verdict.replace('_', ' ')}{within}", f"bold {colour}")]
     parts += [Text(one_line(explanation.summary)), Text(f"→ {one_line(explanation.advice)}", "italic")]
+    parts.append(guesses_report.render(explanation.guesses, width))
     basis = f"Judged by {explanation.reference}, which cannot see {explanation.blind_to}."
     source = explanation.source if explanation.verdict != "runtime" else None
     parts.append(Text(one_line(f"{basis} {suggest_original(source)}") + "\n", "dim"))

@@ -1,16 +1,17 @@
 """The order in which causes are ruled out."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writer import keep_verdict
-from tokenglass.diagnostics.why import causes
+from tokenglass.diagnostics.why import causes, guesses
 from tokenglass.diagnostics.why.case import Case
 from tokenglass.diagnostics.why.explanation import Culprit, Explanation
 from tokenglass.diagnostics.why.reproducing import command
 from tokenglass.diagnostics.why.runtime import Runtime
-from tokenglass.engine import Backend, InputError, Listener, ignore
+from tokenglass.engine import Backend, InputError, Listener, Request, ignore
 from tokenglass.engine.system.machine import environment
 from tokenglass.engine.worker.handles import jobs
 
@@ -43,13 +44,16 @@ def explain(
     if recording.cut_short and found.verdict == "healthy":
         summary = "The trace shows no fault, but it ends before the reply did."
         found.conclude("inconclusive", summary, "Ask again. A kill, a full disk or --trace-limit-mb can cut a trace.")
+    found.headline = found.verdict.replace("_", " ")
+    if found.verdict == "healthy":
+        found.headline = "no fault found" if recording.remote else "computed correctly"
     found.steps += recording.unchecked
     if recording.unchecked and found.verdict == "healthy":
         found.summary += " Not all of it could be checked: see the last steps."
     found.environment |= {
         f"{name} (the client's)" if recording.remote else name: fact for name, fact in environment().items()
     }
-    if not keep_verdict(recording, vars(found)) and recording.trace:
+    if not keep_verdict(recording, asdict(found)) and recording.trace:
         found.steps.append("The verdict could not be kept: the trace is cut short, gone or read-only.")
     return found
 
@@ -59,6 +63,10 @@ def _explain_local(case: Case) -> Explanation:
     found = _local(case, structural)
     found.reproduce = command(case.recording)
     found.environment["model sha256"] = case.engine.call(jobs.checksum, case.settings, listener=case.listen)
+    if found.verdict == "healthy":
+        request = Request([], case.settings, prompt_ids=case.prompt_ids)
+        local = guesses.LocalModel(case.engine, request)
+        found.guesses = guesses.examine(case.recording, case.listen, local=local, original=case.original)
     if structural:
         templated = found.setting == "template" or any(name.startswith("template") for name in found.evidence)
         found.culprit = "template" if templated else _CULPRITS.get(found.verdict)

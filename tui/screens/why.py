@@ -8,8 +8,9 @@ from tokenglass.diagnostics import why
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import bug_report
 from tokenglass.diagnostics.why import report
-from tokenglass.engine import Backend, Listener
+from tokenglass.engine import Backend, EngineError, InputError, InternalError, Interrupted, Listener
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.tui.formatting import sentence
 from tokenglass.tui.lines import Line, line, render_rich, wrap
 from tokenglass.tui.screens.job_page import JobPage
 from tokenglass.tui.session import Session
@@ -37,25 +38,47 @@ class WhyPage(JobPage):
         return line((" ".join(words), self.colours.muted))
 
     def run_job(self, backend: Backend, listener: Listener) -> None:
+        try:
+            self._explain(backend, listener)
+        except (InputError, EngineError, Interrupted):
+            raise
+        except Exception as error:  # a bug of ours, which must not end the chat
+            raise InternalError.of(error) from error
+
+    def _explain(self, backend: Backend, listener: Listener) -> None:
         reply = self._reply
         recording = self.session.recording_of(reply) if isinstance(reply, Entry) else reply
         self._explanation = why.explain(backend, recording, listener, original=self._original)
-        self._bug_report = bug_report.smallest(recording)
         if isinstance(reply, Entry):
             self.call_later(self._save_verdict, reply, self._explanation)
+        self._bug_report = bug_report.smallest(recording)
 
     def _save_verdict(self, entry: Entry, explanation: why.Explanation) -> None:
         """Keep the verdict with the reply, under which the transcript shows it."""
-        verdict = {"verdict": explanation.verdict, "summary": explanation.summary}
+        verdict = {
+            "verdict": explanation.verdict,
+            "headline": explanation.headline,
+            "summary": explanation.summary,
+            "guesses": [
+                {"text": guess.text, "start": guess.start, "repeated_at": guess.repeated_at}
+                for guess in explanation.guesses
+            ],
+        }
         entry.details = entry.details | {"verdict": verdict}  # a new dict, so that the transcript sees a change
         self.session.save(entry)
 
     def result_rows(self, width: int) -> Sequence[Line]:
         if self._explanation:
-            return render_rich(report.render(self._explanation, width), width)
+            return self._report_rows(self._explanation, width)
         if self.job_running:
             return wrap(width, ("Running this reply again, with one thing changed at a time.", self.colours.muted))
         return []
+
+    def _report_rows(self, explanation: why.Explanation, width: int) -> Sequence[Line]:
+        try:
+            return render_rich(report.render(explanation, width), width)
+        except Exception as error:  # as in `run_job`
+            return wrap(width, (sentence(InternalError.of(error)), self.colours.bad))
 
     def action_copy(self) -> None:
         if self._bug_report:
