@@ -38,3 +38,8 @@ def models_dir() -> Path:
 def resuming_dir() -> Path:
     """The folder of the disk cache, which lets saved conversations resume quickly."""
     return _folder(platformdirs.user_cache_path) / "resuming"
+
+
+def checks_dir() -> Path:
+    """The folder of the doctor's results on model files, which `why` need not get again."""
+    return _folder(platformdirs.user_cache_path) / "checks"

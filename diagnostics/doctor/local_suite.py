@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from tokenglass.diagnostics.doctor.chat import checks as chat_checks
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.local.handles import checks as local_checks
+from tokenglass.diagnostics.doctor.local.handles import result_key
 from tokenglass.diagnostics.doctor.original.handles import checks as original_checks
 from tokenglass.diagnostics.doctor.result import Result
+from tokenglass.diagnostics.doctor.result_cache import ResultCache
 from tokenglass.diagnostics.doctor.suite import Obstacle, ResultOf, Suite, obstacle_in
-from tokenglass.diagnostics.doctor.table import Check, Need
+from tokenglass.diagnostics.doctor.table import Check, Need, UserText
 from tokenglass.engine import Backend, Crashed, InputError, Listener, Message, Settings
 from tokenglass.engine.errors import Unsupported
 
@@ -24,6 +26,7 @@ class Options:
     original: str | None
     ids: list[int] | None
     messages: list[Message]
+    remembered: bool
 
 
 class LocalSuite(Suite):
@@ -33,11 +36,46 @@ class LocalSuite(Suite):
         self._settings = settings
         self._options = options
         self._client = Client(backend, settings)
+        self._cache = ResultCache()
         backend.call(local_checks.begin, settings, listener=listener)
         if options.original:
             backend.call(original_checks.begin, settings, options.original, listener=listener)
 
     def run(self, check: Check, listener: Listener) -> Result:
+        key = self._key(check, listener)
+        if not key:
+            return self._run_afresh(check, listener)
+        earlier = self._cache.get(key) if self._options.remembered else None
+        if earlier:
+            return earlier
+        self._cache.discard(key)  # what is found now replaces it, even if that is a crash
+        result = self._run_afresh(check, listener)
+        files_are_unchanged = self._key(check, listener) == key
+        if files_are_unchanged:
+            self._cache.put(key, result)
+        return result
+
+    def _key(self, check: Check, listener: Listener) -> str | None:
+        """The key under which a check's result is remembered. None if it is not to be."""
+        options = self._options
+        user_text: dict[UserText, object] = {
+            "ids": options.ids,
+            "messages": options.messages,
+            "template variables": self._settings.chat_template_kwargs,
+        }
+        if not check.of_file or any(user_text[name] for name in check.may_quote):
+            return None
+        return self._backend.call(
+            result_key.make,
+            check,
+            self._settings,
+            options.quick,
+            options.tokenizer,
+            options.original,
+            listener=listener,
+        )
+
+    def _run_afresh(self, check: Check, listener: Listener) -> Result:
         options = self._options
         if check.id in chat_checks.FUNCTIONS:
             return chat_checks.FUNCTIONS[check.id](self._client)

@@ -62,7 +62,7 @@ def examine(
         else:
             from tokenglass.diagnostics.doctor.local_suite import LocalSuite, Options
 
-            options = Options(quick, tokenizer, original, ids, list(messages))
+            options = Options(quick, tokenizer, original, ids, list(messages), remembered)
             suite = LocalSuite(backend, settings, options, listener)
             yield from _Examination(suite, target, checks, listener, cancellation).results()
 

@@ -23,6 +23,7 @@ from tokenglass.diagnostics.compare.reference import (
 from tokenglass.diagnostics.detectors.findings import kinds_at
 
 Target = Literal["local", "server"]
+UserText = Literal["ids", "messages", "template variables"]
 
 # In `explains`: every reply is computed from something wrong, even one that has no finding. For a check of the
 # `vision` group, that is every reply to an image.
@@ -52,6 +53,7 @@ class Check:
     cost: int = 0  # its rough share of the time, from SmolLM3-3B; 0 if that is next to nothing
     explains: frozenset[str] = frozenset()  # the kinds of finding that its failure can cause, and WRONG_ANSWER
     of_file: bool = False  # it judges the model's file or projector, and not the settings that they run with
+    may_quote: tuple[UserText, ...] = ()  # its result is not remembered when the user has given any of these
 
     @property
     def group(self) -> str:
@@ -84,6 +86,7 @@ _GREEDY = (Need.GREEDY_REPLIES,)
 
 # Kinds of row, each with its usual values.
 _file = partial(Check, targets=("local",), reference=OWN_FILE, needs=_LOADS, of_file=True)
+_template = partial(_file, needs=_GENERATES, may_quote=("template variables",))
 _original = partial(_file, reference=ORIGINAL_FILES, needs=_LOADS_ORIGINAL)
 _runtime = partial(Check, targets=("local",), reference=SAME_BUILD, needs=_RUNS_AS_SET)
 _server = partial(Check, targets=("server",), reference=OWN_REPLIES)
@@ -104,24 +107,24 @@ CHECKS: Sequence[Check] = (
     _file("detokenizer.vocabulary", cost=1, explains=_BAD_TEXT | {"empty_reply"}),
     _file("tokenizer.pre", explains=_EVERY_REPLY),  # it makes a model a little worse, and derails none
     _file("tokenizer.specials", explains=_DERAILED | _EVERY_REPLY),
-    _file("template.renders", needs=_GENERATES),
-    _file("template.system", needs=_GENERATES),
-    _file("template.generation_prompt", needs=_GENERATES, explains=_DERAILED | _EVERY_REPLY),
-    _file("template.bos", needs=_GENERATES, explains=_DERAILED | _EVERY_REPLY),
-    _file("template.markers", needs=_GENERATES, explains=_DERAILED | _EVERY_REPLY),
-    _file("template.terminator", needs=_GENERATES, explains=_RUNS_ON),
+    _template("template.renders"),
+    _template("template.system"),
+    _template("template.generation_prompt", explains=_DERAILED | _EVERY_REPLY),
+    _template("template.bos", explains=_DERAILED | _EVERY_REPLY),
+    _template("template.markers", explains=_DERAILED | _EVERY_REPLY),
+    _template("template.terminator", explains=_RUNS_ON),
     _file("quality.finite", needs=_GENERATES, cost=8, explains=_BAD_NUMBERS | _EVERY_REPLY),
     _file("quality.prose", needs=_GENERATES, explains=_BAD_LOGITS | _EVERY_REPLY),
     _file("quality.copy_short", needs=_GENERATES, cost=4, explains=_BAD_LOGITS | _EVERY_REPLY),
     _file("quality.copy_long", needs=_GENERATES, cost=22, explains=_BAD_LOGITS | _EVERY_REPLY),
     # The file against its original
     _original("original.config", needs=_READS_ORIGINAL, explains=_BAD_NUMBERS | _EVERY_REPLY),
-    _original("original.tokenizer", explains=_DERAILED | _BAD_TEXT),
-    _original("original.template", explains=_DERAILED),
+    _original("original.tokenizer", may_quote=("messages",), explains=_DERAILED | _BAD_TEXT),
+    _original("original.template", may_quote=("messages", "template variables"), explains=_DERAILED),
     _original("original.special_tokens", explains=_DERAILED | _EVERY_REPLY),
     _original("original.tensors", needs=_READS_ORIGINAL, explains=_BAD_NUMBERS | _EVERY_REPLY),
-    _original("original.layers", reference=ORIGINAL, cost=72, explains=_BAD_NUMBERS | _EVERY_REPLY),
-    _original("original.logits", reference=ORIGINAL, explains=_BAD_NUMBERS | _EVERY_REPLY),
+    _original("original.layers", reference=ORIGINAL, may_quote=("ids",), cost=72, explains=_BAD_NUMBERS | _EVERY_REPLY),
+    _original("original.logits", reference=ORIGINAL, may_quote=("ids",), explains=_BAD_NUMBERS | _EVERY_REPLY),
     # This build, with the user's settings
     _runtime("length.boundaries", cost=40, explains=_BAD_NUMBERS),
     _runtime("length.chunked", cost=3, explains=_BAD_NUMBERS),
@@ -147,8 +150,12 @@ CHECKS: Sequence[Check] = (
     _file("vision.finite", needs=_SEES, explains=_BAD_NUMBERS | _EVERY_REPLY),
     _file("vision.embeddings", needs=_SEES, explains=_EVERY_REPLY),
     _runtime("vision.state", needs=_SEES, explains=_BAD_STATE),
-    _file("vision.answers", needs=_SEES, reference=OWN_ANSWERS, explains=_EVERY_REPLY),
-    _file("vision.colours", needs=_SEES, reference=OWN_ANSWERS, explains=_EVERY_REPLY),
+    _file(
+        "vision.answers", needs=_SEES, reference=OWN_ANSWERS, may_quote=("template variables",), explains=_EVERY_REPLY
+    ),
+    _file(
+        "vision.colours", needs=_SEES, reference=OWN_ANSWERS, may_quote=("template variables",), explains=_EVERY_REPLY
+    ),
     _runtime("vision.cache", needs=_SEES, reference=OWN_ANSWERS),
     # A server. State comes first, because a server with stale input is right only once.
     _server("state.repeat", needs=_GREEDY, cost=8, explains=_BAD_STATE),

@@ -26,8 +26,9 @@ class DiskCache:
     No method raises OSError. What cannot be read is absent, and what cannot be written is not kept.
     """
 
-    def __init__(self, conversation: str, limit_mb: float = 0) -> None:
-        self._folder = paths.resuming_dir() / _digest(conversation).hex()[:16]
+    def __init__(self, conversation: str, limit_mb: float = 0, *, root: Path | None = None) -> None:
+        """Under another `root`, the entries need not be a conversation's, and have the limit to themselves."""
+        self._folder = (root or paths.resuming_dir()) / _digest(conversation).hex()[:16]
         self._limit_bytes = limit_mb * 1e6
 
     @property
@@ -58,6 +59,10 @@ class DiskCache:
             self._folder.mkdir(parents=True, exist_ok=True, mode=_PRIVATE_FOLDER_MODE)
             self._evict_down_to(self._limit_bytes - size)
             replace_file(file, _header(key, *parts), *parts, private=True)
+
+    def discard(self, key: object) -> None:
+        with suppress(OSError):
+            self._file(key).unlink()
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

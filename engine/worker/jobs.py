@@ -17,6 +17,7 @@ from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.preview import Preview, Span
 from tokenglass.engine.worker.host import Host
+from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.sequence import PrefillPlan
 
 
@@ -118,6 +119,11 @@ def device_memory(host: Host) -> dict[str, tuple[int, int]]:
     if not slot:
         return {}
     return {device.name: (device.free, device.total) for device in hardware.refreshed(slot.sequence.model.devices)}
+
+
+def build(lab: Lab) -> str:
+    """The version of llama.cpp, and the features that it was compiled with."""
+    return lib.build()
 
 
 def devices(host: Host, rpc: str | None) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.job import JobModule
 
 if TYPE_CHECKING:
-    from tokenglass.diagnostics.doctor.local import checks
+    from tokenglass.diagnostics.doctor.local import checks, result_key
 else:
     checks = JobModule("tokenglass.diagnostics.doctor.local.checks")
+    result_key = JobModule("tokenglass.diagnostics.doctor.local.result_key")
 
-__all__ = ["checks"]
+__all__ = ["checks", "result_key"]
