@@ -54,13 +54,17 @@ class Table:
         blocks = self._stored_blocks(_WEIGHTS_PER_VALIDATION)
         return all(ggml.validate_row_data(self._type, data, len(data)) for data in blocks)
 
-    def requantised(self, values: Floats) -> Floats:
-        """What these rows become when llama.cpp quantises them to this tensor's type and reads them back."""
+    def requantised(self, values: Floats, importance: Floats | None = None) -> Floats:
+        """What these rows become when llama.cpp quantises them to this tensor's type and reads them back.
+
+        `importance` is an importance matrix: a float32 for each column.
+        """
         values = np.ascontiguousarray(values)
         if not self._dequantise:
             return values
-        equal_importance = np.ones(self.width, np.float32)
-        imatrix = equal_importance.ctypes.data if ggml.quantize_requires_imatrix(self._type) else None
+        if importance is None and ggml.quantize_requires_imatrix(self._type):
+            importance = np.ones(self.width, np.float32)
+        imatrix = None if importance is None else importance.ctypes.data
         quantised = ctypes.create_string_buffer(len(values) * self._row_bytes)
         ggml.quantize_chunk(self._type, values.ctypes.data, quantised, 0, len(values), self.width, imatrix)
         return self._to_floats(quantised.raw)

@@ -26,7 +26,7 @@ from tokenglass.engine.worker.model_draft import require_same_vocabulary
 from tokenglass.engine.worker.sequence import Sequence
 from tokenglass.engine.worker.vision import ImageStore, Vision
 
-__all__ = ["SIZING", "Lab", "Vocab", "values_of"]  # diagnostics may not import Vocab from engine.native
+__all__ = ["SIZING", "Lab", "Table", "Vocab", "values_of"]  # diagnostics may not import from engine.native
 
 T = TypeVar("T")
 

@@ -1,4 +1,9 @@
-"""One tensor against its source, judged by what llama.cpp's own quantiser would lose on the same rows."""
+"""One tensor against its source, judged by what llama.cpp's own quantiser would lose on the same rows.
+
+The file may have been made with an importance matrix, which it does not hold. Under one, the quantiser fits each
+block's scale to the columns that matter, and clips the largest weights of the others. That adds error, and it makes the
+tensor smaller on the whole. So what the plain quantiser does not explain is tried again under uneven importance.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -8,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenglass.diagnostics.compare.original.source import Original
 from tokenglass.diagnostics.compare.original.tensor_pair import TensorPair, Transform
-from tokenglass.engine.worker.lab import Lab
+from tokenglass.engine.worker.lab import Lab, Table
 from tokenglass.engine.worker.sequence import Floats
 
 _SAMPLED_ROWS = 32
@@ -20,6 +25,12 @@ _SLACK = 2.0  # an importance matrix trades plain error for weighted error
 _FLOOR = 0.004  # a float32 checkpoint may have passed through bfloat16
 _ROW_SLACK = 1.5 * _SLACK  # for a single row
 _SCALE_TOLERANCE = 0.01
+_UNEVEN_TRIALS = 4  # random importance matrices
+_UNEVEN_DECADES = 6  # between the least and the most important column
+_UNUSED_IMPORTANCE = 1e-12  # of a column whose input is all but zero
+_UNEVEN_SLACK = 1.5  # times the most that any of those loses
+_CLIPPING_BLOCK = 16  # the fewest weights that share a scale, in any type
+_UNCLIPPED_SHARE = 0.7  # of the largest weight in its block, below which a weight is rounded and not clipped
 # Rounding can take all of a row that is nearly nothing, so a row counts as at least this fraction of the mean size.
 _SMALL_ROW_DIVISOR = 20
 
@@ -78,16 +89,65 @@ def measure_sample(lab: Lab, pair: TensorPair, transform: Transform) -> Measurem
     error = _relative_size(actual - exact, exact)
     expected_error = _relative_size(quantised - exact, exact)
     allowed_error = _SLACK * expected_error + _FLOOR
+    scale_tolerance = _SCALE_TOLERANCE + expected_error**2  # a least-squares fit shrinks by the square of its error
+    seems_scaled = abs(_slope(actual, exact) - _slope(quantised, exact)) > scale_tolerance
+    if error <= allowed_error and not seems_scaled:  # which NaN is not
+        return Measurement(error, expected_error, mismatch=None)
 
-    # Rounding errs at random, so a common factor shows even when it is far smaller than the rounding error.
-    scale = 1 + float(np.vdot(actual - quantised, exact)) / max(float(np.vdot(exact, exact)), _TINY)
-    is_scaled = abs(scale - 1) > _SCALE_TOLERANCE + expected_error**2
-    if is_scaled and _relative_size(actual - scale * exact, scale * exact) < allowed_error:
-        return Measurement(error, expected_error, Mismatch(Extent.SCALE, f"is {scale:.3g} times the original"))
-    if error <= allowed_error:  # which NaN is not
+    healthy = [quantised]
+    if _resembles(actual, exact):  # the trials are costly, and every wrong transform that is tried comes here
+        healthy += _under_uneven_importance(table, exact)
+    greatest_error = max(_relative_size(trial - exact, exact) for trial in healthy)
+    allowed_error = max(allowed_error, _UNEVEN_SLACK * greatest_error + _FLOOR)
+    scale = _common_factor(actual, exact, healthy, scale_tolerance) if seems_scaled else None
+    if scale is not None and _relative_size(actual - scale * exact, scale * exact) < allowed_error:
+        return Measurement(error, expected_error, Mismatch(Extent.SCALE, f"is about {scale:.3g} times the original"))
+    if error <= allowed_error:
         return Measurement(error, expected_error, mismatch=None)
     description = f"differs by {error:.1%}, where {pair.tensor.type} loses {expected_error:.1%}"
     return Measurement(error, expected_error, Mismatch(Extent.THROUGHOUT, description))
+
+
+def _resembles(actual: Floats, exact: Floats) -> bool:
+    """Whether the rows are nearer to their source than zeros would be, as those of any quantiser are."""
+    return _relative_size(actual - exact, exact) < 1
+
+
+def _under_uneven_importance(table: Table, exact: Floats) -> list[Floats]:
+    """What the quantiser makes of these rows under random importance matrices, and one that slights their outliers."""
+    exponents = np.random.default_rng(0).uniform(-0.5, 0.5, (_UNEVEN_TRIALS, table.width)) * _UNEVEN_DECADES
+    row_peaks = np.abs(exact).argmax(axis=1)
+    without_peaks = np.ones(table.width)
+    without_peaks[row_peaks] = _UNUSED_IMPORTANCE
+    importances = np.array([*10**exponents, without_peaks], np.float32)
+    return [table.requantised(exact, importance) for importance in importances]
+
+
+def _common_factor(actual: Floats, exact: Floats, healthy: list[Floats], tolerance: float) -> float | None:
+    """The factor by which `actual` is scaled, or None if it is within `tolerance` of the range of the `healthy` ones.
+
+    Clipping shrinks only a block's largest weights, and a factor all of them, so this reads it from the smaller ones.
+    """
+    unclipped = _unclipped(exact)
+    slope = _slope(actual[unclipped], exact[unclipped])
+    healthy_slopes = [_slope(quantised[unclipped], exact[unclipped]) for quantised in healthy]
+    if min(healthy_slopes) - tolerance <= slope <= max(healthy_slopes) + tolerance:
+        return None
+    return slope
+
+
+def _unclipped(rows: Floats) -> NDArray[np.bool_]:
+    """Mark the weights that are well below their block's largest. If none but zeros is, as in a norm, mark them all."""
+    sizes = np.abs(rows)
+    columns = np.arange(rows.shape[1])
+    block_peaks = np.maximum.reduceat(sizes, columns[::_CLIPPING_BLOCK], axis=1)
+    unclipped: NDArray[np.bool_] = sizes <= _UNCLIPPED_SHARE * block_peaks[:, columns // _CLIPPING_BLOCK]
+    return unclipped if sizes[unclipped].any() else np.ones_like(unclipped)
+
+
+def _slope(values: Floats, exact: Floats) -> float:
+    """The multiple of `exact` that is nearest to `values`."""
+    return float(np.vdot(values, exact)) / max(float(np.vdot(exact, exact)), _TINY)
 
 
 def measure_every_row(lab: Lab, pair: TensorPair, transform: Transform) -> Measurement:
@@ -105,8 +165,8 @@ def measure_every_row(lab: Lab, pair: TensorPair, transform: Transform) -> Measu
     suspects = worst_rows[relative_errors[worst_rows] > suspicious_error]
     if len(suspects):
         exact = pair.expected_rows(transform, suspects)
-        quantiser_errors = _row_sizes(lab.weights(pair.tensor).requantised(exact) - exact)
-        suspects = suspects[errors[suspects] > _ROW_SLACK * quantiser_errors + _FLOOR * sizes[suspects]]
+        errors_over_floor = errors[suspects] - _FLOOR * sizes[suspects]
+        suspects = suspects[_beyond_quantisation(lab.weights(pair.tensor), exact, errors_over_floor)]
 
     if len(suspects):
         # Only the worst rows were tried, so any row with half the error of one that failed is counted with them.
@@ -115,6 +175,15 @@ def measure_every_row(lab: Lab, pair: TensorPair, transform: Transform) -> Measu
             mismatch = Mismatch(Extent.SOME_ROWS, f"differs in {_describe_rows(wrong_rows)}")
             return Measurement(total_error, sample.expected_error, mismatch)
     return sample._replace(error=total_error)
+
+
+def _beyond_quantisation(table: Table, exact: Floats, errors: Floats) -> NDArray[np.bool_]:
+    """Mark the rows whose error is more than the quantiser explains, with or without an importance matrix."""
+    beyond: NDArray[np.bool_] = errors > _ROW_SLACK * _row_sizes(table.requantised(exact) - exact)
+    if beyond.any():
+        uneven_errors = [_row_sizes(trial - exact) for trial in _under_uneven_importance(table, exact)]
+        beyond &= errors > _UNEVEN_SLACK * np.max(uneven_errors, axis=0)
+    return beyond
 
 
 def _row_errors_and_sizes(lab: Lab, pair: TensorPair, transform: Transform) -> tuple[Floats, Floats]:
