@@ -65,6 +65,11 @@ def starter_f16():
 
 
 @pytest.fixture(scope="session")
+def starter_q4():
+    return converted(f"{STARTER}:Q4_K_M")
+
+
+@pytest.fixture(scope="session")
 def minilm():
     return converted(EMBEDDER)
 

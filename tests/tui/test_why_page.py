@@ -49,8 +49,8 @@ def underlined_on_screen(user):
         ("# By Dickens\n\n> - not Dickens", "Dickens", ["Dickens"]),
         (
             "|By|Note|\n|-|-|\n|Mary Ann Evans Cross of Nuneaton|a b c d e f g h i j k l m n|",
-            "Cross of Nuneaton",
-            ["Cross of", "Nuneaton"],
+            "Evans Cross",
+            ["Evans", "Cross"],
         ),
         ("オーストラリアの首都はもちろんあのシドニーです。", "シドニー", ["シドニ", "ー"]),
     ],

@@ -24,6 +24,8 @@ _ASKS_FOR_INVENTION = re.compile(
 _NOT_PROSE = re.compile(
     r"""
       (?P<fence>`{3,}|~{3,}) .*? (?:(?P=fence)|\Z)     # a block of code
+    | ^[ \t]* (?:import|from\ \S+\ import|def|class|return|const|let|var|\#include)\ [^\n]*   # code with no fence
+    | ^[ \t]* [a-z_][\w.]+ (?:\ =\ |\() [^\n]*             # the same: an assignment or a call
     | `[^`\n]+`                                        # inline code
     | \b\w+://\S+                                      # an address
     | ^[ \t#*]* \d+[.)] (?=[ *]+\S)                    # the number of a list's item

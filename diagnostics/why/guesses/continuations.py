@@ -10,6 +10,7 @@ from tokenglass.diagnostics.compare.forcing import log_softmax
 from tokenglass.diagnostics.why.guesses.doubt import MOST_RIVALS, Branch, Doubt, Stated
 from tokenglass.diagnostics.why.guesses.guess import Rival
 from tokenglass.engine import EngineError
+from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.prefix import common_prefix_length
 from tokenglass.engine.worker.sequence import Floats, Sequence
 
@@ -56,7 +57,7 @@ class Continuations:
 
     def _read(self, path: list[int]) -> Stated:
         data = b"".join(map(self._sequence.vocab.bytes_of, path))
-        return self._doubt.read(data.decode(errors="ignore"))
+        return self._doubt.read(StreamDecoder().push(data))
 
     def _extend(self, start: list[int], choose: Callable[[Floats], int]) -> _Continuation:
         """Add tokens to a path until what it states is whole, or the limit is reached."""

@@ -17,7 +17,7 @@ class Rival:
     """What the model might have written in place of a guess."""
 
     text: str
-    probability: float  # of all of `text`
+    probability: float  # of all of `text`, and of its ending there if the guess begins with it
     whole: bool = True  # otherwise `text` may be only the start of a word, a name or a number
 
 

@@ -8,7 +8,8 @@ from tokenglass.configs import one_line
 from tokenglass.diagnostics.why.guesses.guess import Guess, ReferenceResult, Rival
 
 _WIDEST_GUESS = 0.3  # as a share of the width
-_SMALLEST_PERCENTAGE = 0.01
+_SMALLEST_WITHOUT_DECIMAL = 0.01
+_SMALLEST_SHOWN = 0.001
 
 
 def render(guesses: list[Guess], width: int) -> RenderableType:
@@ -24,20 +25,24 @@ def render(guesses: list[Guess], width: int) -> RenderableType:
         details = Text(one_line(f"or {rivals}"))
         for remark in _remarks(guess):
             details.append(f"\n{one_line(remark)}", "dim")
-        table.add_row(Text.assemble((one_line(guess.text), "yellow underline")), percentage(guess.probability), details)
+        table.add_row(
+            Text.assemble((one_line(guess.text), "yellow underline")), _percentage(guess.probability), details
+        )
     parts: list[RenderableType] = [Text("The model was not sure of these, so check them:", "bold"), table]
     if any(guess.rescored for guess in guesses):
         parts.append(Text("The reply came without probabilities, so these are from its file, run here.", "dim"))
     return Group(*parts)
 
 
-def percentage(probability: float) -> str:
-    return "<1%" if probability < _SMALLEST_PERCENTAGE else f"{probability:.0%}"
+def _percentage(probability: float) -> str:
+    if probability < _SMALLEST_SHOWN:
+        return f"<{_SMALLEST_SHOWN:.1%}"
+    return f"{probability:.1%}" if probability < _SMALLEST_WITHOUT_DECIMAL else f"{probability:.0%}"
 
 
 def _rival(rival: Rival) -> str:
     text = rival.text if rival.whole else f"{rival.text}…"
-    return f"{text} {percentage(rival.probability)}"
+    return f"{text} {_percentage(rival.probability)}"
 
 
 def _remarks(guess: Guess) -> list[str]:
@@ -58,7 +63,7 @@ def _remarks(guess: Guess) -> list[str]:
 def _reference_remark(result: ReferenceResult) -> str:
     if result.probability is None:
         return f"Not compared with {result.name}: {result.note}."
-    figures = f"{result.name} gives it {percentage(result.probability)}"
+    figures = f"{result.name} gives it {_percentage(result.probability)}"
     if result.prefers:
         figures += f" and prefers {_rival(result.prefers)}"
     match result.outcome:
