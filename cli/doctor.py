@@ -9,7 +9,7 @@ from tokenglass.cli import exit_status
 from tokenglass.cli.launch import Launch, launching
 from tokenglass.cli.options import Flags, Json, Original, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
-from tokenglass.configs import EngineError, InputError, write_text
+from tokenglass.configs import EngineError, InputError, visible, write_text
 from tokenglass.diagnostics.doctor import report as reports
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -51,7 +51,8 @@ def command(
             results.append(result)
             if not as_json:
                 status.clear()
-                show(reports.table([result]))
+                _print_result(result)
+        subject = reports.describe_subject(backend, settings) if report else {}
         if not original and not is_server:
             source = backend.call(jobs.source, settings)
 
@@ -60,7 +61,7 @@ def command(
     else:
         _print_summary(results, source)
     if report:
-        write_text(report, reports.markdown(results, settings))
+        write_text(report, reports.markdown(results, settings, subject))
     if any(result.status == "fail" for result in results):
         raise typer.Exit(exit_status.FAULT_FOUND)
     for result in results:
@@ -77,6 +78,13 @@ def _note_unused_settings(flags: Flags, is_server: bool, has_reference: bool) ->
         flags.note_unused("Model", "threads", server=True)
     else:
         flags.note_unused("Model", server=True)
+
+
+def _print_result(result: Result) -> None:
+    show(reports.table([result]))
+    commands = reports.command_lines(result)
+    if commands:
+        print(visible(commands), flush=True)  # rich would wrap them, and they could not be pasted
 
 
 def _print_summary(results: list[Result], source: str | None) -> None:

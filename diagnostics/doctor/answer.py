@@ -24,6 +24,8 @@ class Answer:
     request: Request
     reply: Reply
     logprob_bytes: bytes = b""  # the reply as a server's logprobs spell it; empty if there are none
+    curl: str = ""  # the command that sends a server this request again
+    number: int = 0  # the place of that command in its client's `sent`
 
     @property
     def messages(self) -> list[Message]:
@@ -110,6 +112,12 @@ class Answer:
         calls = [call.as_openai()["function"] for call in self.reply.calls]
         text = self.reply.text[-_CHARACTERS_IN_EVIDENCE:]
         return {"text": text, "tool_calls": calls, "finish_reason": self.finish_reason}
+
+
+def commands(*answers: Answer) -> str:
+    """The commands that send a server these requests again, in the order in which it got them."""
+    in_order = sorted(answers, key=lambda answer: answer.number)
+    return "\n".join(answer.curl for answer in in_order)
 
 
 def quote(text: str) -> str:

@@ -25,7 +25,7 @@ from tokenglass.engine import (
     structured,
 )
 from tokenglass.engine.backend import ignore
-from tokenglass.engine.events import Loaded, Progress
+from tokenglass.engine.events import Loaded, Progress, Prompt
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.request import Cancellation
 
@@ -44,6 +44,7 @@ _REASONING_ROOM = 768  # tokens, for a model whose reasoning cannot be turned of
 # A server that ignores the token limit is hung up on after this many chunks for each token allowed, and a few more.
 _MOST_CHUNKS_PER_TOKEN = 16
 _SPARE_CHUNKS = 64
+_MOST_COMMANDS_BETWEEN = 8
 
 # How a server that only embeds refuses a chat.
 _NOT_OFFERED = (404, 405, 501)  # HTTP statuses
@@ -68,6 +69,8 @@ class Client:
         self.quick = quick
         self.listener = listener
         self.answered = False  # some request has had a reply
+        self.sent: list[str] = []  # the command for each request that a server was sent, in order
+        self.last_failed = ""  # the command for the latest request that ended in an error
         self.reference: Engine | None = None  # a local copy of a server's model
         self.resources = ExitStack()  # what checks have opened; whoever runs them closes it
         self._cancellation = cancellation or Cancellation()
@@ -159,14 +162,25 @@ class Client:
     def rendered(self, messages: list[Message], **values: Any) -> str | None:
         """The prompt that is made of a chat. None for a server that does not show it."""
         request = Request(messages, self.settings.changed(values))
-        if self.remote:
-            return self.endpoint.rendered(request)
-        return "".join(span.text for span in self.backend.preview(request).spans)
+        if not self.remote:
+            return "".join(span.text for span in self.backend.preview(request).spans)
+        prompt = self.endpoint.rendered(request)
+        if prompt is not None:
+            self.sent.append(self.endpoint.last_curl())
+        return prompt
 
     def embed(self, texts: list[str]) -> list[list[float]]:
         """A server's vector for each text."""
         vectors, _ = self._patiently(lambda: self.endpoint.embed(texts, self.settings))
+        self.sent.append(self.endpoint.last_curl())
         return vectors
+
+    def commands_between(self, first: Answer, last: Answer) -> str:
+        """The commands for two requests and those between them. If those are too many, a comment counts them."""
+        between = self.sent[first.number + 1 : last.number]
+        if len(between) > _MOST_COMMANDS_BETWEEN:
+            between = [f"# {len(between)} other requests came between these two. Run the doctor again to send them."]
+        return "\n".join([first.curl, *between, last.curl])
 
     def _ask_engine(self, request: Request) -> Answer:
         reply = Reply()
@@ -192,21 +206,26 @@ class Client:
 
         reply = Reply()
         assembler = Assembler()
+        curl = ""
         most_chunks = _MOST_CHUNKS_PER_TOKEN * request.settings.max_tokens + _SPARE_CHUNKS
         with closing(self.endpoint.generate_into(request, assembler)) as events:
             try:
                 for event in events:
                     reply.add(event)
+                    if isinstance(event, Prompt):  # after the reply, the endpoint may ask the server other things
+                        curl = self.endpoint.last_curl()
                     if len(reply.tokens) > most_chunks:
                         break
             except Refused as error:
                 if not servers.reports_invalid_text(error):
                     raise
                 reply.error = str(error)
+                curl = self.endpoint.last_curl()
         self._cancellation.check()
         if reply.finish_reason == "cancelled":
             raise Interrupted
-        return Answer(request, reply, bytes(assembler.logprob_bytes))
+        self.sent.append(curl)
+        return Answer(request, reply, bytes(assembler.logprob_bytes), curl, number=len(self.sent) - 1)
 
     def _patiently(self, send: Callable[[], T]) -> T:
         """Send, and again after a wait for as long as the server is busy and there are waits left."""
@@ -215,8 +234,9 @@ class Client:
             self._cancellation.check()
             try:
                 return send()
-            except Refused as error:
-                if error.status not in _BUSY:
+            except EngineError as error:
+                self.last_failed = self.endpoint.last_curl()
+                if not isinstance(error, Refused) or error.status not in _BUSY:
                     raise
                 if not waits and self.answered:
                     raise Inconclusive(f"The server stayed busy: {error}.") from None
@@ -242,7 +262,9 @@ def _plain_settings(backend: Backend, settings: Settings) -> Settings:
 
 
 def _embeds(client: Client) -> bool:
+    """Whether a server embeds. This request is no check's evidence, so the client keeps no note of it."""
     try:
-        return bool(client.embed(["Hello"]))
+        client.endpoint.embed(["Hello"], client.settings)
     except EngineError:
         return False
+    return True

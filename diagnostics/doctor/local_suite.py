@@ -1,6 +1,6 @@
 """A local model's checks, from the parent's side: where each runs, and what an error in one proves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenglass.diagnostics.doctor.chat import checks as chat_checks
 from tokenglass.diagnostics.doctor.client import Client
@@ -78,7 +78,7 @@ class LocalSuite(Suite):
     def _run_afresh(self, check: Check, listener: Listener) -> Result:
         options = self._options
         if check.id in chat_checks.FUNCTIONS:
-            return chat_checks.FUNCTIONS[check.id](self._client)
+            return replace(chat_checks.FUNCTIONS[check.id](self._client), reproduce=None)
         if Need.ORIGINAL in check.needs:
             assert options.original
             return self._backend.call(

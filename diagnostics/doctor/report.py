@@ -3,20 +3,25 @@
 import json
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import PurePath
 
 from rich.table import Table
 from rich.text import Text
 
-from tokenglass.configs import Settings, one_line
+from tokenglass.configs import InputError, Settings, one_line, size
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.table import group_of
 from tokenglass.diagnostics.render import markdown as md
+from tokenglass.engine import Backend
+from tokenglass.engine.system.machine import environment
+from tokenglass.engine.worker.handles import jobs
 
 _STATUS_STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _PROBLEMS = ("warn", "fail")
 _STATUS_WIDTH = 4
+_MOST_COMMAND_CHARACTERS = 20_000  # in a terminal; a request with an image would fill many screens
 _LEAST_ID_WIDTH = 26  # so that tables of one result each line up; a longer id stays whole
 
 
@@ -57,6 +62,39 @@ def describe_references(results: Sequence[Result]) -> list[str]:
     ]
 
 
+def command_lines(result: Result) -> str:
+    """The commands that reproduce a failure, for a terminal. They are to be printed without wrapping."""
+    if not result.reproduce:
+        return ""
+    if len(result.reproduce) > _MOST_COMMAND_CHARACTERS:
+        return f"# The requests that show this take {size(len(result.reproduce))}. --report and --json have them."
+    return result.reproduce
+
+
+def describe_subject(backend: Backend, settings: Settings) -> dict[str, object]:
+    """What a report must say of the model and the build that were examined. What is not known is left out."""
+    facts: dict[str, object] = {}
+    if backend.remote:
+        loaded = backend.load(settings=settings)
+        facts["model"] = loaded.name
+        facts["architecture"] = loaded.architecture
+        facts["quantisation"] = loaded.quantisation
+        facts["build"] = loaded.build or "the server does not tell"
+        facts["context"] = loaded.context
+        facts["tokenglass"] = environment()["tokenglass"]
+    else:
+        facts["model"] = PurePath(settings.model or "").name
+        with suppress(InputError, OSError):  # file.structure reports it
+            header = backend.call(jobs.header, settings)
+            facts["file"] = header.path.name
+            facts["architecture"] = header.architecture
+            facts["quantisation"] = header.quantisation
+            facts["fingerprint"] = header.fingerprint
+        facts["build"] = backend.call(jobs.build)
+        facts |= environment()
+    return {name: value for name, value in facts.items() if value}
+
+
 def suggest_original(source: str | None) -> str:
     """A sentence that suggests comparing a file with the checkpoint that it names. It is empty if there is none."""
     if not source:
@@ -64,12 +102,16 @@ def suggest_original(source: str | None) -> str:
     return f"The file names its source. To compare with that, add --original {shlex.quote(source)}"
 
 
-def markdown(results: Sequence[Result], settings: Settings) -> str:
-    """The whole report: every result, the evidence of each problem, and the settings of a local model."""
-    subject = settings.url or PurePath(settings.model or "").name
+def markdown(results: Sequence[Result], settings: Settings, subject: Mapping[str, object]) -> str:
+    """The whole report: every result, the evidence of each problem, and the settings of a local model.
+
+    `subject` is what `describe_subject` gives.
+    """
+    title = settings.url or PurePath(settings.model or "").name
     rows = [(result.id, result.status, result.summary) for result in results]
     blocks = [
-        f"# Tokenglass doctor: {md.text(subject)}",
+        f"# Tokenglass doctor: {md.text(title)}",
+        md.table(["", ""], subject.items()),
         f"{tally(results)}.",
         md.table(["Check", "Status", "Summary"], rows),
     ]
@@ -80,6 +122,9 @@ def markdown(results: Sequence[Result], settings: Settings) -> str:
             blocks.append(f"## {result.id}")
             blocks.append(md.text(f"{result.summary} {result.advice}"))
             blocks.append(md.code(evidence, "json"))
+        if result.reproduce:
+            blocks.append("To reproduce:")
+            blocks.append(md.code(result.reproduce, "sh"))
     if not settings.url:
         blocks.append("## Settings")
         blocks.append(md.table(["Setting", "Value"], settings.values("Runtime", "Offload").items()))

@@ -11,12 +11,13 @@ _Function = TypeVar("_Function", bound=Callable[[Any], "Result"])
 
 @dataclass
 class Result:
-    """The outcome of one check. A check gives the first four fields, and the runner fills in the rest."""
+    """The outcome of one check. A check gives the fields up to `reproduce`, and the runner fills in the rest."""
 
     status: Literal["pass", "warn", "fail", "skip"]
     summary: str  # one sentence; for a skip, the reason
     evidence: dict[str, Any] = field(default_factory=dict)  # what was measured, as JSON values
     advice: str = ""
+    reproduce: str | None = None  # for a failure on a server: shell lines that send the requests which showed it
     id: str = ""  # group.name
     seconds: float = 0.0
     reference: str | None = None  # what the verdict rests on; a skip has none

@@ -24,9 +24,15 @@ class _ServerSuite(Suite):
 
     def run(self, check: Check, listener: Listener) -> Result:
         self._client.listener = listener
+        self._client.last_failed = ""
+        sent_before = len(self._client.sent)
         result = FUNCTIONS[check.id](self._client)
         if Need.GREEDY_REPLIES in check.needs and self._refuses_temperature:  # this check was the first to ask
             raise Inconclusive(_NEVER_GREEDY)
+        if result.status != "fail":
+            result.reproduce = None
+        elif not result.reproduce:  # a check that singles out no request rests on all that it sent
+            result.reproduce = "\n".join(self._client.sent[sent_before:])
         return result
 
     @property
@@ -49,7 +55,8 @@ class _ServerSuite(Suite):
         never_ready = isinstance(error, Refused) and error.status in _NOT_READY and not self._client.answered
         if never_ready or isinstance(error, InputError):
             raise error
-        return Result("fail", f"A request failed: {error}.", {"error": str(error)}, "See the server's log.")
+        reproduce = self._client.last_failed or self._client.endpoint.last_curl()
+        return Result("fail", f"A request failed: {error}.", {"error": str(error)}, "See the server's log.", reproduce)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api, Outgoing, SendOptions
 from tokenglass.engine.remote.apis.openai_embeddings import OPENAI_EMBEDDINGS
 from tokenglass.engine.remote.assembler import Assembler
+from tokenglass.engine.remote.bodies import curl
 from tokenglass.engine.remote.discovery import discover
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.models import ServedModel
@@ -57,6 +58,14 @@ class Endpoint(Backend):
             return self._connection.server
         with self._connected() as connection:
             return connection.server
+
+    def last_curl(self) -> str:
+        """A shell command that posts the latest request again. It names the variable of a key, and never the key."""
+        transport = self._connection.transport if self._connection else None
+        if not transport or not transport.last_post:
+            return ""
+        key_variable = transport.secret.variable if transport.secret.headers else None
+        return curl(transport.root, transport.last_post, key_variable)
 
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
         with self._connected(settings) as connection:

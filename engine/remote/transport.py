@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from tokenglass.configs import MIB, EngineError, Settings
+from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote import wire
 from tokenglass.engine.remote.addresses import LOOPBACK_HOSTS, base_url
 from tokenglass.engine.remote.errors import Refused, Unreachable, error_text, refusal, stalled
@@ -34,6 +35,7 @@ class Transport:
         self.root = self.base.removesuffix("/v1")
         self.secret = Secret(settings.api_key_env)
         self.cancellation = cancellation  # each call of the endpoint puts its own here
+        self.last_post: Exchange | None = None  # whether or not it was answered
         self._timeout = settings.timeout
         self._client = httpx.Client(
             headers={**self.secret.headers, "Accept-Encoding": "identity"},
@@ -56,6 +58,8 @@ class Transport:
         """The reads of a successful response. Leaving hangs up, which is what stops a server generating."""
         cancellation = self.cancellation
         cancellation.check()
+        if body is not None:
+            self.last_post = Exchange(url.removeprefix(self.root), body, streamed=bool(body.get("stream")))
         with closing(_BackgroundRequest(self._client, cancellation, self._explained)) as request:
             response = request.send(url, body)
             if not response.is_success:

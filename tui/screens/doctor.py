@@ -25,6 +25,7 @@ class DoctorPage(JobPage):
         super().__init__(session)
         self._options = options
         self._results: list[Result] = []  # the backend's thread adds to it, so whatever reads it takes a copy
+        self._subject: dict[str, object] = {}
 
     def job_settings(self) -> Settings:
         return self._options.settings
@@ -45,6 +46,8 @@ class DoctorPage(JobPage):
         for result in results:
             self._results.append(result)
             self.call_later(self.redraw)
+            if not self._subject:  # the report can be copied from the first result on
+                self._subject = report.describe_subject(backend, options.settings)
         if options.report:
             write_text(Path(options.report).expanduser(), self._markdown_report())
 
@@ -61,13 +64,15 @@ class DoctorPage(JobPage):
         if not results:
             return []
         rows = render_rich(report.table(results), width)
+        if any(result.reproduce for result in results):
+            rows += wrap(width, ("y copies the report, with a curl command for each failure.", self.colours.muted))
         if not self.job_running:
             for basis in report.describe_references(results):
                 rows += wrap(width, (basis, self.colours.muted))
         return rows
 
     def _markdown_report(self) -> str:
-        return report.markdown(list(self._results), self._options.settings)
+        return report.markdown(list(self._results), self._options.settings, self._subject)
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._markdown_report())

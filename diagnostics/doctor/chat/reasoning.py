@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.answer import Answer, commands
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import ContextFull, InputError, Message
@@ -11,9 +11,7 @@ from tokenglass.engine.text.parser import Reasoning, split
 _QUESTION = "What is 7 + 5? Give only the number."
 _REPLY_TOKENS = 48
 _REASONING_TOKENS = 16
-_TURN_ON_THE_PARSER = (
-    "Turn on the server's reasoning parser: for llama-server, --jinja and --reasoning-format deepseek."
-)
+_USE_A_SWITCH = "Use a template whose switch works, with --chat-template-file."
 
 
 class _Place(Enum):
@@ -61,7 +59,8 @@ def apart(client: Client) -> Result:
         return Result("pass", "The reasoning stays out of the answer.", response.evidence())
     server_set_some_apart = any(not part.markers for part in _reasoning_parts(response))
     if client.remote and not server_set_some_apart:
-        return Result("fail", "The reasoning arrives in the content.", response.evidence(), _TURN_ON_THE_PARSER)
+        advice = client.endpoint.server.reasoning_parser_advice
+        return Result("fail", "The reasoning arrives in the content.", response.evidence(), advice, commands(response))
     advice = "It was cut short for this check, and some models then go on. Otherwise suspect the template's markers."
     return Result("warn", "The model goes on reasoning after the closing marker.", response.evidence(), advice)
 
@@ -78,12 +77,17 @@ def switch(client: Client) -> Result:
     prompt_when_off = client.rendered(messages, thinking="off")
     if prompt_when_on is not None and prompt_when_on == prompt_when_off:
         evidence = {"prompt": prompt_when_on[-400:]}
-        advice = "The server must pass chat_template_kwargs to the template; llama-server needs --jinja."
-        return Result("fail", "Turning reasoning off does not change the prompt.", evidence, advice)
+        advice = client.endpoint.server.reasoning_switch_advice if client.remote else _USE_A_SWITCH
+        reproduce = "\n".join(client.sent[-2:])  # the two that rendered these prompts
+        return Result("fail", "Turning reasoning off does not change the prompt.", evidence, advice, reproduce)
 
     response = _ask(client, thinking="off")
     if split(response.reply.parts).reasoning or "reasoning_leak" in response.structural_findings:
-        return Result("warn", "The model reasons when told not to.", response.evidence(), "Try --reasoning-budget 0.")
+        takes_a_budget = not client.remote or "reasoning_budget" in client.endpoint.server.fields
+        advice = "Try --reasoning-budget 0." if takes_a_budget else "Allow each reply enough tokens for its reasoning."
+        return Result("warn", "The model reasons when told not to.", response.evidence(), advice)
+    if response.is_blank:
+        raise Inconclusive("With reasoning off, the reply is empty.")
     return Result("pass", "Reasoning can be turned off.", response.evidence())
 
 
@@ -102,7 +106,8 @@ def stream(client: Client) -> Result:
     if streamed_place is whole_place:
         return Result("pass", "The reasoning is in the same place streamed and whole.", evidence)
     mode = "streamed" if streamed_place is _Place.IN_CONTENT else "whole"
-    return Result("fail", f"Only the {mode} reply has its reasoning in the content.", evidence, _TURN_ON_THE_PARSER)
+    summary = f"Only the {mode} reply has its reasoning in the content."
+    return Result("fail", summary, evidence, client.endpoint.server.reasoning_parser_advice, commands(streamed, whole))
 
 
 FUNCTIONS = group("reasoning", apart, switch, stream)

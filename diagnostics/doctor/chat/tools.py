@@ -5,16 +5,17 @@ A check fails only for a fault of the template or the server. What a weak model 
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tokenglass.diagnostics.detectors.reply.leaks import MARKED_CALL, call_leak
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, is_encoded_twice
-from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.answer import Answer, commands
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
-from tokenglass.engine import ContextFull, Engine, InputError, Message, structured
+from tokenglass.engine import ContextFull, Engine, InputError, Message, Settings, structured
 from tokenglass.engine.remote.errors import Refused, TooLong
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import ToolResult, split
@@ -40,11 +41,30 @@ _ADDED_WORDS = 40
 _LEAST_ADDED_TOKENS = 20
 _LEAST_LOST_TOKENS = 8  # counted for an empty reply, before a call is taken to be lost
 
-_FIX_THE_TEMPLATE = "Use a template that has tools, with --chat-template-file."
-_FIX_THE_PARSER = (
-    "Give the server a template whose calls it can parse, or the right tool parser; llama-server needs --jinja."
-)
-_HELP_THE_MODEL = "--tool-choice required holds it to the format; otherwise, use a stronger model."
+_OPENS_JSON = re.compile(r'\{\s*"')
+_USE_ANOTHER_TEMPLATE = "Use a template that has tools, with --chat-template-file."
+
+
+def _template_advice(client: Client) -> str:
+    return client.endpoint.server.template_advice if client.remote else _USE_ANOTHER_TEMPLATE
+
+
+def _parser_advice(client: Client) -> str:
+    """A local model's parser is derived from its template."""
+    return client.endpoint.server.tool_parser_advice if client.remote else _USE_ANOTHER_TEMPLATE
+
+
+def _takes_tool_choice(client: Client) -> bool:
+    if not client.remote:
+        return True
+    requiring = client.settings.changed(tools=_weather_tool(), tool_choice="required")
+    return "tool_choice" not in client.endpoint.server.ignored_settings(requiring)
+
+
+def _weak_model_advice(client: Client) -> str:
+    if _takes_tool_choice(client):
+        return "--tool-choice required holds it to the format; otherwise, use a stronger model."
+    return "Use a stronger model."
 
 
 def _weather_tool(description: str = "Get the current weather in a city.") -> str:
@@ -100,7 +120,8 @@ def _unenforced(client: Client, summary: str, response: Answer) -> Result:
     """The result for a constraint that did not hold. Locally that is Tokenglass's own fault, and so no verdict."""
     if not client.remote:
         return Result("skip", summary, response.evidence() | {"error": summary})
-    return Result("fail", summary, response.evidence(), "Check that the field reaches the server's sampler.")
+    advice = "Check that the field reaches the server's sampler."
+    return Result("fail", summary, response.evidence(), advice, commands(response))
 
 
 def _refusable(check: Callable[[Client], Result]) -> Callable[[Client], Result]:
@@ -120,13 +141,13 @@ def _refusable(check: Callable[[Client], Result]) -> Callable[[Client], Result]:
             if error.status not in _FEATURE_REFUSED and "jinja" not in error.detail:
                 raise
             summary = f"The request is refused: {error}."
-            return Result("warn" if checks_the_prompt else "skip", summary, {"refused": True}, _FIX_THE_PARSER)
+            return Result("warn" if checks_the_prompt else "skip", summary, {"refused": True}, _parser_advice(client))
         except (ContextFull, Inconclusive):
             raise
         except InputError as error:
             if client.remote or not checks_the_prompt:
                 raise Inconclusive(f"It cannot be asked: {error}.") from None
-            return Result("fail", f"With tools, {error}.", {"key": "tokenizer.chat_template"}, _FIX_THE_TEMPLATE)
+            return Result("fail", f"With tools, {error}.", {"key": "tokenizer.chat_template"}, _template_advice(client))
 
     return run
 
@@ -143,15 +164,17 @@ def offered(client: Client) -> Result:
         return Result("pass", "The tools reach the model.")
     if not template:
         summary = "The server takes tools without an error, and the prompt does not show them."
-        return Result("warn", summary, advice=_FIX_THE_PARSER)
+        return Result("warn", summary, advice=_parser_advice(client))
     if template.shows_tools:
-        return Result("fail", "The server's template shows tools, and its prompt does not.", advice=_FIX_THE_PARSER)
+        return Result(
+            "fail", "The server's template shows tools, and its prompt does not.", advice=_parser_advice(client)
+        )
     if template.reads_tools:
         sign = template.sign_of_tools or "it reads them"
-        return Result("fail", f"The template does not show the tools, though {sign}.", advice=_FIX_THE_TEMPLATE)
+        return Result("fail", f"The template does not show the tools, though {sign}.", advice=_template_advice(client))
     if template.sign_of_tools or template.shows_calls:
         sign = template.sign_of_tools or "it shows calls"
-        return Result("warn", f"The template does not show the tools, though {sign}.", advice=_FIX_THE_TEMPLATE)
+        return Result("warn", f"The template does not show the tools, though {sign}.", advice=_template_advice(client))
     return Result("skip", "The template takes no tools.")
 
 
@@ -181,13 +204,13 @@ def history(client: Client) -> Result:
 
     evidence = {"calls": call_shown, "results": result_shown}
     if not result_shown:
-        return Result("fail", "The template drops a tool's result.", evidence, _FIX_THE_TEMPLATE)
+        return Result("fail", "The template drops a tool's result.", evidence, _template_advice(client))
     if call_shown:
         return Result("pass", "An earlier call and its result reach the model.", evidence)
     if template and template.reads_calls:
         summary = "Earlier calls do not reach the model, though the template reads them."
-        return Result("fail", summary, evidence, _FIX_THE_TEMPLATE)
-    advice = f"Through a server, the model sees a result and not the call that it answers. {_FIX_THE_TEMPLATE}"
+        return Result("fail", summary, evidence, _template_advice(client))
+    advice = f"Through a server, the model sees a result and not the call that it answers. {_template_advice(client)}"
     return Result("warn", "The template has no place for earlier calls.", evidence, advice)
 
 
@@ -210,7 +233,7 @@ def encoding(client: Client) -> Result:
         return Result("fail", "The arguments of an earlier call are encoded twice in the prompt.", evidence, advice)
     if "{'city':" in excerpt:
         summary = "Earlier arguments are shown as Python writes them, not as JSON."
-        return Result("warn", summary, evidence, _FIX_THE_TEMPLATE)
+        return Result("warn", summary, evidence, _template_advice(client))
     return Result("pass", "The arguments of an earlier call are encoded once.", evidence)
 
 
@@ -226,35 +249,68 @@ def how_call_was_lost(client: Client, response: Answer) -> str | None:
         return "it came back as text" if _should_have_been_parsed(client, response) else None
     if reply.done and reply.done.reported == "tool_calls":
         return "the finish_reason is tool_calls, and no call came"
-    if not response.ended:
-        return None
-    if not reply.text.strip() and (reply.completion_tokens or 0) >= _LEAST_LOST_TOKENS:
-        return f"the server counts {reply.completion_tokens} tokens, and sent nothing"
-    if not response.content and _calls_without_parser(client, response):
-        return "the reply is empty, and the same prompt gives a call as a plain completion"
+    if response.ended and not response.content:
+        return _how_empty_reply_was_lost(client, response)
     return None
 
 
 def _should_have_been_parsed(client: Client, response: Answer) -> bool:
-    """Whether a call in a reply's text is in the template's format or, where that is hidden, has a call's markers."""
+    """Whether a reply's text has a valid call in the template's format or, if that is hidden, in any markers."""
+    settings = response.request.settings
+    if structured.offered(settings) and not _holds_valid_call(response.reply.text, settings):
+        return False
     if not client.server_template:
         return bool(MARKED_CALL.search(response.content))
     with Engine() as engine:
-        return engine.call(abilities.holds_call, client.server_template, response.request.settings, response.reply.text)
+        return engine.call(abilities.holds_call, client.server_template, settings, response.reply.text)
 
 
-def _calls_without_parser(client: Client, response: Answer) -> bool:
-    """Whether the model writes a call after the server's own prompt, when that is sent as a plain completion."""
+def _holds_valid_call(text: str, settings: Settings) -> bool:
+    """Whether a text has a call that a parser could take: it names a tool that was offered, and its JSON is valid.
+
+    A weak model may make up a name, or copy the placeholders of the example in its prompt.
+    """
+    tools = structured.functions(settings)
+    leak = call_leak(text, tools)
+    if not leak:
+        return False
+    first_brace = text.find("{", leak.start)
+    is_json = first_brace >= 0 and _OPENS_JSON.match(text, first_brace)
+    if not is_json:  # the name may stand before the first marker that is left
+        return any(name in text for name in tools)
+    try:
+        _, end = json.JSONDecoder(strict=False).raw_decode(text, first_brace)
+    except (ValueError, RecursionError):
+        return False
+    return any(name in text[leak.start : end] for name in tools)
+
+
+def _how_empty_reply_was_lost(client: Client, response: Answer) -> str | None:
+    """What shows that the model wrote something in a reply that ended with no content, and not just a bad call."""
     settings = response.request.settings
-    raw = settings.changed(structured.NONE, raw=True, system=None, reasoning_budget=-1)
+    written = _written_without_parser(client, response) or ""
+    if _holds_valid_call(written, settings):
+        return "the reply is empty, and the same prompt gives a call as a plain completion"
+
+    wrote_bad_call = call_leak(written, structured.functions(settings)) is not None
+    if structured.offered(settings) and (wrote_bad_call or client.endpoint.server.drops_bad_calls):
+        return None
+    tokens = response.reply.completion_tokens or 0
+    if response.is_blank and tokens >= _LEAST_LOST_TOKENS:
+        return f"the server counts {tokens} tokens, and sent nothing"
+    return None
+
+
+def _written_without_parser(client: Client, response: Answer) -> str | None:
+    """What the model writes after a server's own prompt, sent as a plain completion. None if that cannot be had."""
+    raw = response.request.settings.changed(structured.NONE, raw=True, system=None, reasoning_budget=-1)
     try:
         prompt = client.endpoint.rendered(response.request)
         if not prompt:
-            return False
-        completion = client.ask_exactly(prompt, raw)
+            return None
+        return client.ask_exactly(prompt, raw).reply.text
     except (Refused, Inconclusive):
-        return False
-    return call_leak(completion.reply.text, structured.functions(settings)) is not None
+        return None
 
 
 @_refusable
@@ -269,21 +325,25 @@ def call(client: Client) -> Result:
     evidence = response.evidence()
     loss = how_call_was_lost(client, response)
     if loss:
-        return Result("fail", f"The model made a call, and it was lost: {loss}.", evidence, _FIX_THE_PARSER)
+        summary = f"The model made a call, and it was lost: {loss}."
+        return Result("fail", summary, evidence, _parser_advice(client), commands(response))
     finish_reason = response.finish_reason
     if response.reply.calls and response.ended and finish_reason != "tool_calls":
         summary = f"A call comes with the finish_reason {finish_reason!r}, not 'tool_calls'."
-        return Result("fail", summary, evidence, "Agents read that to know that a tool must run.")
+        return Result("fail", summary, evidence, "Agents read that to know that a tool must run.", commands(response))
 
     if "bad_tool_call" in response.structural_findings:
         summary = f"The model is weak at calls. {response.structural_findings['bad_tool_call'].message}"
     elif "tool_call_leak" in response.structural_findings:
         summary = "The model is weak at calls. It wrote a call as text, in no format that the parser is known to take."
+    elif not response.reply.calls and not response.content and response.ended and client.remote:
+        summary = "The reply is empty, and nothing shows that the model wrote a valid call: it may be too weak."
+        evidence["without_parser"] = _written_without_parser(client, response)
     elif not response.reply.calls:
         summary = "The model made no call, so none was lost: it may be too weak for tools."
     else:
         return Result("pass", "A call comes back as a call, with the finish_reason tool_calls.", evidence)
-    return Result("warn", summary, evidence, _HELP_THE_MODEL)
+    return Result("warn", summary, evidence, _weak_model_advice(client))
 
 
 @_refusable
@@ -302,7 +362,8 @@ def stream(client: Client) -> Result:
     whole_again = _ask_for_call(client, stream=False)
     if streamed_again.evidence() != evidence["streamed"] or whole_again.evidence() != evidence["whole"]:
         raise Inconclusive("Replies to one request vary, so the two ways cannot be compared.")
-    return Result("fail", "A call differs between a streamed and a whole reply, each time.", evidence, _FIX_THE_PARSER)
+    summary = "A call differs between a streamed and a whole reply, each time."
+    return Result("fail", summary, evidence, _parser_advice(client), commands(streamed, whole))
 
 
 def _same_calls(first: Answer, second: Answer) -> bool:
@@ -318,8 +379,14 @@ def _same_calls(first: Answer, second: Answer) -> bool:
 
 @_refusable
 def required(client: Client) -> Result:
-    """Requires a call where the prompt needs none. Fails if a server's reply ends without a valid one."""
+    """Requires a call where the prompt needs none. Fails if a server's reply ends without a valid one.
+
+    It only warns of a server that is known to have no such field.
+    """
     _require_tools(client)
+    if not _takes_tool_choice(client):
+        summary = f"{client.endpoint.server.name} takes no tool_choice, so a call cannot be required."
+        return Result("warn", summary, advice="A client must be ready for a reply that has no call.")
     response = _ask(client, "Say hello.", tool_choice="required", tools=_weather_tool())
     if response.reply.calls and not response.structural_findings:
         return Result("pass", "A required call is made, unasked.", response.evidence())
@@ -349,7 +416,7 @@ def schema(client: Client) -> Result:
         return _unenforced(client, "A JSON schema is not enforced.", response)
     if client.remote and response.ended and json_came_as_reasoning(response):
         summary = "The schema's JSON arrives as reasoning, and the content is empty."
-        return Result("fail", summary, response.evidence(), _FIX_THE_PARSER)
+        return Result("fail", summary, response.evidence(), _parser_advice(client), commands(response))
     if not response.ended or response.structural_findings:
         raise Inconclusive("The reply did not come to a whole answer.")
     return Result("pass", "A JSON schema is enforced.", response.evidence())

@@ -11,7 +11,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.answer import Answer, commands
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Inconclusive, Result, group
 from tokenglass.engine import Image, Message, Text, read_image
@@ -108,6 +108,9 @@ def answers(client: Client) -> Result:
     if _answers_differ(responses):
         return Result("pass", "Different images get different answers.", _evidence(responses))
 
+    if all(response.is_blank for response in responses.values()) and not client.shared(_can_name_colours):
+        raise Inconclusive("The replies are empty, and the model cannot name a colour that it is told either.")
+
     distances = [_distance(first, second) for first, second in combinations(responses.values(), 2)]
     spread = max((distance for distance in distances if distance is not None), default=None)
     one_answer = f"A red, a green and a blue image all get the answer {responses['red'].content!r:.60}"
@@ -118,7 +121,8 @@ def answers(client: Client) -> Result:
     else:
         raise Inconclusive(f"{one_answer}, but the model cannot name a colour that it is told either.")
     certain = client.should_see and (spread is None or spread < _ROUNDING)
-    return Result("fail" if certain else "warn", summary, {**_evidence(responses), "spread": spread}, IMAGE_IS_IGNORED)
+    evidence = {**_evidence(responses), "spread": spread}
+    return Result("fail" if certain else "warn", summary, evidence, IMAGE_IS_IGNORED, commands(*responses.values()))
 
 
 def colours(client: Client) -> Result:
@@ -134,7 +138,8 @@ def colours(client: Client) -> Result:
     if permuted or two_exchanged:
         mistakes = " and ".join(f"{colour} is called {name}" for colour, name in misnamed.items() if name)
         advice = "The channels are in the wrong order, such as BGR for RGB, in the preprocessing or in the projector."
-        return Result("fail", f"Colours are swapped: {mistakes}.", _evidence(responses), advice)
+        reproduce = commands(*(responses[colour] for colour in misnamed))
+        return Result("fail", f"Colours are swapped: {mistakes}.", _evidence(responses), advice, reproduce)
     if _answers_differ(responses) and len(misnamed) > 1 and client.shared(_can_name_colours):
         summary = f"The model does not name {' or '.join(misnamed)} in an image."
         advice = "Check that the projector is this model's own, and its mean and standard deviation."
@@ -153,7 +158,7 @@ def cache(client: Client) -> Result:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "picture.png")
-        _ask_through_file(client, path, "red")
+        first = _ask_through_file(client, path, "red")
         replaced = _ask_through_file(client, path, "blue")
 
     served_from_cache = replaced.content == red.content
@@ -163,7 +168,8 @@ def cache(client: Client) -> Result:
     evidence = {"before": red.content, "after": replaced.content, "expected": blue.content}
     if served_from_cache:
         advice = "A cache knows an image by its path, size or place, not by its pixels. Turn the prompt cache off."
-        return Result("fail", "A new image in the old one's place gets the old one's answer.", evidence, advice)
+        summary = "A new image in the old one's place gets the old one's answer."
+        return Result("fail", summary, evidence, advice, commands(first, replaced))
     return Result("pass", "A new image at the same path is not served from the cache.", evidence)
 
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from tokenglass.configs import EngineError
-from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.answer import Answer, commands, quote
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts, reference
 from tokenglass.diagnostics.doctor.endpoint.reference import UNSURE
@@ -207,7 +207,7 @@ def _judge_degeneration(client: Client, answers: dict[int, Answer]) -> Result:
     elif not _other_texts_break_alike(client, good_words, bad_words, longest):
         return Result("warn", f"{summary}; another text does not break at that length.", evidence, UNSURE)
     advice = "Suspect the server's long prefills: try a smaller micro-batch, no flash attention, or its CPU backend."
-    return Result("fail", f"{summary}.", evidence, advice)
+    return Result("fail", f"{summary}.", evidence, advice, commands(bad))
 
 
 def _other_texts_break_alike(client: Client, good_words: int, bad_words: int, longest: int) -> bool:
@@ -249,7 +249,8 @@ def truncation(client: Client) -> Result:
         expected = series.expected_tokens(words)
         if counted and expected and counted < _LEAST_SHARE_COUNTED * expected:
             summary = f"Of a prompt of about {expected:.0f} tokens the server counted {counted}, and gave no error."
-            return Result("fail", summary, {"words": words, "prompt_tokens": counted}, _REFUSE_WHAT_DOES_NOT_FIT)
+            evidence = {"words": words, "prompt_tokens": counted}
+            return Result("fail", summary, evidence, _REFUSE_WHAT_DOES_NOT_FIT, commands(answer))
 
     sound_lengths = [words for words, answer in answers.items() if words > _SHORT_LENGTH and not _is_degenerate(answer)]
     if not sound_lengths:
@@ -263,14 +264,18 @@ def _judge_recall(client: Client, answer: Answer, *, words: int, refuses: bool) 
     size = _prompt_size(answer)
     recalled = prompts.SECRET_WORDS[0] in answer.text.lower()
     if not recalled:
-        part = _unread_part(client, answer)
-        if part:
+        unread = _unread_part(client, answer)
+        if unread:
+            part, changed = unread
             summary = f"Changing the {part} of a prompt of {size} changes no logprob: that part is never read."
-            return Result("fail", summary, {"words": words, "unread": part}, _REFUSE_WHAT_DOES_NOT_FIT)
+            evidence = {"words": words, "unread": part}
+            return Result("fail", summary, evidence, _REFUSE_WHAT_DOES_NOT_FIT, commands(answer, changed))
         context = client.loaded.context
         if context and words > context:
             summary = f"A prompt of over {words} tokens was answered without an error, in a context of {context}."
-            return Result("fail", summary, {"words": words, "context": context}, _REFUSE_WHAT_DOES_NOT_FIT)
+            return Result(
+                "fail", summary, {"words": words, "context": context}, _REFUSE_WHAT_DOES_NOT_FIT, commands(answer)
+            )
         if not answer.reply.prompt_tokens:
             raise Inconclusive(
                 "The model lost a word from the start, and the server gives no token counts to show why."
@@ -283,10 +288,10 @@ def _judge_recall(client: Client, answer: Answer, *, words: int, refuses: bool) 
     return Result("pass", f"{summary}.", {"words": words, "recalled": recalled, "refuses": refuses})
 
 
-def _unread_part(client: Client, answer: Answer) -> str | None:
-    """Which end of a prompt, "start" or "end", can be changed without moving a logprob. None if neither can.
+def _unread_part(client: Client, answer: Answer) -> tuple[str, Answer] | None:
+    """Which end of a prompt, "start" or "end", can be changed without moving a logprob, and the reply that shows it.
 
-    However weak a model is, any word that it reads moves its logprobs a little.
+    None if neither can. However weak a model is, any word that it reads moves its logprobs a little.
     """
     logprobs = answer.first_token_logprobs()
     are_informative = len(set(dict(logprobs).values())) > 1
@@ -302,5 +307,5 @@ def _unread_part(client: Client, answer: Answer) -> str | None:
         client.endpoint.reset()
         changed = client.ask_exactly(prompt, client.settings.changed(max_tokens=1))
         if changed.first_token_logprobs() == logprobs:
-            return part
+            return part, changed
     return None

@@ -5,7 +5,7 @@ They test that it takes an image, and that its replies stay sound around one.
 
 from typing import NamedTuple
 
-from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.answer import Answer, commands, quote
 from tokenglass.diagnostics.doctor.chat import vision
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
@@ -63,7 +63,10 @@ def projector(client: Client) -> Result:
             summary = (
                 "The server accepts an image and drops it: the prompt does not grow, and the answer does not change."
             )
-            return Result("fail" if client.should_see else "warn", summary, evidence, vision.IMAGE_IS_IGNORED)
+            reproduce = commands(answers.without_image, answers.with_image, blue)
+            return Result(
+                "fail" if client.should_see else "warn", summary, evidence, vision.IMAGE_IS_IGNORED, reproduce
+            )
     size = f", as {image_tokens} tokens" if image_tokens else ""
     return Result("pass", f"The server takes an image{size}.", evidence)
 
@@ -75,12 +78,15 @@ def finite(client: Client) -> Result:
     """
     answers = client.shared(_first_answers)
     text = answers.with_image.full_text
+    if answers.with_image.is_blank and not answers.with_image.broken:
+        raise Inconclusive("The reply to an image is empty.")
     if not answers.with_image.broken:
         return Result("pass", "The reply to an image is sound text.", {"text": text})
     if answers.without_image.broken or answers.other_text.broken:
         raise Inconclusive("The replies are broken without an image too.")
     advice = "The projector's output may be NaN. Run `doctor --only vision` on its files, or keep it on the CPU."
-    return Result("fail", f"Only the reply to an image is broken: {quote(text)}.", {"text": text}, advice)
+    summary = f"Only the reply to an image is broken: {quote(text)}."
+    return Result("fail", summary, {"text": text}, advice, commands(answers.with_image))
 
 
 def state(client: Client) -> Result:
@@ -94,4 +100,4 @@ def state(client: Client) -> Result:
     client.endpoint.reset()
     image_after_reset = Rerun(answers.with_image, _show(client, "red"))
     text_after_reset = ask_again(client, answers.other_text)
-    return judge_reruns([text_after_image, image_after_reset, text_after_reset])
+    return judge_reruns(client, [text_after_image, image_after_reset, text_after_reset])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.answer import Answer, commands, quote
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
@@ -130,4 +130,4 @@ def _implausible_token(answer: Answer, token: dict[str, Any], reference_tokens: 
     advice = _BLAME_THE_SERVER
     if server_tokens and server_tokens != reference_tokens:
         advice = f"The server's prompt has {server_tokens} tokens, not {reference_tokens}: compare the templates."
-    return Result("fail", summary, evidence, advice)
+    return Result("fail", summary, evidence, advice, commands(answer))

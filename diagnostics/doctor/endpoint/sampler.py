@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations
 from typing import Any, Literal
 
-from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.answer import Answer, commands, quote
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.difference import difference
@@ -59,6 +59,8 @@ def greedy(client: Client) -> Result:
     _warm_cache(client, prompts.STORY)
     first = draw(seed=1)
     second = draw(seed=2)
+    if first.is_blank and second.is_blank:
+        raise Inconclusive("The replies are empty, so they cannot be compared.")
     if difference(first, second) == "none":
         return Result("pass", "At temperature 0, the seed makes no difference.")
 
@@ -68,7 +70,8 @@ def greedy(client: Client) -> Result:
     logprobs_show_sampling = "sampled" in reasons and len(set(texts)) > 2
     all_begin_differently = _count_openings(texts) == len(texts)
     if logprobs_show_sampling or all_begin_differently:
-        return Result("fail", "At temperature 0, replies change with the seed.", {"replies": texts}, _PASS_IT_ON)
+        summary = "At temperature 0, replies change with the seed."
+        return Result("fail", summary, {"replies": texts}, _PASS_IT_ON, commands(*answers))
     if reasons <= {"none", "tie"}:
         return Result("pass", "At temperature 0, replies differ only at near ties.", {"replies": texts})
     raise Inconclusive("Greedy replies vary, but nothing shows that sampling is the cause.")
@@ -123,6 +126,8 @@ def max_tokens(client: Client) -> Result:
             return Result("warn", summary, evidence, "Clients cannot tell that this reply is incomplete.")
     if answer.ended or answer.reply.error:
         raise Inconclusive("The reply ended before the limit.")
+    if not text:
+        raise Inconclusive("The reply is empty, so nothing shows where it was cut.")
     return Result("pass", "A reply ends at the token limit, and says so.", evidence)
 
 
@@ -149,7 +154,7 @@ def stop(client: Client) -> Result:
             )
             evidence = {"stop": stop_string, "expected": expected, "received": received, "streamed": stream}
             advice = "The server must hold back text that could begin a stop string, and cut before the string."
-            return Result("fail", summary, evidence, advice)
+            return Result("fail", summary, evidence, advice, commands(answer))
         if received.strip() == expected.strip():
             stopped_as_expected = True
 

@@ -71,8 +71,11 @@ def ask_again(client: Client, before: Answer) -> Rerun:
     return Rerun(before, client.ask(before.messages))
 
 
-def judge_reruns(reruns: list[Rerun]) -> Result:
+def judge_reruns(client: Client, reruns: list[Rerun]) -> Result:
     """Fails if a greedy reply changed in a way that rounding cannot explain. Warns if that cannot be told."""
+    reruns = [rerun for rerun in reruns if not (rerun.before.is_blank and rerun.after.is_blank)]
+    if not reruns:
+        raise Inconclusive("The replies are empty before and after, so they show nothing.")
     # Rounding alone sends a model that writes nonsense anywhere, so a change in its replies shows nothing.
     reruns = [
         rerun
@@ -87,7 +90,8 @@ def judge_reruns(reruns: list[Rerun]) -> Result:
             before = quote(rerun.before.full_text)
             after = quote(rerun.after.full_text)
             summary = f"A greedy request gave {before}, and after other requests {after}."
-            return Result("fail", summary, rerun.evidence(), _STATE_LEAKS)
+            reproduce = client.commands_between(rerun.before, rerun.after)
+            return Result("fail", summary, rerun.evidence(), _STATE_LEAKS, reproduce)
     reasons = [rerun.reason for rerun in reruns]
     if "sampled" in reasons:
         raise Inconclusive("The server does not take the likeliest token at temperature 0, so replies may differ.")
@@ -121,7 +125,7 @@ def repeat(client: Client) -> Result:
         for answer in first_answers:
             client.endpoint.reset()
             reruns.append(ask_again(client, answer))
-    return judge_reruns(reruns)
+    return judge_reruns(client, reruns)
 
 
 def lasting(client: Client) -> Result:
@@ -129,7 +133,7 @@ def lasting(client: Client) -> Result:
 
     It fails and warns as `repeat` does.
     """
-    return judge_reruns([ask_again(client, answer) for answer in client.shared(_first_answers)])
+    return judge_reruns(client, [ask_again(client, answer) for answer in client.shared(_first_answers)])
 
 
 def isolation(client: Client) -> Result:

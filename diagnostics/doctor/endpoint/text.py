@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import KINDS, Finding
-from tokenglass.diagnostics.doctor.answer import Answer, quote
+from tokenglass.diagnostics.doctor.answer import Answer, commands, quote
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.endpoint import prompts
 from tokenglass.diagnostics.doctor.endpoint.difference import difference
@@ -17,6 +17,9 @@ from tokenglass.diagnostics.doctor.result import Inconclusive, Result
 from tokenglass.engine.events import Token
 
 _HOLD_BYTES_BACK = "The server must keep a token's bytes until they make a whole character, and never delete them."
+_FIND_THE_TEXT = (
+    "Check the server's chat template, stop strings and log. `tokenglass doctor -m FILE` checks the model by itself."
+)
 _TRY_A_STRONGER_MODEL = "Try a stronger model on this server."
 
 _KINDS_WITH_THEIR_OWN_CHECK = {name for name, kind in KINDS.items() if kind.explains_lost_characters}
@@ -24,13 +27,25 @@ _MOST_SURPLUS_TOKENS = 2  # that a server may count beyond those of the text tha
 
 
 def short_replies(client: Client) -> Result:
-    """Warns if a short, easy prompt gets an empty reply, a loop or gibberish."""
+    """Warns if a short, easy prompt gets an empty reply, a loop or gibberish. Fails if every prompt gets no text."""
     answers = client.shared(prose_replies)
+    if all(map(_is_empty, answers)):
+        # A weak model may end its turn at once on every question, and still follow a pattern.
+        with_pattern = [*answers, client.ask(prompts.echo(prompts.SEA))]
+        if all(map(_is_empty, with_pattern)):
+            summary = f"All of {len(with_pattern)} short prompts get an empty reply."
+            evidence = {"completion_tokens": [answer.reply.completion_tokens for answer in with_pattern]}
+            return Result("fail", summary, evidence, _FIND_THE_TEXT, commands(answers[0]))
     bad = [answer for answer in answers if answer.is_unusable]
     if not bad:
         return Result("pass", f"{len(answers)} short prompts give replies with no loop or gibberish.")
     summary = f"{len(bad)} of {len(answers)} short prompts give an empty or broken reply: {quote(bad[0].full_text)}."
     return Result("warn", summary, {"replies": [answer.full_text for answer in bad]}, UNSURE)
+
+
+def _is_empty(answer: Answer) -> bool:
+    """Whether a reply has no text, and no error that would say why."""
+    return answer.is_blank and not answer.reply.error
 
 
 def split_characters(client: Client) -> Result:
@@ -44,24 +59,25 @@ def split_characters(client: Client) -> Result:
         for copy in copies
         if "\ufffd" in copy.text and "mojibake" not in copy.answer.finding_kinds and not copy.model_wrote_invalid_bytes
     ]
-    chunk = _first_chunk_cut_short(copies)
-    if damaged or not chunk:
+    cut_short = _first_chunk_cut_short(copies)
+    if damaged or not cut_short:
         return _judge_damage(client, damaged, "Characters arrive as U+FFFD", _HOLD_BYTES_BACK)
 
+    answer, chunk = cut_short
     evidence = {"raw": chunk.raw}
     advice = f"Tokenglass joins them, but other clients may show U+FFFD. {_HOLD_BYTES_BACK}"
     is_high_surrogate = "eda0" <= chunk.pending <= "edb0"  # the bytes of U+D800 to U+DBFF, in hex
     if is_high_surrogate:  # that is valid JSON, which only some clients mishandle
         return Result("warn", "Chunks end inside a character, as surrogate halves.", evidence, advice)
-    return Result("fail", "Chunks end inside a character, as invalid UTF-8.", evidence, advice)
+    return Result("fail", "Chunks end inside a character, as invalid UTF-8.", evidence, advice, commands(answer))
 
 
-def _first_chunk_cut_short(copies: list[SampleCopy]) -> Token | None:
-    """The first chunk that ends inside a character. A reply's last chunk does not count."""
+def _first_chunk_cut_short(copies: list[SampleCopy]) -> tuple[Answer, Token] | None:
+    """The first chunk that ends inside a character, after its reply. A reply's last chunk does not count."""
     for copy in copies:
         for token in copy.answer.reply.tokens[:-1]:
             if token.pending:
-                return token
+                return copy.answer, token
     return None
 
 
@@ -103,7 +119,7 @@ def _failure(copy: SampleCopy, fault: str, advice: str) -> Result:
     summary = f"{fault}: {quote(copy.sample)} came as {quote(copy.text)}"
     if copy.proof:
         summary += f", though {copy.proof}"
-    return Result("fail", f"{summary}.", copy.evidence(), advice)
+    return Result("fail", f"{summary}.", copy.evidence(), advice, commands(copy.answer))
 
 
 def _intact(client: Client) -> Result:
@@ -143,7 +159,8 @@ def dropped_characters(client: Client) -> Result:
                 f"Characters are lost: {quote(copy.sample)} came as {quote(copy.text)}, "
                 f"which is {surplus} tokens fewer than the server says it generated."
             )
-            return Result("fail", summary, {**copy.evidence(), "unseen_tokens": surplus}, _HOLD_BYTES_BACK)
+            evidence = {**copy.evidence(), "unseen_tokens": surplus}
+            return Result("fail", summary, evidence, _HOLD_BYTES_BACK, commands(copy.answer))
     if _several_samples(with_gaps):
         summary = f"Copies have gaps, as in {quote(with_gaps[0].text)}; nothing shows whether the model left them."
         return Result("warn", summary, with_gaps[0].evidence(), _TRY_A_STRONGER_MODEL)
@@ -215,7 +232,7 @@ def _judge_findings(answers: list[Answer], kind: str, *, always_the_server: bool
     not_in_logprobs = bool(answer.logprob_bytes) and faulty_bytes not in answer.logprob_bytes
     certain = always_the_server or several_prompts or not_in_logprobs
     evidence = {"reply": answer.full_text, "affected": len(affected), "replies": len(answers)}
-    return Result("fail" if certain else "warn", finding.message, evidence, finding.cause)
+    return Result("fail" if certain else "warn", finding.message, evidence, finding.cause, commands(answer))
 
 
 def _first_finding(answer: Answer, kind: str) -> Finding | None:
@@ -239,18 +256,23 @@ def stream(client: Client) -> Result:
     """Fails if one request gives different text streamed and unstreamed, and neither a near tie nor chance is why."""
     disagreement = _disagreement_in_copies(client.shared(multilingual_copies))
     questions = [prompts.COLOURS] if client.quick else [prompts.COLOURS, prompts.SEA]
+    has_text = False
     for question in questions:
         unstreamed = client.ask(question, stream=False)
         streamed = client.ask(question)
+        if not streamed.is_blank or not unstreamed.is_blank:
+            has_text = True
         if not disagreement and not _BothModes(streamed, unstreamed).agree:
             disagreement = _confirm_disagreement(client, question, streamed)
+    if not disagreement and not has_text:
+        raise Inconclusive("The replies are empty, so the modes cannot be compared.")
     if not disagreement:
         return Result("pass", "Streamed and unstreamed replies agree.")
 
     texts = {"streamed": disagreement.streamed.full_text, "unstreamed": disagreement.unstreamed.full_text}
     summary = f"One request gives {quote(texts['streamed'])} streamed and {quote(texts['unstreamed'])} unstreamed."
     advice = "The two modes assemble text differently; compare the chunks in a trace with the unstreamed reply."
-    return Result("fail", summary, texts, advice)
+    return Result("fail", summary, texts, advice, commands(*disagreement))
 
 
 def _disagreement_in_copies(copies: list[SampleCopy]) -> _BothModes | None:

@@ -87,6 +87,8 @@ def stretches(exam: Exam) -> Result:
     and rows that are pruned alike in many layers, pass.
     """
     matrices = [tensor for tensor in exam.header.tensors if len(tensor.shape) > 1 and tensor.nbytes >= SHORTEST_STRETCH]
+    if not matrices:
+        return Result("skip", f"No matrix has as much as {size(SHORTEST_STRETCH)}.")
 
     def progress(done: int, total: int) -> None:
         exam.lab.progress("Looking for zeroed and repeated stretches", done, total)

@@ -108,6 +108,13 @@ def _filler(exam: Exam, tokens: int) -> str:
     return " ".join(words)
 
 
+def _skip_if_all_alike(exam: Exam) -> Result | None:
+    """The result of a check that compares vectors, if unrelated texts get the same one. Otherwise None."""
+    if _spread(exam) < _SAME:
+        return Result("skip", "Unrelated texts get the same vector; see embedding.distinct.")
+    return None
+
+
 def _needs_vectors(check: CheckFunction) -> CheckFunction:
     """Make a check skip where there are no vectors at all, and fail where only its own texts have none."""
 
@@ -145,6 +152,9 @@ def finite(exam: Exam) -> Result:
 @_needs_vectors
 def batched(exam: Exam) -> Result:
     """Embeds the texts together, in reverse order. Fails if that moves a vector further than rounding can."""
+    skipped = _skip_if_all_alike(exam)
+    if skipped:
+        return skipped
     alone = _vectors(_embed_alone(exam))
     report = _embed(exam, _TEXTS[::-1])
     together = _vectors(report)[::-1]
@@ -178,8 +188,9 @@ def tail(exam: Exam) -> Result:
 
     It tries a full chunk, whose end a runtime could cut, and a longer text, whose end chunking could.
     """
-    if _spread(exam) < _SAME:
-        return Result("skip", "Every text gets the same vector; see embedding.distinct.")
+    skipped = _skip_if_all_alike(exam)
+    if skipped:
+        return skipped
     size = _chunk_size(exam)
     tail_tokens = max(_token_count(exam, ending, add_special=False) for ending in _TAILS)
     room_before_tail = max(0, size - tail_tokens)  # in a vocabulary of bytes, a tail alone can fill a small chunk
@@ -204,7 +215,9 @@ def lengths(exam: Exam) -> Result:
 
     Fails if one has no vector or, under mean pooling, if the word that fills the batch moves the vector far.
     """
-    _require_vectors(_embed_alone(exam))
+    skipped = _skip_if_all_alike(exam)
+    if skipped:
+        return skipped
     size = _chunk_size(exam)
     texts = [_filler(exam, tokens) for tokens in (size - 1, size, size + 1)]
     report = _embed(exam, texts)

@@ -112,6 +112,8 @@ def finite(exam: Exam) -> Result:
     if all_zero:
         summary = f"Whole matrices are zero: {', '.join(all_zero[:_TENSORS_NAMED])}."
         return Result("warn", summary, evidence, FETCH_AGAIN)
+    if not tensors_read:
+        return Result("skip", "No tensor has a type that can be read.", evidence)
     return Result("pass", f"Every weight in {tensors_read} tensors is finite.", evidence)
 
 

@@ -47,6 +47,10 @@ class LlamaServer(Server):
     continuation = {}  # it continues a last assistant message without being asked
     cache_bypass = {"cache_prompt": False}
     takes_runtime_flags = True
+    template_advice = "Start llama-server with a template that has tools: --jinja --chat-template-file FILE."
+    tool_parser_advice = "Start llama-server with --jinja, and with a template whose calls it can parse."
+    reasoning_parser_advice = "Start llama-server with --jinja and --reasoning-format deepseek."
+    reasoning_switch_advice = "Start llama-server with --jinja, so that chat_template_kwargs reaches the template."
 
     def recognise(self, transport: Transport, listing: ModelListing) -> ServedModel | None:
         """Its /props adds the context, the build, the template and the model's file to the listing."""

@@ -46,6 +46,11 @@ class _AnyOllama(Server):
 
     name = "Ollama"
     owner = "library"  # the namespace of its official models
+    drops_bad_calls = True
+    template_advice = "Create the model from a Modelfile whose TEMPLATE shows .Tools, .ToolCalls and tool messages."
+    tool_parser_advice = "Ollama takes the format of calls from the Modelfile: check its TEMPLATE, or its PARSER."
+    reasoning_parser_advice = "Ollama takes reasoning's markers from the Modelfile: check its TEMPLATE, or its PARSER."
+    reasoning_switch_advice = "The TEMPLATE in the model's Modelfile must read .Think."
 
     def ignored_settings(self, settings: Settings) -> list[str]:
         names = super().ignored_settings(settings)

@@ -72,6 +72,13 @@ class Server:
     context_advice: str | None = None  # if it cuts prompts, how to raise its context
     repeat_limit: int | None = None  # equal tokens, after which it ends a reply and gives no finish reason
     unexplained_end: str | None = None  # the error that any other reply without a finish reason stands for
+    drops_bad_calls = False  # it sends nothing for a call that is malformed, or that names no tool of the request
+
+    # What to do when it mishandles tools or reasoning
+    template_advice = "Give the server a chat template that has tools."
+    tool_parser_advice = "Give the server a template whose calls it can parse, or the right tool parser."
+    reasoning_parser_advice = "Turn on the server's reasoning parser for this model's format."
+    reasoning_switch_advice = "The server must pass chat_template_kwargs to the template."
 
     # What it tells about itself
 

@@ -6,7 +6,7 @@ import pytest
 
 from support import cli, damage
 from support.agent import TOOLS, agent
-from support.server import llama_server
+from support.server import llama_server, serve
 from support.templates import model_for
 from support.tiny import CHATML, END
 from tokenglass.diagnostics.doctor.runner import examine
@@ -66,6 +66,52 @@ def test_a_servers_fault_fails_and_a_weak_model_only_warns(fault, failed, warned
     with agent(fault) as server:
         results = doctor(url=server.url)
     assert (having("fail", results), having("warn", results)) == (failed, warned)
+    assert [name for name, result in results.items() if result.reproduce] == failed
+    assert not any("llama-server" in result.advice for result in results.values())
+
+
+def ollama_whose_model_writes(text, sent=""):
+    """A scripted Ollama that sends only `sent` of what its model writes in a chat, and all of it as a completion."""
+
+    def respond(path, body):
+        done = {"done": True, "done_reason": "stop", "eval_count": 30}
+        if path == "/v1/models":
+            return {"data": [{"id": "weak:latest", "owned_by": "library"}]}
+        if path == "/api/chat" and body.get("_debug_render_only"):
+            return {"_debug_info": {"rendered_template": json.dumps([body["messages"], body.get("tools")])}}
+        if path == "/api/chat":
+            return {"message": {"content": sent}, **done}
+        if path == "/api/generate":
+            return {"response": text, **done}
+        return {"version": "0.1"}
+
+    return serve(respond)
+
+
+@pytest.mark.parametrize("as_text", [False, True], ids=["swallowed", "as text"])
+@pytest.mark.parametrize(
+    ("call", "status"),
+    [
+        ('{"name": <function-name>, "arguments": <args-json-object>}', "warn"),
+        ('{"name": "get_weather", "arguments": <args-json-object>}', "warn"),
+        ('{"name": "weather", "arguments": {"city": "Paris"}}', "warn"),
+        ('{"name": "get_weather", "arguments": {"city": "Paris"}}', "fail"),
+    ],
+)
+def test_only_a_valid_call_can_be_lost(call, status, as_text):
+    written = f"<tool_call>\n{call}\n</tool_call>"
+    with ollama_whose_model_writes(written, sent=written if as_text else "") as server:
+        results = doctor("tools.call", "tools.required", url=server.url)
+    assert results["tools.call"].status == status
+    assert ("Modelfile" if status == "fail" else "Use a stronger model.") in results["tools.call"].advice
+    assert results["tools.required"].status == "warn"
+
+
+def test_the_check_of_offered_tools_generates_nothing():
+    with ollama_whose_model_writes("") as server:
+        assert doctor("tools.offered", url=server.url)["tools.offered"].status == "pass"
+    [chat] = [body for path, body, _ in server.requests if path in ("/api/chat", "/api/generate")]
+    assert chat["_debug_render_only"]
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,9 @@ def upstream(starter, threads):
 def run(upstream, threads):
     def run(fault, only=(), reference=None):
         with proxy(upstream, fault) as server, Endpoint(url=server.url, threads=threads) as endpoint:
-            return {
-                result.id: result for result in examine(endpoint, endpoint.settings, only, True, reference=reference)
-            }
+            results = list(examine(endpoint, endpoint.settings, only, True, reference=reference))
+        assert all(bool(result.reproduce) == (result.status == "fail") for result in results)
+        return {result.id: result for result in results}
 
     return run
 

@@ -1,5 +1,7 @@
 """The runner, and models too weak to judge a server by, on scripted servers."""
 
+import zlib
+
 import pytest
 
 from support.server import DONE, Response, chunk, scripted, stream
@@ -90,3 +92,59 @@ def test_a_model_that_always_reasons_gets_room_to_answer():
         return [chunk(reasoning_content="Let me think."), *stream(body["messages"][-1]["content"])]
 
     assert set(statuses(reasoner, ["detokenizer"]).values()) == {"pass"}
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_a_server_that_only_answers_nothing_fails_and_passes_nothing(finish):
+    def silent(body):
+        return [chunk("", finish), DONE] if "messages" in body else Response({}, 404)
+
+    results = statuses(silent)
+    assert results["quality.short_replies"] == "fail"
+    assert [name for name, status in results.items() if status == "pass"] == ["vision.projector"]  # it takes one
+
+
+@pytest.mark.parametrize("answered", [lambda messages: "sea" in messages[-1]["content"], lambda messages: messages[1:]])
+def test_a_model_that_ends_some_turns_at_once_only_warns(answered):
+    def terse(body):
+        return stream("It is blue.") if answered(body["messages"]) else stream("")
+
+    assert statuses(terse, ["quality"]) == {"quality.short_replies": "warn"}
+
+
+def word_counts(text):
+    """A vector that tells texts apart by their words."""
+    vector = [0.0] * 64
+    for word in text.split():
+        vector[zlib.crc32(word.encode()) % len(vector)] += 1
+    return vector
+
+
+def is_long(text):
+    return len(text.split()) > 100
+
+
+@pytest.mark.parametrize(
+    ("vector", "batch", "long_input"),
+    [
+        (lambda text, count: word_counts(text), "pass", "pass"),
+        (lambda text, count: [value * 1e200 for value in word_counts(text)], "pass", "pass"),
+        (lambda text, count: word_counts(text) if count == 1 else [0.0] * 64, "fail", "pass"),
+        (lambda text, count: word_counts(text) if count == 1 else word_counts(text)[:32], "fail", "pass"),
+        (lambda text, count: word_counts(text) if count == 1 else [None] * 64, "fail", "pass"),
+        (lambda text, count: [0.0] * 64 if "pasta" in text else word_counts(text), "fail", "skip"),
+        (lambda text, count: [0.5] * 64 if "pasta" in text else word_counts(text), "fail", "skip"),
+        (lambda text, count: word_counts("same" if "cat" not in text else text), "fail", "skip"),
+        (lambda text, count: [0.0] * 64 if is_long(text) else word_counts(text), "pass", "fail"),
+    ],
+    ids=[
+        *("healthy", "huge values", "zeros in a batch", "shorter in a batch", "null in a batch"),
+        *("one text gets zeros", "one text gets a constant", "two texts alike", "a long text gets zeros"),
+    ],
+)
+def test_vectors_that_stand_for_no_text(vector, batch, long_input):
+    def embed(body):
+        texts = body.get("input", [])
+        return {"data": [{"index": index, "embedding": vector(text, len(texts))} for index, text in enumerate(texts)]}
+
+    assert statuses(embed, ["embedding"]) == {"embedding.batch": batch, "embedding.long_input": long_input}

@@ -41,7 +41,7 @@ def test_the_starter_passes_everything(starter, threads):
     assert len(having("pass", results)) == len(results) - 3 - len(unable)
     assert results["length.boundaries"].evidence["noise_floor"] > 1e-4  # measured: Q8_0 rounds differently in batches
     assert results["quality.prose"].evidence["framed"]
-    assert "| length.long | pass |" in report.markdown(list(results.values()), Settings())
+    assert "| length.long | pass |" in report.markdown(list(results.values()), Settings(), {})
 
 
 @pytest.mark.slow

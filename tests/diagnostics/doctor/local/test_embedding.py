@@ -59,7 +59,9 @@ def test_a_nan_weight_fails_only_finite(examine, minilm, tmp_path):
 
 def test_a_zeroed_norm_makes_every_text_alike(examine, minilm, tmp_path):
     model = damaged(minilm, tmp_path, "blk.5.layer_output_norm.weight", lambda values: values.fill(0))
-    assert failures(examine(model)) == {"distinct"}
+    statuses = examine(model)
+    assert failures(statuses) == {"distinct"}
+    assert [name for name, status in statuses.items() if status == "pass"] == ["finite"]
 
 
 def test_damage_at_the_last_position_of_a_batch(examine, minilm, tmp_path):
