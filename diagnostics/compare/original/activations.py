@@ -4,9 +4,7 @@ A difference counts only beyond what quantisation explains. That is measured, by
 rounds as the GGUF's types do.
 """
 
-import math
 from dataclasses import dataclass
-from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +12,11 @@ import numpy as np
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.compare import forcing, states
 from tokenglass.diagnostics.compare.divergence import Divergence, figure
+from tokenglass.diagnostics.compare.original.rounding import rounding_of
 from tokenglass.diagnostics.compare.original.source import Original
-from tokenglass.diagnostics.compare.original.transformers_process import Passes, PassTask, Rounding, run_passes
+from tokenglass.diagnostics.compare.original.transformers_process import Passes, PassTask, run_passes
 from tokenglass.diagnostics.compare.reference import ORIGINAL
 from tokenglass.engine.models.convert import upstream
-from tokenglass.engine.models.gguf.header import Tensor
 from tokenglass.engine.worker.lab import Lab
 from tokenglass.engine.worker.sequence import Floats
 
@@ -38,14 +36,11 @@ _HEAD_KL_FACTOR = _ERROR_FACTOR**2
 _HEAD_KL_MARGIN = _KL_MARGIN / 2
 _NON_FINITE_ERROR = 1e9
 
-_FLOAT_ROUNDINGS = {
-    "F32": Rounding(weight_levels=0, activation_block=0),
-    "F16": Rounding(weight_levels=0, activation_block=0),
-    "BF16": Rounding(weight_levels=255, activation_block=0),
-}
-_SCALE_BITS = 0.2  # taken from a type's bits per weight before rounding down, so that its scales do not count
-_BLOCK = 32
-_SUPER_BLOCK = 256
+# Where a mixture's router is near a tie, the least rounding sends a token to another expert. So in a mixture, this many
+# positions are excused, and in a layer `_ERROR_FACTOR` more for each that stands out in the pass that rounds.
+_REROUTED_POSITIONS = 3
+_MOST_REROUTED_SHARE = 0.25  # of the positions
+_GREATEST_REROUTED_ERROR = 2.0  # one expert's update in place of another's
 
 
 class LayerError(NamedTuple):
@@ -65,11 +60,15 @@ class Comparison:
     layers: list[LayerError]  # empty if the two sides' layers cannot be compared
     first_layer: int | None  # the first that departs; the number of layers if it is the output head
     lens_logprobs: Floats | None  # the original's by layer, if they were asked for
+    is_mixture: bool
 
     @property
     def diverges(self) -> bool:
         """Whether the logits differ by more than quantisation explains."""
-        within_limit = self.divergence.mean <= _KL_FACTOR * self.expected_kl + _KL_MARGIN
+        kl = np.sort(list(self.divergence.kl.values()))
+        if self.is_mixture and np.isfinite(kl).all():
+            kl = kl[: len(kl) - _excused_count(len(kl))]
+        within_limit = kl.mean() <= _KL_FACTOR * self.expected_kl + _KL_MARGIN
         return not within_limit  # so that NaN diverges
 
     def evidence(self) -> dict[str, Any]:
@@ -90,18 +89,18 @@ def compare(lab: Lab, settings: Settings, original: Original, ids: list[int], *,
         ids=ids,
         layers=lab.model(settings).layers,
         scored=len(captured.logprobs),
-        # In reverse, so that of two GGUF tensors with one source, the first decides.
-        roundings={pair.source_name: _rounding(pair.tensor) for pair in reversed(original.pairs)},
-        usual_rounding=mode(_rounding(tensor) for tensor in matrices),
+        architecture=original.header.architecture,
+        roundings={tensor.name: rounding_of(tensor) for tensor in matrices},
         lens=lens,
     )
     lab.close()  # so that the two models need not fit in memory together
     passes = run_passes(lab, settings, original.folder, task, captured.layers)
 
+    is_mixture = any("_exps." in tensor.name for tensor in matrices)
     layers: list[LayerError] = []
     first_layer = None
     if captured.layers is not None and captured.layers.shape[1:] == passes.exact.fed_states.shape[1:]:
-        layers = _layer_errors(captured.layers, passes)
+        layers = _layer_errors(captured.layers, passes, is_mixture=is_mixture)
         first_layer = next((number for number, layer in enumerate(layers) if layer.departs_at is not None), None)
         if first_layer is None and not _head_agrees(captured.logprobs, passes):
             first_layer = task.layers
@@ -111,23 +110,8 @@ def compare(lab: Lab, settings: Settings, original: Original, ids: list[int], *,
         layers=layers,
         first_layer=first_layer,
         lens_logprobs=passes.lens_logprobs,
+        is_mixture=is_mixture,
     )
-
-
-def _rounding(tensor: Tensor) -> Rounding:
-    """Imitate a tensor's type by a plain quantiser with as many bits, and by llama.cpp's block for activations."""
-    if tensor.type in _FLOAT_ROUNDINGS:
-        return _FLOAT_ROUNDINGS[tensor.type]
-    stored_bits = 8 * tensor.nbytes / math.prod(tensor.shape)
-    bits = math.floor(stored_bits - _SCALE_BITS)
-    levels = max(1, 2 ** (bits - 1) - 0.5)
-    return Rounding(levels, _SUPER_BLOCK if _has_super_blocks(tensor.type) else _BLOCK)
-
-
-def _has_super_blocks(tensor_type: str) -> bool:
-    if tensor_type == "IQ4_NL":
-        return False
-    return tensor_type.endswith("_K") or tensor_type.startswith(("IQ", "TQ"))
 
 
 def _kl_by_position(reference: Floats, other: Floats) -> list[float]:
@@ -153,19 +137,45 @@ def _head_agrees(gguf_logprobs: Floats, passes: Passes) -> bool:
     return kl <= _HEAD_KL_FACTOR * expected_kl + _HEAD_KL_MARGIN
 
 
-def _layer_errors(gguf_outputs: Floats, passes: Passes) -> list[LayerError]:
+def _layer_errors(gguf_outputs: Floats, passes: Passes, *, is_mixture: bool) -> list[LayerError]:
     """Compare each layer's output under llama.cpp with what the original's layer makes of the same input."""
     inputs = [passes.exact.fed_states[0], *gguf_outputs[:-1]]
     exact_outputs = passes.exact.fed_states[1:]
     rounded_outputs = passes.rounded.fed_states[1:]
-    layers = []
+    errors = []
+    expected = []
     for layer, gguf_output in enumerate(gguf_outputs):
         exact = exact_outputs[layer]
         update = np.maximum(np.linalg.norm(exact - inputs[layer], axis=1), 1e-9)
-        errors = _share_of_update(gguf_output - exact, update)
-        expected = _share_of_update(rounded_outputs[layer] - exact, update)
-        layers.append(_judge_layer(errors, expected))
+        errors.append(_share_of_update(gguf_output - exact, update))
+        expected.append(_share_of_update(rounded_outputs[layer] - exact, update))
+    return judge_layers(np.array(errors), np.array(expected), is_mixture=is_mixture)
+
+
+def judge_layers(errors: Floats, expected: Floats, *, is_mixture: bool) -> list[LayerError]:
+    """Judge each layer, given its errors and those that rounding explains, both by layer and position."""
+    typical = np.median(expected, axis=1, keepdims=True)
+    rerouted_by_rounding = (expected > _error_limit(typical)).sum(axis=1)
+    layers = []
+    for layer, layer_errors in enumerate(errors):
+        rerouted = max(rerouted_by_rounding[layer], rerouted_by_rounding.mean())  # one layer's count is a small sample
+        excused = _excused_count(len(layer_errors), rerouted) if is_mixture else 0
+        layers.append(_judge_layer(layer_errors, expected[layer], excused))
     return layers
+
+
+def _excused_count(positions: int, rerouted_by_rounding: float = 0) -> int:
+    """How many of a mixture's positions may have gone to other experts than the original's."""
+    return int(min(_REROUTED_POSITIONS + _ERROR_FACTOR * rerouted_by_rounding, _MOST_REROUTED_SHARE * positions))
+
+
+def _without_rerouted(errors: Floats, count: int) -> Floats:
+    """Put the median in place of the `count` greatest errors that another choice of experts could have made."""
+    candidates = np.flatnonzero(errors <= _GREATEST_REROUTED_ERROR)
+    greatest = candidates[np.argsort(-errors[candidates])[:count]]
+    remaining = errors.copy()
+    remaining[greatest] = np.minimum(errors[greatest], np.median(errors))
+    return remaining
 
 
 def _share_of_update(difference: Floats, update: Floats) -> Floats:
@@ -173,10 +183,10 @@ def _share_of_update(difference: Floats, update: Floats) -> Floats:
     return np.nan_to_num(shares, nan=_NON_FINITE_ERROR, posinf=_NON_FINITE_ERROR)
 
 
-def _judge_layer(errors: Floats, expected: Floats) -> LayerError:
-    """Judge a layer by its worst stretch, given its error at each position and the error that rounding explains."""
+def _judge_layer(errors: Floats, expected: Floats, excused: int) -> LayerError:
+    """Judge a layer by its worst stretch, leaving out the errors of `excused` positions."""
     typical = np.median(expected)
-    stretch_errors = _stretch_means(errors)
+    stretch_errors = _stretch_means(_without_rerouted(errors, excused))
     stretch_expected = np.maximum(_stretch_means(expected), typical)
     worst = int((stretch_errors / _error_limit(stretch_expected)).argmax())
     worst_error = float(stretch_errors[worst])

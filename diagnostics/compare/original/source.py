@@ -5,9 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from tokenglass.configs import InputError, read_text
+from tokenglass.diagnostics.compare.original.tensor_names import TensorNames
 from tokenglass.diagnostics.compare.original.tensor_pair import TensorPair, Transform
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.convert.shards import DTYPES, StoredTensor, stored_tensors
@@ -32,12 +31,6 @@ _KNOWN_FAMILIES: dict[str, dict[str, Transform]] = {
     "gpt2": {r"(attn_qkv|attn_output|ffn_up|ffn_down)\.weight": Transform.TRANSPOSED},
 }
 
-_MOST_LAYERS = 512  # that tensor names are made for, whatever config.json says
-# How a multimodal checkpoint prefixes the tensors of its text model.
-_TEXT_MODEL_PREFIX = re.compile(r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?")
-_EXPERT = re.compile(r"\.experts\.\d+\.(?P<matrix>\w+)")
-_MIXTRAL_MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_ATTENTION_MASKS = (".attn.bias", ".masked_bias")  # buffers that are named like biases
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
@@ -129,11 +122,9 @@ class Original:
     @cached_property
     def _gguf_names(self) -> dict[str, str | None]:
         """For each of the checkpoint's tensors, the name that a GGUF gives it, if one is known."""
-        architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-        architecture = architectures.get(self.header.architecture, gguf.MODEL_ARCH.LLAMA)
         layers = self.number("num_hidden_layers", "n_layer", "num_layers") or self.header.get("block_count", 0)
-        name_map = gguf.get_tensor_name_map(architecture, min(int(layers), _MOST_LAYERS))
-        return {name: _gguf_name(name, name_map) for name in self._stored_tensors}
+        names = TensorNames(self.header.architecture, int(layers))
+        return {name: names.of_stored(name) for name in self._stored_tensors}
 
     @property
     def has_unmatched_layer_tensors(self) -> bool:
@@ -162,7 +153,7 @@ class Original:
                 continue
             names = sorted(sources, key=lambda name: (len(name), name))  # so that expert 2 comes before expert 10
             skipped_rows = self.position_offset if tensor.name == "position_embd.weight" else 0
-            pairs.append(TensorPair(tensor, names[0], [sources[name] for name in names], head_size, skipped_rows))
+            pairs.append(TensorPair(tensor, [sources[name] for name in names], head_size, skipped_rows))
         return pairs
 
     def _head_size(self) -> int:
@@ -171,25 +162,3 @@ class Original:
         heads = self.number("num_attention_heads", "n_head") or 1
         size = int(self.number("head_dim") or width // heads)
         return max(2, size - size % 2)
-
-
-def _gguf_name(name: str, name_map: gguf.TensorNameMap) -> str | None:
-    """The GGUF's name for a tensor of the checkpoint. All the experts of a layer's matrix get the same one."""
-    if name.endswith(_ATTENTION_MASKS):
-        return None
-    name = _TEXT_MODEL_PREFIX.sub("model.", name)
-    name = name.removeprefix("bert.").removeprefix("roberta.")
-    name = name.replace("model.lm_head", "lm_head")
-    name = _EXPERT.sub(_stacked_experts, name)
-    name = name.replace("block_sparse_moe.experts", "mlp.experts")
-    for prefix in ("", "transformer.", "model."):
-        gguf_name = name_map.get_name(prefix + name, try_suffixes=(".weight", ".bias"))
-        if gguf_name:
-            return gguf_name
-    return None
-
-
-def _stacked_experts(expert: re.Match[str]) -> str:
-    """Drop an expert's number, and give its matrix the usual name if it has Mixtral's."""
-    matrix = expert["matrix"]
-    return f".experts.{_MIXTRAL_MATRICES.get(matrix, matrix)}"

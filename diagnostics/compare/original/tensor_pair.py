@@ -36,7 +36,6 @@ class TensorPair:
     """A tensor of the GGUF and its source. The source of a stack of experts is several tensors."""
 
     tensor: Tensor
-    source_name: str  # in the checkpoint; of several sources, the first
     sources: list[StoredTensor]
     head_size: int  # of the model's attention heads
     skipped_rows: int = 0  # at the start of the source, which the GGUF leaves out

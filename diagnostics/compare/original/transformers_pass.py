@@ -16,6 +16,9 @@ import numpy as np
 import torch
 import transformers
 
+from tokenglass.diagnostics.compare.original.rounding import NO_ROUNDING, ModelRoundings, Rounding
+from tokenglass.diagnostics.compare.original.tensor_names import TensorNames
+
 # The two copies in a batch.
 _UNFED = 0
 _FED = 1
@@ -80,7 +83,11 @@ class HookedModel:
         self._task = task
         self._layer_outputs = layer_outputs
         self._layers = _find_layers(model, task["layers"])
-        self._weight_names = {id(weight): name for name, weight in model.named_parameters()}
+        by_gguf_name = {name: Rounding(*values) for name, values in task["roundings"].items()}
+        roundings = ModelRoundings(by_gguf_name, TensorNames(task["architecture"], task["layers"]))
+        self._embedding_rounding = roundings.embeddings
+        self._roundings = {id(weight): roundings.of_parameter(name) for name, weight in model.named_parameters()}
+        self._roundings[id(model.get_output_embeddings().weight)] = roundings.head
         self._rounds = False  # whether the pass in progress rounds
         self._states: list[Any] = []  # of the pass in progress: the first layer's input, then each layer's output
         self._hook_weights()
@@ -109,13 +116,10 @@ class HookedModel:
             layer.register_forward_hook(self._record_and_feed)
         self._layers[0].register_forward_pre_hook(self._record_first_input, with_kwargs=True)
 
-    def _rounding(self, weight: Any) -> tuple[float, int]:
-        """The levels for this weight, and the block for the activations that it multiplies. Zero means no rounding."""
+    def _rounding(self, weight: Any) -> Rounding:
         if not self._rounds or weight.ndim <= 1:
-            return 0, 0
-        name = self._weight_names.get(id(weight))
-        levels, block = self._task["roundings"].get(name, self._task["usual_rounding"])
-        return levels, block
+            return NO_ROUNDING
+        return self._roundings[id(weight)]
 
     def _widen_during_forward(self, module: Any, weights: list[Any]) -> None:
         """Hold these weights in float32 only while the module runs, so memory stays near the checkpoint's size."""
@@ -136,11 +140,11 @@ class HookedModel:
         module.register_forward_pre_hook(widen)
         module.register_forward_hook(restore)
 
-    def _round_embeddings(self, embeddings: Any, _inputs: object, rows: Any) -> Any:
+    def _round_embeddings(self, _embeddings: object, _inputs: object, rows: Any) -> Any:
         """Widen and round only the rows that were looked up, and not the whole table."""
-        levels, _block = self._rounding(embeddings.weight)
         widened = rows.to(torch.float32, copy=True)
-        _round_in_place(widened, levels, _WEIGHT_BLOCK)
+        if self._rounds:
+            _round_in_place(widened, self._embedding_rounding.weight_levels, _WEIGHT_BLOCK)
         return widened
 
     def _keep_scored_positions(self, _head: object, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

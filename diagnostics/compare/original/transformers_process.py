@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenglass.configs import Settings
+from tokenglass.diagnostics.compare.original.rounding import Rounding
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.convert import steps
 from tokenglass.engine.system.machine import usable_cores
@@ -22,21 +23,14 @@ from tokenglass.engine.worker.sequence import Floats
 _SCRIPT = Path(__file__).with_name("transformers_pass.py")
 
 
-class Rounding(NamedTuple):
-    """How to imitate a GGUF type under transformers. Zero means that nothing is rounded."""
-
-    weight_levels: float  # on each side of zero
-    activation_block: int  # the number of activations that share a scale, where they are multiplied by the weight
-
-
 class PassTask(NamedTuple):
     """What `run_passes` is to compute."""
 
     ids: list[int]
     layers: int  # of the GGUF, by which the model's own stack of layers is recognised
     scored: int  # the last positions, whose log-probabilities are wanted
-    roundings: dict[str, Rounding]  # by the name of the checkpoint's tensor
-    usual_rounding: Rounding  # for any other tensor
+    architecture: str  # of the GGUF
+    roundings: dict[str, Rounding]  # by the name of the GGUF's tensor
     lens: bool
 
 

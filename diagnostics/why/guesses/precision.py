@@ -55,12 +55,13 @@ class _Checkpoint:
 
     def logprobs(self, lab: Lab, ids: list[int], calls: list[Step] | None = None) -> Rows:
         from tokenglass.diagnostics.compare.original.same_model import open_original
-        from tokenglass.diagnostics.compare.original.transformers_process import PassTask, Rounding, run_passes
+        from tokenglass.diagnostics.compare.original.transformers_process import PassTask, run_passes
 
         original = open_original(lab, self.settings, self.spec)
         first = min((call.start + len(call.tokens) - call.outputs for call in calls or []), default=0)
         layers = lab.model(self.settings).layers
-        task = PassTask(ids, layers, scored=len(ids) - first, roundings={}, usual_rounding=Rounding(0, 0), lens=False)
+        architecture = original.header.architecture
+        task = PassTask(ids, layers, scored=len(ids) - first, architecture=architecture, roundings={}, lens=False)
         lab.close()  # so that the two models need not fit in memory together
         passes = run_passes(lab, self.settings, original.folder, task, layer_outputs=None)
         return enumerate(passes.exact.logprobs, first)

@@ -63,7 +63,7 @@ def mismatch(lab, tmp_path):
         writer.add_tensor("blk.0.ffn_up.weight", quantise(values, kind, importance), raw_dtype=kind)
         tiny.finish(writer)
         (tensor,) = read_header(tmp_path / "tensor.gguf").tensors
-        pair = TensorPair(tensor, "source", [stored_tensors(tmp_path)["source"]], head_size=2)
+        pair = TensorPair(tensor, [stored_tensors(tmp_path)["source"]], head_size=2)
         return measure_every_row(lab, pair, Transform.UNCHANGED).mismatch
 
     return measure
