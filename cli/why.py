@@ -1,5 +1,6 @@
 """`tokenglass why`."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Annotated
@@ -13,8 +14,9 @@ from tokenglass.cli.output import Status, chart_width, print_json, say, show
 from tokenglass.configs import InputError, loader, one_line, visible
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.traces import bug_report, redacted
-from tokenglass.diagnostics.why import Explanation, explain
+from tokenglass.diagnostics.why import Explanation, explain, judged
 from tokenglass.diagnostics.why import report as why_report
+from tokenglass.diagnostics.why.symptom import kinds_in
 from tokenglass.engine import Settings, connect
 from tokenglass.engine.remote.addresses import is_local
 from tokenglass.engine.remote.launch import LaunchedServer
@@ -28,6 +30,9 @@ def command(
         str | None, typer.Option("-m", "--model", help="Where the model's file is now, or a server's.")
     ] = None,
     original: Original = None,
+    reference: Annotated[
+        str | None, typer.Option(help="The same model at higher precision, to see whether quantisation tipped a guess.")
+    ] = None,
     url: Annotated[str | None, typer.Option(help="The server to ask again, unless it is on this machine.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="The variable that holds its key.")] = None,
     timeout: Annotated[
@@ -58,8 +63,9 @@ def command(
         raise InputError(
             f"that reply came from an endpoint; to send its request there again, add --url {one_line(recorded_url)}"
         )
-    if trace is None:  # the newest trace is not the newest reply's, if that one could not be written
-        say(f"Explaining the newest trace, {path.stem}.")
+    recent_fault = judged.recent_fault(path) if trace is None and not kinds_in(recording) else None
+    heading = why_report.heading(judged.identify(recording), recent_fault, with_prompt=not (report or no_text))
+    say(heading)
 
     with ExitStack() as stack, Status() as status:
         settings = Settings()  # a local trace has its own settings, and a `url` in the user's file must not redirect it
@@ -70,18 +76,20 @@ def command(
             server = stack.enter_context(LaunchedServer(launch, settings.timeout, status))
             settings = settings.changed(url=server.url)
         backend = stack.enter_context(connect(settings))
-        explanation = explain(backend, recording, status, model, original, server)
+        explanation = explain(backend, recording, status, model, original, server, reference)
 
     if as_json and no_text:
         print_json(redacted.verdict(vars(explanation)))
     elif as_json:
-        print_json({**asdict(explanation), "trace": str(path)})
+        print_json({**asdict(explanation), "trace": str(path), "recent_fault": recent_fault})
     elif no_text:
         print(bug_report.without_text(recording), end="")
     elif report:
         print(bug_report.smallest(recording), end="")
     else:
-        show(why_report.render(explanation, chart_width()))
+        if not sys.stdout.isatty():  # a verdict in a file must also say what it is about
+            print(heading)
+        show("", why_report.render(explanation, chart_width()))
         if recording.remote and explanation.verdict != "healthy":
             _print_curl_line(explanation)
     if explanation.verdict != "healthy":

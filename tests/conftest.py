@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from support import seeing
 from support import tiny as generated
+from tokenglass.diagnostics.why.causes import file_checks
 from tokenglass.engine import Engine
 from tokenglass.engine.models.convert import upstream
 from tokenglass.engine.models.gguf.header import read_header
@@ -119,6 +120,13 @@ def plant(monkeypatch):
         monkeypatch.setenv("FAULT", fault)
 
     return set_fault
+
+
+@pytest.fixture
+def sound_file(monkeypatch):
+    """Has `why` take the model's file for sound. A tiny one would fail its checks, and the starter's take time."""
+    monkeypatch.setattr(file_checks, "GROUPS", ("file",))
+    monkeypatch.setattr(file_checks, "BEHAVIOUR_GROUPS", ())
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ class Kind:
     """What the rest of Tokenglass must know about a kind of finding. No field has a default, so none is forgotten."""
 
     stage: Stage
-    why_checks_tools: bool  # `why` checks that the template shows the model the request's tools
     explains_lost_characters: bool  # so `doctor --url` leaves it to its own check, and reports no dropped characters
     spoils_benchmark: bool  # a configuration that gives it is marked as garbage
     excused_past_eos: bool  # a benchmark overlooks it in a reply that is forced past the end token
@@ -30,7 +29,6 @@ class Kind:
 KINDS = {
     "repetition": Kind(
         stage="model",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         excused_past_eos=True,
@@ -39,7 +37,6 @@ KINDS = {
     ),
     "marker_leak": Kind(
         stage="decoding",
-        why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -48,7 +45,6 @@ KINDS = {
     ),
     "replacement_char": Kind(
         stage="decoding",
-        why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -57,7 +53,6 @@ KINDS = {
     ),
     "mojibake": Kind(
         stage="decoding",
-        why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -66,7 +61,6 @@ KINDS = {
     ),
     "special_token_leak": Kind(
         stage="model",
-        why_checks_tools=True,
         explains_lost_characters=True,
         spoils_benchmark=True,
         excused_past_eos=True,
@@ -75,7 +69,6 @@ KINDS = {
     ),
     "missing_spaces": Kind(
         stage="decoding",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -84,7 +77,6 @@ KINDS = {
     ),
     "gibberish": Kind(
         stage="computation",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -93,7 +85,6 @@ KINDS = {
     ),
     "non_finite": Kind(
         stage="computation",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -102,7 +93,6 @@ KINDS = {
     ),
     "stale_input": Kind(
         stage="computation",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=True,
         excused_past_eos=False,
@@ -111,7 +101,6 @@ KINDS = {
     ),
     "tool_call_leak": Kind(
         stage="structure",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=True,
@@ -120,7 +109,6 @@ KINDS = {
     ),
     "bad_tool_call": Kind(
         stage="structure",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=True,
@@ -129,7 +117,6 @@ KINDS = {
     ),
     "reasoning_leak": Kind(
         stage="structure",
-        why_checks_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=True,
@@ -138,7 +125,6 @@ KINDS = {
     ),
     "schema_violation": Kind(
         stage="structure",
-        why_checks_tools=False,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=True,
@@ -147,7 +133,6 @@ KINDS = {
     ),
     "empty_reply": Kind(
         stage="structure",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=True,
@@ -156,7 +141,6 @@ KINDS = {
     ),
     "truncated_prompt": Kind(
         stage="prompt",
-        why_checks_tools=True,
         explains_lost_characters=False,
         spoils_benchmark=False,
         excused_past_eos=False,

@@ -9,7 +9,8 @@ from typing import Any
 
 from tokenglass.configs import SPECS
 from tokenglass.configs.origins import Origin
-from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.configs.schema import named
+from tokenglass.diagnostics.detectors.findings import Finding, kinds_at
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.render import markdown
 from tokenglass.diagnostics.traces import redacted, report
@@ -19,7 +20,7 @@ from tokenglass.engine.system.machine import environment
 
 _MAX_ROWS = 60  # of tokens, and of batches
 _REVEALING_COLUMNS = ("norm", "fingerprint")  # a token can be looked up by either
-_VERDICT_DETAILS = ("culprit", "setting", "flag", "first_token", "first_layer")
+_VERDICT_DETAILS = ("cause", "culprit", "setting", "flag", "first_token", "first_layer")
 
 Blocks = list[str]  # headings, paragraphs, tables and code, each as Markdown
 
@@ -29,7 +30,8 @@ def whole(recording: Recording) -> str:
     overview = report.facts(recording) | _file_and_environment(recording)
     blocks = [_table_without_heads(overview.items())]
     if recording.verdict:
-        blocks += _verdict(recording.verdict, recording.verdict["summary"])
+        blocks += _conclusion(recording.verdict, recording.verdict["summary"])
+        blocks += _tests(recording.verdict)
         blocks += _evidence(recording.verdict)
     blocks += _reproduction(recording)
     blocks += _findings(recording)
@@ -47,6 +49,7 @@ def without_text(recording: Recording) -> str:
         verdict = redacted.verdict(recording.verdict)
         blocks += [_verdict_heading(verdict), _verdict_basis(verdict)]
         details = [(key, verdict[key]) for key in _VERDICT_DETAILS if verdict[key] is not None]
+        details += [(key, ", ".join(verdict[key])) for key in ("ruled_out", "not_tested") if verdict[key]]
         if details:
             blocks.append(_table_without_heads(details))
     blocks += _redacted_details(recording)
@@ -54,30 +57,80 @@ def without_text(recording: Recording) -> str:
 
 
 def smallest(recording: Recording) -> str:
-    """The report on a reply that `why` has judged: of a server's conversation, only the smallest request that fails.
+    """The report on a reply that `why` has judged, with only what bears on its fault.
 
-    A local prompt is not shrunk, so its report is the whole one.
+    Of a server's conversation, it has only the smallest request that fails. A local one is not shrunk.
     """
     verdict = recording.verdict
-    if not verdict or not recording.remote:
+    if not verdict:
         return whole(recording)
-    smallest_reply = verdict["evidence"].get("smallest_reply")
-    summary = verdict["summary"]
-    if recording.error:  # its words can quote the whole conversation
-        smallest_error = smallest_reply["error"] if smallest_reply else None
-        substitute = smallest_error or redacted.error(recording)
-        summary = summary.replace(recording.error.rstrip("."), substitute.rstrip("."))
-
-    blocks = [_redacted_overview(recording)]
-    blocks += _verdict(verdict, summary)
-    if smallest_reply:
-        outcome = smallest_reply["text"] or smallest_reply["error"] or "(no text)"
-        blocks += _reproduction(recording)
-        blocks += ["It gave:", markdown.code(outcome)]
-    else:
-        blocks += ["## To reproduce", "No request was seen to fail again. `tokenglass trace export` has the whole one."]
-    blocks += _redacted_details(recording)
+    blocks = _conclusion(verdict, _summary_without_conversation(recording, verdict))
+    blocks += _smallest_request(recording, verdict) if recording.remote else _local_request(recording)
+    blocks += ["## Set-up", _table_without_heads(_setup(recording).items())]
+    blocks += _tests(verdict)
+    blocks += _tables_of_the_fault(recording, verdict)
     return _document(blocks)
+
+
+def needs_trace(recording: Recording) -> bool:
+    """Whether a local reply depends on more than its messages and settings: on earlier requests, or on images."""
+    request = recording.request
+    prompt = recording.prompt
+    return bool(not prompt or prompt.history or prompt.prefix or request.images or not request.messages)
+
+
+def _summary_without_conversation(recording: Recording, verdict: dict[str, Any]) -> str:
+    """A server's error can quote the whole conversation, so that of the smallest request takes its place."""
+    summary: str = verdict["summary"]
+    if not recording.remote or not recording.error:
+        return summary
+    smallest_error = verdict["evidence"].get("smallest_reply", {}).get("error")
+    substitute = smallest_error or redacted.error(recording)
+    return summary.replace(recording.error.rstrip("."), substitute.rstrip("."))
+
+
+def _smallest_request(recording: Recording, verdict: dict[str, Any]) -> Blocks:
+    reply = verdict["evidence"].get("smallest_reply")
+    if not reply:
+        return ["## To reproduce", "No request was seen to fail again. `tokenglass trace export` has the whole one."]
+    return [*_reproduction(recording), "It gave:", markdown.code(reply["text"] or reply["error"] or "(no text)")]
+
+
+def _local_request(recording: Recording) -> Blocks:
+    """The command and the reply. A command that replays the trace does not show the prompt, so that comes too."""
+    blocks = _reproduction(recording)
+    prompt = recording.prompt
+    if prompt and prompt.text and needs_trace(recording):
+        blocks += ["Attach that trace, which `tokenglass trace list` finds. Its prompt:", markdown.code(prompt.text)]
+    return [*blocks, "It gave:", markdown.code(recording.text or recording.error or "(no text)")]
+
+
+def _setup(recording: Recording) -> dict[str, object]:
+    """The model, the build and the versions. A local reply's settings are here too; a server's are in its request."""
+    facts = _model_and_build(recording)
+    if recording.remote:
+        del facts["build"]  # the verdict has it, with the rest of the server's set-up
+    else:
+        settings = recording.request.settings
+        changed = [name for name in named("Runtime", "Offload") if getattr(settings, name) != SPECS[name].default]
+        facts["settings"] = ", ".join(f"{name} {redacted.setting(settings, name)}" for name in changed)
+    facts |= {name: redacted.plain(value) for name, value in _file_and_environment(recording).items()}
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _tables_of_the_fault(recording: Recording, verdict: dict[str, Any]) -> Blocks:
+    """Of a local reply: the bytes if its text is garbled, and the inputs if those were wrong."""
+    if recording.remote:
+        return []
+    kinds = {finding.kind for finding in recording.faults}
+    blocks = []
+    if kinds & kinds_at("decoding"):
+        blocks += _decode_buffers(recording)
+    if kinds & {"stale_input", "non_finite"}:
+        blocks += _embedding_path(recording, left_out=())
+    if verdict["verdict"] in ("runtime", "model_file"):
+        blocks += _evidence(verdict)
+    return blocks
 
 
 def _document(blocks: Blocks) -> str:
@@ -101,7 +154,7 @@ def _file_and_environment(recording: Recording) -> dict[str, Any]:
     """The name of a local model's file, and the machine on which `why` ran, or else this one."""
     facts: dict[str, Any] = {}
     if recording.loaded and not recording.remote:
-        facts["file"] = PurePath(recording.loaded.source).name
+        facts["model file"] = PurePath(recording.loaded.source).name
     if recording.verdict:
         facts |= recording.verdict["environment"]
     else:
@@ -118,10 +171,25 @@ def _verdict_basis(verdict: dict[str, Any]) -> str:
     return markdown.text(f"Judged by {verdict['reference']}, which cannot see {verdict['blind_to']}.")
 
 
-def _verdict(verdict: dict[str, Any], summary: str) -> Blocks:
-    conclusion = markdown.text(_without_home(f"{summary} {verdict['advice']}"))
-    steps = [f"{number}. {markdown.text(_without_home(step))}" for number, step in enumerate(verdict["steps"], 1)]
-    return [_verdict_heading(verdict), conclusion, _verdict_basis(verdict), "\n".join(steps)]
+def _conclusion(verdict: dict[str, Any], summary: str) -> Blocks:
+    blocks = [_verdict_heading(verdict), _sentence(f"{summary} {verdict['advice']}")]
+    return blocks + [_sentence(f"Also found: {flaw}") for flaw in verdict.get("flaws", [])]
+
+
+def _tests(verdict: dict[str, Any]) -> Blocks:
+    """The steps, and what became of each cause. A verdict from an earlier release has only its steps."""
+    steps = [f"{number}. {_sentence(step)}" for number, step in enumerate(verdict["steps"], 1)]
+    causes = [
+        f"- {label}, {_sentence(name)}: {_sentence(verdict['reasons'][name])}"
+        for key, label in (("ruled_out", "Ruled out"), ("not_tested", "Not tested"))
+        for name in verdict.get(key, [])
+    ]
+    lists = ["\n".join(lines) for lines in (steps, causes) if lines]
+    return ["## What was tried", *lists, _verdict_basis(verdict)]
+
+
+def _sentence(text: str) -> str:
+    return markdown.text(_without_home(text))
 
 
 def _evidence(verdict: dict[str, Any]) -> Blocks:
@@ -155,11 +223,12 @@ def _without_launch_secrets(command: str) -> str:
 
 def _findings(recording: Recording) -> Blocks:
     rows = [(finding.kind, _span(finding), finding.message, finding.cause) for finding in recording.findings]
-    return _findings_section(["Kind", "Characters", "PromptImage", "Likely cause"], rows)
+    return _findings_section(["Kind", "Characters", "Seen", "Likely cause"], rows)
 
 
 def _findings_section(heads: list[str], rows: Sequence[Sequence[str]]) -> Blocks:
-    return ["## Findings", markdown.table(heads, rows) if rows else "None."]
+    """Nothing if there is no finding: a wrong computation or an error is a fault without one."""
+    return ["## Findings", markdown.table(heads, rows)] if rows else []
 
 
 def _span(finding: Finding) -> str:
@@ -173,15 +242,15 @@ def _texts(recording: Recording) -> Blocks:
     prompt = recording.prompt.text
     if not prompt:
         prompt = "\n".join(f"{message.role}: {message.content}" for message in recording.request.messages)
+    return ["## Prompt", markdown.code(prompt), "## Reply", markdown.code(recording.text), *_decode_buffers(recording)]
+
+
+def _decode_buffers(recording: Recording) -> Blocks:
     first, _ = report.focus(recording, _MAX_ROWS)
     tokens = recording.tokens[first : first + _MAX_ROWS]
     rows = [report.token_row(index, token) for index, token in enumerate(tokens, first)]
     unit = "chunk" if recording.remote else "token"
     return [
-        "## Prompt",
-        markdown.code(prompt),
-        "## Reply",
-        markdown.code(recording.text),
         "## Decode buffers",
         f"{len(tokens)} of {len(recording.tokens)} {unit}s, from {unit} {first}.",
         markdown.table(report.TOKEN_HEADS, rows),
@@ -226,20 +295,22 @@ def _setting_names(recording: Recording) -> list[str]:
     return list(SPECS)
 
 
+def _model_and_build(recording: Recording) -> dict[str, object]:
+    loaded = recording.loaded
+    if not loaded:
+        return {"build": "unavailable"}
+    names = (
+        redacted.model_name(loaded.title or loaded.name),
+        redacted.plain(loaded.architecture),
+        redacted.plain(loaded.quantisation),
+        redacted.plain(loaded.fingerprint),
+    )
+    return {"model": ", ".join(filter(None, names)), "build": redacted.plain(loaded.build) or "unavailable"}
+
+
 def _redacted_overview(recording: Recording) -> str:
     """The table that opens a report, with nothing that could quote the conversation or name a path."""
-    overview: dict[str, object] = {}
-    loaded = recording.loaded
-    if loaded:
-        names = (
-            redacted.model_name(loaded.title or loaded.name),
-            redacted.plain(loaded.architecture),
-            redacted.plain(loaded.quantisation),
-            redacted.plain(loaded.fingerprint),
-        )
-        overview["model"] = ", ".join(filter(None, names))
-        overview["build"] = redacted.plain(loaded.build) or "unavailable"
-    overview |= report.figures(recording)
+    overview = _model_and_build(recording) | report.figures(recording)
     if recording.error:
         overview["error"] = redacted.error(recording)
     for name, value in _file_and_environment(recording).items():

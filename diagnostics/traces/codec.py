@@ -140,4 +140,9 @@ def verdict(record: dict[str, Any]) -> dict[str, Any]:
     restored["steps"] = list(record["steps"])
     restored["evidence"] = dict(record["evidence"])
     restored["environment"] = dict(record["environment"])
+    if "reasons" in record:  # a verdict from an earlier release has none of these
+        for key in ("symptom", "ruled_out", "not_tested", "flaws"):
+            restored[key] = [str(text) for text in record[key]]
+        causes = restored["ruled_out"] + restored["not_tested"]
+        restored["reasons"] = {name: str(record["reasons"][name]) for name in causes}
     return restored

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from tokenglass.configs import paths
@@ -17,6 +18,16 @@ _IMAGE_IN_HISTORY = re.compile(rb",\[(-\d{1,16})[,\]]")  # a call whose tokens a
 def stored() -> list[Path]:
     """The traces, newest first."""
     return sorted(paths.traces_dir().glob(_FILE_NAMES), reverse=True)
+
+
+def time_of(path: Path) -> datetime | None:
+    """When a trace was begun, by its name. None if it has been renamed."""
+    day, _, rest = path.name.partition("-")
+    time, _, _ = rest.partition("-")
+    try:
+        return datetime.strptime(day + time, "%Y%m%d%H%M%S").replace(tzinfo=UTC)
+    except ValueError:
+        return None
 
 
 @dataclass

@@ -13,7 +13,8 @@ from tokenglass.diagnostics.recording import Recording
 
 LEFT_OUT = "(left out)"
 _PLAIN = re.compile(r"[\w .,:;'=|()@+-]{1,400}", re.ASCII)  # a name or a version, and no path
-_VERDICT_NAMES = ("verdict", "culprit", "setting", "flag", "reference", "blind_to")
+_VERDICT_NAMES = ("verdict", "cause", "culprit", "setting", "flag", "reference", "blind_to")
+_VERDICT_LISTS = ("symptom", "ruled_out", "not_tested")  # of names
 _VERDICT_FIGURES = ("first_token", "first_position", "first_layer", "kl_limit", "kl_by_token", "error_by_layer")
 _FIRST_UNSUCCESSFUL_STATUS = 300
 _FAILURES = {"crashed": "the engine crashed", "internal": "Tokenglass itself failed"}
@@ -27,10 +28,14 @@ def plain(value: object) -> str | None:
     return text if _PLAIN.fullmatch(text) else LEFT_OUT
 
 
-def model_name(name: str) -> str | None:
+def without_folder(name: str) -> str:
     """The last part of a model's name. Servers name a model by its path, on any system, or by its owner."""
     parts = re.split(r"[/\\]", name.rstrip("/\\"))
-    return plain(parts[-1])
+    return parts[-1]
+
+
+def model_name(name: str) -> str | None:
+    return plain(without_folder(name))
 
 
 def error(recording: Recording) -> str:
@@ -64,6 +69,7 @@ def origin(settings: Settings, name: str) -> str:
 def verdict(explanation: dict[str, Any]) -> dict[str, Any]:
     """The keys of `why --json` that are not sentences about the reply, evidence or commands."""
     names = {key: plain(explanation.get(key)) for key in _VERDICT_NAMES}
+    lists = {key: [plain(name) for name in explanation.get(key, [])] for key in _VERDICT_LISTS}
     figures = {key: explanation.get(key) for key in _VERDICT_FIGURES}
     environment = {key: plain(value) for key, value in explanation["environment"].items()}
-    return {**names, **figures, "environment": environment}
+    return {**names, **lists, **figures, "environment": environment}

@@ -1,4 +1,4 @@
-"""Explaining a recorded reply: the runtime, the model file, the prompt, the sampling, the model, or nothing."""
+"""Explaining a recorded reply, by running it again with one thing changed at a time. `verdict.py` is the way in."""
 
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.diagnostics.why.verdict import explain

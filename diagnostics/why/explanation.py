@@ -3,37 +3,49 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokenglass.diagnostics.compare.reference import SAME_BUILD
 from tokenglass.diagnostics.why.guesses import Guess
 
-Verdict = Literal["runtime", "model_file", "prompt", "sampling", "model", "healthy", "server", "inconclusive"]
+Verdict = Literal[
+    "healthy", "runtime", "server", "model_file", "setup", "prompt", "sampling", "model", "inconclusive"
+]  # fmt: skip
 Culprit = Literal["template", "parser", "sampler", "model"]
 
 
 @dataclass
 class Explanation:
-    verdict: Verdict = "healthy"
-    headline: str = ""  # the verdict in words, such as "computed correctly"
+    verdict: Verdict = "inconclusive"
+    headline: str = ""  # the verdict in a word or two, for people
     summary: str = ""
     advice: str = ""
+    symptom: list[str] = field(default_factory=list)  # the kinds of fault that were to be explained
+
+    # The causes, by name
+    cause: str | None = None  # the one that is blamed
+    ruled_out: list[str] = field(default_factory=list)
+    not_tested: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)  # for each one in those two lists
+    flaws: list[str] = field(default_factory=list)  # found on the way, and not shown to cause the fault
+    culprit: Culprit | None = None  # for a fault in a tool call, in reasoning or in JSON
     setting: str | None = None
     flag: str | None = None  # what avoids the fault
+    guesses: list[Guess] = field(default_factory=list)
+
+    # Where a wrong computation starts
     first_token: int | None = None  # counted in the reply, from 0
     first_position: int | None = None  # counted in the context, from 0: it can lie in the prompt
     first_layer: int | None = None
-    steps: list[str] = field(default_factory=list)  # what was tried, in order
     kl_by_token: list[float | None] = field(default_factory=list)  # None where the logits were not finite
     kl_limit: float | None = None
     error_by_layer: list[float] = field(default_factory=list)  # the input, then each layer
+
+    # What it rests on
+    steps: list[str] = field(default_factory=list)  # what was tried, in order
     evidence: dict[str, Any] = field(default_factory=dict)
-    reference: str = SAME_BUILD.name  # what the verdict rests on
-    blind_to: str = SAME_BUILD.blind_to  # what that cannot see
+    reference: str = ""
+    blind_to: str = ""  # what that reference cannot see
     source: str | None = None  # what the file names as its original, if none was given
-    culprit: Culprit | None = None  # for a fault in a tool call, in reasoning or in JSON
+
+    # For a report
+    reply: dict[str, str | None] = field(default_factory=dict)  # which one was judged: id, time, model and prompt
     reproduce: str = ""  # a command for the shell
     environment: dict[str, Any] = field(default_factory=dict)  # where the verdict was reached
-    guesses: list[Guess] = field(default_factory=list)
-
-    def conclude(self, verdict: Verdict, summary: str, advice: str = "", setting: str | None = None) -> bool:
-        self.verdict, self.summary, self.advice, self.setting = verdict, summary, advice, setting
-        return True

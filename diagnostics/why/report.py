@@ -1,5 +1,7 @@
 """An explanation, for a terminal."""
 
+from collections.abc import Sequence
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -9,26 +11,106 @@ from tokenglass.diagnostics.doctor.report import suggest_original
 from tokenglass.diagnostics.render import charts
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.diagnostics.why.guesses import report as guesses_report
+from tokenglass.diagnostics.why.judged import FaultyReply
+from tokenglass.diagnostics.why.symptom import in_words
+
+_COLOURS = {"healthy": "green", "inconclusive": "yellow"}  # any other verdict is red
+
+
+def heading(reply: dict[str, str | None], recent_fault: FaultyReply | None, *, with_prompt: bool) -> str:
+    """Which reply is judged, and which one the user may have meant."""
+    facts = [reply["id"], reply["time"], reply["model"]]
+    if with_prompt and reply["prompt"]:
+        facts.append(f"“{reply['prompt']}”")
+    lines = [one_line(f"Reply {' · '.join(filter(None, facts))}")]
+    if recent_fault:
+        fault = in_words(tuple(recent_fault.kinds))
+        lines.append(f"That is the newest, and it has no finding. For the {fault} in a reply shortly before it:")
+        lines.append(f"  tokenglass why {recent_fault.id}")
+    return "\n".join(lines)
 
 
 def render(explanation: Explanation, width: int) -> RenderableType:
-    colour = {"healthy": "green", "inconclusive": "yellow"}.get(explanation.verdict, "red")
-    within = f", in the {explanation.culprit}" * (
-        explanation.culprit not in (None, "model") and explanation.verdict != "sampling"
-    )
-    parts: list[RenderableType] = [Text(f"Verdict: {explanation.verdict.replace('_', ' ')}{within}", f"bold {colour}")]
-    parts += [Text(one_line(explanation.summary)), Text(f"→ {one_line(explanation.advice)}", "italic")]
-    parts.append(guesses_report.render(explanation.guesses, width))
-    basis = f"Judged by {explanation.reference}, which cannot see {explanation.blind_to}."
-    source = explanation.source if explanation.verdict != "runtime" else None
-    parts.append(Text(one_line(f"{basis} {suggest_original(source)}") + "\n", "dim"))
-    steps = Table.grid(padding=(0, 1))
-    for number, step in enumerate(explanation.steps, 1):
-        steps.add_row(Text(f"{number:>2}.", "dim"), Text(one_line(step)))
-    parts.append(steps)
-    if kl := explanation.kl_by_token:
-        title, ends = "KL divergence from the reference, by token", ("token 0", str(len(kl) - 1))
-        parts += [Text(), charts.columns(title, kl, explanation.kl_limit or 0, width, ends)]
-    if explanation.error_by_layer:
-        parts += [Text(), charts.by_layer(explanation.error_by_layer, explanation.first_layer, width)]
+    sections: list[list[RenderableType]] = [
+        _verdict(explanation),
+        [guesses_report.render(explanation.guesses, width)] if explanation.guesses else [],
+        _flaws(explanation),
+        _causes(explanation),
+        _steps(explanation),
+        _charts(explanation, width),
+        [_basis(explanation)],
+    ]
+    parts: list[RenderableType] = []
+    for section in filter(None, sections):
+        parts += [Text(), *section] if parts else section
     return Group(*parts)
+
+
+def _verdict(explanation: Explanation) -> list[RenderableType]:
+    name = explanation.verdict.replace("_", " ")
+    if explanation.verdict == "healthy":
+        name += f" ({explanation.headline})"
+    elif explanation.culprit not in (None, "model") and explanation.verdict != "sampling":
+        name += f", in the {explanation.culprit}"
+    colour = "yellow" if explanation.guesses else _COLOURS.get(explanation.verdict, "red")
+    return [
+        Text(f"Verdict: {name}", f"bold {colour}"),
+        Text(one_line(explanation.summary)),
+        Text(f"→ {one_line(explanation.advice)}", "italic"),
+    ]
+
+
+def _flaws(explanation: Explanation) -> list[RenderableType]:
+    if not explanation.flaws:
+        return []
+    rows = _grid([(Text("!", "yellow"), Text(one_line(flaw))) for flaw in explanation.flaws])
+    return [Text("Also found:", "bold"), rows]
+
+
+def _causes(explanation: Explanation) -> list[RenderableType]:
+    rows = []
+    for label, style, names in (
+        ("ruled out", "green", explanation.ruled_out),
+        ("not tested", "yellow", explanation.not_tested),
+    ):
+        for name in names:
+            rows.append((Text(label, style), Text(name.replace("_", " ")), Text(one_line(explanation.reasons[name]))))
+    return [_grid(rows)] if rows else []
+
+
+def _steps(explanation: Explanation) -> list[RenderableType]:
+    """The steps that are not already on the screen."""
+    shown = " ".join([explanation.summary, *explanation.reasons.values(), *explanation.flaws])
+    steps = [step for step in explanation.steps if step not in shown]
+    rows = [(Text(f"{number:>2}.", "dim"), Text(one_line(step), "dim")) for number, step in enumerate(steps, 1)]
+    return [_grid(rows)] if rows else []
+
+
+def _charts(explanation: Explanation, width: int) -> list[RenderableType]:
+    """They are of a wrong computation. For any other verdict they would be flat."""
+    drawn: list[RenderableType] = []
+    kl = explanation.kl_by_token
+    if kl and explanation.cause == "computation":
+        ends = ("token 0", str(len(kl) - 1))
+        title = "KL divergence from the reference, by token"
+        drawn.append(charts.columns(title, kl, explanation.kl_limit or 0, width, ends))
+    if explanation.error_by_layer:
+        drawn += [Text(), charts.by_layer(explanation.error_by_layer, explanation.first_layer, width)]
+    return drawn
+
+
+def _basis(explanation: Explanation) -> Text:
+    sentence = f"Judged by {explanation.reference}, which cannot see {explanation.blind_to}."
+    source = explanation.source if explanation.verdict != "runtime" else None
+    return Text(one_line(f"{sentence} {suggest_original(source)}"), "dim")
+
+
+def _grid(rows: Sequence[Sequence[Text]]) -> Table:
+    """Rows of which only the last cell wraps."""
+    grid = Table.grid(padding=(0, 1))
+    for _ in rows[0][:-1]:
+        grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid

@@ -1,103 +1,75 @@
-"""The order in which causes are ruled out."""
+"""`explain`: from a recorded reply to its verdict."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import cast
 
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.writer import keep_verdict
-from tokenglass.diagnostics.why import causes, guesses
-from tokenglass.diagnostics.why.case import Case
-from tokenglass.diagnostics.why.explanation import Culprit, Explanation
-from tokenglass.diagnostics.why.reproducing import command
-from tokenglass.diagnostics.why.runtime import Runtime
-from tokenglass.engine import Backend, InputError, Listener, Request, ignore
+from tokenglass.diagnostics.why import guesses, judged
+from tokenglass.diagnostics.why.conclusion import conclude
+from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.diagnostics.why.inquiry import Inquiry
+from tokenglass.diagnostics.why.log import Log
+from tokenglass.diagnostics.why.order import test_causes
+from tokenglass.diagnostics.why.subjects.local import LocalReply
+from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.diagnostics.why.subjects.subject import Subject
+from tokenglass.engine import Backend, InputError, Listener, ignore
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.launch import LaunchedServer
 from tokenglass.engine.system.machine import environment
-from tokenglass.engine.worker.handles import jobs
-
-if TYPE_CHECKING:
-    from tokenglass.engine.remote.launch import LaunchedServer
-
-_CULPRITS: dict[str, Culprit] = {"sampling": "sampler", "model": "model"}
 
 
 def explain(
-    engine: Backend,
+    backend: Backend,
     recording: Recording,
     listener: Listener = ignore,
     model: str | None = None,
     original: str | None = None,
-    launched: "LaunchedServer | None" = None,
+    launched: LaunchedServer | None = None,
+    reference: str | None = None,
 ) -> Explanation:
-    """The verdict is also kept with the recording and in its trace.
+    """Find the cause of a reply's fault. The verdict is also kept with the recording and in its trace.
 
-    `model` is where the recorded model is now, or a server's file. `original` is the checkpoint that it came from.
+    `model` is where the recorded model is now, or a server's file. `original` is the checkpoint that it came from, and
+    `reference` the same model at higher precision. `launched` is the server, if Tokenglass started it.
     """
     if recording.failure == "internal":
         raise InputError(f"that reply gives no verdict, because it ended with: {recording.error}")
-    if recording.remote and engine.remote:
-        from tokenglass.diagnostics.why import served
+    log = Log(listener)
+    explanation = log.explanation
+    explanation.reply = judged.identify(recording)
+    with ExitStack() as stack:
+        subject: Subject
+        if recording.remote and backend.remote:
+            subject = ServerReply(cast(Endpoint, backend), recording, log, model, launched, stack)
+        else:
+            subject = LocalReply(backend, recording, log, model, original)
+        conclude(subject, test_causes(Inquiry(subject)))
+        if explanation.verdict == "healthy":
+            _find_guesses(subject, reference, original)
+        subject.prepare_report()
 
-        found = served.explain(engine, recording, listener, model, launched)
-    else:
-        found = _explain_local(Case(engine, recording, listener, model, original))
-    if recording.cut_short and found.verdict == "healthy":
-        summary = "The trace shows no fault, but it ends before the reply did."
-        found.conclude("inconclusive", summary, "Ask again. A kill, a full disk or --trace-limit-mb can cut a trace.")
-    found.headline = found.verdict.replace("_", " ")
-    if found.verdict == "healthy":
-        found.headline = "no fault found" if recording.remote else "computed correctly"
-    found.steps += recording.unchecked
-    if recording.unchecked and found.verdict == "healthy":
-        found.summary += " Not all of it could be checked: see the last steps."
-    found.environment |= {
-        f"{name} (the client's)" if recording.remote else name: fact for name, fact in environment().items()
-    }
-    if not keep_verdict(recording, asdict(found)) and recording.trace:
-        found.steps.append("The verdict could not be kept: the trace is cut short, gone or read-only.")
-    return found
-
-
-def _explain_local(case: Case) -> Explanation:
-    structural = any(finding.kind in STRUCTURAL for finding in case.recording.faults)
-    found = _local(case, structural)
-    found.reproduce = command(case.recording)
-    found.environment["model sha256"] = case.engine.call(jobs.checksum, case.settings, listener=case.listen)
-    if found.verdict == "healthy":
-        request = Request([], case.settings, prompt_ids=case.prompt_ids)
-        local = guesses.LocalModel(case.engine, request)
-        found.guesses = guesses.examine(case.recording, case.listen, local=local, original=case.original)
-    if structural:
-        templated = found.setting == "template" or any(name.startswith("template") for name in found.evidence)
-        found.culprit = "template" if templated else _CULPRITS.get(found.verdict)
-    return found
+    if recording.prompt and recording.prompt.dropped:
+        dropped = recording.prompt.dropped
+        explanation.flaws.append(f"The model did not see the {dropped} oldest messages, which no longer fitted.")
+    explanation.steps += recording.unchecked
+    whose = " (the client's)" if recording.remote else ""
+    explanation.environment |= {f"{name}{whose}": fact for name, fact in environment().items()}
+    if not keep_verdict(recording, asdict(explanation)) and recording.trace:
+        log.step("The verdict could not be kept: the trace is cut short, gone or read-only.")
+    return explanation
 
 
-def _runtime(case: Case) -> bool:
-    return Runtime(case).is_at_fault()
-
-
-def _local(case: Case, structural: bool) -> Explanation:
-    recording = case.recording
-    found, seen = case.explanation, causes.symptom(recording)
-    case.note(f"The reply shows {seen}." if seen else "No detector finds a fault in the reply.")
-    if recording.error and not case.crashed:
-        case.note(f"It ended early, which says nothing about how it was computed: {recording.error}.")
-    if case.prompt.dropped:
-        case.note(f"The model did not see the {case.prompt.dropped} oldest messages, which no longer fit.")
-    stages = 3 if seen else 2
-    for number, is_at_fault in ((1, causes.suspects), (1, _runtime), (2, causes.model_file)):
-        case.stage = f"[{number}/{stages}]"
-        if is_at_fault(case):
-            return found
-    case.stage = "[3/3]"
-    if not seen:
-        summary = "The runtime agrees with its reference, the file passes its checks, and no detector fires."
-        found.conclude("healthy", summary, "This does not say that the reply is true or useful.")
-    elif not ((structural and causes.template(case)) or causes.prompt(case) or causes.sampling(case)):
-        summary = f"The {seen} is the model's own: runtime and file pass, and default sampling does no better."
-        loops = any(finding.kind == "repetition" for finding in recording.faults)
-        advice = "Rephrase the prompt or use a larger model." + " --dry-multiplier 0.8 discourages loops." * loops
-        advice += " --tool-choice required holds it to the format." * (structural and bool(case.settings.tools))
-        found.conclude("model", summary, advice)
-    return found
+def _find_guesses(subject: Subject, reference: str | None, original: str | None) -> None:
+    """A reply that was computed correctly may still be untrue. The words that the model guessed show where."""
+    log = subject.log
+    log.doing("Looking for guesses")
+    try:
+        log.explanation.guesses = guesses.examine(
+            subject.recording, log.listen, local=subject.local_model(), reference=reference, original=original
+        )
+    except guesses.CannotTell as reason:
+        log.explanation.not_tested.append("guesses")
+        log.explanation.reasons["guesses"] = f"Its guesses cannot be found: {reason}."

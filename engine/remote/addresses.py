@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -48,27 +49,35 @@ def is_local(url: str) -> bool:
 
 
 def local_file(url: str, name: str) -> Path | None:
-    """The model file or checkpoint folder that the server at `url` calls `name`, if it is on this machine."""
+    """The file or checkpoint folder that the server at `url` calls `name`, if it is on this machine."""
     if not name or not is_local(url):
         return None
     path = Path(name)
     if not path.is_absolute():
-        folder = _working_folder(urlsplit(url).port)
-        if folder is None:
+        process = local_process(url)
+        if process is None:
             return None
-        path = folder / path
+        path = process.folder / path
     exists = os.path.isfile(path) or os.path.isfile(path / "config.json")
     return path if exists else None
 
 
-def _working_folder(port: int | None) -> Path | None:
-    """The working folder of the process that listens on a port."""
+class ServerProcess(NamedTuple):
+    folder: Path  # its working folder
+    arguments: list[str]  # these may hold keys, so they are never kept or shown
+
+
+def local_process(url: str) -> ServerProcess | None:
+    """The process that listens at an address, if that is on this machine and the user may look at it."""
     import psutil
 
-    folder = None
+    if not is_local(url):
+        return None
+    port = urlsplit(url).port
     with suppress(psutil.Error):
         for connection in psutil.net_connections("tcp"):
             listens = connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
             if listens and connection.pid:
-                folder = Path(psutil.Process(connection.pid).cwd())
-    return folder
+                process = psutil.Process(connection.pid)
+                return ServerProcess(Path(process.cwd()), process.cmdline())
+    return None

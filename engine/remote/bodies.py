@@ -1,8 +1,9 @@
 """The body of another client's request, in any of the APIs: what it asks for, and how to show it to someone else."""
 
+import copy
 import json
 import shlex
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,9 @@ from tokenglass.engine.text.literals import member
 from tokenglass.engine.text.message import PROMPT_LIMIT, ROLES, Message
 from tokenglass.engine.text.requests import asked_for
 
+Place = tuple[str | int, ...]  # the keys and indices that lead to a value in a body
+
+_TEXT_KEYS = ("content", "text", "prompt", "input", "system", "instructions", "description", "output")
 _IDENTITY_FIELDS = (
     "user",
     "user_id",
@@ -68,8 +72,8 @@ def structure_settings(api: Api, body: Record) -> tuple[dict[str, Any], list[str
 
 def _printable_copy(body: Record) -> Record:
     """A deep copy, with a question mark for each lone surrogate."""
-    copy: Record = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
-    return copy
+    printable: Record = json.loads(json.dumps(body, ensure_ascii=False).encode(errors="replace"))
+    return printable
 
 
 def _message(record: Record) -> Message:
@@ -151,6 +155,35 @@ def rewritten(value: Any, change: Callable[[str, str], str], *, key: str = "", b
     if isinstance(value, str):
         return change(key, value)
     return value
+
+
+def replaced(body: Record, place: Place, value: Any) -> Record:
+    """A copy of a body with another value in one place. None leaves the place out."""
+    changed = copy.deepcopy(body)
+    *path, last = place
+    holder: Any = changed
+    for key in path:
+        if isinstance(holder, dict) and not isinstance(holder.get(key), dict | list):
+            holder[key] = {}
+        holder = holder[key]
+    holder[last] = value
+    if value is None:
+        del holder[last]
+    return changed
+
+
+def texts_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
+    """Each text of a body that the model is to read, with its place."""
+    if isinstance(value, dict):
+        members = list(value.items())
+    elif isinstance(value, list):
+        members = list(enumerate(value))
+    else:
+        return
+    for key, inner in members:
+        if key in _TEXT_KEYS and isinstance(inner, str):
+            yield (*place, key), inner
+        yield from texts_in(inner, (*place, key))
 
 
 def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:

@@ -23,6 +23,7 @@ from tokenglass.engine.remote.models import ServedModel
 from tokenglass.engine.remote.reader import SERVER_PROBABILITIES, ReplyReader
 from tokenglass.engine.remote.refusals import Refusals
 from tokenglass.engine.remote.servers.server import Server
+from tokenglass.engine.remote.setup import ServerSetup
 from tokenglass.engine.remote.transport import Transport
 from tokenglass.engine.request import Cancellation, Request, choose_seed
 
@@ -126,6 +127,11 @@ class Endpoint(Backend):
         """The server's chat template, where it shows that."""
         with self._connected(settings) as connection:
             return connection.model.template
+
+    def setup(self, settings: Settings, sent: Exchange) -> ServerSetup:
+        """How the server runs its model for this request, as far as it tells."""
+        with self._connected(settings) as connection:
+            return connection.server.setup(connection.transport, connection.model, sent)
 
     def count(self, text: str, settings: Settings | None = None) -> int | None:
         with self._connected(settings) as connection:

@@ -8,7 +8,8 @@ from tokenglass.configs import EngineError
 INSIDE_A_REPLY = 200  # the status of an error that came in the body of a successful response
 
 # Statuses that are about the key or the server's load, and so say nothing about the request.
-NOT_ABOUT_THE_REQUEST = (401, 403, 429, 503)
+NOT_AUTHORISED = (401, 403)
+NOT_ABOUT_THE_REQUEST = (*NOT_AUTHORISED, 429, 503)
 
 _CONTENT_TOO_LARGE = 413
 _DETAIL_SHOWN = 300  # characters

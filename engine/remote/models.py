@@ -25,6 +25,7 @@ class ServedModel:
     notice: str | None = None
     template: str = ""  # the chat template, where the server shows it
     file: str = ""
+    entry: ModelEntry = field(default_factory=ModelEntry)  # in the server's list of models
     _variables: dict[object, TemplateVariables] = field(default_factory=dict)
 
     def variables(self, settings: Settings) -> TemplateVariables:
@@ -79,4 +80,4 @@ class ModelListing:
             context=entry.context or None,
             trained_context=entry.trained_context or None,
         )
-        return ServedModel(loaded, file=entry.root)
+        return ServedModel(loaded, file=entry.root, entry=entry)

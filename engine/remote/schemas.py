@@ -149,6 +149,10 @@ class ModelEntry(LenientSchema):
     root: str = ""  # vLLM's model, as it was given
     aliases: list[str] = []
     size: Whole | None = Field(default=None, validation_alias=AliasPath("meta", "size"))
+    parameters: Whole | None = Field(default=None, validation_alias=AliasPath("meta", "n_params"))
+    # From llama-server's router: whether this model's own server runs, and the command line that starts it.
+    routing_state: str = Field(default="", validation_alias=AliasPath("status", "value"))
+    arguments: list[str] | None = Field(default=None, validation_alias=AliasPath("status", "args"))
     context: Whole = Field(default=0, validation_alias=AliasChoices(AliasPath("meta", "n_ctx"), "max_model_len"))
     trained_context: Whole = Field(default=0, validation_alias=AliasPath("meta", "n_ctx_train"))
 

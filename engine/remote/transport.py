@@ -53,6 +53,14 @@ class Transport:
         with self.open(url, body) as reads:
             return wire.parse(b"".join(data for data, _ in reads), self.secret)
 
+    def fetch_list(self, url: str) -> list[Any]:
+        """A JSON array, by GET."""
+        with self.open(url, None) as reads:
+            value = wire.json_or_none(b"".join(data for data, _ in reads))
+        if not isinstance(value, list):
+            raise EngineError("the server sent something other than a JSON array")
+        return value
+
     @contextmanager
     def open(self, url: str, body: dict[str, Any] | None) -> Iterator[Iterator[wire.Read]]:
         """The reads of a successful response. Leaving hangs up, which is what stops a server generating."""

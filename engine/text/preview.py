@@ -21,3 +21,7 @@ class Preview:
     cached: int  # how many of the tokens the cache already holds
     dropped: int  # old messages that no longer fit
     capacity: int  # of the context, in tokens
+
+    @property
+    def text(self) -> str:
+        return "".join(span.text for span in self.spans)

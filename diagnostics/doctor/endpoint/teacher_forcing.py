@@ -17,6 +17,7 @@ from tokenglass.engine.worker.sequence import Floats, Sequence
 
 _MOST_TOKENS_BACK = 4  # how far the search may go back from a dead end
 _MOST_RETRIES = 12  # without getting further into the text
+_NEAR_TIE = 1.0  # nats; a token that leaves no text is assumed only if it is about the likeliest
 _LONGEST_CHARACTER = 4  # bytes, in UTF-8
 
 
@@ -32,9 +33,15 @@ class _Position:
 
     def bytes_spelt_by(self, token: int) -> bytes:
         """The bytes that a token accounts for here. Servers trim whitespace from the start of a reply."""
+        if self.is_unshown(token):
+            return b""
         data = self.vocab.bytes_of(token)
         was_trimmed = not self.before and not self.rest[:1].isspace()
         return data.lstrip() if was_trimmed else data
+
+    def is_unshown(self, token: int) -> bool:
+        """Whether this is a control token that the server left out of its text, as most do."""
+        return self.vocab.attribute(token, "CONTROL") and not self.rest.startswith(self.vocab.bytes_of(token))
 
     def end_of(self, token: int) -> int:
         """How many bytes of the reply are spelt once a token is taken here."""
@@ -45,6 +52,8 @@ class _Position:
         data = self.bytes_spelt_by(token)
         if not self.rest:
             return self.vocab.ends_turn(token) or data.isspace()  # servers trim the end of a reply too
+        if self.is_unshown(token):
+            return bool(self.gaps[token] <= _NEAR_TIE) and not self.vocab.ends_turn(token)
         if not data:  # whitespace that was trimmed away counts only as the model's own first choice
             return self.index == 0 and self.gaps[token] == 0 and not self.vocab.ends_turn(token)
         return self.rest.startswith(data) or data.startswith(self.rest)

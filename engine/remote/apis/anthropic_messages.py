@@ -13,6 +13,7 @@ _STREAM_EVENTS = ("message_start", "content_block_start", "content_block_delta",
 
 class AnthropicMessages(Api):
     path = "/v1/messages"
+    sampler_fields = Api.sampler_fields | {"top_k": "top_k", "stop": "stop_sequences"}
     turns_key = "messages"
     system_key = "system"
     setting_aliases = {"stop_sequences": "stop"}

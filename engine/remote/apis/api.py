@@ -15,6 +15,7 @@ from tokenglass.engine.text.codec import IMAGE_TYPES
 Record = dict[str, Any]  # a JSON object
 Translate = Callable[[Record], Iterable[Record]]  # from one object of a response to chat chunks
 
+COMMON_SAMPLERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop")
 _PATH_PREFIX = r"(/[\w-][\w.-]*)*"  # a gateway may serve an API under folders of its own
 
 
@@ -27,7 +28,7 @@ class Api(ABC):
     limit_key = "max_tokens"
     sampling_place: tuple[str, ...] = ()  # the keys that lead to the object with the sampling settings
     setting_aliases: dict[str, str] = {}  # the setting that a sampling field stands for, where their names differ
-    neutral_sampling: Record = {}  # what a request must say so that no default moves the likeliest token
+    sampler_fields = {"temperature": "temperature", "top_p": "top_p"}  # by setting: those that the API itself has
     bare_image_keys: tuple[str, ...] = ()  # the keys under which an image is base64 without a data: URL
     takes_seed = False
     embeds = False  # it answers with vectors, not with text

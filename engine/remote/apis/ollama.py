@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenglass.configs import Settings
 from tokenglass.engine.remote.apis import chat_format
-from tokenglass.engine.remote.apis.api import Api, Record, SendOptions, Translate
+from tokenglass.engine.remote.apis.api import COMMON_SAMPLERS, Api, Record, SendOptions, Translate
 from tokenglass.engine.request import Request
 
 # The option for each setting that OpenAI's API lacks.
@@ -28,7 +28,7 @@ class OllamaApi(Api):
 
     limit_key = "num_predict"
     sampling_place = ("options",)
-    neutral_sampling = {"repeat_penalty": 1}  # Ollama penalises repeats unless it is told not to
+    sampler_fields = {name: name for name in COMMON_SAMPLERS}
     bare_image_keys = ("images",)
     takes_seed = True
     streams_by_default = True

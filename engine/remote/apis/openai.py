@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenglass.configs import Settings, forms
 from tokenglass.engine import structured
-from tokenglass.engine.remote.apis.api import Api, Record, Translate, records_in
+from tokenglass.engine.remote.apis.api import COMMON_SAMPLERS, Api, Record, Translate, records_in
 
 _LARGEST_BIAS = 100  # where OpenAI's range ends; it is as good as a ban
 
@@ -14,6 +14,7 @@ class OpenAiTextApi(Api):
     """An API whose responses already are chat chunks, or near enough to be read as such."""
 
     takes_seed = True
+    sampler_fields = {name: name for name in (*COMMON_SAMPLERS, "logit_bias")}
     setting_aliases = {"max_completion_tokens": "max_tokens"}
 
     def asking_for_usage(self, body: Record) -> Record:

@@ -6,26 +6,33 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import PurePath, PureWindowsPath
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from pydantic import AliasPath, Field
 
 from tokenglass.configs import EngineError, Settings
+from tokenglass.configs.schema import named
 from tokenglass.engine import structured
 from tokenglass.engine.events import Exchange
-from tokenglass.engine.remote.apis import openai
-from tokenglass.engine.remote.apis.api import Record
+from tokenglass.engine.remote.addresses import local_file, local_process
+from tokenglass.engine.remote.apis import api_of, openai
+from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
-from tokenglass.engine.remote.schemas import LenientSchema, Printable, Whole
+from tokenglass.engine.remote.schemas import Finite, LenientSchema, Printable, Whole
+from tokenglass.engine.remote.servers import llama_flags
 from tokenglass.engine.remote.servers.server import EXTENSIONS, Server, extension_fields
+from tokenglass.engine.remote.setup import Adapter, ServerSetup
 from tokenglass.engine.request import Request
 
 if TYPE_CHECKING:
     from tokenglass.engine.remote.transport import Transport
 
 _INVALID_TEXT = re.compile("Failed to parse.*\ufffd")
+_FLOAT32_DECIMALS = 6
 
 
 class _Props(LenientSchema):
@@ -35,9 +42,18 @@ class _Props(LenientSchema):
     build_info: Printable = ""
     bos_token: Printable = ""
     eos_token: Printable = ""
+    sampling: Record = Field(default={}, validation_alias=AliasPath("default_generation_settings", "params"))
     chat_template: str = ""
     model_path: str = ""
     sees: bool | None = Field(default=None, validation_alias=AliasPath("modalities", "vision"))
+
+
+class _LoraEntry(LenientSchema):
+    """An adapter in the answer of /lora-adapters, or in a request's `lora`."""
+
+    id: Whole = 0
+    path: Printable = ""
+    scale: Finite = 0
 
 
 class LlamaServer(Server):
@@ -46,6 +62,9 @@ class LlamaServer(Server):
     fields = extension_fields(*EXTENSIONS, typical="typical_p", reasoning_budget="thinking_budget_tokens")
     continuation = {}  # it continues a last assistant message without being asked
     cache_bypass = {"cache_prompt": False}
+    other_samplers = {"mirostat": 0, "dynatemp_range": 0, "adaptive_target": -1}
+    greedy_fields = {"samplers": ["temperature"]}  # --samplers can leave the temperature out
+    clears_default_bias = True
     takes_runtime_flags = True
     template_advice = "Start llama-server with a template that has tools: --jinja --chat-template-file FILE."
     tool_parser_advice = "Start llama-server with --jinja, and with a template whose calls it can parse."
@@ -64,7 +83,7 @@ class LlamaServer(Server):
         model = listing.describe(transport.base, build=self.name)
         model.notice = notice
         with suppress(EngineError):  # a gateway in front may pass on only /v1
-            self._add_props(model, _Props.model_validate(transport.fetch(f"{transport.root}/props")))
+            self._add_props(model, _props(transport, model))
         return model
 
     def _add_props(self, model: ServedModel, props: _Props) -> None:
@@ -76,6 +95,33 @@ class LlamaServer(Server):
         loaded.sees = props.sees
         model.template = props.chat_template
         model.file = props.model_path
+
+    def setup(self, transport: Transport, model: ServedModel, sent: Exchange) -> ServerSetup:
+        setup = ServerSetup(parameters=model.entry.parameters)
+        with suppress(EngineError):
+            setup.sampling = self._default_samplers(_props(transport, model))
+        with suppress(EngineError):
+            listed = _lora_entries(transport.fetch_list(_url_about(model, transport, "lora-adapters")))
+            setup.adapters = _applied_adapters(transport, listed, _lora_entries(sent.body.get("lora")))
+            if self.takes_extensions(api_of(sent)):
+                setup.without_adapters = {"lora": [{"id": entry.id, "scale": 0} for entry in listed]}
+        arguments = _command_line(transport, model)
+        if arguments:
+            setup.sampling |= llama_flags.settings_in(arguments, ["logit_bias"])
+            setup.runtime = llama_flags.settings_in(arguments, llama_flags.RUNTIME_SETTINGS)
+            setup.unmatched_flags = llama_flags.unmatched_in(arguments)
+        return setup
+
+    def _default_samplers(self, props: _Props) -> dict[str, Any]:
+        """The numbers and switches among its default samplers. It reports 0.8 as a 32-bit float has it."""
+        names = [*named("Sampling"), *self.other_samplers]
+        values = {}
+        for name in names:
+            field = self.sampler_field(OPENAI_CHAT, name)
+            value = props.sampling.get(field) if field else None
+            if isinstance(value, int | float):
+                values[name] = round(value, _FLOAT32_DECIMALS) if isinstance(value, float) else value
+        return values
 
     def reports_invalid_text(self, error: Refused) -> bool:
         return _INVALID_TEXT.match(error.detail) is not None
@@ -102,6 +148,41 @@ class LlamaServer(Server):
     def gives_logprobs(self, request: Request) -> bool:
         """It refuses logprobs in a request that has both streaming and tools."""
         return not (request.stream and structured.offered(request.settings))
+
+
+def _url_about(model: ServedModel, transport: Transport, route: str) -> str:
+    """The URL of a GET about a model. Behind a router, it needs the model's name."""
+    query = f"?{urlencode({'model': model.loaded.name})}" if model.entry.routing_state else ""
+    return f"{transport.root}/{route}{query}"
+
+
+def _props(transport: Transport, model: ServedModel) -> _Props:
+    return _Props.model_validate(transport.fetch(_url_about(model, transport, "props")))
+
+
+def _lora_entries(value: Any) -> list[_LoraEntry]:
+    return [_LoraEntry.model_validate(record) for record in records_in(value)]
+
+
+def _applied_adapters(transport: Transport, listed: list[_LoraEntry], requested: list[_LoraEntry]) -> list[Adapter]:
+    """The adapters that a request runs with. One that names any gets only those, at its own scales."""
+    scales = {entry.id: entry.scale for entry in requested or listed}
+    return [
+        Adapter(PureWindowsPath(entry.path).name, scales[entry.id], local_file(transport.base, entry.path))
+        for entry in listed
+        if scales.get(entry.id)
+    ]
+
+
+def _command_line(transport: Transport, model: ServedModel) -> list[str] | None:
+    """The arguments that the model's server was started with, if a router tells them or its process is in sight."""
+    if model.entry.arguments:
+        return model.entry.arguments
+    process = local_process(transport.base)
+    if process is None or not process.arguments:
+        return None
+    is_the_server = PurePath(process.arguments[0]).stem == LlamaServer.name or model.file in process.arguments
+    return process.arguments if is_the_server else None  # otherwise it is a proxy
 
 
 def _answers_with_another_model(listing: ModelListing) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from pydantic import AliasPath, Field
@@ -13,6 +15,7 @@ from pydantic import AliasPath, Field
 from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine import structured
 from tokenglass.engine.events import Done, Exchange, Loaded
+from tokenglass.engine.remote.addresses import local_file
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api, Outgoing, Record, SendOptions, records_in
 from tokenglass.engine.remote.apis.ollama import LOAD_OPTIONS, SAMPLING_OPTIONS, OllamaApi
@@ -20,8 +23,9 @@ from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
 from tokenglass.engine.remote.apis.ollama_generate import OLLAMA_GENERATE
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.remote.models import ModelListing, ServedModel
-from tokenglass.engine.remote.schemas import LenientSchema, Printable
+from tokenglass.engine.remote.schemas import LenientSchema, Printable, Whole
 from tokenglass.engine.remote.servers.server import Server, is_raw
+from tokenglass.engine.remote.setup import Adapter, ServerSetup
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.literals import member
 
@@ -29,6 +33,10 @@ if TYPE_CHECKING:
     from tokenglass.engine.remote.transport import Transport
 
 _MODEL_FILE = re.compile("^FROM (.*)", re.MULTILINE)  # in a Modelfile
+_ADAPTER_FILE = re.compile("^ADAPTER (.*)", re.MULTILINE)
+_NUMERIC_PARAMETER = re.compile(r"^(\w+) +(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)$", re.MULTILINE)
+_DEFAULT_SAMPLERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0, "repeat_penalty": 1.1}
+_OPENAI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # in OpenAI's APIs, these replace the model's own
 _SOUGHT_CHARACTERS = 200  # of a message's start, to be looked for in a prompt
 
 
@@ -36,6 +44,10 @@ class _ModelDetails(LenientSchema):
     """The answer of /api/show."""
 
     modelfile: str = ""
+    parameters: str = ""  # a name and a value on each line
+    weight_count: Whole | None = Field(
+        default=None, validation_alias=AliasPath("model_info", "general.parameter_count")
+    )
     capabilities: list[str] = []
     architecture: Printable | None = Field(default=None, validation_alias=AliasPath("details", "family"))
     quantisation: Printable | None = Field(default=None, validation_alias=AliasPath("details", "quantization_level"))
@@ -91,6 +103,27 @@ class Ollama(_AnyOllama):
         )
         model_file = _MODEL_FILE.search(details.modelfile)
         return ServedModel(loaded, file=model_file[1] if model_file else "")
+
+    def setup(self, transport: Transport, model: ServedModel, sent: Exchange) -> ServerSetup:
+        """Its /api/show has the model's parameters and adapters. Its cache type is in its environment, out of sight."""
+        details = _details(transport, model.loaded.name)
+        if not details.modelfile:
+            return ServerSetup()
+        parameters = dict(_NUMERIC_PARAMETER.findall(details.parameters))
+        sampling: dict[str, Any] = dict(_DEFAULT_SAMPLERS)
+        for name, key in (OLLAMA_CHAT.sampler_fields | SAMPLING_OPTIONS).items():
+            if key in parameters:
+                sampling[name] = json.loads(parameters[key])
+        if not isinstance(api_of(sent), OllamaApi):
+            sampling |= _OPENAI_DEFAULTS
+        adapters = [
+            Adapter(PureWindowsPath(file).name, 1.0, local_file(transport.base, file))
+            for file in _ADAPTER_FILE.findall(_before_template(details.modelfile))
+        ]
+        return ServerSetup(sampling, adapters, parameters=details.weight_count)
+
+    def takes_extensions(self, api: Api) -> bool:
+        return isinstance(api, OllamaApi)
 
     def wrote(self, api: Api, record: Record) -> bool:
         return isinstance(api, OllamaApi) or record.get("system_fingerprint") == "fp_ollama"
@@ -151,6 +184,12 @@ def _details(transport: Transport, model: str) -> _ModelDetails:
         return _ModelDetails.model_validate(transport.fetch(f"{transport.root}/api/show", {"model": model}))
     except EngineError:  # the request itself will say that there is no such model
         return _ModelDetails()
+
+
+def _before_template(modelfile: str) -> str:
+    """The lines of a Modelfile that name files. After them come texts, in which a line can look like anything."""
+    files, _, _ = modelfile.partition("\nTEMPLATE ")
+    return files
 
 
 def _running_context(transport: Transport, model: str) -> int | None:

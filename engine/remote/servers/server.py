@@ -16,6 +16,7 @@ from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.remote.apis.openai_completions import OPENAI_COMPLETIONS
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
+from tokenglass.engine.remote.setup import ServerSetup
 from tokenglass.engine.request import Request
 
 if TYPE_CHECKING:  # reading a saved response needs the servers, but not httpx
@@ -65,6 +66,9 @@ class Server:
     reasoning_field = "reasoning_content"  # where a message gives it earlier reasoning back
     continuation: Record | None = None  # the fields that make it continue an assistant message, if it can
     cache_bypass: Record = {}  # the fields that bypass its prompt cache
+    other_samplers: Record = {}  # the fields of those that Tokenglass lacks, each with the value that turns it off
+    greedy_fields: Record = {}  # what a greedy request needs besides neutral samplers
+    clears_default_bias = False  # an empty logit_bias undoes a bias, or a ban of the end token, in its command line
     takes_runtime_flags = False  # its command line has the flags of Tokenglass's own runtime, such as -ngl and -fa
 
     # What it does unasked
@@ -87,6 +91,10 @@ class Server:
         if listing.owner != self.owner:
             return None
         return listing.describe(transport.base, build=self.name)
+
+    def setup(self, transport: Transport, model: ServedModel, sent: Exchange) -> ServerSetup:
+        """How it runs its model for this request."""
+        return ServerSetup()
 
     def wrote(self, api: Api, record: Record) -> bool:
         """Whether an object of a response shows that it came from this server."""
@@ -114,6 +122,20 @@ class Server:
     def after_reply(self, transport: Transport, model: ServedModel, sent: Exchange, done: Done) -> Iterator[Loaded]:
         """Ask what can be learnt only after a reply, and put it in `model` and `done`. Yields each new `loaded`."""
         yield from ()
+
+    # Changing another client's request
+
+    def sampler_field(self, api: Api, name: str) -> str | None:
+        """The field in which it reads a sampler in this API, if it does."""
+        if name in api.sampler_fields:
+            return api.sampler_fields[name]
+        if not self.takes_extensions(api) or name in TEMPLATE_VARIABLES:
+            return None
+        return name if name in self.other_samplers else self.fields.get(name)
+
+    def takes_extensions(self, api: Api) -> bool:
+        """Whether it reads its `fields` in this API."""
+        return isinstance(api, openai.OpenAiTextApi)
 
     # Building a request
 

@@ -11,6 +11,7 @@ class UnknownServer(Server):
     name = "this server"
     is_known = False
     fields = LLAMA_SERVER.fields
+    other_samplers = LLAMA_SERVER.other_samplers
     cache_bypass = LLAMA_SERVER.cache_bypass
 
     def grammar_fields(self, grammar: str) -> Record:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import TOKENGLASS, cli
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.why.reproducing import command
+from tokenglass.diagnostics.why.subjects.reproducing import command
 from tokenglass.engine.models.sources.stores import STARTER
 
 

@@ -47,7 +47,7 @@ def why(url, messages=CHAT, file=None, **values):
     ("answer", "values", "verdict", "setting"),
     [
         (lambda body: FINE, {}, "healthy", None),
-        (lambda body: LOOP, {}, "model", None),
+        (lambda body: LOOP, {}, "inconclusive", None),
         (lambda body: LOOP if body["stream"] else FINE, {}, "server", "stream"),
         (lambda body: stream("TheĠlatestĠnewsĊĊInĠtheĠworld"), {}, "server", None),
         (
@@ -124,7 +124,7 @@ def servers():
 @pytest.mark.slow
 def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
     with LaunchedServer(FLAGGED, 60) as server:
-        assert why(server.url).verdict == "model"  # without its file or its flags, a loop shows no more
+        assert why(server.url).verdict == "inconclusive"  # without its file or its flags, a loop shows no more
     found = cli("why", "--launch", f"{FLAGGED} -ngl 0 -fa off", "--json").json
     assert (found["verdict"], found["flag"], found["setting"]) == ("server", "-ub 32", "ubatch") and not servers()
     with Process([TOKENGLASS, "bench", "--launch", FLAGGED, "-r", "9999"], stderr=subprocess.DEVNULL) as process:
@@ -157,7 +157,8 @@ def test_diff_compares_two_real_servers(tiny, starter):
 def test_a_long_loop_is_given_room_to_show_again():
     paragraph = [f" {word}" for word in filler(110, variant=3)]
     with scripted(lambda body: stream(*(paragraph * 5)[: body.get("max_tokens")])) as server:
-        assert why(server.url).verdict == "model"
+        found = why(server.url)
+    assert "draw" in found.ruled_out and "Sent again, as it was: the loop again." in found.steps
 
 
 def test_a_refused_limit_is_sent_as_it_was():

@@ -9,7 +9,7 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tokens.texts import PROSE
-from tokenglass.diagnostics.why import causes, explain
+from tokenglass.diagnostics.why import explain
 from tokenglass.diagnostics.why import report as why_report
 from tokenglass.engine import Engine, EngineError, InputError, Message, Request
 
@@ -21,12 +21,6 @@ def ask(engine, text, **values):
 
 def small(path, **values):
     return Engine(model=str(path), threads=1, max_tokens=12, ignore_eos=True, seed=1, **values)
-
-
-@pytest.fixture
-def sound_file(monkeypatch):
-    """Skips the slow probes of the file, which the first test and the doctor's own tests run on the starter."""
-    monkeypatch.setattr(causes, "FILE_CHECKS", ("template",))
 
 
 def test_a_healthy_reply(engine):
@@ -116,7 +110,8 @@ def test_a_kill_from_outside_is_not_the_runtimes_fault(engine, sound_file):
     with pytest.raises(EngineError, match="from outside"):
         record(engine, recording, lambda event: recording.tokens[:1] == [event] and psutil.Process(pid).kill())
     found = explain(engine, traces.load(recording.trace))
-    assert (found.verdict, "killed from outside" in found.steps[1]) == ("healthy", True)
+    assert (found.verdict, "killed from outside" in found.summary) == ("inconclusive", True)
+    assert "computation" in found.ruled_out
 
 
 def test_a_crash_in_mid_reply_is_met_again(tiny, plant):
@@ -153,13 +148,6 @@ def test_sampling_is_blamed_for_what_a_high_temperature_drew(engine, sound_file)
 def test_a_prompt_that_holds_the_fault_is_blamed(engine, sound_file):
     reply = ask(engine, "caf\ufffd " * 5 + "caf", raw=True, temperature=0, max_tokens=8)
     assert explain(engine, reply).verdict == "prompt"
-
-
-def test_another_models_template_is_the_prompts_fault(engine, sound_file, tmp_path):
-    template = tmp_path / "t.jinja"
-    template.write_text("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
-    found = explain(engine, ask(engine, "Hi", template=str(template), max_tokens=4, seed=1))
-    assert (found.verdict, found.setting) == ("prompt", "template")
 
 
 def test_what_nothing_else_explains_is_the_models_own(tiny, sound_file):

@@ -7,7 +7,7 @@ from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.diagnostics.traces.replay import replay
-from tokenglass.diagnostics.why import causes, explain
+from tokenglass.diagnostics.why import explain
 from tokenglass.engine import Engine, Message, Request
 from tokenglass.engine.system.disk_cache import DiskCache
 
@@ -66,8 +66,7 @@ def test_the_oldest_files_make_room_and_one_over_the_limit_is_not_kept():
 
 
 @pytest.mark.parametrize("faulty", [False, True])
-def test_why_rules_the_saved_cache_in_or_out(tiny, plant, monkeypatch, faulty):
-    monkeypatch.setattr(causes, "FILE_CHECKS", ())
+def test_why_rules_the_saved_cache_in_or_out(tiny, plant, sound_file, faulty):
     plant("checkpoint" if faulty else "")
     with Engine(model=tiny()) as engine:
         ask(engine, FIRST)

@@ -12,7 +12,7 @@ from support.tiny import CHATML, END
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why import causes, explain
+from tokenglass.diagnostics.why import explain
 from tokenglass.engine import Message, Request, Settings, connect
 
 SHOWN = "tools.offered", "tools.history", "tools.encoding"
@@ -181,8 +181,7 @@ def test_a_real_server_with_and_without_jinja(starter, templates, tmp_path):
 
 
 @pytest.mark.slow
-def test_why_tells_a_local_template_from_the_sampler_and_the_model(tiny, templates, tmp_path, monkeypatch):
-    monkeypatch.setattr(causes, "FILE_CHECKS", ("file.metadata",))
+def test_why_tells_a_local_template_from_the_sampler_and_the_model(tiny, templates, tmp_path, sound_file):
     values = {"threads": 1, "max_tokens": 40, "temperature": 0}
     silent = damage.copy(tiny(), tmp_path)  # whatever it reads, it ends its turn
     damage.tensor(silent, "token_embd.weight").view("f")[:, 0] = 1e3

@@ -1,0 +1,35 @@
+"""A server does not hold the model to a schema, or to a required call."""
+
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Result
+from tokenglass.diagnostics.why.inquiry import Inquiry
+from tokenglass.engine import structured
+
+
+def test(inquiry: Inquiry) -> Result | None:
+    """Under a constraint, no weakness of the model can break the form. So this cause is never ruled out."""
+    subject = inquiry.subject
+    symptom = inquiry.symptom
+    if not subject.recording.remote or not symptom.is_structural:
+        return None
+    ids = []
+    if "schema_violation" in symptom.kinds:
+        ids.append("tools.schema")
+    if structured.must_call(subject.recording.request.settings):
+        ids.append("tools.required")
+    if not ids:
+        return None
+
+    inquiry.log.doing("Checking the server's constraints")
+    results = list(subject.examine(ids))
+    for result in results:
+        if result.status == "fail" and "error" not in result.evidence:
+            summary = f"The server's sampler is at fault. {result.summary}"
+            return Blamed("server", summary, result.advice, culprit="sampler", tried=False, flaws=[result.summary])
+    if any(result.status != "pass" for result in results) or not subject.repeats():
+        return NotTested("Neither this request nor the doctor's showed whether the server enforces a constraint.")
+    summary = "The server enforces a simple constraint, and not this one."
+    advice = "Its grammar may leave out a keyword: simplify the schema."
+    return Blamed("server", summary, advice, culprit="sampler", tried=False)
+
+
+CAUSE = Cause("constraint", "the server's constraints", test)

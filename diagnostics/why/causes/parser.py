@@ -1,0 +1,44 @@
+"""A server lost a call, an answer or the bounds of the reasoning, which the model wrote as it should."""
+
+from dataclasses import replace
+
+from tokenglass.diagnostics.doctor.answer import Answer
+from tokenglass.diagnostics.doctor.chat import tools
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut
+from tokenglass.diagnostics.why.inquiry import Inquiry
+from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.engine import structured
+from tokenglass.engine.text.parser import is_field_reasoning
+
+ADVICE = "Give the server a template that it can parse, or the right parser, and report it with this trace."
+
+
+def test(inquiry: Inquiry) -> Result | None:
+    server = inquiry.subject
+    symptom = inquiry.symptom
+    if not isinstance(server, ServerReply) or not symptom.is_structural:
+        return None
+    inquiry.log.doing("Checking the server's parser")
+    recording = server.recording
+    settings = server.settings.changed(max_tokens=symptom.room)
+    answer = Answer(replace(recording.request, settings=settings, scored=False), recording)
+
+    offers_tools = bool(structured.offered(settings))
+    if offers_tools or "empty_reply" in symptom.kinds:
+        loss = tools.how_call_was_lost(server.client(), answer)
+        if loss:
+            what = "made a call" if offers_tools else "wrote a reply"
+            return _blamed(f"The model {what}, and the server lost it: {loss}.", ADVICE)
+    if tools.json_came_as_reasoning(answer):
+        return _blamed("The server took the JSON for reasoning.", "Try --thinking off.")
+    if "reasoning_leak" in symptom.kinds and not any(map(is_field_reasoning, recording.parts)):
+        summary = "The model marked its reasoning, and the server did not set it apart."
+        return _blamed(summary, "Turn on the reasoning parser for this model's format.")
+    return RuledOut("Nothing shows that the model wrote a call or an answer which the server then lost.")
+
+
+def _blamed(summary: str, advice: str) -> Blamed:
+    return Blamed("server", summary, advice, culprit="parser")
+
+
+CAUSE = Cause("parser", "the server's parser", test)

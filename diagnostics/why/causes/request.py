@@ -1,0 +1,42 @@
+"""A server answered with an error: it refuses the request, or fails on it."""
+
+from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, Result, blamed_with_cures
+from tokenglass.diagnostics.why.inquiry import Inquiry
+from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.diagnostics.why.trials import Outcome, Tally
+from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, is_client_error
+
+_MORE_TRIES = 2
+
+
+def test(inquiry: Inquiry) -> Result | None:
+    """Errors count as the same if their status is. Their words can vary, with a request's id or a time."""
+    server = inquiry.subject
+    if not isinstance(server, ServerReply) or not inquiry.symptom.is_error:
+        return None
+    status = inquiry.symptom.status
+    error = str(server.recording.error).rstrip(".")
+    more = [server.send(server.runner.body, "once more") for _ in range(_MORE_TRIES)]
+    tally = Tally([server.as_recorded(), *more])
+    tries = len(tally.trials)
+
+    if status in NOT_ABOUT_THE_REQUEST:
+        now = "It takes the same request now." if tally.clean == tries else "It does not take it now either."
+        advice = "Check the client's key, and whether the server was loading, busy or over a rate limit."
+        return Blamed("setup", f"The server turned the request away, for no fault in it: {error}. {now}", advice)
+    if is_client_error(status):
+        if tally.reproduced < tries:
+            return NotTested(f"The server refused it in only {tally.reproduced} of {tries} new tries: see its log.")
+        summary = f"The server refuses this request each time: {error}."
+        return Blamed("prompt", summary, "The smallest request shows what it refuses.")
+    if tally.reproduced == tries:
+        summary = f"The server fails on this request each time: {error}."
+        return blamed_with_cures(inquiry, summary, server.cures_by_restarting(), REPORT_IT, basis=None)
+    if tally.clean == tries:
+        return Blamed("server", f"The server failed once, and takes the same request now: {error}.", "See its log.")
+    failures = sum(trial.outcome is not Outcome.CLEAN for trial in tally.trials)
+    summary = f"The server failed, and fails again in {failures} of {tries} new tries: {error}."
+    return Blamed("server", summary, "See its log.")
+
+
+CAUSE = Cause("request", "the request", test)

@@ -1,0 +1,82 @@
+"""A sampler makes the model write what it would not: too much chance, a penalty, a bias or a stop string."""
+
+from typing import Any
+
+from tokenglass.configs import SPECS
+from tokenglass.diagnostics.why.causes import undoing
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut, unblamed
+from tokenglass.diagnostics.why.inquiry import Inquiry
+from tokenglass.diagnostics.why.subjects.subject import Subject
+from tokenglass.diagnostics.why.trials import is_greedy, is_set
+
+# These decide how much is left to chance. Too little of it is the cause `draw`, which is tested after the file.
+_CHANCE = ("temperature", "top_k", "top_p", "min_p")
+_DISTORTING = (
+    "ignore_eos",
+    "logit_bias",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "dry_multiplier",
+    "xtc_probability",
+    "typical",
+    "top_n_sigma",
+)
+_CUTTING_SHORT = ("stop", "reasoning_budget")  # they can only leave a reply without its end
+
+
+def test(inquiry: Inquiry) -> Result | None:
+    subject = inquiry.subject
+    if not inquiry.symptom:
+        return None
+    defaults = _suspects(inquiry)
+    if not defaults:
+        return RuledOut("No sampler that is known to be on could cause it.")
+    undone = undoing.undo(inquiry, defaults)
+    if not undone.cures:
+        return unblamed(undone.experiment)
+    values = ", ".join(_value_in_words(subject, name) for name in undone.defaults)
+    summary = f"Sampling causes the {inquiry.symptom}: {values}. {undone.experiment.account}"
+    return Blamed("sampling", summary, f"Use {undone.flag}.", undone.setting, undone.flag, "sampler")
+
+
+def _suspects(inquiry: Inquiry) -> dict[str, Any]:
+    """The samplers that could cause the fault, each with its usual value."""
+    subject = inquiry.subject
+    sampling = subject.sampling
+    suspects = {}
+    if not is_greedy(sampling):
+        suspects = {name: SPECS[name].default for name in _CHANCE if extra_chance(sampling, name) > 0}
+    if "temperature" not in sampling:  # it is the server's own, and may be anything
+        suspects["temperature"] = SPECS["temperature"].default
+    names = (*_DISTORTING, *_CUTTING_SHORT) if inquiry.symptom.is_structural else _DISTORTING
+    neutral = {name: SPECS[name].default for name in names} | dict(subject.other_samplers)
+    return suspects | {name: off for name, off in neutral.items() if is_set(sampling, name, off)}
+
+
+def less_chance_than_usual(sampling: dict[str, Any]) -> dict[str, Any]:
+    """The samplers that leave less to chance than Tokenglass's defaults do, each with that default."""
+    return {name: SPECS[name].default for name in _CHANCE if extra_chance(sampling, name) < 0}
+
+
+def extra_chance(sampling: dict[str, Any], name: str) -> float:
+    """Above 0 if a sampler leaves more to chance than its default does, and below 0 if less."""
+    value = sampling.get(name)
+    if not isinstance(value, int | float):
+        return 0
+    if name == "top_k" and value <= 0:  # which turns it off
+        return 1
+    difference: float = value - SPECS[name].default
+    return -difference if name == "min_p" else difference
+
+
+def _value_in_words(subject: Subject, name: str) -> str:
+    if name not in subject.sampling:
+        return f"{name} is the server's default"
+    value = subject.sampling[name]
+    shown = "set" if isinstance(value, list | tuple | dict | str) else value  # a stop string is the user's own text
+    origin = ", by the server's default" if subject.is_server_default(name) else ""
+    return f"{name} is {shown}{origin}"
+
+
+CAUSE = Cause("sampler", "the samplers", test)

@@ -1,0 +1,58 @@
+"""The one order in which causes are tested."""
+
+from tokenglass.diagnostics.why.causes import (
+    adapter,
+    cache_type,
+    computation,
+    constraint,
+    decoding,
+    draw,
+    messages,
+    model_file,
+    overrides,
+    parser,
+    request,
+    sampler,
+    serving,
+    streaming,
+    template,
+    trained_length,
+    truncation,
+)
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut
+from tokenglass.diagnostics.why.inquiry import Inquiry
+
+# A fault in the runtime or the server. Once one is found, no trial on it would mean anything.
+_MACHINERY = (request.CAUSE, truncation.CAUSE, parser.CAUSE, streaming.CAUSE, computation.CAUSE)
+# What the model was given to work with. All are tested, since one that is not blamed may still have a flaw.
+_INPUTS = (
+    decoding.CAUSE,
+    messages.CAUSE,
+    template.CAUSE,
+    adapter.CAUSE,
+    overrides.CAUSE,
+    sampler.CAUSE,
+    cache_type.CAUSE,
+    model_file.CAUSE,
+    constraint.CAUSE,
+    trained_length.CAUSE,
+)
+# These hold only if nothing more definite does.
+_REMAINDER = (serving.CAUSE, draw.CAUSE)
+
+CAUSES = (*_MACHINERY, *_INPUTS, *_REMAINDER)
+
+
+def test_causes(inquiry: Inquiry) -> dict[Cause, Result]:
+    """The result of each cause that applies to the reply, as far as the tests went."""
+    results: dict[Cause, Result] = {}
+    for cause in CAUSES:
+        blamed = [earlier for earlier, result in results.items() if isinstance(result, Blamed)]
+        if blamed and not (blamed[0] in _INPUTS and cause in _INPUTS):
+            break
+        result = cause.test(inquiry)
+        if result is not None:
+            results[cause] = result
+        if isinstance(result, RuledOut):
+            inquiry.ruled_out.add(cause.name)
+    return results

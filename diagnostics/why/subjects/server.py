@@ -1,0 +1,358 @@
+"""A reply that a server made, for `--url` or through the tap."""
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenglass.configs import SPECS
+from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
+from tokenglass.diagnostics.detectors.findings import Finding, kinds_at
+from tokenglass.diagnostics.doctor.client import Client
+from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.why.guesses import LocalModel
+from tokenglass.diagnostics.why.log import Log
+from tokenglass.diagnostics.why.subjects import greedy, restarting, server_file, server_report
+from tokenglass.diagnostics.why.subjects.model_file import ModelFile
+from tokenglass.diagnostics.why.subjects.resending import Resending
+from tokenglass.diagnostics.why.subjects.server_file import ServerFile
+from tokenglass.diagnostics.why.subjects.server_report import FailingRequest
+from tokenglass.diagnostics.why.subjects.subject import (
+    Comparison,
+    Cure,
+    Diagnosis,
+    Runner,
+    Subject,
+    TemplateInUse,
+    as_flag,
+)
+from tokenglass.diagnostics.why.symptom import Symptom, kinds_in, token_count
+from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, Trial, is_set
+from tokenglass.engine import Engine, EngineError, InputError, InternalError
+from tokenglass.engine.events import Exchange
+from tokenglass.engine.remote import bodies
+from tokenglass.engine.remote.apis.api import Record
+from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.launch import LaunchedServer
+
+_CHARACTERS_PER_TOKEN = 2  # at least, to size a context for a prompt that nobody counted
+_SPARE_CONTEXT = 2048  # tokens, for the template and the tools
+_WORDINGS = 3  # a flag must end the fault in this many draws, so that rounding alone cannot seem to
+
+
+class ServerReply(Subject):
+    """`model` is the server's file, if it does not name that. `launched` is the server, if Tokenglass started it.
+
+    What it opens is closed with `stack`.
+    """
+
+    runtime_verdict = "server"
+    reference = SAME_FILE
+    basis = OWN_REPLIES._replace(blind_to="a fault in its model file or its runtime")
+    runner: Resending
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        recording: Recording,
+        log: Log,
+        model: str | None,
+        launched: LaunchedServer | None,
+        stack: ExitStack,
+    ) -> None:
+        super().__init__(recording, log)
+        self.backend = endpoint
+        self.endpoint = endpoint
+        self.messages = recording.request.with_system()
+        self._model = model
+        self._launched = launched
+        self._stack = stack
+        self._failing: FailingRequest | None = None
+        self._disagreement = ""  # between the server and its file, in words
+        self._trials_as_recorded: list[Trial] = []
+
+        log.doing("Learning the server's set-up")
+        address = {name: getattr(endpoint.settings, name) for name in ("url", "api_key_env", "timeout")}
+        name = recording.request.settings.model or (recording.loaded.name if recording.loaded else None)
+        seed = recording.prompt.seed if recording.prompt else None
+        self.settings = recording.request.settings.changed(address, model=name or None, seed=seed, trace=False)
+        self.loaded = endpoint.load(settings=self.settings)
+        self.runner = Resending(endpoint, self.settings, self._recorded_exchange(), self.symptom, launched)
+        self.setup = self.runner.setup
+        self.sampling = self.runner.sampling
+        self.other_samplers = endpoint.server.other_samplers
+        adapters = tuple(adapter.name for adapter in self.setup.adapters or ())
+        self.runtime = (self.setup.runtime or {}) | {"lora": adapters}
+        if self.symptom:
+            self._send_as_recorded()
+
+    def _recorded_exchange(self) -> Exchange:
+        exchange = self.recording.prompt.exchange if self.recording.prompt else None
+        if exchange and exchange.missing_images:
+            raise InputError("that request cannot be sent again: its images are not in `images/` beside the trace")
+        return exchange or self._in_own_api()
+
+    def _in_own_api(self) -> Exchange:
+        """The request as Tokenglass would send it, in the API in which this server takes the most."""
+        return self.endpoint.prepare(
+            replace(self.recording.request, settings=self.settings, scored=False, verbatim=None)
+        )
+
+    # Sending it again
+
+    def _send_as_recorded(self) -> None:
+        """Find a form of the request that gives the fault again. Later trials start from that."""
+        forms = {"as it was": self.runner.body}
+        uncached = self.runner.uncached(self.runner.body)
+        if uncached != self.runner.body:
+            forms = {"with nothing cached": uncached} | forms
+        for label, body in forms.items():
+            trial = self.send(body, label)
+            self._trials_as_recorded.append(trial)
+            if trial.outcome is Outcome.REPRODUCED:
+                self.runner.body = body
+                self._failing = FailingRequest(self.runner, body, trial.reply, self._outcome)
+                return
+
+    def send(self, body: Record, label: str) -> Trial:
+        self.log.doing(f"Sending it again, {label}")
+        trial = self.symptom.judge(self.runner.send(body))
+        self.log.step(f"Sent again, {label}: {trial.seen}.")
+        return trial
+
+    def _outcome(self, reply: Recording) -> Outcome:
+        return self.symptom.judge(reply).outcome
+
+    def as_recorded(self) -> Trial:
+        return self._trials_as_recorded[-1]
+
+    def repeats(self) -> bool:
+        return self.as_recorded().outcome is Outcome.REPRODUCED
+
+    def client(self) -> Client:
+        return Client(self.endpoint, self.settings)
+
+    def runner_for(self, change: Change) -> Runner | None:
+        resending = self._resending_that_takes(change.settings)
+        if resending:
+            return resending
+        return self.stand_in if self.stand_in and self.stand_in.takes(change) else None
+
+    def _resending_that_takes(self, settings: Mapping[str, Any]) -> Resending | None:
+        if self.runner.takes(settings):
+            return self.runner
+        if self._own_api and self._own_api.takes(settings):
+            return self._own_api
+        return None
+
+    @cached_property
+    def _own_api(self) -> Resending | None:
+        """The same request with the same samplers, for those that the recorded API has no field for."""
+        try:
+            resending = Resending(self.endpoint, self.settings, self._in_own_api(), self.symptom, self._launched)
+        except InputError:
+            return None
+        resending.body = resending.with_samplers(resending.body, self.sampling)
+        resending.sampling = self.sampling
+        resending.place = "in the server's own API"
+        return resending
+
+    def prompt(self, change: Change, draw: int = 0) -> str | None:
+        request = self.runner.request(self.runner.body_of(change, draw))
+        if request.images or request.settings.raw or self.runner.api.embeds:
+            return None
+        return self.endpoint.rendered(request)
+
+    def cut_prompt(self) -> Finding | None:
+        """The finding that the server read only part of the prompt.
+
+        A client may have asked for no counts, and the tap cannot ask a server what it left out. So this may ask again.
+        """
+        recorded = _truncation_in(self.recording)
+        was_counted = self.recording.prompt_tokens is not None and not self.endpoint.server.hides_cut_prompts
+        if self.runner.api.embeds or self.symptom.is_error or (was_counted and not recorded):
+            return recorded
+        self.log.doing("Sending it again, to count its prompt")
+        body = self.runner.counted(self.runner.limited(self.runner.body, 1))
+        reply = self.runner.send(body)
+        self.prompt_tokens = self.prompt_tokens or reply.prompt_tokens
+        found = _truncation_in(reply)
+        if found:
+            self._failing = FailingRequest(self.runner, body, reply, _cut_outcome)
+        elif recorded:
+            self.log.step("The server does not cut the same request now.")
+        return found or recorded
+
+    # Its file, run here
+
+    @cached_property
+    def file(self) -> ModelFile | str:
+        if self.runner.api.embeds:
+            return "A request for embeddings is not compared with the file."
+        model = self._model or self.endpoint.file(self.settings)
+        if not model:
+            return "The server's model file is not known here: give it with -m FILE."
+        engine = self._stack.enter_context(Engine())
+        cancellation = self._stack.enter_context(self.endpoint.cancellable())
+        self._stack.enter_context(cancellation.on_cancel(engine.cancel))
+        self.log.doing("Loading the server's file")
+        try:
+            return server_file.open_file(engine, str(model), self.setup, self.log)
+        except InputError as error:
+            if self._model:
+                raise
+            return f"The server's model cannot be run here: {error}."
+
+    @cached_property
+    def stand_in(self) -> ServerFile | None:
+        if isinstance(self.file, str):
+            return None
+        request = self.recording.request
+        characters = sum(len(message.content) for message in request.with_system())
+        prompt_tokens = self.prompt_tokens or characters // _CHARACTERS_PER_TOKEN
+        context = prompt_tokens + max(self.symptom.room, token_count(self.recording)) + _SPARE_CONTEXT
+        values = self.sampling | (self.setup.runtime or {}) | {"seed": self.settings.seed}
+        asked = server_file.local_request(request, self.file, values, context)
+        return ServerFile(self.file, asked, self.symptom, self.prompt)
+
+    @property
+    def is_matched_by_its_file(self) -> bool:
+        """Whether a run of its file here has the server's prompt, and all that is known to shape its replies."""
+        has_own_sampler = any(is_set(self.sampling, name, off) for name, off in self.other_samplers.items())
+        has_bias = bool(self.runner.requested.get("logit_bias"))
+        has_prompt = self.recording.request.settings.raw or self.prompt(UNCHANGED) is not None
+        return has_prompt and not (has_own_sampler or has_bias or self.setup.unmatched_flags)
+
+    @cached_property
+    def template(self) -> TemplateInUse:
+        if self.stand_in is None:
+            return TemplateInUse("server", runs_here=False)
+        folder = Path(self._stack.enter_context(TemporaryDirectory()))
+        return self.stand_in.template_in_use(self.endpoint.template(self.settings), folder)
+
+    def local_model(self) -> LocalModel | None:
+        if self.stand_in is None or self.recording.request.images:
+            return None
+        return LocalModel(self.stand_in.file.engine, self.stand_in.request(UNCHANGED, draw=0))
+
+    # Comparing it with its file
+
+    def compare(self) -> Comparison:
+        """Have the server reply greedily, and score that reply under its file."""
+        if self.stand_in is None:
+            return Comparison(None, str(self.file))
+        if self.setup.unmatched_flags:
+            flags = " and ".join(self.setup.unmatched_flags)
+            return Comparison(None, f"The server runs with {flags}, which its file cannot be given here.")
+        server = self.endpoint.server
+        resending = self._resending_that_takes(greedy.needed_changes(server, self.sampling))
+        if resending is None:
+            return Comparison(None, "No request turns off all of the server's samplers.")
+
+        self.log.doing("Comparing the server's greedy reply with its file")
+        body = greedy.greedy_body(server, resending)
+        reply = resending.send(body)
+        scorer = greedy.Scorer(self.endpoint, self.stand_in)
+        try:
+            score = scorer.score(reply)
+        except greedy.CannotScore as reason:
+            return Comparison(None, str(reason))
+        except InternalError:
+            raise
+        except (EngineError, InputError) as error:
+            return Comparison(None, f"Its file could not score the reply: {error}.", reference_failed=True)
+
+        name = self.stand_in.file.header.path.name
+        if not score.implausible:
+            count = len(score.gaps)
+            return Comparison(True, f"{name}, run here, finds {count} tokens of the server's greedy reply plausible.")
+        samplers = resending.api.sampling(body)
+        self._failing = FailingRequest(resending, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"])
+        self.log.explanation.first_token = score.implausible["first_token"]
+        self.log.explanation.evidence["implausible"] = score.implausible
+        where = "Token {first_token} of the server's greedy reply is {token!r}, where its file here gives {expected!r}."
+        self._disagreement = where.format(**score.implausible)
+        return Comparison(False, self._disagreement)
+
+    def diagnose(self) -> Diagnosis:
+        assert self._failing
+        is_garbled = not kinds_at("decoding").isdisjoint(kinds_in(self._failing.reply))
+        summary = f"The server {'decodes' if is_garbled else 'computes'} this reply wrongly. {self._disagreement}"
+        cures = self.cures_by_restarting()
+        unshared = self._unshared_setup()
+        if cures or not unshared:
+            return Diagnosis(summary, cures)
+        summary = f"The server does not write what its file gives here. {self._disagreement}"
+        return Diagnosis(summary, advice=f"{unshared} If that is not the cause, it is worth a bug report.")
+
+    def _unshared_setup(self) -> str:
+        """A sentence on what the server may have that the comparison lacked. Empty if there is nothing."""
+        if self.setup.runtime is None:
+            hidden = "RoPE settings, overrides and cache types"
+            if self.setup.adapters is None:
+                hidden = f"adapters, samplers, {hidden}"
+            return f"Check the server's {hidden}, which it does not show, so the comparison did not share them."
+        quantised = [name for name in ("cache_type_k", "cache_type_v") if self.runtime.get(name, "f16") != "f16"]
+        if quantised:
+            flags = " ".join(SPECS[name].as_flag(self.runtime[name]) for name in quantised)
+            return f"Start the server without {flags}, which the comparison did not share."
+        return ""
+
+    @property
+    def can_restart(self) -> bool:
+        return self._launched is not None and self.endpoint.server.takes_runtime_flags
+
+    def cures_by_restarting(self, *, in_several_draws: bool = False) -> list[Cure]:
+        """The flags of a launched server that end the fault.
+
+        Any flag changes the rounding, which alone can end a weak model's loop. That is what several draws are for.
+        """
+        if not self._launched or not self.can_restart or not self._failing:
+            return []
+        trial = self._trial_of_several_draws if in_several_draws else self._failing.trial
+        return restarting.find_cures(self._launched, trial, self.log)
+
+    def _trial_of_several_draws(self) -> Outcome:
+        outcomes = {self._outcome(self.runner.run(UNCHANGED, draw)) for draw in range(_WORDINGS)}
+        return outcomes.pop() if len(outcomes) == 1 else Outcome.INCONCLUSIVE
+
+    # Words
+
+    def is_server_default(self, name: str) -> bool:
+        return name not in self.runner.requested
+
+    def describe(self, values: Mapping[str, Any]) -> str:
+        """A sampler is a field of a request, and anything else is in the server's command line."""
+        return ", ".join(map(self._describe, values, values.values()))
+
+    def _describe(self, name: str, value: Any) -> str:
+        if name == "lora":
+            return "no adapter"
+        if name in self.runtime:
+            return as_flag(name, value)
+        field = self.endpoint.server.sampler_field(self.runner.api, name) or name
+        return f"no {field}" if value in (None, ()) else f"{field} {json.dumps(value)}"
+
+    def prepare_report(self) -> None:
+        if self._failing:
+            exchange = server_report.shrink(self._failing, self.log)
+        else:
+            exchange = self.runner.exchange(bodies.without_identity(self.runner.body))
+        explanation = self.log.explanation
+        explanation.reproduce = server_report.command(self.loaded, exchange, self.settings, self._launched)
+        template = self.template if self.stand_in and self.prompt(UNCHANGED) is not None else None
+        explanation.environment |= server_report.facts(self.loaded, self.setup, template)
+        if isinstance(self.file, ModelFile):
+            explanation.environment |= self.file.facts()
+
+
+def _truncation_in(reply: Recording) -> Finding | None:
+    return next((finding for finding in reply.faults if finding.kind == "truncated_prompt"), None)
+
+
+def _cut_outcome(reply: Recording) -> Outcome:
+    return Symptom(kinds=("truncated_prompt",)).judge(reply).outcome

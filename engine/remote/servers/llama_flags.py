@@ -1,0 +1,44 @@
+"""What llama-server's command line says about its replies, where its /props is silent."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from tokenglass.configs import SPECS, InputError
+from tokenglass.configs.schema import ADAPTING
+
+# /lora-adapters tells of the adapters, whose scales can change while the server runs.
+RUNTIME_SETTINGS = (*(name for name in ADAPTING if name != "lora"), "cache_type_k", "cache_type_v")
+_UNMATCHED_FLAGS = (
+    "--control-vector",
+    "--control-vector-scaled",
+    "--grammar",
+    "--grammar-file",
+    "-j",
+    "--json-schema",
+    "-jf",
+    "--json-schema-file",
+)
+
+
+def settings_in(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+    """The values that a command line gives to these settings. Tokenglass's flags are llama.cpp's."""
+    values = {}
+    for name in names:
+        spec = SPECS[name]
+        given = [value for flag, value in pairwise(arguments) if _spelling(flag) in spec.flags]
+        if given:
+            with suppress(InputError):
+                values[name] = spec.check(given if spec.repeatable else given[-1])
+    return values
+
+
+def unmatched_in(arguments: Sequence[str]) -> list[str]:
+    """The flags that change a greedy reply, and that no request can undo and no local run can copy."""
+    return [flag for flag in map(_spelling, arguments) if flag in _UNMATCHED_FLAGS]
+
+
+def _spelling(argument: str) -> str:
+    """llama.cpp takes an underscore for a hyphen in a long flag."""
+    return argument.replace("_", "-") if argument.startswith("--") else argument
