@@ -88,7 +88,7 @@ class Subject:
 
     def why(self):
         verdict = self.run_command("why", "why", self.last_trace)["verdict"]
-        if verdict in ("runtime", "model_file"):
+        if verdict not in ("healthy", "model", "sampling"):  # those two are for a small model's own loop
             self.false_alarms.append(f"why: {verdict}")
         return verdict
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import psutil
 import pytest
 
 from tokenglass.engine.remote.launch import LaunchedServer
@@ -139,19 +140,24 @@ def scripted(reply, owner="someone", models=("tiny",)):
 
 @contextmanager
 def llama_server(model, *arguments, threads=2):
-    """The URL of a real llama-server. Skips the test if there is none on PATH."""
+    """The URL of a real llama-server, which is a router if `model` is None. Skips the test if there is none on PATH."""
     program = shutil.which("llama-server")
     if not program:
         pytest.skip("llama-server is not on PATH (conda-forge's llama.cpp has it)")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [program, "-m", model, "--host", "127.0.0.1", "--port", port, "-t", threads, "-dev", "none", *arguments]
+    command = [program, "--host", "127.0.0.1", "--port", port, "-t", threads, "-dev", "none", *arguments]
+    if model:
+        command += ["-m", model]
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log, subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
         try:
             _wait_until_ready(url, process, log)
             yield url
         finally:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children():  # a router starts a server for each model
+                    child.kill()
             process.kill()
 
 

@@ -247,6 +247,15 @@ def write(
     return path
 
 
+def control_vector(path, width, *, layer=10, strength=0.05):
+    """Writes a control vector for one layer, and returns its path."""
+    writer = gguf.GGUFWriter(path, "controlvector")
+    direction = np.random.default_rng(1).standard_normal(width) * strength
+    writer.add_tensor(f"direction.{layer}", direction.astype(np.float32))
+    finish(writer)
+    return path
+
+
 def adapter(path, targets=(("blk.0.attn_q", WIDTH, WIDTH),), *, strength=0.3, architecture="llama"):
     """Writes a LoRA, and returns its path. Each target is a tensor's name, with the sizes of its input and output."""
     writer = gguf.GGUFWriter(path, architecture)
