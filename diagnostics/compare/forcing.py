@@ -176,7 +176,10 @@ def _measure_limits(lab: Lab, settings: Settings) -> Limits:
             tokens = prose_tokens(sequence.vocab, batch_size)
             noise = _noise_floor(sequence, tokens, batch_size)
         sensitivity = None
-        if exceeds_noise_cap(noise, loose=loose):
+        if noise.median == 0:  # some CPUs round alike in any batch, so another change must show what rounding does
+            sensitivity = _rounding_sensitivity(lab, on_cpu, tokens)
+            noise = max(noise, sensitivity)
+        elif exceeds_noise_cap(noise, loose=loose):
             sensitivity = _rounding_sensitivity(lab, on_cpu, tokens)
         measured = Limits.above(noise, loose=loose, sensitivity=sensitivity)
         if noise.mean < measured.mean:  # otherwise that batch met a fault, not noise
