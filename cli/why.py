@@ -65,7 +65,9 @@ def command(
         )
     recent_fault = judged.recent_fault(path) if trace is None and not kinds_in(recording) else None
     heading = why_report.heading(judged.identify(recording), recent_fault, with_prompt=not (report or no_text))
-    say(heading)
+    is_in_a_file = not (as_json or report or no_text or sys.stdout.isatty())
+    if not is_in_a_file:
+        say(heading)
 
     with ExitStack() as stack, Status() as status:
         settings = Settings()  # a local trace has its own settings, and a `url` in the user's file must not redirect it
@@ -87,7 +89,7 @@ def command(
     elif report:
         print(bug_report.smallest(recording), end="")
     else:
-        if not sys.stdout.isatty():  # a verdict in a file must also say what it is about
+        if is_in_a_file:  # which must say what it is about, and must stay empty if there is no verdict
             print(heading)
         show("", why_report.render(explanation, chart_width()))
         if recording.remote and explanation.verdict != "healthy":

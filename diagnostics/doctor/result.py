@@ -25,6 +25,11 @@ class Result:
     remembered: bool = False  # it comes from an earlier examination of the same file
 
     @property
+    def shows_a_fault(self) -> bool:
+        """Whether it failed on what it checks, and not because the engine or the server broke off."""
+        return self.status == "fail" and "error" not in self.evidence
+
+    @property
     def could_not_finish(self) -> bool:
         """Whether the check could not finish, which proves nothing about its subject."""
         return self.status == "skip" and "error" in self.evidence

@@ -1,73 +1,70 @@
-"""The verdict and its words, built from the results of the causes and from nothing else."""
+"""The verdict and its words, built from the rulings of the causes and from nothing else."""
 
-from tokenglass.diagnostics.why.causes import computation, model_file, sampler, template
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Result, RuledOut
+from tokenglass.diagnostics.why.causes import computation, draw, model_file, sampler, template
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.explanation import Explanation
+from tokenglass.diagnostics.why.order import CAUSES
 from tokenglass.diagnostics.why.subjects.subject import Subject
 from tokenglass.engine import structured
 
-Results = dict[Cause, Result]
+Rulings = dict[Cause, Ruling]
 
 # A call, reasoning or JSON can be laid on the model without these, since a reply in parts cannot be scored.
 _NOT_NEEDED_FOR_STRUCTURE = (computation.CAUSE, model_file.CAUSE)
 _OF_EVERY_REPLY = (computation.CAUSE, template.CAUSE, model_file.CAUSE)
+_OF_EVERY_FAULT = (sampler.CAUSE, draw.CAUSE)
 _FOUND_FIRST = "Another cause was found first."
 
 
-def conclude(subject: Subject, results: Results) -> None:
+def conclude(subject: Subject, rulings: Rulings) -> None:
     """Fill in the subject's explanation."""
     explanation = subject.log.explanation
     explanation.symptom = list(subject.symptom.kinds)
-    cause = _cause_to_blame(results)
-    _list_results(subject, results, cause)
-    blamed = results[cause] if cause else None
+    cause = _cause_to_blame(rulings)
+    _list_rulings(subject, rulings, cause)
+    blamed = rulings[cause] if cause else None
     if cause and isinstance(blamed, Blamed):
         _blame(subject, cause, blamed)
     elif subject.symptom:
-        _conclude_unexplained(subject, results)
+        _conclude_unexplained(subject, rulings)
     else:
-        _conclude_without_symptom(subject, results)
+        _conclude_without_symptom(subject, rulings)
 
-    bases = [result.basis for result in results.values() if isinstance(result, RuledOut) and result.basis]
+    bases = [ruling.basis for ruling in rulings.values() if isinstance(ruling, RuledOut) and ruling.basis]
     if isinstance(blamed, Blamed) and blamed.basis:
         bases.append(blamed.basis)
     explanation.reference, explanation.blind_to = bases[-1] if bases else subject.basis
     explanation.headline = _headline(explanation)
 
 
-def _cause_to_blame(results: Results) -> Cause | None:
+def _cause_to_blame(rulings: Rulings) -> Cause | None:
     """The first that the fault was seen to go with; or failing that, the first with a flaw that can cause it."""
-    blamed = {cause: result for cause, result in results.items() if isinstance(result, Blamed)}
-    tried = [cause for cause, result in blamed.items() if result.tried]
+    blamed = {cause: ruling for cause, ruling in rulings.items() if isinstance(ruling, Blamed)}
+    tried = [cause for cause, ruling in blamed.items() if ruling.tried]
     return next(iter(tried or blamed), None)
 
 
-def _list_results(subject: Subject, results: Results, blamed_cause: Cause | None) -> None:
+def _list_rulings(subject: Subject, rulings: Rulings, blamed_cause: Cause | None) -> None:
     explanation = subject.log.explanation
-    for cause, result in results.items():
+    for cause, ruling in rulings.items():
+        explanation.flaws += ruling.flaws
         if cause is blamed_cause:
-            explanation.flaws += [flaw for flaw in result.flaws if flaw not in _words_of(result)]
             continue
-        explanation.flaws += result.flaws
-        if isinstance(result, RuledOut):
+        if isinstance(ruling, RuledOut):
             explanation.ruled_out.append(cause.name)
-            explanation.reasons[cause.name] = result.reason
-        elif isinstance(result, NotTested):
-            _add_not_tested(explanation, cause, result.reason)
-        elif result.tried:
-            explanation.flaws.append(f"There is a second cause. {result.summary}")
+            explanation.reasons[cause.name] = ruling.reason
+        elif isinstance(ruling, NotTested):
+            _add_not_tested(explanation, cause, ruling.reason)
+        elif ruling.tried:
+            explanation.flaws.append(f"There is a second cause. {ruling.summary}")
         else:
-            _add_not_tested(explanation, cause, "It could not be taken away for a trial, and another cause was.")
-    usual = (*_OF_EVERY_REPLY, sampler.CAUSE) if subject.symptom else _OF_EVERY_REPLY
-    ended_early = model_file.CAUSE not in results
+            explanation.flaws.append(ruling.summary)
+            _add_not_tested(explanation, cause, "It has a flaw that could not be taken away for a trial.")
+    usual = (*_OF_EVERY_REPLY, *_OF_EVERY_FAULT) if subject.symptom else _OF_EVERY_REPLY
     for cause in usual:
-        if ended_early and cause not in results:
+        if blamed_cause and cause not in rulings and CAUSES.index(cause) > CAUSES.index(blamed_cause):
             _add_not_tested(explanation, cause, _FOUND_FIRST)
     explanation.flaws[:] = dict.fromkeys(explanation.flaws)
-
-
-def _words_of(result: Result) -> str:
-    return result.summary if isinstance(result, Blamed) else result.reason
 
 
 def _add_not_tested(explanation: Explanation, cause: Cause, reason: str) -> None:
@@ -87,13 +84,15 @@ def _blame(subject: Subject, cause: Cause, blamed: Blamed) -> None:
         explanation.culprit = blamed.culprit
 
 
-def _conclude_unexplained(subject: Subject, results: Results) -> None:
+def _conclude_unexplained(subject: Subject, rulings: Rulings) -> None:
     """The fault is the model's own only if every other cause was ruled out."""
     explanation = subject.log.explanation
     symptom = subject.symptom
-    still_open = {cause: result for cause, result in results.items() if isinstance(result, NotTested)}
+    still_open = {cause: ruling for cause, ruling in rulings.items() if isinstance(ruling, NotTested)}
     if symptom.is_structural:
-        still_open = {cause: result for cause, result in still_open.items() if cause not in _NOT_NEEDED_FOR_STRUCTURE}
+        for cause in _NOT_NEEDED_FOR_STRUCTURE:
+            if cause in still_open and not still_open[cause].went_wrong:
+                del still_open[cause]
     if still_open:
         explanation.verdict = "inconclusive"
         explanation.summary = (
@@ -101,7 +100,7 @@ def _conclude_unexplained(subject: Subject, results: Results) -> None:
         )
         explanation.advice = _what_would_decide(subject, still_open)
         return
-    ruled_out = [cause for cause, result in results.items() if isinstance(result, RuledOut)]
+    ruled_out = [cause for cause, ruling in rulings.items() if isinstance(ruling, RuledOut)]
     explanation.verdict = "model"
     explanation.cause = "model"
     explanation.summary = f"The {symptom} is the model's own: it does not come from {_nouns(ruled_out, 'or')}."
@@ -122,10 +121,10 @@ def _what_would_decide(subject: Subject, still_open: dict[Cause, NotTested]) -> 
     return f"{next(iter(still_open.values())).reason} `tokenglass doctor` tests with prompts of its own."
 
 
-def _conclude_without_symptom(subject: Subject, results: Results) -> None:
+def _conclude_without_symptom(subject: Subject, rulings: Rulings) -> None:
     explanation = subject.log.explanation
     recording = subject.recording
-    failed_tests = [result for result in results.values() if isinstance(result, NotTested) and result.went_wrong]
+    failed_tests = [ruling for ruling in rulings.values() if isinstance(ruling, NotTested) and ruling.went_wrong]
     explanation.verdict = "inconclusive"
     if failed_tests:
         explanation.summary = f"No detector finds a fault, but a test went wrong. {failed_tests[0].reason}"
@@ -138,13 +137,13 @@ def _conclude_without_symptom(subject: Subject, results: Results) -> None:
         explanation.advice = "Ask again. If it ends in the same way, look outside the model."
     else:
         explanation.verdict = "healthy"
-        explanation.summary = _healthy_summary(subject, results)
+        explanation.summary = _healthy_summary(subject, rulings)
         explanation.advice = "This does not say that the reply is true or useful."
 
 
-def _healthy_summary(subject: Subject, results: Results) -> str:
-    ruled_out = [cause for cause, result in results.items() if isinstance(result, RuledOut)]
-    not_tested = [cause for cause, result in results.items() if isinstance(result, NotTested)]
+def _healthy_summary(subject: Subject, rulings: Rulings) -> str:
+    ruled_out = [cause for cause, ruling in rulings.items() if isinstance(ruling, RuledOut)]
+    not_tested = [cause for cause, ruling in rulings.items() if isinstance(ruling, NotTested)]
     sentences = ["No detector finds a fault in the reply."]
     if ruled_out:
         sentences.append(f"Nothing in {_nouns(ruled_out, 'or')} made it wrong.")

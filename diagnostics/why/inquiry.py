@@ -6,12 +6,19 @@ from enum import Enum
 from typing import Any, TypeVar, cast
 
 from tokenglass.diagnostics.why.subjects.subject import Runner, Subject
-from tokenglass.diagnostics.why.trials import MOST_DRAWS, UNCHANGED, Change, Tally, Trial, does_better
+from tokenglass.diagnostics.why.trials import (
+    FAULTS_FOR_A_RULE,
+    MOST_DRAWS,
+    UNCHANGED,
+    Change,
+    Tally,
+    Trial,
+    does_better,
+)
 
 T = TypeVar("T")
 
 FIRST_DRAWS = 3
-_FAULTS_TO_PERSIST = 2  # one could be what a weak model does now and then with any settings
 
 
 class Effect(Enum):
@@ -47,6 +54,7 @@ class Inquiry:
 
     def go_on_from(self, change: Change) -> None:
         """Keep a change in all later trials. It did not end the fault, but it could hide one that does."""
+        self.log.step(f"All later trials are run {change.label}, even those called unchanged.")
         self._base = change.on_top_of(self._base)
         self._tallies = {
             (runner, UNCHANGED.label): tally
@@ -63,14 +71,14 @@ class Inquiry:
         runner = self.subject.runner_for(change)
         if runner is None:
             return Experiment(Effect.UNKNOWN, f"It cannot be run {change.label} from here.")
-        return self.compare(runner, change, runner)
+        return self.test_against(runner, change, runner)
 
-    def compare(self, runner: Runner, change: Change, control_runner: Runner) -> Experiment:
+    def test_against(self, runner: Runner, change: Change, control_runner: Runner) -> Experiment:
         """Set the draws of a change against unchanged ones, with more of both if the first few leave it open."""
         lead = f"{runner.describe(change)}:"
         for draws in (FIRST_DRAWS, MOST_DRAWS):
-            changed = self.tally(runner, change, draws, until_faults=_FAULTS_TO_PERSIST)
-            if changed.reproduced >= _FAULTS_TO_PERSIST:
+            changed = self.tally(runner, change, draws, until_faults=FAULTS_FOR_A_RULE)
+            if changed.reproduced >= FAULTS_FOR_A_RULE:
                 return Experiment(Effect.PERSISTS, f"{lead} {changed}.", changed.trials)
             if not changed.clean:
                 return Experiment(Effect.UNKNOWN, f"{lead} {changed}.")

@@ -7,19 +7,20 @@ from tokenglass.diagnostics.why.causes import (
     constraint,
     decoding,
     draw,
+    grammar,
     messages,
     model_file,
     overrides,
     parser,
     request,
     sampler,
-    serving,
+    server,
     streaming,
     template,
     trained_length,
     truncation,
 )
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 
 # A fault in the runtime or the server. Once one is found, no trial on it would mean anything.
@@ -32,27 +33,28 @@ _INPUTS = (
     adapter.CAUSE,
     overrides.CAUSE,
     sampler.CAUSE,
+    grammar.CAUSE,
     cache_type.CAUSE,
     model_file.CAUSE,
     constraint.CAUSE,
     trained_length.CAUSE,
 )
 # These hold only if nothing more definite does.
-_REMAINDER = (serving.CAUSE, draw.CAUSE)
+_REMAINDER = (server.CAUSE, draw.CAUSE)
 
 CAUSES = (*_MACHINERY, *_INPUTS, *_REMAINDER)
 
 
-def test_causes(inquiry: Inquiry) -> dict[Cause, Result]:
-    """The result of each cause that applies to the reply, as far as the tests went."""
-    results: dict[Cause, Result] = {}
+def test_causes(inquiry: Inquiry) -> dict[Cause, Ruling]:
+    """The ruling of each cause that applies to the reply, as far as the tests went."""
+    rulings: dict[Cause, Ruling] = {}
     for cause in CAUSES:
-        blamed = [earlier for earlier, result in results.items() if isinstance(result, Blamed)]
+        blamed = [earlier for earlier, ruling in rulings.items() if isinstance(ruling, Blamed)]
         if blamed and not (blamed[0] in _INPUTS and cause in _INPUTS):
             break
-        result = cause.test(inquiry)
-        if result is not None:
-            results[cause] = result
-        if isinstance(result, RuledOut):
+        ruling = cause.test(inquiry)
+        if ruling is not None:
+            rulings[cause] = ruling
+        if isinstance(ruling, RuledOut):
             inquiry.ruled_out.add(cause.name)
-    return results
+    return rulings

@@ -1,5 +1,6 @@
 """An explanation, for a terminal."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
@@ -68,13 +69,17 @@ def _flaws(explanation: Explanation) -> list[RenderableType]:
 
 
 def _causes(explanation: Explanation) -> list[RenderableType]:
+    """A row for each reason, with the causes that share it."""
     rows = []
     for label, style, names in (
         ("ruled out", "green", explanation.ruled_out),
         ("not tested", "yellow", explanation.not_tested),
     ):
+        names_by_reason = defaultdict(list)
         for name in names:
-            rows.append((Text(label, style), Text(name.replace("_", " ")), Text(one_line(explanation.reasons[name]))))
+            names_by_reason[explanation.reasons[name]].append(name.replace("_", " "))
+        for reason, causes in names_by_reason.items():
+            rows.append((Text(label, style), Text.assemble((", ".join(causes), "bold"), f": {one_line(reason)}")))
     return [_grid(rows)] if rows else []
 
 

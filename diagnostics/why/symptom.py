@@ -14,6 +14,8 @@ ERROR = "error"  # a server failed or refused
 CRASH = "crash"  # the local engine failed
 UNLIKELY_TOKENS = "unlikely_tokens"
 
+SERVER_IS_DOWN = "unreachable"  # the `failure` of a trial that could not be sent
+
 _WORDS = {
     "repetition": "loop",
     "replacement_char": "broken character",
@@ -65,6 +67,10 @@ class Symptom:
         return self.kinds == (ERROR,)
 
     @property
+    def has_finding(self) -> bool:
+        return not {ERROR, CRASH, UNLIKELY_TOKENS}.issuperset(self.kinds)
+
+    @property
     def is_structural(self) -> bool:
         """Whether it lies in a call, in reasoning or in JSON, and so shows only in a reply that ends."""
         return not STRUCTURAL.isdisjoint(self.kinds)
@@ -76,6 +82,8 @@ class Symptom:
 
     def judge(self, reply: Recording) -> Trial:
         """Say whether another reply has this fault, is clean, or shows neither."""
+        if reply.failure == SERVER_IS_DOWN:
+            return Trial(Outcome.INCONCLUSIVE, "the server is down", reply)
         kinds = kinds_in(reply)
         is_another_error = ERROR in kinds and reply.status != self.status
         has_the_fault = not set(kinds).isdisjoint(self.kinds) and not is_another_error

@@ -15,6 +15,19 @@ _SIGNIFICANCE = 0.05  # three faulty draws against three clean ones just reach i
 _OPENINGS = ("Hello.", "Now:", "Well:", "Hi.", "Next:", "So:")
 MOST_DRAWS = len(_OPENINGS)
 
+# These can change which token is likeliest, and so even a greedy reply.
+RANK_CHANGING_SAMPLERS = (
+    "ignore_eos",
+    "logit_bias",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "dry_multiplier",
+    "xtc_probability",
+    "typical",
+)
+FAULTS_FOR_A_RULE = 2  # one could be what a weak model does now and then with any settings
+
 
 class Outcome(Enum):
     REPRODUCED = "the fault came again"
@@ -81,7 +94,7 @@ class Tally:
 
     @property
     def is_mostly_faulty(self) -> bool:
-        return self.reproduced > self.clean
+        return self.reproduced > self.clean and self.reproduced >= FAULTS_FOR_A_RULE
 
     def __str__(self) -> str:
         """What the trials showed, such as "clean in 2 of 3 draws, an error (500) in 1"."""

@@ -73,3 +73,5 @@ def _find_guesses(subject: Subject, reference: str | None, original: str | None)
     except guesses.CannotTell as reason:
         log.explanation.not_tested.append("guesses")
         log.explanation.reasons["guesses"] = f"Its guesses cannot be found: {reason}."
+    if log.explanation.guesses:
+        log.explanation.advice = "The model guessed part of it. Check those words, or ask a larger model."

@@ -64,7 +64,9 @@ def local_file(url: str, name: str) -> Path | None:
 
 class ServerProcess(NamedTuple):
     folder: Path  # its working folder
-    arguments: list[str]  # these may hold keys, so they are never kept or shown
+    # These two may hold keys, so they are never kept or shown.
+    arguments: list[str]
+    environment: dict[str, str]
 
 
 def local_process(url: str) -> ServerProcess | None:
@@ -79,5 +81,5 @@ def local_process(url: str) -> ServerProcess | None:
             listens = connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
             if listens and connection.pid:
                 process = psutil.Process(connection.pid)
-                return ServerProcess(Path(process.cwd()), process.cmdline())
+                return ServerProcess(Path(process.cwd()), process.cmdline(), process.environ())
     return None

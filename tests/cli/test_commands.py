@@ -268,7 +268,8 @@ def test_every_flag_that_a_message_names_exists():
         "--no-cache-dir",
     }  # of other programs
     accepted |= {"--retry", "--retry-delay", "--retry-connrefused", "--api-key", "--header"}
-    foreign = "builds.py", "upstream.py"  # they have the flags of pip and of llama.cpp's converter
+    accepted |= {"--chat-template", "--samplers"}  # llama-server's
+    foreign = "builds.py", "upstream.py", "llama_flags.py", "vllm.py"  # they have the flags of those programs
     sources = [path for top in ("cli", "tui", "diagnostics", "engine") for path in (ROOT / top).rglob("*.py")]
     texts = [path.read_text(encoding="utf-8") for path in sources if path.name not in foreign]
     assert {

@@ -14,6 +14,7 @@ from tokenglass.engine.models.gguf.header import read_header
 HEADER_BYTES = 4 << 20  # how far into a file a key is looked for
 TYPE_BYTES = 4  # GGUF writes a value's type between its key and the value
 ARRAY_HEAD_BYTES = 12  # the type of an array's items, and their count
+Q8_0_BYTES = 34  # of a block
 
 
 def copy(source, folder):
@@ -107,3 +108,13 @@ def unpermute(path, head_size=64):
             pairs_by_head = rows.reshape(-1, head_size // 2, 2, rows.shape[1])
             halves_by_head = pairs_by_head.swapaxes(1, 2)
             rows[:] = halves_by_head.reshape(rows.shape).copy()
+
+
+def outlier_keys(path, factor=64, head_size=64):
+    """Gives a Q8_0 model a few very large values in its keys, as Qwen 2 has, and changes nothing that it computes."""
+    for entry in read_header(path).tensors:
+        scale = {"attn_k": factor, "attn_q": 1 / factor}.get(entry.name.split(".")[-2])
+        if scale:
+            rows = _writable_rows(path, entry)
+            blocks = rows.view(np.float16).reshape(-1, head_size // 2, 2, rows.shape[1] // Q8_0_BYTES, Q8_0_BYTES // 2)
+            blocks[:, [0, -1], :, :, 0] *= scale  # a block starts with its scale; RoPE turns a pair of rows together

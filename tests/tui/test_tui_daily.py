@@ -31,8 +31,7 @@ async def test_doctor_takes_the_command_lines_flags(chat, monkeypatch, tmp_path)
 
 
 async def test_a_verdict_stays_under_its_reply(chat, monkeypatch):
-    found = why.Explanation()
-    found.conclude("model_file", "Its RoPE base is wrong.", "Convert it again.")
+    found = why.Explanation("model_file", "model file", "Its RoPE base is wrong.", "Convert it again.")
     monkeypatch.setattr(why, "explain", lambda *_, **__: found)
     async with chat() as user:
         await user.say("Go", "One")

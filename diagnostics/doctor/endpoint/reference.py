@@ -73,7 +73,7 @@ def score(client: Client, answer: Answer) -> Score:
     request = Request(answer.messages, client.reference.settings.changed(context=context))
     try:
         fields = client.reference.call(
-            teacher_forcing.score_reply, request, answer.full_text, answer.ended, IMPLAUSIBLE_GAP
+            teacher_forcing.score_reply, request, [answer.full_text], answer.ended, IMPLAUSIBLE_GAP
         )
     except InternalError:
         raise

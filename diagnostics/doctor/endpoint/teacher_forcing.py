@@ -6,6 +6,7 @@ any plausible spelling of the text. A token's gap is how many nats less likely i
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class _Position:
     before: bytes
     rest: bytes
     gaps: Floats  # of every token in the vocabulary
+    chunk_end: int | None  # the byte at which the server's chunk ends
 
     def bytes_spelt_by(self, token: int) -> bytes:
         """The bytes that a token accounts for here. Servers trim whitespace from the start of a reply."""
@@ -59,9 +61,16 @@ class _Position:
         return self.rest.startswith(data) or data.startswith(self.rest)
 
     def plausible_tokens(self, largest_gap: float) -> list[int]:
-        """The tokens within this gap that fit here, the likeliest last."""
+        """The tokens within this gap that fit here. The best comes last: the server's own chunk, or else the likeliest.
+
+        A run of whitespace has many spellings, and another than the server's changes all that the model expects next.
+        """
         likely = np.flatnonzero(self.gaps <= largest_gap).tolist()
-        return sorted(filter(self.fits, likely), key=lambda token: -self.gaps[token])
+
+        def merit(token: int) -> tuple[bool, float]:
+            return self.end_of(token) == self.chunk_end, -self.gaps[token]
+
+        return sorted(filter(self.fits, likely), key=merit)
 
     def longest_fit(self, tokens: Iterable[int]) -> int | None:
         """Of these tokens, the one that spells most of what comes next; between equals, the likeliest."""
@@ -84,10 +93,15 @@ class _Position:
         return {
             "first_token": self.index,
             "offset": len(self.before.decode(errors="ignore")),
-            "token": data.decode(errors="replace"),
+            "token": _whole_characters(data, self.rest),
             "expected": self.vocab.bytes_of(likeliest).decode(errors="replace"),
             "nats_behind": gap,
         }
+
+
+def _whole_characters(token: bytes, rest: bytes) -> str:
+    """A token's text. One that is only part of a character is shown as the reply's character."""
+    return token.decode(errors="ignore") or rest.decode(errors="ignore")[:1]
 
 
 class _Option(NamedTuple):
@@ -102,26 +116,28 @@ class _Spelling(NamedTuple):
     implausible: dict[str, Any] | None  # the token at which it stops being so
 
 
-def score_reply(lab: Lab, request: Request, text: str, ended: bool, largest_gap: float) -> dict[str, Any]:
+def score_reply(lab: Lab, request: Request, chunks: list[str], ended: bool, largest_gap: float) -> dict[str, Any]:
     """Spell a reply to this request with tokens within `largest_gap`, and then an end token if the reply `ended`.
 
-    Returns the fields of a `reference.Score`.
+    `chunks` is its text, in the pieces in which it came. Returns the fields of a `reference.Score`.
     """
     with lab.sequence(request.settings) as sequence:
         prompter = Prompter(sequence.vocab, sequence.model.header.metadata)
         prompt = prompter.fit(request.messages, request.settings, sequence.size).ids
         lab.progress("Scoring under the reference")
         sequence.prefill(prompt)
-        spelling = _spell(sequence, text.encode(), ended=ended, largest_gap=largest_gap)
+        spelling = _spell(sequence, [chunk.encode() for chunk in chunks], ended=ended, largest_gap=largest_gap)
     return {"prompt_tokens": len(prompt), "gaps": spelling.gaps, "implausible": spelling.implausible}
 
 
-def _spell(sequence: Sequence, reply: bytes, *, ended: bool, largest_gap: float) -> _Spelling:
-    """Search depth first, taking the likeliest token that fits.
+def _spell(sequence: Sequence, chunks: list[bytes], *, ended: bool, largest_gap: float) -> _Spelling:
+    """Search depth first, taking the best token that fits.
 
     At a dead end, as "Note" is for "Noted", the search goes back and takes another. If it gives up, it reports the
     dead end that lay furthest into the reply.
     """
+    reply = b"".join(chunks)
+    chunk_ends = list(accumulate(map(len, chunks)))
     prompt_length = len(sequence.tokens)
     offset = 0  # bytes of the reply that are spelt
     gaps: list[float] = []
@@ -131,7 +147,8 @@ def _spell(sequence: Sequence, reply: bytes, *, ended: bool, largest_gap: float)
     furthest_offset = -1
     retries = 0
     while (offset < len(reply) or ended) and len(sequence.tokens) < sequence.size:
-        position = _Position(sequence.vocab, len(gaps), reply[:offset], reply[offset:], _next_gaps(sequence))
+        chunk_end = next((end for end in chunk_ends if end > offset), None)
+        position = _Position(sequence.vocab, len(gaps), reply[:offset], reply[offset:], _next_gaps(sequence), chunk_end)
         tokens = position.plausible_tokens(largest_gap)
         options = [option for option in options if position.index - option.position.index <= _MOST_TOKENS_BACK]
         options += [_Option(position, token) for token in tokens]

@@ -215,7 +215,10 @@ def markers(exam: Exam) -> Result:
 
     file_template = str(exam.header.metadata.get(_KEY, ""))
     file_markers = [special for special in vocab.specials if special in file_template]
-    if exam.settings.template and file_markers and not any(marker in chat.text for marker in file_markers):
+    # Some vocabularies have the markers of two forms, and then it may be the file's template that is wrong.
+    has_special_opener = any(_TURN_OPENER.fullmatch(marker) for marker in used if marker not in plain_text)
+    lacks_file_markers = file_markers and not any(marker in chat.text for marker in file_markers)
+    if exam.settings.template and lacks_file_markers and not has_special_opener:
         summary = f"The template has none of this model's markers: {', '.join(file_markers)}."
         return Result("fail", summary, evidence, _USE_ANOTHER)
 
@@ -224,7 +227,6 @@ def markers(exam: Exam) -> Result:
 
     listing = ", ".join(plain_text)
     unused_openers = [special for special in vocab.specials if _TURN_OPENER.fullmatch(special) and special not in used]
-    has_special_opener = any(_TURN_OPENER.fullmatch(marker) for marker in used if marker not in plain_text)
     if unused_openers and not has_special_opener:
         summary = f"The template's markers are plain text here ({listing}), and it never uses {unused_openers[0]}."
         return Result("fail", summary, {**evidence, "key": _KEY}, _USE_ANOTHER)

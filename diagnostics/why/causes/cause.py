@@ -24,7 +24,7 @@ class Blamed:
     basis: Basis | None = None  # if it rests on another reference than the earlier causes did
     # False for a flaw that can cause the fault and cannot be taken away to see. It yields to a cause that was tried.
     tried: bool = True
-    flaws: list[str] = field(default_factory=list)  # to be told beside the verdict, if its summary does not have them
+    flaws: list[str] = field(default_factory=list)  # others that were found on the way
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class NotTested:
     went_wrong: bool = False  # the test itself failed, so not even a reply that looks clean can be called healthy
 
 
-Result = Blamed | RuledOut | NotTested
+Ruling = Blamed | RuledOut | NotTested
 
 
 @dataclass(frozen=True)
 class Cause:
     name: str  # in `why --json`
     noun: str  # in a sentence
-    test: Callable[[Inquiry], Result | None]  # None if this reply has no such thing, as with an adapter
+    test: Callable[[Inquiry], Ruling | None]  # None if this reply has no such thing, as with an adapter
 
 
 def unblamed(experiment: Experiment, flaws: list[str] | None = None) -> RuledOut | NotTested:

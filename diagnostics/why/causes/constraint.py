@@ -1,11 +1,13 @@
 """A server does not hold the model to a schema, or to a required call."""
 
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Result
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.engine import structured
 
+_IN_A_CALL = frozenset({"bad_tool_call", "tool_call_leak", "empty_reply"})
 
-def test(inquiry: Inquiry) -> Result | None:
+
+def test(inquiry: Inquiry) -> Ruling | None:
     """Under a constraint, no weakness of the model can break the form. So this cause is never ruled out."""
     subject = inquiry.subject
     symptom = inquiry.symptom
@@ -14,7 +16,7 @@ def test(inquiry: Inquiry) -> Result | None:
     ids = []
     if "schema_violation" in symptom.kinds:
         ids.append("tools.schema")
-    if structured.must_call(subject.recording.request.settings):
+    if structured.must_call(subject.recording.request.settings) and not _IN_A_CALL.isdisjoint(symptom.kinds):
         ids.append("tools.required")
     if not ids:
         return None
@@ -22,9 +24,9 @@ def test(inquiry: Inquiry) -> Result | None:
     inquiry.log.doing("Checking the server's constraints")
     results = list(subject.examine(ids))
     for result in results:
-        if result.status == "fail" and "error" not in result.evidence:
+        if result.shows_a_fault:
             summary = f"The server's sampler is at fault. {result.summary}"
-            return Blamed("server", summary, result.advice, culprit="sampler", tried=False, flaws=[result.summary])
+            return Blamed("server", summary, result.advice, culprit="sampler", tried=False)
     if any(result.status != "pass" for result in results) or not subject.repeats():
         return NotTested("Neither this request nor the doctor's showed whether the server enforces a constraint.")
     summary = "The server enforces a simple constraint, and not this one."

@@ -2,11 +2,11 @@
 
 from tokenglass.diagnostics.doctor import table
 from tokenglass.diagnostics.why.causes import file_checks
-from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, Result, RuledOut
+from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     """The doctor has the server write text of its own choosing. A local reply's decoding is among the file's checks."""
     subject = inquiry.subject
     checks = table.selected("server", ["detokenizer"])
@@ -18,7 +18,7 @@ def test(inquiry: Inquiry) -> Result | None:
     inquiry.log.doing("Checking how the server decodes")
     results = list(subject.examine(ids))
     for result in results:
-        if result.status == "fail" and "error" not in result.evidence:
+        if result.shows_a_fault:
             inquiry.log.explanation.evidence[result.id] = result.evidence
             summary = f"The server garbles text, whatever the prompt. {result.summary}"
             return Blamed("server", summary, REPORT_IT)

@@ -35,14 +35,14 @@ class Examination:
 
 
 def can_explain(failure: Result, symptom: Symptom) -> bool:
-    """Whether a failed check can cause this symptom or, in a reply with none, a wrong answer."""
+    """Whether a failed check can cause this symptom or, in a reply with no finding, a wrong answer."""
     changes_this_prompt = failure.evidence.get("changes_this_prompt")
     if changes_this_prompt is False:
         return False
     if changes_this_prompt and not symptom:
         return True
     explains = table.check(failure.id, "local").explains
-    return table.WRONG_ANSWER in explains or not explains.isdisjoint(symptom.kinds)
+    return not explains.isdisjoint(symptom.kinds) if symptom.has_finding else table.WRONG_ANSWER in explains
 
 
 def examination(inquiry: Inquiry) -> Examination:
@@ -76,7 +76,7 @@ def _run(inquiry: Inquiry, file: ModelFile, groups: tuple[str, ...], examined: E
         examined.results.append(result)
         if result.status in ("warn", "fail") or result.id.startswith("original."):
             inquiry.log.step(f"{result.id}: {result.summary}")
-        if result.status == "fail" and "error" not in result.evidence and can_explain(result, inquiry.symptom):
+        if result.shows_a_fault and can_explain(result, inquiry.symptom):
             inquiry.log.explanation.evidence[result.id] = result.evidence
             examined.failure = result
             return

@@ -4,7 +4,7 @@ from functools import cache
 
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import Finding, kinds_at
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut, unblamed
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Ruling, unblamed
 from tokenglass.diagnostics.why.inquiry import Effect, Inquiry
 from tokenglass.diagnostics.why.trials import Change
 
@@ -13,7 +13,7 @@ _CHARACTERS_SCANNED = 100_000  # at the end of each message
 _STAND_IN = "Go on."
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     """An earlier reply may have the fault from the same cause as this one, so a faulty message alone proves nothing."""
     kinds = set(inquiry.symptom.kinds) & _IN_TEXT
     if not kinds:

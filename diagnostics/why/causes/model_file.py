@@ -2,9 +2,9 @@
 
 from tokenglass.diagnostics.compare.reference import ORIGINAL, Basis
 from tokenglass.diagnostics.doctor import table
-from tokenglass.diagnostics.doctor.result import Result as CheckResult
+from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.why.causes import file_checks
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Result, RuledOut
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.causes.file_checks import Examination
 from tokenglass.diagnostics.why.explanation import Verdict
 from tokenglass.diagnostics.why.inquiry import Inquiry
@@ -16,8 +16,8 @@ _WITHOUT_ORIGINAL = Basis(
 _ORIGINAL_NOT_RUN = Basis("the CPU reference and the original's files", "a fault in every path of llama.cpp")
 
 
-def test(inquiry: Inquiry) -> Result:
-    """A file cannot be mended for a trial. So a failed check is blamed only if no trial ends the fault."""
+def test(inquiry: Inquiry) -> Ruling:
+    """A file cannot be mended for a trial. So a failed check yields to any earlier cause that a trial blames."""
     file = inquiry.subject.file
     if isinstance(file, str):
         return NotTested(file)
@@ -39,7 +39,7 @@ def test(inquiry: Inquiry) -> Result:
     return RuledOut(reason, basis, examined.flaws)
 
 
-def _blamed(inquiry: Inquiry, examined: Examination, failure: CheckResult) -> Blamed:
+def _blamed(inquiry: Inquiry, examined: Examination, failure: Result) -> Blamed:
     check = table.check(failure.id, "local")
     explanation = inquiry.log.explanation
     explanation.first_layer = failure.evidence.get("first_layer")
@@ -55,13 +55,10 @@ def _blamed(inquiry: Inquiry, examined: Examination, failure: CheckResult) -> Bl
         verdict = "runtime"
         lead = "The file is the original's, and llama.cpp computes it wrongly on every path"
         advice = "Try another build of llama.cpp, and report it."
-    if inquiry.symptom:
-        can_cause = not check.explains.isdisjoint(inquiry.symptom.kinds)
-        lead += f", which can cause the {inquiry.symptom}" if can_cause else ", in a way that touches every reply"
-    flaws = [failure.summary, *examined.flaws]
-    return Blamed(
-        verdict, f"{lead}. {failure.summary}", advice, setting, basis=check.reference, tried=False, flaws=flaws
-    )
+    if inquiry.symptom.has_finding:
+        lead += f", which can cause the {inquiry.symptom}"
+    summary = f"{lead}. {failure.summary}"
+    return Blamed(verdict, summary, advice, setting, basis=check.reference, tried=False, flaws=examined.flaws)
 
 
 def _holds_the_originals_values(examined: Examination) -> bool:

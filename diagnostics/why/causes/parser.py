@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tokenglass.diagnostics.doctor.answer import Answer
 from tokenglass.diagnostics.doctor.chat import tools
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.engine import structured
@@ -13,7 +13,7 @@ from tokenglass.engine.text.parser import is_field_reasoning
 ADVICE = "Give the server a template that it can parse, or the right parser, and report it with this trace."
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     server = inquiry.subject
     symptom = inquiry.symptom
     if not isinstance(server, ServerReply) or not symptom.is_structural:

@@ -1,15 +1,17 @@
 """A server answered with an error: it refuses the request, or fails on it."""
 
-from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, Result, blamed_with_cures
+from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, Ruling, blamed_with_cures
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.diagnostics.why.symptom import SERVER_IS_DOWN
 from tokenglass.diagnostics.why.trials import Outcome, Tally
 from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, is_client_error
 
 _MORE_TRIES = 2
+_NOT_FOUND = 404
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     """Errors count as the same if their status is. Their words can vary, with a request's id or a time."""
     server = inquiry.subject
     if not isinstance(server, ServerReply) or not inquiry.symptom.is_error:
@@ -21,9 +23,15 @@ def test(inquiry: Inquiry) -> Result | None:
     tries = len(tally.trials)
 
     if status in NOT_ABOUT_THE_REQUEST:
-        now = "It takes the same request now." if tally.clean == tries else "It does not take it now either."
+        summary = f"The server turned the request away, for no fault in it: {error}. Sent again: {tally}."
         advice = "Check the client's key, and whether the server was loading, busy or over a rate limit."
-        return Blamed("setup", f"The server turned the request away, for no fault in it: {error}. {now}", advice)
+        return Blamed("setup", summary, advice)
+    if status == _NOT_FOUND or server.endpoint.server.reports_missing_flag(error):
+        summary = f"The server is not set up for this request: {error}. Sent again: {tally}."
+        return Blamed("setup", summary, "Check the model's name, the URL and the server's flags.")
+    if tally.trials[-1].reply.failure == SERVER_IS_DOWN:
+        summary = f"The server failed: {error}. It went down when the same request was sent again."
+        return Blamed("server", summary, "`why --launch` restarts it between trials, to find the smallest request.")
     if is_client_error(status):
         if tally.reproduced < tries:
             return NotTested(f"The server refused it in only {tally.reproduced} of {tries} new tries: see its log.")

@@ -3,36 +3,25 @@
 from typing import Any
 
 from tokenglass.configs import SPECS
-from tokenglass.diagnostics.why.causes import undoing
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result, RuledOut, unblamed
+from tokenglass.diagnostics.why.causes import reset
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Ruling, unblamed
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.subject import Subject
-from tokenglass.diagnostics.why.trials import is_greedy, is_set
+from tokenglass.diagnostics.why.trials import RANK_CHANGING_SAMPLERS, is_greedy, is_set
 
 # These decide how much is left to chance. Too little of it is the cause `draw`, which is tested after the file.
 _CHANCE = ("temperature", "top_k", "top_p", "min_p")
-_DISTORTING = (
-    "ignore_eos",
-    "logit_bias",
-    "repeat_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "dry_multiplier",
-    "xtc_probability",
-    "typical",
-    "top_n_sigma",
-)
 _CUTTING_SHORT = ("stop", "reasoning_budget")  # they can only leave a reply without its end
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     subject = inquiry.subject
     if not inquiry.symptom:
         return None
     defaults = _suspects(inquiry)
     if not defaults:
         return RuledOut("No sampler that is known to be on could cause it.")
-    undone = undoing.undo(inquiry, defaults)
+    undone = reset.undo(inquiry, defaults)
     if not undone.cures:
         return unblamed(undone.experiment)
     values = ", ".join(_value_in_words(subject, name) for name in undone.defaults)
@@ -49,7 +38,9 @@ def _suspects(inquiry: Inquiry) -> dict[str, Any]:
         suspects = {name: SPECS[name].default for name in _CHANCE if extra_chance(sampling, name) > 0}
     if "temperature" not in sampling:  # it is the server's own, and may be anything
         suspects["temperature"] = SPECS["temperature"].default
-    names = (*_DISTORTING, *_CUTTING_SHORT) if inquiry.symptom.is_structural else _DISTORTING
+    names = [*RANK_CHANGING_SAMPLERS, "top_n_sigma"]
+    if inquiry.symptom.is_structural:
+        names += _CUTTING_SHORT
     neutral = {name: SPECS[name].default for name in names} | dict(subject.other_samplers)
     return suspects | {name: off for name, off in neutral.items() if is_set(sampling, name, off)}
 

@@ -2,9 +2,10 @@
 
 from tokenglass.configs import Settings
 from tokenglass.configs.schema import context_stretch
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, Result, RuledOut
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.inquiry import Effect, Inquiry
-from tokenglass.diagnostics.why.subjects.shrinking import without_middle
+from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.diagnostics.why.subjects.shrinker import without_middle
 from tokenglass.diagnostics.why.subjects.subject import Subject
 from tokenglass.diagnostics.why.symptom import token_count
 from tokenglass.diagnostics.why.trials import Change
@@ -14,7 +15,7 @@ _SHORTEST_TEXT = 48  # characters
 _ADVICE = "Lower the context (-c) so that old turns leave it, or shorten the conversation."
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     subject = inquiry.subject
     limit = _limit(subject)
     prompt_tokens = subject.prompt_tokens
@@ -37,13 +38,12 @@ def test(inquiry: Inquiry) -> Result | None:
     if experiment.effect is Effect.PERSISTS and did_fit:
         return RuledOut(experiment.account, flaws=[fact])
     summary = f"{fact} That can cause the {inquiry.symptom}."
-    return Blamed("prompt", summary, _ADVICE, "context", tried=False, flaws=[fact])
+    return Blamed("prompt", summary, _ADVICE, "context", tried=False)
 
 
 def _limit(subject: Subject) -> int | None:
     """The trained length, stretched as far as the RoPE settings ask."""
-    loaded = subject.recording.loaded
-    trained = loaded.trained_context if loaded else None
+    trained = subject.loaded.trained_context if isinstance(subject, ServerReply) else None
     if not isinstance(subject.file, str):
         trained = subject.file.header.get("context_length")
     if not trained:

@@ -1,12 +1,12 @@
 """A server cut the prompt to fit its context, and said nothing."""
 
 from tokenglass.diagnostics.why.causes import prompt_flaws
-from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Result
+from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     """The cut is itself the fault, whatever the reply looks like."""
     server = inquiry.subject
     if not isinstance(server, ServerReply):

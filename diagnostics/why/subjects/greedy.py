@@ -1,13 +1,14 @@
 """Whether a server's likeliest tokens are those of its file."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tokenglass.configs import SPECS
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why.subjects.resending import Resending
+from tokenglass.diagnostics.why.subjects.request_runner import RequestRunner
 from tokenglass.diagnostics.why.subjects.server_file import Score, ServerFile
-from tokenglass.diagnostics.why.trials import Outcome, is_set
+from tokenglass.diagnostics.why.trials import RANK_CHANGING_SAMPLERS, Change, Outcome, is_set
 from tokenglass.engine import structured
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
@@ -15,17 +16,6 @@ from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.text.parser import Text
 
 _MOST_CHARACTERS_SCORED = 4000
-# At temperature 0, only these can move the likeliest token.
-_MOVING_SAMPLERS = (
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "dry_multiplier",
-    "xtc_probability",
-    "typical",
-    "logit_bias",
-    "ignore_eos",
-)
 
 
 class CannotScore(Exception):
@@ -34,7 +24,7 @@ class CannotScore(Exception):
 
 def neutral_samplers(server: Server) -> dict[str, Any]:
     """The values with which a server's reply is made of its likeliest tokens."""
-    return {"temperature": 0} | {name: SPECS[name].default for name in _MOVING_SAMPLERS} | server.other_samplers
+    return {"temperature": 0} | {name: SPECS[name].default for name in RANK_CHANGING_SAMPLERS} | server.other_samplers
 
 
 def needed_changes(server: Server, sampling: dict[str, Any]) -> dict[str, Any]:
@@ -43,16 +33,16 @@ def needed_changes(server: Server, sampling: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in neutral.items() if is_set(sampling, name, off=value)}
 
 
-def greedy_body(server: Server, resending: Resending) -> Record:
+def greedy_body(server: Server, runner: RequestRunner) -> Record:
     """The request with nothing that moves the likeliest token, and asking for the count of its prompt.
 
     A server that is not known may refuse a field that it lacks, so it is sent only those that the request had.
     """
-    values = neutral_samplers(server) if server.is_known else needed_changes(server, resending.sampling)
-    body = resending.with_samplers(resending.body, values | {"temperature": 0})
-    if server.takes_extensions(resending.api):
+    values = neutral_samplers(server) if server.is_known else needed_changes(server, runner.sampling)
+    body = runner.with_samplers(runner.body, values | {"temperature": 0})
+    if server.takes_extensions(runner.api):
         body = body | server.greedy_fields
-    return resending.counted(resending.uncached(body))
+    return runner.counted(body)
 
 
 @dataclass
@@ -63,8 +53,8 @@ class Scorer:
     def score(self, reply: Recording) -> Score:
         """Raises CannotScore if the two sides would not be given the same, or the server's tokens are out of reach."""
         request = reply.request
-        text = reply.text.rstrip("\ufffd")[:_MOST_CHARACTERS_SCORED]  # the limit may have cut its last character
-        if reply.error and not text:
+        chunks = _chunks(reply)
+        if reply.error and not chunks:
             raise CannotScore("The server gave no greedy reply to compare.")
         if request.images:
             raise CannotScore("A reply to an image cannot be compared with its file.")
@@ -72,17 +62,26 @@ class Scorer:
             raise CannotScore("A reply under a schema or a grammar cannot be compared with its file.")
         if not all(isinstance(part, Text) for part in reply.parts):
             raise CannotScore("The server sets calls or reasoning apart, so its tokens cannot be rebuilt.")
-        if not text:
+        if not chunks:
             raise CannotScore("The server's greedy reply is empty, so it has no token to compare.")
 
-        prompt = None if request.settings.raw else self.endpoint.rendered(request)
+        prompt = self._prompt_of(reply)
         if prompt is None and not reply.prompt_tokens:
             raise CannotScore("The server shows neither its prompt nor a count of its tokens.")
-        score = self.file.score(reply, text, prompt)
+        score = self.file.score(reply, chunks, prompt)
         if reply.prompt_tokens and score.prompt_tokens != reply.prompt_tokens:
             counts = f"{reply.prompt_tokens:,} tokens there and {score.prompt_tokens:,} here"
             raise CannotScore(f"The prompt has {counts}, so the two would not be given the same.")
         return score
+
+    def is_implausible_with_its_cache(self, reply: Recording) -> bool:
+        """Whether the file's own greedy reply, made here with the server's cache types, is implausible too."""
+        likeliest = {name: SPECS[name].default for name in RANK_CHANGING_SAMPLERS} | {"temperature": 0}
+        chunks = _chunks(self.file.run(Change("greedy", likeliest), draw=0))
+        return bool(chunks and self.file.score(reply, chunks, self._prompt_of(reply)).implausible)
+
+    def _prompt_of(self, reply: Recording) -> str | None:
+        return None if reply.request.settings.raw else self.endpoint.rendered(reply.request)
 
     def outcome(self, reply: Recording) -> Outcome:
         """Whether another greedy reply has an implausible token too."""
@@ -90,3 +89,10 @@ class Scorer:
             return Outcome.REPRODUCED if self.score(reply).implausible else Outcome.CLEAN
         except CannotScore:
             return Outcome.INCONCLUSIVE
+
+
+def _chunks(reply: Recording) -> list[str]:
+    """The text to score, in the pieces in which it came. The token limit may have cut its last character."""
+    text = reply.text.rstrip("\ufffd")[:_MOST_CHARACTERS_SCORED]
+    ends = [0, *accumulate(len(token.text) for token in reply.tokens), len(text)]
+    return [text[start:end] for start, end in pairwise(ends) if text[start:end]]

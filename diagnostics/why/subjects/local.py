@@ -1,6 +1,7 @@
 """A reply that Tokenglass's own engine made."""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 
 from tokenglass.configs.schema import ADAPTING
@@ -10,11 +11,11 @@ from tokenglass.diagnostics.doctor.original.handles import checks
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.guesses import LocalModel
 from tokenglass.diagnostics.why.log import Log
-from tokenglass.diagnostics.why.subjects import reproducing
-from tokenglass.diagnostics.why.subjects.generating import generate, messages_of_trial, seed_of
+from tokenglass.diagnostics.why.subjects import local_report
+from tokenglass.diagnostics.why.subjects.local_trial import generate, messages_of_trial, seed_of
 from tokenglass.diagnostics.why.subjects.model_file import ModelFile
 from tokenglass.diagnostics.why.subjects.recorded_calls import RecordedCalls
-from tokenglass.diagnostics.why.subjects.replaying import Replays
+from tokenglass.diagnostics.why.subjects.replays import Replays
 from tokenglass.diagnostics.why.subjects.subject import Comparison, Diagnosis, Runner, Subject, TemplateInUse
 from tokenglass.diagnostics.why.symptom import Symptom
 from tokenglass.diagnostics.why.trials import Change
@@ -24,7 +25,7 @@ from tokenglass.engine.worker.handles import jobs
 _LEAD = 100  # tokens before a late fault, from which a trial samples anew
 
 
-class _Regenerating(Runner):
+class _LocalRunner(Runner):
     """Generates a local reply anew. A trial keeps the reply's start if the fault came late."""
 
     def __init__(self, engine: Backend, calls: RecordedCalls, symptom: Symptom, log: Log) -> None:
@@ -64,7 +65,7 @@ class LocalReply(Subject):
     runtime_verdict = "runtime"
     reference = SAME_BUILD
     basis = SAME_BUILD
-    runner: _Regenerating
+    runner: _LocalRunner
 
     def __init__(
         self, engine: Backend, recording: Recording, log: Log, model: str | None, original: str | None
@@ -73,7 +74,7 @@ class LocalReply(Subject):
         self.backend = engine
         self._calls = RecordedCalls(engine, recording, model)
         self._replays = Replays(engine, self._calls, log)
-        self.runner = _Regenerating(engine, self._calls, self.symptom, log)
+        self.runner = _LocalRunner(engine, self._calls, self.symptom, log)
         self.messages = self.runner.messages
 
         settings = self._calls.settings
@@ -110,8 +111,9 @@ class LocalReply(Subject):
         preview = self._file.preview(self.runner.request(change, draw=0))
         return preview.text if preview else None
 
-    def compare(self) -> Comparison:
-        comparison = self._replays.compare()
+    @cached_property
+    def comparison(self) -> Comparison:
+        comparison = self._replays.compare(self.lossy_cache)
         self._file.settings = self._replays.reference_settings
         return comparison
 
@@ -126,7 +128,7 @@ class LocalReply(Subject):
         return LocalModel(self.backend, request)
 
     def prepare_report(self) -> None:
-        self.log.explanation.reproduce = reproducing.command(self.recording)
+        self.log.explanation.reproduce = local_report.command(self.recording)
         self.log.explanation.environment |= self._file.facts()
 
 

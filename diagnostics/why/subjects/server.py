@@ -9,16 +9,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenglass.configs import SPECS
 from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
 from tokenglass.diagnostics.detectors.findings import Finding, kinds_at
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.guesses import LocalModel
 from tokenglass.diagnostics.why.log import Log
-from tokenglass.diagnostics.why.subjects import greedy, restarting, server_file, server_report
+from tokenglass.diagnostics.why.subjects import greedy, restarts, server_file, server_report
 from tokenglass.diagnostics.why.subjects.model_file import ModelFile
-from tokenglass.diagnostics.why.subjects.resending import Resending
+from tokenglass.diagnostics.why.subjects.request_runner import RequestRunner
 from tokenglass.diagnostics.why.subjects.server_file import ServerFile
 from tokenglass.diagnostics.why.subjects.server_report import FailingRequest
 from tokenglass.diagnostics.why.subjects.subject import (
@@ -32,11 +31,12 @@ from tokenglass.diagnostics.why.subjects.subject import (
 )
 from tokenglass.diagnostics.why.symptom import Symptom, kinds_in, token_count
 from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, Trial, is_set
-from tokenglass.engine import Engine, EngineError, InputError, InternalError
+from tokenglass.engine import Engine, EngineError, InputError, InternalError, structured
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
+from tokenglass.engine.remote.errors import Unreachable
 from tokenglass.engine.remote.launch import LaunchedServer
 
 _CHARACTERS_PER_TOKEN = 2  # at least, to size a context for a prompt that nobody counted
@@ -51,9 +51,9 @@ class ServerReply(Subject):
     """
 
     runtime_verdict = "server"
-    reference = SAME_FILE
+    reference = SAME_FILE._replace(blind_to=f"{SAME_FILE.blind_to}, or the server's state when it made the reply")
     basis = OWN_REPLIES._replace(blind_to="a fault in its model file or its runtime")
-    runner: Resending
+    runner: RequestRunner
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class ServerReply(Subject):
         self._stack = stack
         self._failing: FailingRequest | None = None
         self._disagreement = ""  # between the server and its file, in words
-        self._trials_as_recorded: list[Trial] = []
+        self._trial_as_recorded: Trial | None = None
 
         log.doing("Learning the server's set-up")
         address = {name: getattr(endpoint.settings, name) for name in ("url", "api_key_env", "timeout")}
@@ -81,7 +81,7 @@ class ServerReply(Subject):
         seed = recording.prompt.seed if recording.prompt else None
         self.settings = recording.request.settings.changed(address, model=name or None, seed=seed, trace=False)
         self.loaded = endpoint.load(settings=self.settings)
-        self.runner = Resending(endpoint, self.settings, self._recorded_exchange(), self.symptom, launched)
+        self.runner = RequestRunner(endpoint, self.settings, self._recorded_exchange(), self.symptom, launched)
         self.setup = self.runner.setup
         self.sampling = self.runner.sampling
         self.other_samplers = endpoint.server.other_samplers
@@ -106,16 +106,18 @@ class ServerReply(Subject):
 
     def _send_as_recorded(self) -> None:
         """Find a form of the request that gives the fault again. Later trials start from that."""
-        forms = {"as it was": self.runner.body}
-        uncached = self.runner.uncached(self.runner.body)
-        if uncached != self.runner.body:
-            forms = {"with nothing cached": uncached} | forms
-        for label, body in forms.items():
-            trial = self.send(body, label)
-            self._trials_as_recorded.append(trial)
+        body = self.runner.body
+        forms = {"as it was": body}
+        if self.runner.uncached(body) != body:
+            forms = {"with nothing cached": self.runner.uncached(body)} | forms
+        if self.symptom.is_error and body != self.runner.recorded_body:  # an error may come late in a long reply
+            forms["with no seed or limit added"] = self.runner.recorded_body
+        for label, form in forms.items():
+            trial = self.send(form, label)
+            self.runner.body = form
+            self._trial_as_recorded = trial
             if trial.outcome is Outcome.REPRODUCED:
-                self.runner.body = body
-                self._failing = FailingRequest(self.runner, body, trial.reply, self._outcome)
+                self._failing = FailingRequest(self.runner, form, trial.reply, self._outcome)
                 return
 
     def send(self, body: Record, label: str) -> Trial:
@@ -128,7 +130,8 @@ class ServerReply(Subject):
         return self.symptom.judge(reply).outcome
 
     def as_recorded(self) -> Trial:
-        return self._trials_as_recorded[-1]
+        assert self._trial_as_recorded, "only a reply with a symptom is sent again"
+        return self._trial_as_recorded
 
     def repeats(self) -> bool:
         return self.as_recorded().outcome is Outcome.REPRODUCED
@@ -137,12 +140,12 @@ class ServerReply(Subject):
         return Client(self.endpoint, self.settings)
 
     def runner_for(self, change: Change) -> Runner | None:
-        resending = self._resending_that_takes(change.settings)
-        if resending:
-            return resending
+        runner = self._request_runner_for(change.settings)
+        if runner:
+            return runner
         return self.stand_in if self.stand_in and self.stand_in.takes(change) else None
 
-    def _resending_that_takes(self, settings: Mapping[str, Any]) -> Resending | None:
+    def _request_runner_for(self, settings: Mapping[str, Any]) -> RequestRunner | None:
         if self.runner.takes(settings):
             return self.runner
         if self._own_api and self._own_api.takes(settings):
@@ -150,22 +153,25 @@ class ServerReply(Subject):
         return None
 
     @cached_property
-    def _own_api(self) -> Resending | None:
+    def _own_api(self) -> RequestRunner | None:
         """The same request with the same samplers, for those that the recorded API has no field for."""
         try:
-            resending = Resending(self.endpoint, self.settings, self._in_own_api(), self.symptom, self._launched)
+            runner = RequestRunner(self.endpoint, self.settings, self._in_own_api(), self.symptom, self._launched)
         except InputError:
             return None
-        resending.body = resending.with_samplers(resending.body, self.sampling)
-        resending.sampling = self.sampling
-        resending.place = "in the server's own API"
-        return resending
+        runner.body = runner.with_samplers(runner.body, self.sampling)
+        runner.sampling = self.sampling
+        runner.place = "in the server's own API"
+        return runner
 
     def prompt(self, change: Change, draw: int = 0) -> str | None:
         request = self.runner.request(self.runner.body_of(change, draw))
         if request.images or request.settings.raw or self.runner.api.embeds:
             return None
-        return self.endpoint.rendered(request)
+        try:
+            return self.endpoint.rendered(request)
+        except Unreachable:
+            return None  # a trial has brought it down
 
     def cut_prompt(self) -> Finding | None:
         """The finding that the server read only part of the prompt.
@@ -180,12 +186,12 @@ class ServerReply(Subject):
         body = self.runner.counted(self.runner.limited(self.runner.body, 1))
         reply = self.runner.send(body)
         self.prompt_tokens = self.prompt_tokens or reply.prompt_tokens
-        found = _truncation_in(reply)
-        if found:
+        cut_now = _truncation_in(reply)
+        if cut_now:
             self._failing = FailingRequest(self.runner, body, reply, _cut_outcome)
         elif recorded:
             self.log.step("The server does not cut the same request now.")
-        return found or recorded
+        return cut_now or recorded
 
     # Its file, run here
 
@@ -225,7 +231,8 @@ class ServerReply(Subject):
         has_own_sampler = any(is_set(self.sampling, name, off) for name, off in self.other_samplers.items())
         has_bias = bool(self.runner.requested.get("logit_bias"))
         has_prompt = self.recording.request.settings.raw or self.prompt(UNCHANGED) is not None
-        return has_prompt and not (has_own_sampler or has_bias or self.setup.unmatched_flags)
+        must_call = structured.must_call(self.recording.request.settings)
+        return has_prompt and not (has_own_sampler or has_bias or must_call or self.setup.unmatched_flags)
 
     @cached_property
     def template(self) -> TemplateInUse:
@@ -241,7 +248,8 @@ class ServerReply(Subject):
 
     # Comparing it with its file
 
-    def compare(self) -> Comparison:
+    @cached_property
+    def comparison(self) -> Comparison:
         """Have the server reply greedily, and score that reply under its file."""
         if self.stand_in is None:
             return Comparison(None, str(self.file))
@@ -249,13 +257,15 @@ class ServerReply(Subject):
             flags = " and ".join(self.setup.unmatched_flags)
             return Comparison(None, f"The server runs with {flags}, which its file cannot be given here.")
         server = self.endpoint.server
-        resending = self._resending_that_takes(greedy.needed_changes(server, self.sampling))
-        if resending is None:
+        runner = self._request_runner_for(greedy.needed_changes(server, self.sampling))
+        if runner is None:
             return Comparison(None, "No request turns off all of the server's samplers.")
 
         self.log.doing("Comparing the server's greedy reply with its file")
-        body = greedy.greedy_body(server, resending)
-        reply = resending.send(body)
+        body = greedy.greedy_body(server, runner)
+        if not (self.symptom and self.repeats()):  # otherwise it uses the cache if the fault came only with that
+            body = runner.uncached(body)
+        reply = runner.send(body)
         scorer = greedy.Scorer(self.endpoint, self.stand_in)
         try:
             score = scorer.score(reply)
@@ -270,13 +280,14 @@ class ServerReply(Subject):
         if not score.implausible:
             count = len(score.gaps)
             return Comparison(True, f"{name}, run here, finds {count} tokens of the server's greedy reply plausible.")
-        samplers = resending.api.sampling(body)
-        self._failing = FailingRequest(resending, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"])
+        samplers = runner.api.sampling(body)
+        self._failing = FailingRequest(runner, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"])
         self.log.explanation.first_token = score.implausible["first_token"]
         self.log.explanation.evidence["implausible"] = score.implausible
         where = "Token {first_token} of the server's greedy reply is {token!r}, where its file here gives {expected!r}."
         self._disagreement = where.format(**score.implausible)
-        return Comparison(False, self._disagreement)
+        cache_explains = bool(self.lossy_cache) and scorer.is_implausible_with_its_cache(reply)
+        return Comparison(False, self._disagreement, cache_explains=cache_explains)
 
     def diagnose(self) -> Diagnosis:
         assert self._failing
@@ -284,7 +295,7 @@ class ServerReply(Subject):
         summary = f"The server {'decodes' if is_garbled else 'computes'} this reply wrongly. {self._disagreement}"
         cures = self.cures_by_restarting()
         unshared = self._unshared_setup()
-        if cures or not unshared:
+        if cures or is_garbled or not unshared:
             return Diagnosis(summary, cures)
         summary = f"The server does not write what its file gives here. {self._disagreement}"
         return Diagnosis(summary, advice=f"{unshared} If that is not the cause, it is worth a bug report.")
@@ -296,10 +307,8 @@ class ServerReply(Subject):
             if self.setup.adapters is None:
                 hidden = f"adapters, samplers, {hidden}"
             return f"Check the server's {hidden}, which it does not show, so the comparison did not share them."
-        quantised = [name for name in ("cache_type_k", "cache_type_v") if self.runtime.get(name, "f16") != "f16"]
-        if quantised:
-            flags = " ".join(SPECS[name].as_flag(self.runtime[name]) for name in quantised)
-            return f"Start the server without {flags}, which the comparison did not share."
+        if self.lossy_cache:
+            return f"Start the server without {self.describe(self.lossy_cache)}, which the comparison did not share."
         return ""
 
     @property
@@ -314,7 +323,7 @@ class ServerReply(Subject):
         if not self._launched or not self.can_restart or not self._failing:
             return []
         trial = self._trial_of_several_draws if in_several_draws else self._failing.trial
-        return restarting.find_cures(self._launched, trial, self.log)
+        return restarts.find_cures(self._launched, trial, self.log)
 
     def _trial_of_several_draws(self) -> Outcome:
         outcomes = {self._outcome(self.runner.run(UNCHANGED, draw)) for draw in range(_WORDINGS)}

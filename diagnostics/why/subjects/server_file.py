@@ -13,12 +13,12 @@ from tokenglass.diagnostics.doctor.endpoint.handles import teacher_forcing
 from tokenglass.diagnostics.doctor.endpoint.reference import IMPLAUSIBLE_GAP
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.log import Log
-from tokenglass.diagnostics.why.subjects.generating import generate, messages_of_trial, seed_of
+from tokenglass.diagnostics.why.subjects.local_trial import generate, messages_of_trial, seed_of
 from tokenglass.diagnostics.why.subjects.model_file import ModelFile
 from tokenglass.diagnostics.why.subjects.subject import Runner, TemplateInUse
 from tokenglass.diagnostics.why.symptom import Symptom
 from tokenglass.diagnostics.why.trials import UNCHANGED, Change
-from tokenglass.engine import Backend, Message, Request, structured
+from tokenglass.engine import Backend, Message, Request
 from tokenglass.engine.remote.setup import ServerSetup
 from tokenglass.engine.worker.handles import jobs
 
@@ -89,12 +89,12 @@ class ServerFile(Runner):
             return Request(messages_of_trial(self._asked.messages, settings, change, draw), settings)
         return _raw_request(prompt, settings)
 
-    def score(self, reply: Recording, text: str, prompt: str | None) -> Score:
+    def score(self, reply: Recording, chunks: list[str], prompt: str | None) -> Score:
         """Score the text of a server's greedy reply on the CPU reference, after its prompt if that is known."""
         settings = self._asked.settings.changed(REFERENCE)
         request = Request(reply.request.messages, settings) if prompt is None else _raw_request(prompt, settings)
         ended = False  # a stop string may have ended it
-        return Score(**self.file.call(teacher_forcing.score_reply, request, text, ended, IMPLAUSIBLE_GAP))
+        return Score(**self.file.call(teacher_forcing.score_reply, request, chunks, ended, IMPLAUSIBLE_GAP))
 
     def template_in_use(self, reported_source: str, folder: Path) -> TemplateInUse:
         """Find whose template the server uses, by rendering the file's and the one that it reports."""
@@ -134,4 +134,4 @@ def local_request(recorded: Request, file: ModelFile, values: dict[str, Any], co
 
 
 def _raw_request(prompt: str, settings: Settings) -> Request:
-    return Request([Message("user", prompt)], settings.changed(structured.NONE, raw=True, special=True))
+    return Request([Message("user", prompt)], settings.changed(tools=None, tool_choice="auto", raw=True, special=True))

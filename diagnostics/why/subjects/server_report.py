@@ -7,9 +7,10 @@ from typing import Any
 
 from tokenglass.configs import SPECS, Settings
 from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.traces.redacted import LEFT_OUT
 from tokenglass.diagnostics.why.log import Log
-from tokenglass.diagnostics.why.subjects import shrinking
-from tokenglass.diagnostics.why.subjects.resending import Resending
+from tokenglass.diagnostics.why.subjects import shrinker
+from tokenglass.diagnostics.why.subjects.request_runner import RequestRunner
 from tokenglass.diagnostics.why.subjects.subject import TemplateInUse
 from tokenglass.diagnostics.why.trials import Outcome
 from tokenglass.engine import EngineError
@@ -29,14 +30,14 @@ _TEMPLATE_OWNERS = {"model_file": "the file's own", "setup": "not the file's own
 class FailingRequest:
     """A request that was seen to show the fault, and how to tell whether another reply shows it."""
 
-    resending: Resending
+    runner: RequestRunner
     body: Record
     reply: Recording
     judge: Callable[[Recording], Outcome]
     needed_fields: Collection[str] = ()
 
     def trial(self) -> Outcome:
-        return self.judge(self.resending.send(self.body))
+        return self.judge(self.runner.send(self.body))
 
 
 def shrink(failing: FailingRequest, log: Log) -> Exchange:
@@ -45,27 +46,27 @@ def shrink(failing: FailingRequest, log: Log) -> Exchange:
     replies = [failing.reply]
 
     def fails(body: Record) -> bool:
-        reply = failing.resending.send(body)
+        reply = failing.runner.send(body)
         if failing.judge(reply) is not Outcome.REPRODUCED:
             return False
         replies.append(reply)
         return True
 
-    work = shrinking.Shrinking(failing.resending.api, failing.body, fails, failing.needed_fields)
+    work = shrinker.Shrinker(failing.runner.api, failing.body, fails, failing.needed_fields)
     try:
         work.run()
     except EngineError as error:
         log.step(f"Shrinking ended early: {error}.")
     body = work.body
-    before = shrinking.size(failing.body)
-    if shrinking.size(body) < before:
-        log.step(f"Shrunk the request from {before:,} to {shrinking.size(body):,} characters in {work.tries} tries.")
+    before = shrinker.size(failing.body)
+    if shrinker.size(body) < before:
+        log.step(f"Shrunk the request from {before:,} to {shrinker.size(body):,} characters.")
     if body != bodies.without_identity(body):
         log.step("The request keeps fields that say who asked, with x for each text. That form was not tried.")
         body = bodies.with_blank_identity(body)
     log.explanation.evidence["smallest_request"] = body
     log.explanation.evidence["smallest_reply"] = {"text": replies[-1].text[:_REPLY_KEPT], "error": replies[-1].error}
-    return failing.resending.exchange(body)
+    return failing.runner.exchange(body)
 
 
 def command(loaded: Loaded, exchange: Exchange, settings: Settings, launched: LaunchedServer | None) -> str:
@@ -79,21 +80,26 @@ def command(loaded: Loaded, exchange: Exchange, settings: Settings, launched: La
 
 
 def facts(loaded: Loaded, setup: ServerSetup, template: TemplateInUse | None) -> dict[str, Any]:
-    """The server's build and set-up, by the names that a report gives them. They hold no path."""
+    """The server's build and set-up, by the names that a report gives them. They hold no text of the user's."""
     described: dict[str, Any] = {"server": loaded.build or _UNTOLD}
     if loaded.context:
         described["server context"] = loaded.context
     if setup.sampling:
         described["server samplers"] = _listing(_notable_samplers(setup.sampling))
     if setup.adapters is not None:
-        adapters = [f"{adapter.name} at {adapter.scale:g}" for adapter in setup.adapters]
-        described["server adapters"] = ", ".join(adapters) or "none"
-    if setup.runtime or setup.unmatched_flags:
-        flags = [SPECS[name].as_flag(value) for name, value in (setup.runtime or {}).items()]
-        described["server flags"] = " ".join(flags + setup.unmatched_flags)
+        scales = [f"one at scale {adapter.scale:g}" for adapter in setup.adapters]
+        described["server adapters"] = ", ".join(scales) or "none"
+    flags = [_flag_without_text(name, value) for name, value in (setup.runtime or {}).items()] + setup.unmatched_flags
+    if flags:
+        described["server flags"] = " ".join(flags)
     if template:
         described["server template"] = _TEMPLATE_OWNERS[template.owner]
     return described
+
+
+def _flag_without_text(name: str, value: Any) -> str:
+    spec = SPECS[name]
+    return spec.as_flag(value) if spec.bounds or spec.choices else f"{spec.flags[0]} {LEFT_OUT}"
 
 
 def _notable_samplers(sampling: dict[str, Any]) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Comparison:
     agrees: bool | None  # None if they could not be compared
     account: str
     reference_failed: bool = False  # it could not be compared because the reference itself went wrong
+    cache_explains: bool = False  # they differ, but so does the reference from itself with the same quantised cache
 
 
 class Cure(NamedTuple):
@@ -119,13 +120,20 @@ class Subject(ABC):
     def repeats(self) -> bool:
         """Whether the very same request gives the fault again."""
 
+    @property
+    def lossy_cache(self) -> dict[str, str]:
+        """Those of its cache types that are known to round more than the reference's."""
+        types = {name: self.runtime.get(name, "f16") for name in ("cache_type_k", "cache_type_v")}
+        return {name: cache_type for name, cache_type in types.items() if cache_type not in ("f16", "f32")}
+
+    @property
     @abstractmethod
-    def compare(self) -> Comparison:
-        """Compare its computation with a reference that has the same set-up."""
+    def comparison(self) -> Comparison:
+        """How its computation compares with a reference that has the same set-up. It is found once."""
 
     @abstractmethod
     def diagnose(self) -> Diagnosis:
-        """Narrow down a computation that `compare` found to differ."""
+        """Narrow down a computation that differs from its reference."""
 
     @abstractmethod
     def client(self) -> Client:

@@ -1,6 +1,6 @@
 """What llama-server's command line says about its replies, where its /props is silent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -10,6 +10,7 @@ from tokenglass.configs.schema import ADAPTING
 
 # /lora-adapters tells of the adapters, whose scales can change while the server runs.
 RUNTIME_SETTINGS = (*(name for name in ADAPTING if name != "lora"), "cache_type_k", "cache_type_v")
+_IRREGULAR_VARIABLES = {"rope_scaling": "LLAMA_ARG_ROPE_SCALING_TYPE"}
 _UNMATCHED_FLAGS = (
     "--control-vector",
     "--control-vector-scaled",
@@ -20,6 +21,16 @@ _UNMATCHED_FLAGS = (
     "-jf",
     "--json-schema-file",
 )
+
+
+def arguments_in(environment: Mapping[str, str]) -> list[str]:
+    """The flags that llama.cpp's variables stand for. Those of the command line go after them, and win."""
+    arguments = []
+    for name in RUNTIME_SETTINGS:
+        variable = _IRREGULAR_VARIABLES.get(name, f"LLAMA_ARG_{name.upper()}")
+        if variable in environment:
+            arguments += [SPECS[name].flags[0], environment[variable]]
+    return arguments
 
 
 def settings_in(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tokenglass.engine.remote.transport import Transport
 
 _INVALID_TEXT = re.compile("Failed to parse.*\ufffd")
+_MISSING_FLAG = re.compile("requires --jinja flag|Start it with `--|you may need to provide the mmproj")
 _FLOAT32_DECIMALS = 6
 
 
@@ -126,6 +127,9 @@ class LlamaServer(Server):
     def reports_invalid_text(self, error: Refused) -> bool:
         return _INVALID_TEXT.match(error.detail) is not None
 
+    def reports_missing_flag(self, message: str) -> bool:
+        return _MISSING_FLAG.search(message) is not None
+
     def rendered_prompt(
         self, transport: Transport, verbatim: Exchange | None, prepare: Callable[[], Exchange]
     ) -> str | None:
@@ -176,13 +180,13 @@ def _applied_adapters(transport: Transport, listed: list[_LoraEntry], requested:
 
 def _command_line(transport: Transport, model: ServedModel) -> list[str] | None:
     """The arguments that the model's server was started with, if a router tells them or its process is in sight."""
-    if model.entry.arguments:
-        return model.entry.arguments
     process = local_process(transport.base)
     if process is None or not process.arguments:
-        return None
+        return model.entry.arguments or None
     is_the_server = PurePath(process.arguments[0]).stem == LlamaServer.name or model.file in process.arguments
-    return process.arguments if is_the_server else None  # otherwise it is a proxy
+    if not is_the_server:  # it is a proxy
+        return model.entry.arguments or None
+    return llama_flags.arguments_in(process.environment) + (model.entry.arguments or process.arguments)
 
 
 def _answers_with_another_model(listing: ModelListing) -> bool:

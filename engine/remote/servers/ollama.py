@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PureWindowsPath
+from pathlib import PurePath, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
 from pydantic import AliasPath, Field
@@ -15,7 +15,7 @@ from pydantic import AliasPath, Field
 from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.engine import structured
 from tokenglass.engine.events import Done, Exchange, Loaded
-from tokenglass.engine.remote.addresses import local_file
+from tokenglass.engine.remote.addresses import local_file, local_process
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api, Outgoing, Record, SendOptions, records_in
 from tokenglass.engine.remote.apis.ollama import LOAD_OPTIONS, SAMPLING_OPTIONS, OllamaApi
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _MODEL_FILE = re.compile("^FROM (.*)", re.MULTILINE)  # in a Modelfile
 _ADAPTER_FILE = re.compile("^ADAPTER (.*)", re.MULTILINE)
-_NUMERIC_PARAMETER = re.compile(r"^(\w+) +(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)$", re.MULTILINE)
+_NUMERIC_PARAMETER = re.compile(r"^(\w+) +(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[+-]\d+)?)$", re.MULTILINE)
 _DEFAULT_SAMPLERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0, "repeat_penalty": 1.1}
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # in OpenAI's APIs, these replace the model's own
 _SOUGHT_CHARACTERS = 200  # of a message's start, to be looked for in a prompt
@@ -59,6 +59,7 @@ class _AnyOllama(Server):
     name = "Ollama"
     owner = "library"  # the namespace of its official models
     drops_bad_calls = True
+    own_template_advice = "Ollama takes its template from the Modelfile: give that a TEMPLATE in the model's own form."
     template_advice = "Create the model from a Modelfile whose TEMPLATE shows .Tools, .ToolCalls and tool messages."
     tool_parser_advice = "Ollama takes the format of calls from the Modelfile: check its TEMPLATE, or its PARSER."
     reasoning_parser_advice = "Ollama takes reasoning's markers from the Modelfile: check its TEMPLATE, or its PARSER."
@@ -105,7 +106,7 @@ class Ollama(_AnyOllama):
         return ServedModel(loaded, file=model_file[1] if model_file else "")
 
     def setup(self, transport: Transport, model: ServedModel, sent: Exchange) -> ServerSetup:
-        """Its /api/show has the model's parameters and adapters. Its cache type is in its environment, out of sight."""
+        """Its /api/show has the model's parameters and adapters. Its cache type is in its environment."""
         details = _details(transport, model.loaded.name)
         if not details.modelfile:
             return ServerSetup()
@@ -120,7 +121,7 @@ class Ollama(_AnyOllama):
             Adapter(PureWindowsPath(file).name, 1.0, local_file(transport.base, file))
             for file in _ADAPTER_FILE.findall(_before_template(details.modelfile))
         ]
-        return ServerSetup(sampling, adapters, parameters=details.weight_count)
+        return ServerSetup(sampling, adapters, runtime=_cache_types(transport), parameters=details.weight_count)
 
     def takes_extensions(self, api: Api) -> bool:
         return isinstance(api, OllamaApi)
@@ -184,6 +185,15 @@ def _details(transport: Transport, model: str) -> _ModelDetails:
         return _ModelDetails.model_validate(transport.fetch(f"{transport.root}/api/show", {"model": model}))
     except EngineError:  # the request itself will say that there is no such model
         return _ModelDetails()
+
+
+def _cache_types(transport: Transport) -> dict[str, Any] | None:
+    """The cache types that it was told to use, if its process is in sight."""
+    process = local_process(transport.base)
+    if process is None or not process.arguments or PurePath(process.arguments[0]).stem != "ollama":
+        return None
+    cache_type = process.environment.get("OLLAMA_KV_CACHE_TYPE", "").lower()
+    return {"cache_type_k": cache_type, "cache_type_v": cache_type} if cache_type in ("q8_0", "q4_0") else {}
 
 
 def _before_template(modelfile: str) -> str:

@@ -78,7 +78,8 @@ class Server:
     unexplained_end: str | None = None  # the error that any other reply without a finish reason stands for
     drops_bad_calls = False  # it sends nothing for a call that is malformed, or that names no tool of the request
 
-    # What to do when it mishandles tools or reasoning
+    # What to do when it mishandles a prompt, tools or reasoning
+    own_template_advice = "Give the server the file's own template."
     template_advice = "Give the server a chat template that has tools."
     tool_parser_advice = "Give the server a template whose calls it can parse, or the right tool parser."
     reasoning_parser_advice = "Turn on the server's reasoning parser for this model's format."
@@ -102,6 +103,10 @@ class Server:
 
     def reports_invalid_text(self, error: Refused) -> bool:
         """Whether this is its error for a model that wrote invalid UTF-8."""
+        return False
+
+    def reports_missing_flag(self, message: str) -> bool:
+        """Whether this is its error for a request that it would take if it were started with another flag."""
         return False
 
     def count_tokens(self, transport: Transport, model: str, text: str) -> int | None:

@@ -46,6 +46,7 @@ TEMPLATES = {
     "cuts": CHATML.replace("m.content", "m.content[:200]"),
     "foreign": "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}",
 }
+DAMAGES = {"unpermuted": damage.unpermute, "outliers": damage.outlier_keys}
 
 
 @dataclass
@@ -88,8 +89,15 @@ SCENARIOS = {
     "a penalty that rewards repeats": Scenario(
         "sampling", "sampler", "frequency_penalty", request={"max_tokens": 96}, start={"frequency_penalty": -2}
     ),
+    "a grammar that forces a loop": Scenario(
+        "prompt", "grammar", "grammar", request={"grammar": 'root ::= " again"{200}', "max_tokens": 96}
+    ),
     "a harmful adapter": Scenario("model_file", "adapter", "lora", start={"lora": 3}),
     "a wrong RoPE base": Scenario("setup", "overrides", "rope_freq_base", start={"rope_freq_base": 10}),
+    "a small cache": Scenario("healthy", start={"cache_type_k": "q4_0"}),
+    "a cache that this model does not bear": Scenario(
+        "setup", "cache_type", "cache_type_k", start={"cache_type_k": "q4_0"}, file="outliers"
+    ),
     "a wrong conversion": Scenario("model_file", "model_file", file="unpermuted"),
 }
 
@@ -108,7 +116,7 @@ def model_of(scenario, starter, folder):
         return path
     if scenario.file in TEMPLATES:
         return damage.rewrite(starter, path, {"tokenizer.chat_template": TEMPLATES[scenario.file]})
-    damage.unpermute(damage.copy(starter, folder))
+    DAMAGES[scenario.file](damage.copy(starter, folder))
     return (folder / "damaged.gguf").rename(path)
 
 
@@ -151,8 +159,7 @@ def test_both_subjects_give_the_true_verdict(name, subject, starter, lasting, mo
         found = explain(backend, traces.load(recording.trace))
     story = [recording.text, found.summary, found.reasons, *found.steps]
     assert (found.verdict, found.cause, found.setting) == (scenario.verdict, scenario.cause, scenario.setting), story
-    assert "computation" in found.ruled_out, story
     if scenario.flaw:
         assert any(scenario.flaw in flaw for flaw in found.flaws), found.flaws
     elif scenario.verdict == "healthy":
-        assert (found.flaws, found.not_tested) == ([], [])
+        assert (found.flaws, found.not_tested, found.headline) == ([], [], "computed correctly")

@@ -206,8 +206,16 @@ def test_a_reply_is_scored_in_any_plausible_spelling(engine):
     asked = [Message("user", f"{chat}<|im_end|>\n<|im_start|>assistant\n")]
     job = teacher_forcing.score_reply
     request = Request(asked, engine.settings.changed(raw=True, special=True))
-    assert engine.call(job, request, "Noted, thank you.", False, 5)["implausible"] is None
-    assert engine.call(job, request, "Noted, thank zebra.", False, 5)["implausible"]["offset"] == 12
+    assert engine.call(job, request, ["Noted, thank you."], False, 5)["implausible"] is None
+    assert engine.call(job, request, ["Noted, thank zebra."], False, 5)["implausible"]["offset"] == 12
+
+
+def test_a_reply_is_scored_in_the_servers_own_spelling(engine):
+    request = Request([Message("user", "It was the end.")], engine.settings.changed(raw=True))
+    spellings = [
+        engine.call(teacher_forcing.score_reply, request, chunks, False, 30) for chunks in (["\n\n"], ["\n", "\n"])
+    ]
+    assert [len(spelling["gaps"]) for spelling in spellings] == [1, 2]
 
 
 def test_a_sweep_that_a_server_would_not_see_is_refused():

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from tokenglass.configs import SPECS
-from tokenglass.diagnostics.why.causes import file_checks, undoing
-from tokenglass.diagnostics.why.causes.cause import Blamed, NotTested, Result, RuledOut, unblamed
+from tokenglass.diagnostics.why.causes import file_checks, reset
+from tokenglass.diagnostics.why.causes.cause import Blamed, NotTested, RuledOut, Ruling, unblamed
 from tokenglass.diagnostics.why.explanation import Verdict
 from tokenglass.diagnostics.why.inquiry import Effect, Inquiry
 
 
-def test(inquiry: Inquiry, names: Collection[str], verdict: Verdict, noun: str, advice: str) -> Result | None:
+def test(inquiry: Inquiry, names: Collection[str], verdict: Verdict, noun: str, advice: str) -> Ruling | None:
     """Blame such settings only if the symptom goes with them, or a check of the file fails only with them."""
     subject = inquiry.subject
     defaults = {name: SPECS[name].default for name in names}
@@ -21,7 +21,7 @@ def test(inquiry: Inquiry, names: Collection[str], verdict: Verdict, noun: str, 
     flaws = [harm.summary] if harm else []
 
     if inquiry.symptom:
-        undone = undoing.undo(inquiry, in_use)
+        undone = reset.undo(inquiry, in_use)
         if undone.cures:
             summary = f"{noun} causes the {inquiry.symptom}. {undone.experiment.account}"
             return Blamed(verdict, summary, f"Run it with {undone.flag}{advice}", undone.setting, undone.flag)
@@ -31,7 +31,7 @@ def test(inquiry: Inquiry, names: Collection[str], verdict: Verdict, noun: str, 
         name = harm.evidence["setting"]
         flag = subject.describe({name: in_use[name]})
         summary = f"{noun} harms the model. {harm.summary}"
-        return Blamed(verdict, summary, f"Run it with {flag}{advice}", name, flag, tried=False, flaws=flaws)
+        return Blamed(verdict, summary, f"Run it with {flag}{advice}", name, flag, tried=False)
     if isinstance(subject.file, str):
         return NotTested(subject.file)
     return RuledOut("No check of the file fails because of it.")

@@ -1,15 +1,17 @@
 """The fault is the server's, in some way that no earlier cause names."""
 
 from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
-from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, Result, blamed_with_cures, unblamed
+from tokenglass.diagnostics.detectors.findings import kinds_at
+from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, Ruling, blamed_with_cures, unblamed
 from tokenglass.diagnostics.why.inquiry import Effect, Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.diagnostics.why.trials import UNCHANGED
+from tokenglass.engine import structured
 
 _THE_CLIENTS_CAUSES = {"messages", "sampler"}
 
 
-def test(inquiry: Inquiry) -> Result | None:
+def test(inquiry: Inquiry) -> Ruling | None:
     server = inquiry.subject
     if not isinstance(server, ServerReply) or not inquiry.symptom or inquiry.symptom.is_structural:
         return None
@@ -19,12 +21,12 @@ def test(inquiry: Inquiry) -> Result | None:
     return _by_restarting(inquiry, server) or against_file or _by_elimination(inquiry)
 
 
-def _against_its_file(inquiry: Inquiry, server: ServerReply) -> Result | None:
+def _against_its_file(inquiry: Inquiry, server: ServerReply) -> Ruling | None:
     """Run the same draws on the server's file, with the same prompt and samplers."""
     stand_in = server.stand_in
     if stand_in is None or not stand_in.takes(UNCHANGED) or not server.is_matched_by_its_file:
         return None
-    experiment = inquiry.compare(stand_in, UNCHANGED, server.runner)
+    experiment = inquiry.test_against(stand_in, UNCHANGED, server.runner)
     if experiment.effect is Effect.CURES:
         summary = f"The {inquiry.symptom} comes from the server, and not from its file. {experiment.account}"
         return Blamed("server", summary, f"Check the server's flags. If they are right: {REPORT_IT}", basis=SAME_FILE)
@@ -46,8 +48,10 @@ def _by_elimination(inquiry: Inquiry) -> Blamed | None:
     symptom = inquiry.symptom
     if not symptom.is_beyond_a_working_model or not _THE_CLIENTS_CAUSES.issubset(inquiry.ruled_out):
         return None
-    if symptom.kinds == ("replacement_char",) and "decoding" in inquiry.ruled_out:
-        return None  # a weak model can write bytes that are no character
+    if kinds_at("decoding").issuperset(symptom.kinds) and "decoding" in inquiry.ruled_out:
+        return None  # the model was asked for such text, or is weak enough to write bytes that are no character
+    if structured.constrains(inquiry.subject.recording.request.settings):
+        return None  # a grammar can force any text
     control = inquiry.control()
     if not control.is_mostly_faulty:
         return None
@@ -59,4 +63,4 @@ def _by_elimination(inquiry: Inquiry) -> Blamed | None:
     return Blamed("server", summary, f"-m FILE would tell which. {REPORT_IT}", basis=basis)
 
 
-CAUSE = Cause("serving", "the rest of the server", test)
+CAUSE = Cause("server", "the rest of the server", test)

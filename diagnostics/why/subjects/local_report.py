@@ -10,6 +10,8 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces.bug_report import needs_trace
 from tokenglass.engine.text.codec import to_openai
 
+_FILE_SETTINGS = ("lora", "template", "mmproj", "model_draft")
+
 
 def command(recording: Recording) -> str:
     request = recording.request
@@ -25,7 +27,7 @@ def command(recording: Recording) -> str:
 
 
 def _public_name(model: str) -> str:
-    """A model's name without its folder, which is private and means nothing on another machine."""
+    """A model's or a file's name without its folder, which is private and means nothing on another machine."""
     is_path = model.lower().endswith(".gguf") or model.startswith(("~", ".")) or PurePath(model).is_absolute()
     return PurePath(model).name if is_path else model
 
@@ -43,5 +45,5 @@ def _flags(settings: Settings) -> list[str]:
             words.append(spec.as_flag(value))
         else:
             for item in value if spec.repeatable else [value]:
-                words += [spec.flags[0], str(item)]
+                words += [spec.flags[0], _public_name(item) if name in _FILE_SETTINGS else str(item)]
     return words

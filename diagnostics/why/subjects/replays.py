@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tokenglass.diagnostics.compare.divergence import Divergence, Limits, Run, expected_loss, figure
@@ -43,7 +44,7 @@ class Replays:
 
     # Comparing
 
-    def compare(self) -> Comparison:
+    def compare(self, lossy_cache: dict[str, str]) -> Comparison:
         self._log.doing("Measuring the noise floor")
         rounding = self._call(forcing.limits, self.reference_settings)
         self._limits = _allowing_loss(rounding, expected_loss(self._calls.settings))
@@ -60,7 +61,8 @@ class Replays:
         against = f"{divergence.reference}, run {how}: {divergence}."
         if self._limits.exceeded(divergence):
             self._stop_soon_after(self._limits.first(divergence))
-            return Comparison(False, f"The recorded probabilities differ from {against}")
+            cache_explains = bool(lossy_cache) and self._cache_alone_goes_wrong(lossy_cache)
+            return Comparison(False, f"The recorded probabilities differ from {against}", cache_explains=cache_explains)
         if self._stale_input:
             return Comparison(False, self._stale_input.message)
         if self._calls.crashed:
@@ -89,6 +91,17 @@ class Replays:
         self._batch_size = 1
         self.reference_settings = self.reference_settings.changed(threads=other_threads)
         return self._compare_recording()
+
+    def _cache_alone_goes_wrong(self, lossy_cache: dict[str, str]) -> bool:
+        """Whether the recorded calls are right with an f16 cache, and the reference's are wrong with this one."""
+        lossless = RuntimeChange("cache_type_k", "an f16 cache", dict.fromkeys(lossy_cache, "f16"))
+        if self._goes_wrong(lossless):
+            return False
+        flash_attn = "on" if "cache_type_v" in lossy_cache else "off"  # a quantised V cache needs it
+        run = replace(
+            self._reference_run(), settings=self.reference_settings.changed(lossy_cache, flash_attn=flash_attn)
+        )
+        return self._limits.exceeded(self._call(trials.trial, run, self._reference))
 
     def _reference_run(self) -> Run:
         return Run(self.reference_settings, [], self._calls.in_batches(self._last, self._batch_size))

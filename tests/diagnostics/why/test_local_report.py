@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 from support import TOKENGLASS, cli
+from support.tiny import adapter
 from tokenglass.diagnostics import traces
-from tokenglass.diagnostics.why.subjects.reproducing import command
+from tokenglass.diagnostics.why.subjects.local_report import command
 from tokenglass.engine.models.sources.stores import STARTER
 
 
@@ -20,6 +21,7 @@ def test_the_command_gives_the_reply_again_by_the_models_public_name(starter, ho
     assert [len(cli("trace", "list", "-m", f"{STARTER}:{each}", "--json").json) for each in ("q8_0", "f16")] == [2, 0]
 
 
-def test_a_files_folder_stays_private(tiny):
-    reply = cli("run", "-m", tiny(), "-t", 1, "-n", 1, "--json", "Hi").json
-    assert " -m tiny.gguf " in command(traces.load(Path(reply["trace"])))
+def test_a_files_folder_stays_private(tiny, tmp_path):
+    reply = cli("run", "-m", tiny(), "--lora", adapter(tmp_path / "a.gguf"), "-t", 1, "-n", 1, "--json", "Hi").json
+    line = command(traces.load(Path(reply["trace"])))
+    assert " -m tiny.gguf " in line and " --lora a.gguf " in line

@@ -6,7 +6,7 @@ from tokenglass.diagnostics.why.inquiry import Effect, Experiment, Inquiry
 from tokenglass.diagnostics.why.trials import Change
 
 
-class Undoing(NamedTuple):
+class Reset(NamedTuple):
     defaults: dict[str, Any]  # the settings that were put back, with the values that they were given
     flag: str  # how the user does that
     experiment: Experiment
@@ -20,7 +20,7 @@ class Undoing(NamedTuple):
         return next(iter(self.defaults))
 
 
-def undo(inquiry: Inquiry, defaults: dict[str, Any]) -> Undoing:
+def undo(inquiry: Inquiry, defaults: dict[str, Any]) -> Reset:
     """Try all of these at once. If that ends the fault, look for one that does so alone."""
     together = undo_together(inquiry, defaults)
     if not together.cures or len(defaults) == 1:
@@ -32,9 +32,9 @@ def undo(inquiry: Inquiry, defaults: dict[str, Any]) -> Undoing:
     return together
 
 
-def undo_together(inquiry: Inquiry, defaults: dict[str, Any]) -> Undoing:
+def undo_together(inquiry: Inquiry, defaults: dict[str, Any]) -> Reset:
     change = change_to(inquiry, defaults)
-    return Undoing(defaults, inquiry.subject.describe(defaults), inquiry.test(change))
+    return Reset(defaults, inquiry.subject.describe(defaults), inquiry.test(change))
 
 
 def change_to(inquiry: Inquiry, values: dict[str, Any]) -> Change:

@@ -5,9 +5,9 @@ from typing import Any
 
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why.subjects.generating import seed_of
+from tokenglass.diagnostics.why.subjects.local_trial import seed_of
 from tokenglass.diagnostics.why.subjects.subject import Runner
-from tokenglass.diagnostics.why.symptom import Symptom
+from tokenglass.diagnostics.why.symptom import SERVER_IS_DOWN, Symptom
 from tokenglass.diagnostics.why.trials import Change, is_greedy, reworded
 from tokenglass.engine import EngineError, InternalError, Interrupted, Request, Settings
 from tokenglass.engine.events import Exchange
@@ -15,14 +15,14 @@ from tokenglass.engine.remote import bodies, samplers
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
-from tokenglass.engine.remote.errors import NOT_AUTHORISED, Refused, is_client_error
+from tokenglass.engine.remote.errors import NOT_AUTHORISED, Refused, Unreachable, is_client_error
 from tokenglass.engine.remote.launch import LaunchedServer
 from tokenglass.engine.remote.setup import ServerSetup
 
 _NEWER_LIMIT_KEY = "max_completion_tokens"
 
 
-class Resending(Runner):
+class RequestRunner(Runner):
     """Sends variations of one request, in the API that it is written in.
 
     `settings` has the address and the key. They are the user's own, since a trace may come from anyone.
@@ -44,6 +44,7 @@ class Resending(Runner):
         self._settings = settings
         self._path = sent.path
         self._launched = launched
+        self.recorded_body = sent.body
         self.body = self._repeatable(sent.body, symptom)  # what each trial starts from
 
     def _repeatable(self, body: Record, symptom: Symptom) -> Record:
@@ -129,6 +130,8 @@ class Resending(Runner):
         reply.loaded = self._endpoint.load(settings=self._settings)  # which makes it a server's, even if none answers
         try:
             record(self._endpoint, reply)
+        except Unreachable:
+            reply.failure = SERVER_IS_DOWN
         except EngineError as error:
             if isinstance(error, InternalError) or (isinstance(error, Refused) and error.status in NOT_AUTHORISED):
                 raise

@@ -18,7 +18,7 @@ def size(body: Record) -> int:
     return len(json.dumps(body, ensure_ascii=False))
 
 
-class Shrinking:
+class Shrinker:
     """`body` is always one that was seen to fail. The `needed` fields stay, since without them a failure means less."""
 
     def __init__(self, api: Api, body: Record, fails: Callable[[Record], bool], needed: Collection[str] = ()) -> None:
