@@ -43,7 +43,7 @@ def first_then(first, later):
 def test_a_loop_whose_every_trial_fails_is_inconclusive(temperature):
     found = judge_server(first_then(LOOP, FAILURE), temperature=temperature)
     assert (found.verdict, found.cause) == ("inconclusive", None)
-    assert "draw" in found.not_tested
+    assert "draw" in found.not_tested and "clean" not in " ".join(found.steps)
 
 
 def test_a_loop_that_never_comes_again_is_not_called_unlucky():

@@ -25,3 +25,8 @@ def test_a_files_folder_stays_private(tiny, tmp_path):
     reply = cli("run", "-m", tiny(), "--lora", adapter(tmp_path / "a.gguf"), "-t", 1, "-n", 1, "--json", "Hi").json
     line = command(traces.load(Path(reply["trace"])))
     assert " -m tiny.gguf " in line and " --lora a.gguf " in line
+
+
+def test_the_command_keeps_the_models_own_defaults_off(tiny):
+    reply = cli("run", "-m", tiny(), "--no-model-defaults", "-t", 1, "-n", 1, "--json", "Hi").json
+    assert " --no-model-defaults " in command(traces.load(Path(reply["trace"])))
