@@ -305,7 +305,10 @@ def _model_and_build(recording: Recording) -> dict[str, object]:
         redacted.plain(loaded.quantisation),
         redacted.plain(loaded.fingerprint),
     )
-    return {"model": ", ".join(filter(None, names)), "build": redacted.plain(loaded.build) or "unavailable"}
+    return {
+        "model": ", ".join(filter(None, names)) or "unavailable",
+        "build": redacted.plain(loaded.build) or "unavailable",
+    }
 
 
 def _redacted_overview(recording: Recording) -> str:

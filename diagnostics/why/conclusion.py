@@ -34,7 +34,7 @@ def conclude(subject: Subject, rulings: Rulings) -> None:
     if isinstance(blamed, Blamed) and blamed.basis:
         bases.append(blamed.basis)
     explanation.reference, explanation.blind_to = bases[-1] if bases else subject.basis
-    explanation.headline = _headline(explanation)
+    explanation.headline = _headline(subject)
 
 
 def _cause_to_blame(rulings: Rulings) -> Cause | None:
@@ -127,8 +127,8 @@ def _conclude_without_symptom(subject: Subject, rulings: Rulings) -> None:
     failed_tests = [ruling for ruling in rulings.values() if isinstance(ruling, NotTested) and ruling.went_wrong]
     explanation.verdict = "inconclusive"
     if failed_tests:
-        explanation.summary = f"No detector finds a fault, but a test went wrong. {failed_tests[0].reason}"
-        explanation.advice = "Run `tokenglass doctor` on the model's file."
+        explanation.summary = f"No detector finds a fault, but a test leaves a doubt. {failed_tests[0].reason}"
+        explanation.advice = "Ask again, and run `tokenglass doctor`."
     elif recording.cut_short:
         explanation.summary = "The trace shows no fault, but it ends before the reply did."
         explanation.advice = "Ask again. A kill, a full disk or --trace-limit-mb can cut a trace."
@@ -146,7 +146,7 @@ def _healthy_summary(subject: Subject, rulings: Rulings) -> str:
     not_tested = [cause for cause, ruling in rulings.items() if isinstance(ruling, NotTested)]
     sentences = ["No detector finds a fault in the reply."]
     if ruled_out:
-        sentences.append(f"Nothing in {_nouns(ruled_out, 'or')} made it wrong.")
+        sentences.append(f"Tests of {_nouns(ruled_out, 'and')} find nothing that would make it wrong.")
     if not_tested:
         sentences.append(f"It was not possible to test {_nouns(not_tested, 'or')}.")
     if subject.recording.unchecked:
@@ -154,10 +154,13 @@ def _healthy_summary(subject: Subject, rulings: Rulings) -> str:
     return " ".join(sentences)
 
 
-def _headline(explanation: Explanation) -> str:
+def _headline(subject: Subject) -> str:
+    explanation = subject.log.explanation
     if explanation.verdict != "healthy":
         return explanation.verdict.replace("_", " ")
-    return "computed correctly" if computation.CAUSE.name in explanation.ruled_out else "no fault found"
+    if computation.CAUSE.name not in explanation.ruled_out:
+        return "no fault found"
+    return "the server computes correctly" if subject.comparison.of_new_reply else "computed correctly"
 
 
 def _nouns(causes: list[Cause], conjunction: str) -> str:

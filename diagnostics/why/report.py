@@ -51,7 +51,7 @@ def _verdict(explanation: Explanation) -> list[RenderableType]:
     name = explanation.verdict.replace("_", " ")
     if explanation.verdict == "healthy":
         name += f" ({explanation.headline})"
-    elif explanation.culprit not in (None, "model") and explanation.verdict != "sampling":
+    elif explanation.culprit in ("template", "parser"):
         name += f", in the {explanation.culprit}"
     colour = "yellow" if explanation.guesses else _COLOURS.get(explanation.verdict, "red")
     return [

@@ -51,15 +51,23 @@ def explain(
             _find_guesses(subject, reference, original)
         subject.prepare_report()
 
-    if recording.prompt and recording.prompt.dropped:
-        dropped = recording.prompt.dropped
-        explanation.flaws.append(f"The model did not see the {dropped} oldest messages, which no longer fitted.")
+    explanation.flaws += _flaws_of_a_full_context(recording, subject.context)
     explanation.steps += recording.unchecked
     whose = " (the client's)" if recording.remote else ""
     explanation.environment |= {f"{name}{whose}": fact for name, fact in environment().items()}
     if not keep_verdict(recording, asdict(explanation)) and recording.trace:
         log.step("The verdict could not be kept: the trace is cut short, gone or read-only.")
     return explanation
+
+
+def _flaws_of_a_full_context(recording: Recording, context: int | None) -> list[str]:
+    flaws = []
+    if recording.prompt and recording.prompt.dropped:
+        flaws.append(f"The model did not see the {recording.prompt.dropped} oldest messages, which no longer fitted.")
+    used = (recording.prompt_tokens or 0) + (recording.completion_tokens or 0)
+    if recording.finish_reason == "context" or (recording.finish_reason == "length" and context and used >= context):
+        flaws.append("The reply was cut off because the context was full. Raise that (-c), or shorten the prompt.")
+    return flaws
 
 
 def _find_guesses(subject: Subject, reference: str | None, original: str | None) -> None:

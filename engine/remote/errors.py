@@ -61,6 +61,11 @@ def error_text(body: Any) -> str:
     return " ".join(printable.split())
 
 
+def says_too_long(detail: str) -> bool:
+    """Whether a server's words say that the input does not fit."""
+    return _TOO_LONG.search(detail) is not None
+
+
 def refusal(status: int, detail: str, hint: str = "") -> Refused:
     """The error for a server's answer: TooLong if it says that the input does not fit, and otherwise Refused."""
     message = "the server reported an error" if status == INSIDE_A_REPLY else f"the server answered {status}"
@@ -68,8 +73,7 @@ def refusal(status: int, detail: str, hint: str = "") -> Refused:
         message += f": {detail[:_DETAIL_SHOWN]}"
     if hint:
         message += f" ({hint})"
-    says_too_long = status not in NOT_ABOUT_THE_REQUEST and _TOO_LONG.search(detail)
-    if status == _CONTENT_TOO_LARGE or says_too_long:
+    if status == _CONTENT_TOO_LARGE or (status not in NOT_ABOUT_THE_REQUEST and says_too_long(detail)):
         return TooLong(message, status, detail)
     return Refused(message, status, detail)
 

@@ -26,4 +26,5 @@ class ServerSetup:
     # The settings in its command line that change what the model computes: overrides, RoPE and cache types.
     runtime: dict[str, Any] | None = None
     unmatched_flags: list[str] = field(default_factory=list)  # these change its replies, and have no setting here
+    wants_key: bool = False  # it would have told more with a key
     parameters: int | None = None  # how many weights its model has

@@ -153,6 +153,15 @@ def test_llama_server_in_anthropics_api(files):
         assert_nothing_is_blamed(through_the_tap(url, "/v1/messages", messages=asked, max_tokens=TOKENS, top_k=1))
 
 
+def test_llama_server_with_a_prefill(files):
+    with llama_server(files["starter"], "-c", 1024, threads=1) as url:
+        messages = [*CONVERSATION, {"role": "assistant", "content": "Answer:"}]
+        assert_nothing_is_blamed(openai_chat(url, messages=messages))
+        assert_nothing_is_blamed(
+            through_the_tap(url, "/v1/messages", messages=messages[1:], max_tokens=TOKENS, top_k=1)
+        )
+
+
 def test_llama_server_that_is_set_up_by_its_environment(files, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_ROPE_SCALING_TYPE", "yarn")
     monkeypatch.setenv("LLAMA_ARG_ROPE_SCALE", "4")

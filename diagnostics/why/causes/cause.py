@@ -38,7 +38,9 @@ class RuledOut:
 class NotTested:
     reason: str  # and what would test it
     flaws: list[str] = field(default_factory=list)
-    went_wrong: bool = False  # the test itself failed, so not even a reply that looks clean can be called healthy
+    went_wrong: bool = (
+        False  # the test met a sign of some fault, so not even a reply that looks clean can be called healthy
+    )
 
 
 Ruling = Blamed | RuledOut | NotTested

@@ -11,7 +11,7 @@ def test(inquiry: Inquiry) -> Ruling:
     subject = inquiry.subject
     comparison = subject.comparison
     if comparison.agrees is None:
-        return NotTested(comparison.account, went_wrong=comparison.reference_failed)
+        return NotTested(comparison.account, went_wrong=comparison.went_wrong)
     inquiry.log.step(comparison.account)
     if comparison.agrees:
         return RuledOut(comparison.account, basis=subject.reference)

@@ -25,12 +25,12 @@ def test(inquiry: Inquiry) -> Ruling | None:
     results = list(subject.examine(ids))
     for result in results:
         if result.shows_a_fault:
-            summary = f"The server's sampler is at fault. {result.summary}"
+            summary = f"The server does not enforce constraints. {result.summary}"
             return Blamed("server", summary, result.advice, culprit="sampler", tried=False)
     if any(result.status != "pass" for result in results) or not subject.repeats():
         return NotTested("Neither this request nor the doctor's showed whether the server enforces a constraint.")
     summary = "The server enforces a simple constraint, and not this one."
-    advice = "Its grammar may leave out a keyword: simplify the schema."
+    advice = "It may ignore this way of asking, such as JSON mode with no schema, or one keyword of the schema."
     return Blamed("server", summary, advice, culprit="sampler", tried=False)
 
 

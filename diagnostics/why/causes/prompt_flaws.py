@@ -45,6 +45,15 @@ def _loses_an_added_word(subject: Subject, message: str) -> bool:
     return bool(traced_texts) and prompt is not None and _TRACER not in prompt
 
 
+def lost_tools(subject: Subject) -> str | None:
+    """A sentence on a prompt that names none of the request's tools."""
+    names = [tool["function"]["name"] for tool in structured.offered(subject.recording.request.settings)]
+    prompt = subject.prompt(UNCHANGED) if names else None
+    if prompt is None or any(name in prompt for name in names):
+        return None
+    return "The template leaves out the request's tools, so the model never saw them."
+
+
 def foreign_markers(subject: Subject, file: ModelFile) -> str | None:
     """A sentence on a prompt that has none of the special tokens with which the file's own template marks a turn."""
     prompt = subject.prompt(UNCHANGED)

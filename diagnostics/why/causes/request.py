@@ -5,7 +5,7 @@ from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.diagnostics.why.symptom import SERVER_IS_DOWN
 from tokenglass.diagnostics.why.trials import Outcome, Tally
-from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, is_client_error
+from tokenglass.engine.remote.errors import NOT_ABOUT_THE_REQUEST, is_client_error, says_too_long
 
 _MORE_TRIES = 2
 _NOT_FOUND = 404
@@ -36,6 +36,8 @@ def test(inquiry: Inquiry) -> Ruling | None:
         if tally.reproduced < tries:
             return NotTested(f"The server refused it in only {tally.reproduced} of {tries} new tries: see its log.")
         summary = f"The server refuses this request each time: {error}."
+        if says_too_long(error):
+            return Blamed("prompt", summary, "Shorten the request, or raise the server's limit (-c).", "context")
         return Blamed("prompt", summary, "The smallest request shows what it refuses.")
     if tally.reproduced == tries:
         summary = f"The server fails on this request each time: {error}."

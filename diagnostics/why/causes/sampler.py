@@ -26,7 +26,7 @@ def test(inquiry: Inquiry) -> Ruling | None:
         return unblamed(undone.experiment)
     values = ", ".join(_value_in_words(subject, name) for name in undone.defaults)
     summary = f"Sampling causes the {inquiry.symptom}: {values}. {undone.experiment.account}"
-    return Blamed("sampling", summary, f"Use {undone.flag}.", undone.setting, undone.flag, "sampler")
+    return Blamed("sampling", summary, f"Run it with {undone.flag}.", undone.setting, undone.flag, "sampler")
 
 
 def _suspects(inquiry: Inquiry) -> dict[str, Any]:

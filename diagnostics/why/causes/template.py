@@ -21,6 +21,7 @@ _NAMES = {
     "server": "The server's chat template",
 }
 _USE_THE_FILES = "Use the file's own template: leave out --chat-template-file and --chat-template."
+_TAKE_TOOLS = "Use a model, or a template, that takes tools."
 _ADVICE = {"model_file": "Give a correct template with --chat-template-file.", "setup": _USE_THE_FILES}
 
 
@@ -88,12 +89,24 @@ def _flaws_in_the_prompt(inquiry: Inquiry) -> list[_Flaw]:
         foreign = prompt_flaws.foreign_markers(subject, subject.file)
         if foreign:
             flaws.append(_Flaw(foreign, suspect=True))
+    return flaws + _flaws_with_tools(inquiry)
+
+
+def _flaws_with_tools(inquiry: Inquiry) -> list[_Flaw]:
+    subject = inquiry.subject
+    symptom = inquiry.symptom
+    is_the_files = subject.template.owner == "model_file"
     unshown = tool_flaws.unshown(inquiry)
     if unshown:
-        is_the_requests = unshown.status != "fail" and subject.template.owner == "model_file"
-        advice = unshown.advice or "Use a model, or a template, that takes tools."
-        flaws.append(_Flaw(unshown.summary, symptom.is_structural, OWN_ANSWERS, advice, is_the_requests))
-    return flaws
+        is_the_requests = unshown.status != "fail" and is_the_files
+        return [
+            _Flaw(unshown.summary, symptom.is_structural, OWN_ANSWERS, unshown.advice or _TAKE_TOOLS, is_the_requests)
+        ]
+    lost = prompt_flaws.lost_tools(subject)
+    if lost:
+        explains_no_call = not symptom and not subject.recording.calls
+        return [_Flaw(lost, symptom.is_structural or explains_no_call, OWN_ANSWERS, _TAKE_TOOLS, is_the_files)]
+    return []
 
 
 def _run_checks(inquiry: Inquiry) -> list[Result]:

@@ -39,7 +39,7 @@ def greedy_body(server: Server, runner: RequestRunner) -> Record:
     A server that is not known may refuse a field that it lacks, so it is sent only those that the request had.
     """
     values = neutral_samplers(server) if server.is_known else needed_changes(server, runner.sampling)
-    body = runner.with_samplers(runner.body, values | {"temperature": 0})
+    body = runner.with_samplers(runner.body, values | {"temperature": 0, "stop": ()})
     if server.takes_extensions(runner.api):
         body = body | server.greedy_fields
     return runner.counted(body)
@@ -68,7 +68,13 @@ class Scorer:
         prompt = self._prompt_of(reply)
         if prompt is None and not reply.prompt_tokens:
             raise CannotScore("The server shows neither its prompt nor a count of its tokens.")
-        score = self.file.score(reply, chunks, prompt)
+        after_prefill = _chunks(reply, start=_echoed_length(reply))
+        if not after_prefill:
+            raise CannotScore("The server's greedy reply adds nothing to the start that it was given.")
+        score = self.file.score(reply, after_prefill, prompt)
+        if score.implausible and after_prefill != chunks:  # it may be the model that wrote those words again
+            with_prefill = self.file.score(reply, chunks, prompt)
+            score = score if with_prefill.implausible else with_prefill
         if reply.prompt_tokens and score.prompt_tokens != reply.prompt_tokens:
             counts = f"{reply.prompt_tokens:,} tokens there and {score.prompt_tokens:,} here"
             raise CannotScore(f"The prompt has {counts}, so the two would not be given the same.")
@@ -91,8 +97,15 @@ class Scorer:
             return Outcome.INCONCLUSIVE
 
 
-def _chunks(reply: Recording) -> list[str]:
+def _echoed_length(reply: Recording) -> int:
+    """How much of a reply repeats the start that its request gave it. llama-server sends that back."""
+    messages = reply.request.messages
+    prefill = messages[-1].content if messages and messages[-1].role == "assistant" else ""
+    return next((len(text) for text in (prefill, prefill.strip()) if reply.text.startswith(text)), 0)
+
+
+def _chunks(reply: Recording, start: int = 0) -> list[str]:
     """The text to score, in the pieces in which it came. The token limit may have cut its last character."""
-    text = reply.text.rstrip("\ufffd")[:_MOST_CHARACTERS_SCORED]
-    ends = [0, *accumulate(len(token.text) for token in reply.tokens), len(text)]
-    return [text[start:end] for start, end in pairwise(ends) if text[start:end]]
+    text = reply.text.rstrip("\ufffd")[: start + _MOST_CHARACTERS_SCORED]
+    ends = [end for end in accumulate(len(token.text) for token in reply.tokens) if end > start]
+    return [text[first:end] for first, end in pairwise([start, *ends, len(text)]) if text[first:end]]

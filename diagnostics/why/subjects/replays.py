@@ -52,7 +52,7 @@ class Replays:
         if divergence and self._calls.recording.faults and not self._limits.exceeded(divergence):
             divergence = self._compare_token_by_token()
         if any(math.isnan(top.logprobs[0]) for top in self._reference.tops.values()):
-            return Comparison(None, "The CPU reference's own logits are not finite.", reference_failed=True)
+            return Comparison(None, "The CPU reference's own logits are not finite.", went_wrong=True)
         if divergence is None:
             return Comparison(False, "The engine failed before its first token, and the CPU reference does not.")
 

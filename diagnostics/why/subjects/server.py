@@ -13,6 +13,7 @@ from tokenglass.diagnostics.compare.reference import OWN_REPLIES, SAME_FILE
 from tokenglass.diagnostics.detectors.findings import Finding, kinds_at
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.recording import Recording
+from tokenglass.diagnostics.traces.redacted import without_folder
 from tokenglass.diagnostics.why.guesses import LocalModel
 from tokenglass.diagnostics.why.log import Log
 from tokenglass.diagnostics.why.subjects import greedy, restarts, server_file, server_report
@@ -32,7 +33,7 @@ from tokenglass.diagnostics.why.subjects.subject import (
 from tokenglass.diagnostics.why.symptom import Symptom, kinds_in, token_count
 from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, Trial, is_set
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, structured
-from tokenglass.engine.events import Exchange
+from tokenglass.engine.events import Exchange, Loaded
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
@@ -81,7 +82,11 @@ class ServerReply(Subject):
         seed = recording.prompt.seed if recording.prompt else None
         self.settings = recording.request.settings.changed(address, model=name or None, seed=seed, trace=False)
         self.loaded = endpoint.load(settings=self.settings)
-        self.runner = RequestRunner(endpoint, self.settings, self._recorded_exchange(), self.symptom, launched)
+        exchange = self._recorded_exchange()
+        if not launched and not exchange.tapped:  # the tap knows only the name that the client gave
+            _require_same_model(recording.loaded, self.loaded)
+        self.runner = RequestRunner(endpoint, self.settings, exchange, self.symptom, launched)
+        self.context = self.loaded.context
         self.setup = self.runner.setup
         self.sampling = self.runner.sampling
         self.other_samplers = endpoint.server.other_samplers
@@ -199,7 +204,9 @@ class ServerReply(Subject):
     def file(self) -> ModelFile | str:
         if self.runner.api.embeds:
             return "A request for embeddings is not compared with the file."
-        model = self._model or self.endpoint.file(self.settings)
+        model = self._file_to_run()
+        if not model and self.setup.wants_key:
+            return f"The server names its model file only with its key: put that in ${self.settings.api_key_env}."
         if not model:
             return "The server's model file is not known here: give it with -m FILE."
         engine = self._stack.enter_context(Engine())
@@ -207,11 +214,20 @@ class ServerReply(Subject):
         self._stack.enter_context(cancellation.on_cancel(engine.cancel))
         self.log.doing("Loading the server's file")
         try:
-            return server_file.open_file(engine, str(model), self.setup, self.log)
+            return server_file.open_file(engine, model, self.setup, self.log)
         except InputError as error:
-            if self._model:
+            if model == self._model:
                 raise
             return f"The server's model cannot be run here: {error}."
+
+    def _file_to_run(self) -> str | None:
+        """The server's own file if it is in sight, since any other would make the comparison unfair."""
+        own = self.endpoint.file(self.settings)
+        if own is None or (self._model and own.is_dir()):
+            return self._model
+        if self._model and Path(self._model).resolve() != own.resolve():
+            self.log.explanation.flaws.append(f"-m was not used, because the server names its own file, {own.name}.")
+        return str(own)
 
     @cached_property
     def stand_in(self) -> ServerFile | None:
@@ -274,12 +290,10 @@ class ServerReply(Subject):
         except InternalError:
             raise
         except (EngineError, InputError) as error:
-            return Comparison(None, f"Its file could not score the reply: {error}.", reference_failed=True)
+            return Comparison(None, f"Its file could not score the reply: {error}.", went_wrong=True)
 
-        name = self.stand_in.file.header.path.name
         if not score.implausible:
-            count = len(score.gaps)
-            return Comparison(True, f"{name}, run here, finds {count} tokens of the server's greedy reply plausible.")
+            return self._agreement(scorer, len(score.gaps))
         samplers = runner.api.sampling(body)
         self._failing = FailingRequest(runner, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"])
         self.log.explanation.first_token = score.implausible["first_token"]
@@ -288,6 +302,20 @@ class ServerReply(Subject):
         self._disagreement = where.format(**score.implausible)
         cache_explains = bool(self.lossy_cache) and scorer.is_implausible_with_its_cache(reply)
         return Comparison(False, self._disagreement, cache_explains=cache_explains)
+
+    def _agreement(self, scorer: greedy.Scorer, tokens: int) -> Comparison:
+        """The server computes correctly now. A recorded reply that was greedy can show whether it did then."""
+        name = scorer.file.file.header.path.name
+        account = f"{name}, run here, finds a new greedy reply of the server's plausible (tokens compared: {tokens})."
+        was_greedy = self.setup.sampling and not greedy.needed_changes(self.endpoint.server, self.sampling)
+        if self.symptom or not was_greedy:
+            return Comparison(True, account, of_new_reply=True)
+        recorded = replace(self.recording, request=self.runner.request(self.runner.recorded_body))
+        outcome = scorer.outcome(recorded)
+        if outcome is Outcome.REPRODUCED:
+            doubt = f"The recorded reply is not what {name} gives, and a new one is: the server has changed."
+            return Comparison(None, doubt, went_wrong=True)
+        return Comparison(True, account, of_new_reply=outcome is not Outcome.CLEAN)
 
     def diagnose(self) -> Diagnosis:
         assert self._failing
@@ -307,6 +335,8 @@ class ServerReply(Subject):
             if self.setup.adapters is None:
                 hidden = f"adapters, samplers, {hidden}"
             return f"Check the server's {hidden}, which it does not show, so the comparison did not share them."
+        if self._model and self.endpoint.file(self.settings) is None:
+            return "Check that -m names the very file that the server runs."
         if self.lossy_cache:
             return f"Start the server without {self.describe(self.lossy_cache)}, which the comparison did not share."
         return ""
@@ -357,6 +387,13 @@ class ServerReply(Subject):
         explanation.environment |= server_report.facts(self.loaded, self.setup, template)
         if isinstance(self.file, ModelFile):
             explanation.environment |= self.file.facts()
+
+
+def _require_same_model(then: Loaded | None, now: Loaded) -> None:
+    """llama-server answers with its one model whatever the name. Only the names of files can be compared."""
+    names = [without_folder(loaded.name) for loaded in (then, now) if loaded and loaded.name.endswith(".gguf")]
+    if len(set(names)) > 1:
+        raise InputError(f"that reply came from {names[0]}, and the server now runs {names[1]}")
 
 
 def _truncation_in(reply: Recording) -> Finding | None:

@@ -42,10 +42,10 @@ class FailingRequest:
 
 def shrink(failing: FailingRequest, log: Log) -> Exchange:
     """Find the smallest form of a failing request, and keep it and its reply as evidence."""
-    log.doing("Shrinking the request")
     replies = [failing.reply]
 
     def fails(body: Record) -> bool:
+        log.doing(f"Shrinking the request: try {work.tries} of at most {shrinker.MOST_TRIES}")
         reply = failing.runner.send(body)
         if failing.judge(reply) is not Outcome.REPRODUCED:
             return False

@@ -43,7 +43,8 @@ class Comparison:
 
     agrees: bool | None  # None if they could not be compared
     account: str
-    reference_failed: bool = False  # it could not be compared because the reference itself went wrong
+    went_wrong: bool = False  # they could not be compared, for a reason that is itself a sign of a fault
+    of_new_reply: bool = False  # what agrees is a new reply to the same request, and not the recorded one
     cache_explains: bool = False  # they differ, but so does the reference from itself with the same quantised cache
 
 
@@ -81,6 +82,8 @@ class Subject(ABC):
     backend: Backend  # the engine or the endpoint that made it
     runner: Runner  # the way in which it was made
     messages: list[Message]  # the conversation that the model was to see
+
+    context: int | None = None  # a server's, in tokens: it does not say when a reply has filled that
 
     # Its set-up, by the settings' names. What is not known is left out.
     sampling: dict[str, Any]

@@ -20,7 +20,7 @@ from tokenglass.engine.remote.addresses import local_file, local_process
 from tokenglass.engine.remote.apis import api_of, openai
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
-from tokenglass.engine.remote.errors import Refused
+from tokenglass.engine.remote.errors import NOT_AUTHORISED, Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
 from tokenglass.engine.remote.schemas import Finite, LenientSchema, Printable, Whole
 from tokenglass.engine.remote.servers import llama_flags
@@ -99,8 +99,10 @@ class LlamaServer(Server):
 
     def setup(self, transport: Transport, model: ServedModel, sent: Exchange) -> ServerSetup:
         setup = ServerSetup(parameters=model.entry.parameters)
-        with suppress(EngineError):
+        try:
             setup.sampling = self._default_samplers(_props(transport, model))
+        except EngineError as error:
+            setup.wants_key = isinstance(error, Refused) and error.status in NOT_AUTHORISED
         with suppress(EngineError):
             listed = _lora_entries(transport.fetch_list(_url_about(model, transport, "lora-adapters")))
             setup.adapters = _applied_adapters(transport, listed, _lora_entries(sent.body.get("lora")))

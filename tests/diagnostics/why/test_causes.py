@@ -119,7 +119,7 @@ def test_ollamas_wrong_template_is_blamed_and_its_penalty_is_not(starter, tmp_pa
     assert (foreign.verdict, foreign.cause, "Modelfile" in foreign.advice) == ("server", "template", True), (
         foreign.steps
     )
-    assert (strict.verdict, strict.headline) == ("healthy", "computed correctly"), strict.reasons
+    assert (strict.verdict, strict.headline) == ("healthy", "the server computes correctly"), strict.reasons
 
 
 @pytest.mark.slow

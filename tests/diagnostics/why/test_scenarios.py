@@ -34,6 +34,7 @@ GIBBERISH = (
     "yeasts Acts alliance stalled fateful camel Corb skin Values futileCache recal entity groups Anthropology "
     "benchmarkREGitatedzil NO promoting armored TRween Border"
 )
+TOOLS = '[{"name": "get_weather", "parameters": {"type": "object", "properties": {}}}]'
 HOT = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 40}
 
 TEMPLATES = {
@@ -72,6 +73,7 @@ SCENARIOS = {
     "a dropped system prompt": Scenario(
         "model_file", "template", "template", WITH_SYSTEM, file="drops the system prompt"
     ),
+    "tools that the template leaves out": Scenario("prompt", "template", "template", request={"tools": TOOLS}),
     "a cut message": Scenario(
         "setup",
         "template",
@@ -162,4 +164,4 @@ def test_both_subjects_give_the_true_verdict(name, subject, starter, lasting, mo
     if scenario.flaw:
         assert any(scenario.flaw in flaw for flaw in found.flaws), found.flaws
     elif scenario.verdict == "healthy":
-        assert (found.flaws, found.not_tested, found.headline) == ([], [], "computed correctly")
+        assert (found.flaws, found.not_tested, "computation" in found.ruled_out) == ([], [], True)
