@@ -15,6 +15,7 @@ from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why import explain
+from tokenglass.diagnostics.why.subjects import shrinker
 from tokenglass.engine import Engine, Message, Request
 from tokenglass.engine.remote.endpoint import Endpoint
 
@@ -154,6 +155,7 @@ def served(model, settings):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_both_subjects_give_the_true_verdict(name, subject, starter, lasting, monkeypatch):
     monkeypatch.setenv("TOKENGLASS_HOME", str(lasting))
+    monkeypatch.setattr(shrinker, "MOST_TRIES", 0)  # it comes after the verdict, and takes most of the time
     scenario = SCENARIOS[name]
     with subject(Path(model_of(scenario, starter, lasting)), start_settings(scenario, lasting)) as backend:
         settings = backend.settings.changed({"seed": 1, "max_tokens": 12} | scenario.request)
