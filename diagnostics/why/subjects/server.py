@@ -73,7 +73,6 @@ class ServerReply(Subject):
         self._launched = launched
         self._stack = stack
         self._failing: FailingRequest | None = None
-        self._disagreement = ""  # between the server and its file, in words
         self._trial_as_recorded: Trial | None = None
 
         log.doing("Learning the server's set-up")
@@ -299,9 +298,8 @@ class ServerReply(Subject):
         self.log.explanation.first_token = score.implausible["first_token"]
         self.log.explanation.evidence["implausible"] = score.implausible
         where = "Token {first_token} of the server's greedy reply is {token!r}, where its file here gives {expected!r}."
-        self._disagreement = where.format(**score.implausible)
         cache_explains = bool(self.lossy_cache) and scorer.is_implausible_with_its_cache(reply)
-        return Comparison(False, self._disagreement, cache_explains=cache_explains)
+        return Comparison(False, where.format(**score.implausible), cache_explains=cache_explains)
 
     def _agreement(self, scorer: greedy.Scorer, tokens: int) -> Comparison:
         """The server computes correctly now. A recorded reply that was greedy can show whether it did then."""
@@ -319,13 +317,14 @@ class ServerReply(Subject):
 
     def diagnose(self) -> Diagnosis:
         assert self._failing
+        disagreement = self.comparison.account
         is_garbled = not kinds_at("decoding").isdisjoint(kinds_in(self._failing.reply))
-        summary = f"The server {'decodes' if is_garbled else 'computes'} this reply wrongly. {self._disagreement}"
+        summary = f"The server {'decodes' if is_garbled else 'computes'} this reply wrongly. {disagreement}"
         cures = self.cures_by_restarting()
         unshared = self._unshared_setup()
         if cures or is_garbled or not unshared:
             return Diagnosis(summary, cures)
-        summary = f"The server does not write what its file gives here. {self._disagreement}"
+        summary = f"The server does not write what its file gives here. {disagreement}"
         return Diagnosis(summary, advice=f"{unshared} If that is not the cause, it is worth a bug report.")
 
     def _unshared_setup(self) -> str:
@@ -341,16 +340,12 @@ class ServerReply(Subject):
             return f"Start the server without {self.describe(self.lossy_cache)}, which the comparison did not share."
         return ""
 
-    @property
-    def can_restart(self) -> bool:
-        return self._launched is not None and self.endpoint.server.takes_runtime_flags
-
     def cures_by_restarting(self, *, in_several_draws: bool = False) -> list[Cure]:
         """The flags of a launched server that end the fault.
 
         Any flag changes the rounding, which alone can end a weak model's loop. That is what several draws are for.
         """
-        if not self._launched or not self.can_restart or not self._failing:
+        if not self._launched or not self.endpoint.server.takes_runtime_flags or not self._failing:
             return []
         trial = self._trial_of_several_draws if in_several_draws else self._failing.trial
         return restarts.find_cures(self._launched, trial, self.log)
