@@ -16,6 +16,8 @@ from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import InputError, Settings, loader, one_line
 from tokenglass.configs.files import write_bytes
 from tokenglass.configs.schema import ADAPTING, DEFAULT, VISION_SETTINGS
+from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.vectors import bad_vectors, summarised
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine.embedding import Document, Embedder, Report
 from tokenglass.engine.embedding.inputs import Input, gather
@@ -61,6 +63,9 @@ def command(
     failed = [document for document in report.documents if document.error]
     for document in failed:
         say(f"tokenglass: {one_line(str(document.error))}")
+    findings = _same_vectors(inputs, report.documents) if settings.url and len(failed) < len(inputs) else []
+    for finding in findings:
+        say(f"{finding.kind}: {finding.message} {finding.cause}")
     matrix = _matrix(report.documents)
     if output and matrix.size:
         encoded = io.BytesIO()
@@ -68,7 +73,9 @@ def command(
         write_bytes(output, encoded.getbuffer())
     cosines = np.clip(matrix @ matrix.T, -1, 1) if compare and matrix.size else None
     if as_json:
-        print_json({**_as_json(names, report, chunks, cosines), "trace": str(trace) if trace else None})
+        print_json(
+            {**_as_json(names, report, chunks, cosines), "findings": findings, "trace": str(trace) if trace else None}
+        )
     elif matrix.size:
         _print_vectors(names, report, chunks, dimensions=matrix.shape[1])
         if cosines is not None:
@@ -114,6 +121,11 @@ def _name_errors(inputs: list[Input], documents: Sequence[Document]) -> None:
             document.error = source.error
         elif document.error:
             document.error = f"{source.name} {document.error}"
+
+
+def _same_vectors(inputs: list[Input], documents: Sequence[Document]) -> list[Finding]:
+    """A finding if a server gave unlike texts one vector. Zeros and unequal widths are already errors."""
+    return list(bad_vectors(summarised(list(_matrix(documents)), [source.text for source in inputs])))
 
 
 def _matrix(documents: Sequence[Document]) -> Vectors:

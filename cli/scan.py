@@ -10,9 +10,9 @@ from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics.detectors import recover_markers, scan_text
-from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE, Finding
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
-from tokenglass.diagnostics.saved_exchange import read_request, read_response, scan_response
+from tokenglass.diagnostics.saved_exchange import in_answer_to, read_request, read_response, scan_response
 from tokenglass.diagnostics.tokens import ids
 from tokenglass.engine import Engine
 from tokenglass.engine.remote.saved import reported_error
@@ -27,7 +27,9 @@ def command(
     file: Annotated[Path, typer.Argument(help="Text, a server's response, or with -m token ids; - is stdin.")],
     model: Annotated[str | None, typer.Option("-m", "--model", help="The model that the ids belong to.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Or its tokenizer.json.")] = None,
-    request: Annotated[Path | None, typer.Option(help="The JSON request that was sent: tools, schema.")] = None,
+    request: Annotated[
+        Path | None, typer.Option(help="The JSON request that was sent, to judge the reply against.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Ids come in the groups that the runtime decoded: a JSON list of lists, or a group per line.
@@ -43,6 +45,7 @@ def command(
 
     texts: dict[str, Any] = {}  # to be shown beside the findings
     if response:
+        response = in_answer_to(response, sent)
         say("note: this is a server's JSON response, so the reply inside it is scanned")
         for note in response.notes:
             say(f"note: {one_line(note, _NOTE_CHARACTERS)}")
@@ -98,8 +101,11 @@ def _print(findings: list[Finding], scanned: str, texts: dict[str, Any]) -> None
     """Print each finding with its place in the `scanned` text, and then the texts that have a title."""
     for finding in findings:
         excerpt = scanned[max(0, finding.start - _CONTEXT_CHARACTERS) : finding.end + _CONTEXT_CHARACTERS]
-        print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")
-        print(f"  in:    {one_line(excerpt, 100)}")
+        if finding.kind in OF_THE_EXCHANGE and finding.start == finding.end:
+            print(f"{finding.kind}: {one_line(finding.message)}")
+        else:
+            print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")
+            print(f"  in:    {one_line(excerpt, 100)}")
         print(f"  cause: {finding.cause}")
         print(f"  next:  {finding.advice}")
     if not findings:

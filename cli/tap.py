@@ -73,7 +73,7 @@ def _print_until_interrupted(finished: Queue[ExchangeSummary], *, as_json: bool)
 
 
 def _print(summary: ExchangeSummary, *, as_json: bool) -> None:
-    line = json.dumps(vars(summary)) if as_json else one_line(_line(summary))
+    line = json.dumps(summary.as_json()) if as_json else one_line(_line(summary))
     print(line, flush=True)
 
 
@@ -87,6 +87,7 @@ def _line(summary: ExchangeSummary) -> str:
         summary.model,
         *_figures(summary),
         summary.outcome,
+        " ".join(f"→ {name}" for name in summary.calls),
         summary.error,
         *(finding["message"] for finding in summary.findings),
         *summary.notices,
@@ -105,4 +106,8 @@ def _figures(summary: ExchangeSummary) -> list[str]:
         count = summary.usage.get(f"{name}_tokens")
         if count is not None:
             figures.append(f"{name} {count}")
+    if summary.context_share is not None:
+        figures.append(f"context {summary.context_share:.0%}")
+    if summary.total_ms is not None:
+        figures.append(f"total {summary.total_ms / 1000:.1f} s")
     return figures

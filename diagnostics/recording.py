@@ -14,8 +14,9 @@ from tokenglass.diagnostics.detectors.loops.token_loop import token_loop
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
 from tokenglass.diagnostics.detectors.reply.truncation import truncation_findings
 from tokenglass.diagnostics.detectors.scanner import scan_stream
+from tokenglass.diagnostics.detectors.vectors import Vector
 from tokenglass.engine import Image, Reply, Request
-from tokenglass.engine.events import ENDED, Batch, Done, Event, Failed, Loaded, Prompt, Token
+from tokenglass.engine.events import Batch, Done, Event, Failed, Loaded, Prompt, Received, Token
 from tokenglass.engine.text.parser import Text, split, unmarked
 
 # The cause and the advice of the findings that this module makes from the engine's evidence, as a detector has its own.
@@ -46,9 +47,13 @@ class Recording(Reply):
     unchecked: list[str] = field(default_factory=list)  # the notices that say what no detector could judge
     earlier_images: list[Image] = field(default_factory=list)  # from a trace: those that only its history holds
     verdict: dict[str, Any] | None = None  # of the latest `why`, with the keys of its JSON
+    tolerated: list[str] = field(default_factory=list)  # the notices of what a server sent amiss, and does no harm
+    vectors: list[Vector] = field(default_factory=list)  # what is kept of a server's embeddings
     _scanner: Scanner | None = None
     _engine_findings: dict[str, Finding] = field(default_factory=dict)  # one for each kind
     _whole_reply_findings: list[Finding] = field(default_factory=list)
+    _received: Received | None = None
+    _exchange_findings: list[Finding] = field(default_factory=list)
     _length: int = 0  # characters of `text` so far
 
     def add(self, event: Event) -> None:
@@ -58,7 +63,8 @@ class Recording(Reply):
             case Loaded():
                 self.request = self.request.advised(event.advice)
             case Prompt():
-                self._scanner = Scanner(self._special_tokens)
+                as_sent = replace(self.request, verbatim=self.request.verbatim or event.exchange)
+                self._scanner = Scanner(self._special_tokens, as_sent)
                 self._scan(event.prefix)
                 self._note_unchecked(self.request.unchecked)
             case Token():
@@ -67,21 +73,30 @@ class Recording(Reply):
                 self._scan(event.text)
             case Batch():
                 self._check_batch(event)
+            case Received():
+                self._received = event
             case Done():
                 self.failure = None
                 self.status = None
                 self._scan(event.text)
                 self._check_whole_reply(event)
+                self._judge_response()
                 self._finish_scanning()
             case Failed():
                 self.failure = event.kind
                 self.status = event.status
+                self._judge_response()
                 self._finish_scanning()
 
     def add_all(self, events: Iterable[Event]) -> None:
         """Take the events of a reply that is already over."""
         for event in events:
             self.add(event)
+
+    def add_finding(self, finding: Finding) -> None:
+        """Take a fault of the exchange that the events do not show, unless it is known."""
+        if not any((known.kind, known.field) == (finding.kind, finding.field) for known in self.findings):
+            self._exchange_findings.append(finding)
 
     @property
     def findings(self) -> list[Finding]:
@@ -93,7 +108,7 @@ class Recording(Reply):
         if self._scanner:
             for finding in list(self._scanner.findings):  # a copy, since another thread may be adding events
                 findings += self._refine(finding)
-        return merge_findings(findings, self._whole_reply_findings)
+        return merge_findings(findings, self._whole_reply_findings + self._exchange_findings)
 
     @property
     def faults(self) -> list[Finding]:
@@ -183,9 +198,8 @@ class Recording(Reply):
             self._flag("non_finite", message)
         elif self.checks_structure and (not settings.raw or settings.json_schema):
             schemas = SchemaChecker()
-            ended = done.finish_reason in ENDED
             self._whole_reply_findings = structural_findings(
-                self.parts, self.request, ended, opened=len(self.opener), reported=done.reported, schemas=schemas
+                self.parts, self.request, done.ended, opened=len(self.opener), reported=done.reported, schemas=schemas
             )
             self._note_unchecked(schemas.unchecked)
         if self.loaded and self.remote and done.finish_reason != "cancelled":
@@ -193,6 +207,19 @@ class Recording(Reply):
             self._whole_reply_findings += truncation_findings(
                 messages, done.prompt_tokens, self.loaded.context, done.unread
             )
+
+    def _judge_response(self) -> None:
+        """Judge a server's response against its API and the request."""
+        if self._received is None:
+            return
+        from tokenglass.diagnostics.detectors.protocol.rules import judge  # slow to import, and not for a local reply
+
+        judgement = judge(self._received, self)
+        self._received = None  # it can be large
+        self._exchange_findings += judgement.findings
+        self.tolerated += judgement.tolerated
+        self.notices += judgement.tolerated
+        self.vectors = judgement.vectors
 
     def _finish_scanning(self) -> None:
         """Scan the last of the text. If the text shows no loop, the last tokens still may."""
@@ -212,7 +239,7 @@ class Recording(Reply):
     def _leaks_besides_markers(self, leak: Finding) -> list[Finding]:
         """What is left of a leak without the control tokens that a model writes around its reasoning and answer."""
         text = unmarked(self.parts)[len(self.opener) :]
-        rescanned = scan_stream(text[leak.start : leak.end], self._special_tokens)
+        rescanned = scan_stream(text[leak.start : leak.end], self._special_tokens, self.request)
         return [
             replace(finding, start=leak.start + finding.start, end=leak.start + finding.end)
             for finding in rescanned

@@ -3,19 +3,20 @@
 The reply is taken out of the response before it is judged: as raw text it would pass for a quotation.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine import Message, Reply, Request
-from tokenglass.engine.events import ENDED, Event, Loaded, Prompt
+from tokenglass.engine import Reply, Request
+from tokenglass.engine.events import ENDED, Event, Exchange, Loaded, Prompt, Received
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.apis import APIS
-from tokenglass.engine.remote.apis.api import Api, Record, records_in
+from tokenglass.engine.remote.apis.api import Api, Record
 from tokenglass.engine.remote.saved import ResponseFormat, reported_error, response_format, with_reply_exposed
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.text.calls import ToolCall
@@ -26,13 +27,13 @@ if TYPE_CHECKING:
     from tokenglass.engine.remote.assembler import Assembler
 
 _STRUCTURE_FIELDS = ("tools", "response_format", "format")  # one of them is enough to make a request worth reading
-_MESSAGE_CHARACTERS = 100_000  # from the end of each text of a request
 
 
 @dataclass
 class SavedResponse:
     """A response that has been read."""
 
+    data: bytes  # as the reader took it
     format: ResponseFormat
     events: list[Event]
     assembler: "Assembler"  # for what the events leave out
@@ -59,24 +60,37 @@ def read_response(text: str) -> SavedResponse | None:
         return None
     if saved_as.api.embeds and not saved_as.is_certain:  # taken for vectors, none of its text would be scanned
         return None
-    # These import pydantic, which is slow, and which plain text does not need.
-    from tokenglass.engine.remote.assembler import reasoning_and_content
-    from tokenglass.engine.remote.reader import RawResponse, ReplyReader
-
     error = None
     if not saved_as.streamed:
         error = reported_error(data)
         data = with_reply_exposed(data)
-    reader = ReplyReader(saved_as.api, Secret(key=""), streamed=saved_as.streamed, from_file=True)
+    response = _read(data, saved_as, error, body=None)
+    return response if response.assembler.has_choice else None
+
+
+def _read(data: bytes, saved_as: ResponseFormat, error: str | None, body: Record | None) -> SavedResponse:
+    """Read a response. `body` is that of its request, if that is known."""
+    # These import pydantic, which is slow, and which plain text does not need.
+    from tokenglass.engine.remote.assembler import reasoning_and_content
+    from tokenglass.engine.remote.reader import RawResponse, ReplyReader
+
+    reader = ReplyReader(saved_as.api, Secret(key=""), body, streamed=saved_as.streamed, from_file=True)
     events = [Loaded("", "", remote=True), Prompt(1, None), *reader.events(RawResponse([(data, 0.0)], status=200))]
-    if not reader.assembler.has_choice:
-        return None
+    if not saved_as.is_certain or saved_as.is_lone_chunk or error:  # only a whole response has a form to judge
+        events = [event for event in events if not isinstance(event, Received)]
     reply = Reply()
     for event in events:
         reply.add(event)
     reasoning, content = reasoning_and_content(reply.tokens, reply.done)
     error = (error or reply.error) if saved_as.is_certain else None
-    return SavedResponse(saved_as, events, reader.assembler, reply, reasoning, content, error)
+    return SavedResponse(data, saved_as, events, reader.assembler, reply, reasoning, content, error)
+
+
+def in_answer_to(response: SavedResponse, request: Request | None) -> SavedResponse:
+    """The response, read again with the request that it answers."""
+    if request is None or request.verbatim is None:
+        return response
+    return _read(response.data, response.format, response.error, request.verbatim.body)
 
 
 def scan_response(
@@ -128,6 +142,8 @@ def _structure_as_shown(
 
 def _has_ended(response: SavedResponse) -> bool | None:
     """Whether the model finished its reply. None if the response does not tell."""
+    if response.reply.done and response.reply.done.maybe_cut:
+        return False
     if response.format.streamed:
         return response.reply.finish_reason in ENDED
     reported = response.assembler.finish_reason
@@ -159,23 +175,14 @@ def read_request(path: Path, response: SavedResponse | None = None) -> Request:
         settings = Settings(**values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return Request(_prompt_messages(api, body), settings, unchecked=unchecked)
+    stops = api.stop_strings(body)
+    with suppress(InputError):
+        settings = settings.changed(stop=stops, raw=api.settings(body).get("raw", False))
+    exchange = Exchange("", body, streamed=api.is_streamed(body))
+    return Request(bodies.messages_in(api, body), settings, verbatim=exchange, unchecked=unchecked)
 
 
 def _api_of_request(body: Record, response: SavedResponse | None) -> Api:
     """The response's API, unless the request has its turns where only another API has them."""
     candidates = [response.format.api, *APIS] if response else APIS
     return next((api for api in candidates if api.turns_key in body), candidates[0])
-
-
-def _prompt_messages(api: Api, body: Record) -> list[Message]:
-    """A message for each text that the model did not write. A request may hold anything, so only texts are taken."""
-    texts: list[Any] = []
-    for message in api.messages(body):
-        if message["role"] == "assistant":
-            continue
-        content = message.get("content")
-        texts.append(content)
-        texts += [part.get("text") for part in records_in(content)]
-    printable = [text.encode(errors="replace").decode() for text in texts if isinstance(text, str)]
-    return [Message("user", text[-_MESSAGE_CHARACTERS:]) for text in printable]

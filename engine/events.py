@@ -5,6 +5,7 @@
     Batch               tokens that went into it, for a local model     ┐
     Token               a token that came out                           ├ many of these, interleaved
     Call                a tool call                                     ┘
+    Received            a server's response, as it was sent
     Done                why the reply ended
 
 Progress, Notice, Log and Grown can come at any point. In a trace, Failed may stand in place of Done. The other types
@@ -360,6 +361,19 @@ class Call:
 
 
 @dataclass
+class Received:
+    """A server's response before it was read, for judging its form. A trace keeps the findings, and not this."""
+
+    api: str  # the name of the API that it is in
+    request: dict[str, Any] | None = field(repr=False)  # the body that it answers, if that is known
+    body: bytes = field(repr=False)
+    streamed: bool  # the request asked for a stream
+    complete: bool  # the server ended it, and not the client or the network
+    from_file: bool = False
+    quotable: bool = True  # False if its chunks spell a key
+
+
+@dataclass
 class Done:
     """The end of a reply."""
 
@@ -380,6 +394,12 @@ class Done:
     reported: str | None = None  # its own word for the finish reason
     image_tokens: int | None = None
     unread: str | None = None  # evidence from outside the reply that the server read only part of the prompt
+    maybe_cut: bool = False  # a server calls the reply whole, but there are signs that a limit ended it
+
+    @property
+    def ended(self) -> bool:
+        """Whether the reply is known to be whole."""
+        return self.finish_reason in ENDED and not self.maybe_cut
 
 
 @dataclass
@@ -391,6 +411,6 @@ class Failed:
     status: int | None = None  # the HTTP status of a server's answer
 
 
-Event = Progress | Notice | Log | Loaded | Grown | Prompt | Batch | Token | Call | Done | Failed
+Event = Progress | Notice | Log | Loaded | Grown | Prompt | Batch | Token | Call | Received | Done | Failed
 # Events that the worker makes only when it sends them, so that the work does not come between two tokens.
 Later = Callable[[], Iterable[Event]]

@@ -6,7 +6,6 @@ from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 from tokenglass.engine.events import (
-    ENDED,
     Batch,
     Call,
     Done,
@@ -70,7 +69,7 @@ class Reply:
                 self.notices.append(event.text)
             case Done():
                 self.done = event
-                self._close_server_calls(reply_is_whole=event.finish_reason in ENDED)
+                self._close_server_calls(reply_is_whole=event.ended)
                 self._update_parts(event.text)
             case Failed():
                 self.error = event.message
@@ -89,7 +88,8 @@ class Reply:
     def _close_server_calls(self, reply_is_whole: bool) -> None:
         """Mark the server's calls as complete. In a reply that was cut short, that is those whose arguments parse."""
         for index, call in self._server_calls.items():
-            self._server_calls[index] = replace(call, closed=reply_is_whole or call.values is not None)
+            has_whole_arguments = bool(call.arguments) and call.values is not None
+            self._server_calls[index] = replace(call, closed=reply_is_whole or has_whole_arguments)
 
     # What it says
 
@@ -181,6 +181,11 @@ class Reply:
         return self.tokens[0].time
 
     @property
+    def prompt_ms(self) -> float | None:
+        """How long the prompt took: by the clock of what computed it, or else the time to the first token."""
+        return self.done.prefill_ms if self.done and self.done.prefill_ms is not None else self.ttft_ms
+
+    @property
     def tokens_per_second(self) -> float | None:
         """The speed of generation: the server's own figure, or else (N − 1) / (last token − first token)."""
         if self.done and self.done.tokens_per_second is not None:
@@ -229,6 +234,7 @@ class Reply:
             "model": loaded.name,
             "label": loaded.label,
             "finish_reason": self.finish_reason,
+            "reported_finish_reason": self.done.reported if self.done else None,
             "seed": self.prompt.seed if self.prompt else None,
             "usage": {
                 "prompt_tokens": self.prompt_tokens,

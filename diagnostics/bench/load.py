@@ -124,7 +124,7 @@ def measure_load(endpoint: Endpoint, test: Test, settings: Settings, listener: L
 
 def _events(request: _LoadRequest, loaded: Loaded, settings: Settings) -> list[Event]:
     exchange = request.exchange
-    reader = ReplyReader(api_of(exchange), Secret(settings.api_key_env), streamed=exchange.streamed)
+    reader = ReplyReader(api_of(exchange), Secret(settings.api_key_env), exchange.body, streamed=exchange.streamed)
     return [loaded, Prompt(1, None, exchange=exchange), *reader.events(request.response(), loaded.context)]
 
 

@@ -31,6 +31,7 @@ ORIGINAL_FILES = Basis("the original's files", blind_to="how llama.cpp computes 
 OWN_REPLIES = Basis("the server's own replies", blind_to="a fault that all of them share")
 OWN_ANSWERS = Basis("the template and the model's own replies", blind_to="how another runtime renders and parses them")
 SAME_FILE = Basis("this build on the same file", blind_to="a fault in that file")
+SPECIFICATION = Basis("the API's specification", blind_to="whether what the reply says is right")
 OTHER_CONFIGURATION = Basis("configuration B", blind_to="a fault that both configurations share")
 
 

@@ -10,6 +10,7 @@ Stage = Literal[
     "model",  # a working model can write this, if it is weak or is prompted or sampled badly
     "decoding",  # the tokens were right, and became the wrong text
     "structure",  # a call, reasoning or JSON is out of place, which shows only in the whole reply
+    "exchange",  # the server's response is not what its API or the request demands, whatever the model wrote
 ]
 
 
@@ -147,6 +148,38 @@ KINDS = {
         breaks_short_reply=False,
         covers_control_tokens=False,
     ),
+    "call_loop": Kind(
+        stage="structure",
+        explains_lost_characters=False,
+        spoils_benchmark=False,
+        excused_past_eos=True,
+        breaks_short_reply=False,
+        covers_control_tokens=False,
+    ),
+    "protocol_violation": Kind(
+        stage="exchange",
+        explains_lost_characters=False,
+        spoils_benchmark=False,
+        excused_past_eos=False,
+        breaks_short_reply=False,
+        covers_control_tokens=False,
+    ),
+    "ignored_setting": Kind(
+        stage="exchange",
+        explains_lost_characters=False,
+        spoils_benchmark=False,
+        excused_past_eos=False,
+        breaks_short_reply=False,
+        covers_control_tokens=False,
+    ),
+    "bad_vector": Kind(
+        stage="exchange",
+        explains_lost_characters=False,
+        spoils_benchmark=False,
+        excused_past_eos=False,
+        breaks_short_reply=False,
+        covers_control_tokens=False,
+    ),
 }
 
 
@@ -156,6 +189,7 @@ def kinds_at(*stages: Stage) -> frozenset[str]:
 
 
 STRUCTURAL = kinds_at("structure")
+OF_THE_EXCHANGE = kinds_at("exchange")
 
 
 @dataclass
@@ -168,6 +202,7 @@ class Finding:
     message: str
     cause: str
     advice: str
+    field: str | None = None  # for a fault of the exchange: the field that it lies in, or a vector's flaw
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:

@@ -11,14 +11,16 @@ from tokenglass.diagnostics.detectors.encoding.special_token_leak import Special
 from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.gibberish.few_token_kinds import FewTokenKinds
 from tokenglass.diagnostics.detectors.gibberish.scrambled_pieces import ScrambledPieces
+from tokenglass.diagnostics.detectors.invitation import Invitation
 from tokenglass.diagnostics.detectors.loops.aperiodic import AperiodicLoop
 from tokenglass.diagnostics.detectors.loops.recurring_phrases import RecurringPhrases
 from tokenglass.diagnostics.detectors.loops.repetition import Repetition
 from tokenglass.diagnostics.detectors.loops.whitespace import WhitespaceLoop
+from tokenglass.diagnostics.detectors.reply.stop_strings import ignored_stop
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker, merge_findings, structural_findings
 from tokenglass.diagnostics.detectors.window import CONTEXT_AFTER, CONTEXT_BEFORE, STEP, Detector, Hit, Window
 from tokenglass.engine import Request
-from tokenglass.engine.text.parser import parse
+from tokenglass.engine.text.parser import parse, split
 
 MERGE_GAP = 300  # characters within which evidence of one kind makes one finding
 MAX_PER_KIND = 10  # findings; the last one grows to cover the rest
@@ -39,12 +41,14 @@ class Scanner:
     bounded, and the findings cannot depend on how the text was cut into pieces.
     """
 
-    def __init__(self, special_tokens: Iterable[str] = ()) -> None:
+    def __init__(self, special_tokens: Iterable[str] = (), request: Request | None = None) -> None:
+        """What `request` asks for, such as a line twenty times, is no finding."""
+        self._invitation = Invitation.of(request)
         self.findings: list[Finding] = []  # ordered by start
         self._repetition = Repetition()
         # A detector comes after those that explain it.
         self._detectors: tuple[Detector, ...] = (
-            SpecialTokenLeak(special_tokens),
+            SpecialTokenLeak(special_tokens, self._invitation),
             MarkerLeak(),
             Mojibake(),
             ReplacementChar(),
@@ -65,7 +69,7 @@ class Scanner:
     @property
     def runaway(self) -> bool:
         """Whether a loop has gone on so long that the reply should be stopped."""
-        return self._repetition.runaway
+        return self._repetition.runaway and bool(self._by_kind["repetition"])
 
     def feed(self, text: str) -> list[Finding]:
         """Take the next piece and return the findings it raises. Their `end` moves while the fault continues."""
@@ -87,12 +91,18 @@ class Scanner:
             self._note_fences(window)
             for detector in self._detectors:
                 for hit in detector.scan(window):
+                    if detector.kind == "repetition" and self._was_asked_for(hit, window):
+                        continue
                     finding = self._record(detector, hit, window.offset)
                     if finding:
                         raised.append(finding)
             self._scanned = window.offset + window.step_end
         self._trim_buffer()
         return raised
+
+    def _was_asked_for(self, loop: Hit, window: Window) -> bool:
+        sample = window.text[max(0, loop.start) : loop.end]
+        return self._invitation.allows_repetition(sample, loop.end - loop.start)
 
     def _next_window(self) -> Window:
         offset = max(0, self._scanned - CONTEXT_BEFORE)
@@ -147,14 +157,18 @@ def scan_text(
     `request` is what it answers. With one the text is taken to be the whole reply; without, it may be an excerpt.
     """
     ended = True if request else None
-    streamed = scan_stream(text, special_tokens)
-    structural = structural_findings(parse(text), request, ended, schemas=schemas)
+    streamed = scan_stream(text, special_tokens, request)
+    parts = parse(text)
+    structural = structural_findings(parts, request, ended, schemas=schemas)
+    if request:
+        answer = split(parts).answer
+        structural += ignored_stop(answer, request.settings.stop, offset=max(0, text.rfind(answer)))
     return merge_findings(streamed, structural)
 
 
-def scan_stream(text: str, special_tokens: Iterable[str] = ()) -> list[Finding]:
+def scan_stream(text: str, special_tokens: Iterable[str] = (), request: Request | None = None) -> list[Finding]:
     """What a Scanner finds in a text, which leaves out all that needs the whole reply."""
-    scanner = Scanner(special_tokens)
+    scanner = Scanner(special_tokens, request)
     scanner.feed(text)
     scanner.finish()
     return scanner.findings

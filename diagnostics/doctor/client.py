@@ -11,6 +11,8 @@ from tokenglass.configs.schema import SPECS, named
 from tokenglass.diagnostics.doctor.answer import Answer
 from tokenglass.diagnostics.doctor.handles import abilities
 from tokenglass.diagnostics.doctor.result import Inconclusive
+from tokenglass.diagnostics.recorder import record
+from tokenglass.diagnostics.recording import Recording
 from tokenglass.engine import (
     Backend,
     Engine,
@@ -25,7 +27,7 @@ from tokenglass.engine import (
     structured,
 )
 from tokenglass.engine.backend import ignore
-from tokenglass.engine.events import Loaded, Progress, Prompt
+from tokenglass.engine.events import Exchange, Loaded, Progress, Prompt
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.request import Cancellation
 
@@ -99,6 +101,10 @@ class Client:
         """Whether the model has a projector, its server says that it takes images, or the user expects it to."""
         return not self.remote or self._expects_vision or bool(self.loaded.sees)
 
+    @property
+    def base_path(self) -> str:
+        return self.endpoint.base_path(self.settings)
+
     @cached_property
     def server_template(self) -> str:
         """A server's chat template. It is empty if the server does not show it."""
@@ -158,6 +164,27 @@ class Client:
         answer = self._ask_server(request) if self.remote else self._ask_engine(request)
         self.answered = True
         return answer
+
+    def send(self, exchange: Exchange) -> Recording:
+        """A server's reply to a request in any API, as it is written. One that breaks off is still returned."""
+        from tokenglass.engine.remote import bodies
+
+        def send_once() -> Recording:
+            request = bodies.read(exchange, self.settings)
+            request.settings = request.settings.changed(self.settings.values("Model"), trace=False)
+            reply = Recording(request=request)
+            try:
+                record(self.endpoint, reply)
+            except EngineError:
+                if not (reply.tokens and reply.findings):
+                    raise
+            return reply
+
+        reply = self._patiently(send_once)
+        if reply.finish_reason == "cancelled":
+            raise Interrupted
+        self.sent.append(self.endpoint.curl(exchange))
+        return reply
 
     def rendered(self, messages: list[Message], **values: Any) -> str | None:
         """The prompt that is made of a chat. None for a server that does not show it."""

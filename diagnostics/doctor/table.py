@@ -18,6 +18,7 @@ from tokenglass.diagnostics.compare.reference import (
     OWN_REPLIES,
     SAME_BUILD,
     SAME_FILE,
+    SPECIFICATION,
     Basis,
 )
 from tokenglass.diagnostics.detectors.findings import kinds_at
@@ -90,6 +91,7 @@ _template = partial(_file, needs=_GENERATES, may_quote=("template variables",))
 _original = partial(_file, reference=ORIGINAL_FILES, needs=_LOADS_ORIGINAL)
 _runtime = partial(Check, targets=("local",), reference=SAME_BUILD, needs=_RUNS_AS_SET)
 _server = partial(Check, targets=("server",), reference=OWN_REPLIES)
+_protocol = partial(_server, reference=SPECIFICATION, explains=frozenset({"protocol_violation"}))
 _chat = partial(Check, targets=("local", "server"), reference=OWN_ANSWERS, needs=_RUNS_AS_SET)
 
 # In the order in which they run.
@@ -174,7 +176,7 @@ CHECKS: Sequence[Check] = (
     _server("sampler.penalties", needs=_GREEDY, cost=4, explains=frozenset({"repetition"})),
     # Tools and reasoning
     _chat("tools.offered", cost=4, explains=_BAD_CALLS),
-    _chat("tools.history", cost=4, explains=_BAD_CALLS | {"repetition"}),
+    _chat("tools.history", cost=4, explains=_BAD_CALLS | {"repetition", "call_loop"}),
     _chat("tools.encoding", cost=4, explains=_BAD_CALLS),
     _chat("tools.call", cost=4, explains=_BAD_CALLS),
     _chat("tools.stream", targets=("server",), cost=4, explains=_BAD_CALLS),
@@ -183,6 +185,14 @@ CHECKS: Sequence[Check] = (
     _chat("reasoning.apart", cost=6, explains=frozenset({"reasoning_leak"})),
     _chat("reasoning.switch", cost=6),
     _chat("reasoning.stream", targets=("server",), cost=6, explains=frozenset({"reasoning_leak"})),
+    # The form of a server's responses
+    _protocol("protocol.chat", cost=1),
+    _protocol("protocol.tool_calls", cost=4),
+    _protocol("protocol.completions", cost=1),
+    _protocol("protocol.responses", cost=3),
+    _protocol("protocol.messages", cost=3),
+    _protocol("protocol.ollama", cost=3),
+    _protocol("protocol.embeddings", explains=frozenset({"bad_vector"})),
     # A server's images
     _server("vision.projector", explains=_EVERY_REPLY),
     _server("vision.finite", needs=(Need.IMAGES,), explains=_BAD_NUMBERS | _EVERY_REPLY),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from time import perf_counter
 
 
 def _now() -> str:
@@ -16,8 +17,10 @@ class Capture:
     headers: list[tuple[str, str]]  # never recorded; they and the query tell which secrets to mask
     query: list[tuple[str, str]]
     limit: int  # the most bytes to copy in each direction
+    number: int = 0  # counts the exchanges in a known API, from 1
     given_up: bool = False
     request: bytearray = field(default_factory=bytearray)
+    is_sent: bool = False  # all of the request has come
     reads: list[tuple[bytes, float]] = field(default_factory=list)  # of the response, each with its time
     response_size: int = 0
     status: int = 0  # 0 until a response comes
@@ -25,6 +28,12 @@ class Capture:
     error: str | None = None  # how the connection to the server failed
     hung_up: bool = False  # the client did
     began: str = field(default_factory=_now)
+    clock: float = field(default_factory=perf_counter)  # when it began
+    total_ms: float | None = None  # once it is over
+
+    @property
+    def elapsed_ms(self) -> float:
+        return round((perf_counter() - self.clock) * 1000, 3)
 
     @property
     def size(self) -> int:
@@ -35,11 +44,11 @@ class Capture:
         if not self.given_up:
             self.request += data
 
-    def add_response_bytes(self, data: bytes, time: float) -> None:
+    def add_response_bytes(self, data: bytes) -> None:
         self._give_up_if_over(self.response_size + len(data))
         if not self.given_up:
             self.response_size += len(data)
-            self.reads.append((data, time))
+            self.reads.append((data, self.elapsed_ms))
 
     def _give_up_if_over(self, size: int) -> None:
         if size > self.limit:

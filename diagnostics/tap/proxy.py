@@ -1,7 +1,6 @@
 """Passing requests and replies through as they come, and keeping a copy of those that are understood."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -49,13 +48,16 @@ _SHUTDOWN_SECONDS = 0.2  # for the exchanges that are under way
 class Proxy:
     """Relays every request to the one server at `root`.
 
-    `finished` is given each exchange in a known API when it is over, and must neither block nor raise.
+    Each exchange in a known API is given to `began`, and when it is over to `finished`. They must not block or raise.
     """
 
-    def __init__(self, root: str, guard: Guard, finished: Callable[[Capture], None]) -> None:
+    def __init__(
+        self, root: str, guard: Guard, began: Callable[[Capture], None], finished: Callable[[Capture], None]
+    ) -> None:
         self.root = root
         self.port = 0  # known once it has started
-        self.open = 0  # the exchanges in a known API that are under way
+        self._count = 0  # of the exchanges in a known API
+        self._began = began
         self._guard = guard
         self._finished = finished
 
@@ -93,19 +95,20 @@ class Proxy:
         if request.method != "POST" or api_at(request.path) is None:
             capture.given_up = True
             return await self._relay(request, capture)
-        self.open += 1
+        self._count += 1
+        capture.number = self._count
+        self._began(capture)
         try:
             return await self._relay(request, capture)
         except asyncio.CancelledError:
             capture.hung_up = True
             raise
         finally:
-            self.open -= 1
+            capture.total_ms = capture.elapsed_ms
             self._finished(capture)
 
     async def _relay(self, request: web.Request, capture: Capture) -> web.StreamResponse:
         """Pass a request to the server and its response to the client, copying both into `capture`."""
-        began = time.perf_counter()
         reply = web.StreamResponse()
         body = await _outgoing_body(request, capture)
         try:
@@ -123,7 +126,7 @@ class Proxy:
                 reply = web.StreamResponse(status=response.status, reason=response.reason, headers=headers)
                 await reply.prepare(request)
                 async for data in response.content.iter_any():
-                    capture.add_response_bytes(data, round((time.perf_counter() - began) * 1000, 3))
+                    capture.add_response_bytes(data)
                     await reply.write(data)
                 await reply.write_eof()
         except (aiohttp.ClientError, OSError) as error:
@@ -169,7 +172,9 @@ async def _outgoing_body(request: web.Request, capture: Capture) -> bytes | Asyn
 async def _copied_body(request: web.Request, capture: Capture) -> AsyncIterator[bytes]:
     async for data in request.content.iter_any():
         capture.add_request_bytes(data)
+        capture.is_sent = request.content.at_eof()
         yield data
+    capture.is_sent = True
 
 
 def _end_to_end(headers: CIMultiDictProxy[str], *also_dropped: str) -> CIMultiDict[str]:

@@ -14,12 +14,13 @@ import httpx
 from tokenglass.configs import MIB, InputError, Settings, one_line
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.capture import Capture
+from tokenglass.diagnostics.tap.context import running_context, sign_of_a_full_context
 from tokenglass.diagnostics.tap.credentials import credentials_of, masked_bytes, without_secret_fields
-from tokenglass.diagnostics.tap.history import HistoryEvidence, RequestHistory
+from tokenglass.diagnostics.tap.history import History, HistoryEvidence
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.traces.writer import TraceWriter
-from tokenglass.engine import Request
-from tokenglass.engine.events import Done, Event, Exchange, Loaded, Notice, Prompt, Token
+from tokenglass.engine import Reply, Request
+from tokenglass.engine.events import Event, Exchange, Loaded, Notice, Prompt, Received, Token
 from tokenglass.engine.remote import bodies, wire
 from tokenglass.engine.remote.addresses import base_url
 from tokenglass.engine.remote.apis import api_of
@@ -27,13 +28,17 @@ from tokenglass.engine.remote.apis.api import Api
 from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, SERVER_PROBABILITIES, RawResponse, ReplyReader
 from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
 from tokenglass.engine.remote.servers.server import Server
+from tokenglass.engine.text.parser import split
 
 # A response of vectors is long, so its trace keeps only the start of it.
 _VECTOR_LINES_KEPT = 40
 _VECTOR_CHARACTERS_KEPT = 2000  # of each of those lines
 _INFLATE_STEP = 4096  # compressed bytes at a time, so that the limit is met before memory runs out
 
-_history = RequestHistory()  # of every request that this process records
+_START_CHARACTERS = 120  # of a message or a reply, for a row
+_SEARCHABLE_CHARACTERS = 4000  # of each
+
+_history = History()  # of every request that this process records
 
 
 @dataclass
@@ -71,17 +76,48 @@ def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | No
     if key_in_reply or masked_bytes(bytes(capture.request), keys) != capture.request:
         reply.events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
 
-    request = bodies.read(exchange, settings)
-    evidence = HistoryEvidence()
-    last_event = reply.events[-1]
-    if isinstance(last_event, Done) and not api.embeds:
-        evidence = _history.add(capture.path, request, last_event)
-        last_event.unread = evidence.truncation
+    if key_in_reply:
+        for event in reply.events:
+            if isinstance(event, Received):
+                event.quotable = False
 
-    loaded = _loaded(request, reply.server, settings)
-    prompt = Prompt(1, request.settings.seed, miss=evidence.miss, probabilities=SERVER_PROBABILITIES, exchange=exchange)
-    recording = _write_trace(request, [loaded, prompt, *reply.events])
-    return _summary(capture, recording, evidence)
+    request = bodies.read(exchange, settings)
+    _history.server = reply.server or _history.server
+    loaded = _loaded(request, api, settings)
+    prompt = Prompt(1, request.settings.seed, probabilities=SERVER_PROBABILITIES, exchange=exchange)
+    events = [loaded, prompt, *reply.events]
+    evidence = HistoryEvidence() if api.embeds else _add_history(capture.path, api, request, events)
+    prompt.miss = evidence.miss.reason if evidence.miss else None
+    return _summary(capture, _write_trace(request, events), evidence)
+
+
+def describe_request(capture: Capture, settings: Settings) -> ExchangeSummary:
+    """What is known of an exchange before its reply."""
+    exchange = Exchange(capture.path, _request_body(capture, credentials_of(capture)), streamed=False, tapped=True)
+    request = bodies.read(exchange, settings)
+    return ExchangeSummary(
+        time=capture.began,
+        path=capture.path,
+        status=None,
+        model=request.settings.model,
+        prompt=_start_of(_last_message(request)),
+        number=capture.number,
+        conversation=_history.conversation_of(capture.path, request),
+        searchable=_last_message(request)[:_SEARCHABLE_CHARACTERS],
+    )
+
+
+def _add_history(path: str, api: Api, request: Request, events: list[Event]) -> HistoryEvidence:
+    """Compare an exchange with the earlier ones. A sign that its prompt was cut goes into its last event."""
+    reply = Reply()
+    for event in events:
+        reply.add(event)
+    evidence = _history.add(path, api, request, reply)
+    if reply.done:
+        reply.done.unread = evidence.truncation
+        if _history.server and not evidence.truncation and not (reply.loaded and reply.loaded.context):
+            reply.done.unread = sign_of_a_full_context(_history.server, request, reply.prompt_tokens)
+    return evidence
 
 
 def _request_body(capture: Capture, keys: list[str]) -> dict[str, Any]:
@@ -140,7 +176,7 @@ def _read_without_keys(response: RawResponse, api: Api, exchange: Exchange, keys
     """Read a response; and if its chunks spell a key between them, read it again with that key masked."""
 
     def read(key: str) -> _ReadReply:
-        reader = ReplyReader(api, Secret(key=key), streamed=exchange.streamed)
+        reader = ReplyReader(api, Secret(key=key), exchange.body, streamed=exchange.streamed)
         events = list(reader.events(response))
         return _ReadReply(events, reader.server)
 
@@ -165,13 +201,13 @@ def _stored_chunks(lines: list[wire.Read], api: Api) -> list[tuple[float, str]]:
     return chunks
 
 
-def _loaded(request: Request, server: Server | None, settings: Settings) -> Loaded:
-    """As much as one exchange tells about the model and the server. The tap asks the server nothing."""
+def _loaded(request: Request, api: Api, settings: Settings) -> Loaded:
+    """As much as the tap knows about the model and the server."""
     loaded = Loaded(request.settings.model or "", base_url(settings.url or ""), remote=True)
+    server = _history.server
     if server:
         loaded.build = server.name
-        if "context" in server.load_settings:
-            loaded.context = request.settings.context
+        loaded.context = None if api.embeds else running_context(server, settings, request)
     return loaded
 
 
@@ -183,29 +219,71 @@ def _write_trace(request: Request, events: list[Event]) -> Recording:
             problem = writer.write(event)
             if problem:
                 recording.notices.append(problem)
+        for finding in _history.add_vectors(request, recording.vectors):
+            recording.add_finding(finding)
     return recording
 
 
 def _summary(capture: Capture, recording: Recording, evidence: HistoryEvidence) -> ExchangeSummary:
     figures = recording.figures()
-    messages = recording.request.messages
-    last_message = messages[-1].content[:400] if messages else ""
+    last_message = _last_message(recording.request)
+    calls = [f"{call.name}({call.arguments})" for call in recording.calls]
+    texts = [last_message, recording.text, *calls]
     summary = ExchangeSummary(
         time=capture.began,
         path=capture.path,
         status=capture.status or None,
         model=figures["model"],
         trace=str(recording.trace) if recording.trace else None,
-        prompt=one_line(" ".join(last_message.split()), 120),
-        finish_reason=figures["finish_reason"],
+        prompt=_start_of(last_message),
+        finish_reason=_finish_reason(recording),
         ttft_ms=figures["ttft_ms"],
         tokens_per_second=figures["tokens_per_second"],
         usage=figures["usage"],
         findings=[vars(finding) for finding in recording.findings],
         notices=figures["notices"],
         error=figures["error"],
+        number=capture.number,
+        conversation=evidence.conversation,
+        reply=_start_of(split(recording.parts).answer),
+        calls=[call.name for call in recording.calls],
+        total_ms=capture.total_ms,
+        prompt_ms=recording.prompt_ms,
+        context=recording.loaded.context if recording.loaded else None,
+        searchable="\n".join(text[:_SEARCHABLE_CHARACTERS] for text in texts),
     )
-    if evidence.miss:  # the excerpt quotes the request before, so it is shown and not stored
-        summary.cache_miss = evidence.miss + evidence.excerpt
-        summary.notices.insert(0, f"The cache cannot be reused: {summary.cache_miss}.")
+    miss = evidence.miss
+    if miss:  # the excerpt quotes the request before, so it is shown and not stored
+        summary.cache_miss = miss.reason + miss.excerpt
+        summary.miss_tokens = miss.tokens
+        summary.miss_ms = miss.ms
+        summary.notices.insert(0, f"The cache cannot be reused: {summary.cache_miss}. {_cost(summary)}".strip())
     return summary
+
+
+def _finish_reason(recording: Recording) -> str | None:
+    """The server's own, and never one that it should have sent. Tokenglass's stands only where it says more."""
+    done = recording.done
+    if done is None:
+        return None
+    return done.finish_reason if done.finish_reason in ("cancelled", "context", "loop") else done.reported
+
+
+def _cost(summary: ExchangeSummary) -> str:
+    """A sentence on what a cache miss cost, as far as the server's figures tell."""
+    if summary.miss_tokens is not None:
+        seconds = f", about {summary.miss_ms / 1000:.1f} s" if summary.miss_ms is not None else ""
+        return f"That cost {summary.miss_tokens:,} tokens{seconds}."
+    prompt_tokens = summary.usage.get("prompt_tokens")
+    if prompt_tokens is None or summary.prompt_ms is None:
+        return ""
+    whole = f"the whole prompt has {prompt_tokens:,} tokens and took {summary.prompt_ms / 1000:.1f} s"
+    return f"The server does not tell what it had cached; {whole}."
+
+
+def _last_message(request: Request) -> str:
+    return request.messages[-1].content if request.messages else ""
+
+
+def _start_of(text: str) -> str:
+    return one_line(" ".join(text[: 4 * _START_CHARACTERS].split()), _START_CHARACTERS)

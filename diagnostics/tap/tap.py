@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -17,6 +18,7 @@ from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.diagnostics.tap.guard import Guard
 from tokenglass.diagnostics.tap.proxy import BODY_LIMIT, Proxy
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
+from tokenglass.diagnostics.tap.under_way import UnderWay
 from tokenglass.engine.remote.addresses import base_url
 
 BACKLOG_LIMIT = 256 * MIB  # of exchanges that wait to be recorded
@@ -44,7 +46,8 @@ class Tap:
         self._host = host
         self._port = port
         root = base_url(settings.url or "").removesuffix("/v1")
-        self.proxy = Proxy(root, Guard(host, names or [], origins or []), self._on_finished)
+        self.proxy = Proxy(root, Guard(host, names or [], origins or []), self._on_began, self._on_finished)
+        self._under_way: dict[int, UnderWay] = {}  # by number, until the listener has heard of each
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True, name="tap")
         # The backlog is the difference of these two. Each has one writer, so they need no lock.
@@ -75,6 +78,19 @@ class Tap:
         self._thread.join()
         self._recorder.shutdown()
         self._loop.close()
+
+    def under_way(self) -> list[UnderWay]:
+        """The exchanges that the listener has yet to hear of. Their requests are read only if this is called."""
+        exchanges = list(self._under_way.values())
+        for exchange in exchanges:
+            if exchange.request is None and exchange.capture.is_sent and not exchange.capture.given_up:
+                request_alone = replace(exchange.capture, reads=[])
+                with suppress(OSError, RuntimeError):
+                    exchange.request = self._recorder.submit(_describe, request_alone, self._settings)
+        return exchanges
+
+    def _on_began(self, capture: Capture) -> None:
+        self._under_way[capture.number] = UnderWay(capture)
 
     def _on_finished(self, capture: Capture) -> None:
         """Hand an exchange to the recorder, without waiting for it."""
@@ -107,13 +123,15 @@ class Tap:
         elif error:
             self._tell_unrecorded(capture, f"Tokenglass itself failed ({type(error).__name__})")
         else:
-            self._tell(future.result())
+            self._tell(capture, future.result())
 
     def _tell_unrecorded(self, capture: Capture, cause: str) -> None:
         notice = f"Passed on, but not recorded: {cause}."
-        self._tell(ExchangeSummary(capture.began, capture.path, capture.status or None, notices=[notice]))
+        summary = ExchangeSummary(capture.began, capture.path, capture.status or None, notices=[notice])
+        self._tell(capture, replace(summary, number=capture.number, total_ms=capture.total_ms))
 
-    def _tell(self, summary: ExchangeSummary | None) -> None:
+    def _tell(self, capture: Capture, summary: ExchangeSummary | None) -> None:
+        del self._under_way[capture.number]
         if summary:
             with suppress(Exception):  # nothing that the listener does may reach the exchange
                 self.listener(summary)
@@ -151,3 +169,9 @@ def _record(capture: Capture, settings: Settings) -> ExchangeSummary | None:
     from tokenglass.diagnostics.tap.recorder import record_capture
 
     return record_capture(capture, settings)
+
+
+def _describe(capture: Capture, settings: Settings) -> ExchangeSummary | None:
+    from tokenglass.diagnostics.tap.recorder import describe_request
+
+    return describe_request(capture, settings)

@@ -7,6 +7,7 @@ from typing import Any, cast, get_args
 
 from tokenglass.configs import SPECS, Settings
 from tokenglass.configs.origins import Origin
+from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.engine import Message, Request
 from tokenglass.engine.events import Event
 from tokenglass.engine.text.codec import restored_parts, stored_parts
@@ -32,11 +33,11 @@ _KEYS = {
     "Token": """id piece raw text time pending held invalid logprob entropy top drafted non_finite part forced masked
         allowed""",
     "Done": """finish_reason time text cut_character non_finite kv_used prefill_ms drafted accepted prompt_tokens
-        cached_tokens completion_tokens tokens_per_second reported image_tokens unread""",
+        cached_tokens completion_tokens tokens_per_second reported image_tokens unread maybe_cut""",
     "Failed": "message kind status",
     "Notice": "text",
     "Log": "level text",
-    "Finding": "kind start end message cause advice",
+    "Finding": "kind start end message cause advice field",
     "Options": "pooling combine overlap",
     "Layout": "model window special pooling causal batch pack sequences fingerprint tokenizer",
     "Chunk": "start end tokens weight batch norm",
@@ -70,6 +71,12 @@ def event(record: dict[str, Any]) -> Event | None:
     stored = {key: record[key] for key in KEYS[event_class.__name__] if key in record}
     validate = _validator(event_class)
     return cast(Event, validate(stored))
+
+
+def finding(record: dict[str, Any]) -> Finding:
+    """The finding that a line stores, with its types checked."""
+    validate = _validator(Finding)
+    return cast(Finding, validate({key: record[key] for key in KEYS["Finding"] if key in record}))
 
 
 def _status_in(message: str) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenglass.configs import MIB, InputError
 from tokenglass.configs.files import read_bytes
+from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import codec, images
 from tokenglass.diagnostics.traces.folder import outline, stored
@@ -95,6 +96,9 @@ def load(path: Path) -> Recording:
         for record in records:
             if record["type"] == "verdict":
                 recording.verdict = codec.verdict(record)
+                continue
+            if record["type"] == "finding" and record.get("kind") in OF_THE_EXCHANGE:
+                recording.add_finding(codec.finding(record))  # it rests on the response, which is not read again
                 continue
             event = codec.event(record)
             if event is None:

@@ -16,7 +16,7 @@ from tokenglass.configs import Settings, paths
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.traces import codec, images
 from tokenglass.diagnostics.traces.deletion import prune
-from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt
+from tokenglass.engine.events import Event, Failed, Log, Progress, Prompt, Received
 
 # A trace says the lowest version that can hold it. In version 2, a request to a server is stored only once.
 SELF_CONTAINED = 1
@@ -114,7 +114,7 @@ class TraceWriter:
         """Add an event to the trace. Returns a message if the trace had to end."""
         if not self._active:
             return None
-        if isinstance(event, Progress) or (isinstance(event, Log) and event.level == "info"):
+        if isinstance(event, Progress | Received) or (isinstance(event, Log) and event.level == "info"):
             return None
         try:
             if self._file:

@@ -1,5 +1,6 @@
 """The verdict and its words, built from the rulings of the causes and from nothing else."""
 
+from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE
 from tokenglass.diagnostics.why.causes import computation, draw, model_file, sampler, template
 from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.explanation import Explanation
@@ -19,7 +20,10 @@ _FOUND_FIRST = "Another cause was found first."
 def conclude(subject: Subject, rulings: Rulings) -> None:
     """Fill in the subject's explanation."""
     explanation = subject.log.explanation
-    explanation.symptom = list(subject.symptom.kinds)
+    of_the_exchange = [finding for finding in subject.recording.findings if finding.kind in OF_THE_EXCHANGE]
+    explanation.symptom = list(dict.fromkeys([*subject.symptom.kinds, *(finding.kind for finding in of_the_exchange)]))
+    if subject.symptom:
+        explanation.flaws += [finding.message for finding in of_the_exchange]
     cause = _cause_to_blame(rulings)
     _list_rulings(subject, rulings, cause)
     blamed = rulings[cause] if cause else None
@@ -107,7 +111,9 @@ def _conclude_unexplained(subject: Subject, rulings: Rulings) -> None:
     explanation.advice = "Rephrase the prompt, or use a larger model."
     if symptom.is_structural:
         explanation.culprit = "model"
-        if structured.offered(subject.recording.request.settings):
+        if "call_loop" in symptom.kinds:
+            explanation.advice = "Make the tool's result say what to do next, or use a larger model."
+        elif structured.offered(subject.recording.request.settings):
             explanation.advice += " --tool-choice required holds it to the format."
 
 
@@ -127,7 +133,8 @@ def _conclude_without_symptom(subject: Subject, rulings: Rulings) -> None:
     failed_tests = [ruling for ruling in rulings.values() if isinstance(ruling, NotTested) and ruling.went_wrong]
     explanation.verdict = "inconclusive"
     if failed_tests:
-        explanation.summary = f"No detector finds a fault, but a test leaves a doubt. {failed_tests[0].reason}"
+        lead = "Nothing decides" if explanation.symptom else "No detector finds a fault, but a test leaves a doubt"
+        explanation.summary = f"{lead}. {failed_tests[0].reason}"
         explanation.advice = "Ask again, and run `tokenglass doctor`."
     elif recording.cut_short:
         explanation.summary = "The trace shows no fault, but it ends before the reply did."
@@ -144,7 +151,7 @@ def _conclude_without_symptom(subject: Subject, rulings: Rulings) -> None:
 def _healthy_summary(subject: Subject, rulings: Rulings) -> str:
     ruled_out = [cause for cause, ruling in rulings.items() if isinstance(ruling, RuledOut)]
     not_tested = [cause for cause, ruling in rulings.items() if isinstance(ruling, NotTested)]
-    sentences = ["No detector finds a fault in the reply."]
+    sentences = [] if subject.log.explanation.symptom else ["No detector finds a fault in the reply."]
     if ruled_out:
         sentences.append(f"Tests of {_nouns(ruled_out, 'and')} find nothing that would make it wrong.")
     if not_tested:

@@ -45,6 +45,7 @@ class Inquiry:
         self._tallies: dict[tuple[Runner, str], Tally] = {}
         self._shared: dict[object, Any] = {}
         self.ruled_out: set[str] = set()  # the names of the causes, so far
+        self.blamed: set[str] = set()
 
     def shared(self, gather: Callable[["Inquiry"], T]) -> T:
         """Evidence that several causes read, gathered once."""

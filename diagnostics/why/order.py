@@ -6,12 +6,15 @@ from tokenglass.diagnostics.why.causes import (
     computation,
     constraint,
     decoding,
+    delivery,
     draw,
+    exchange,
     grammar,
     messages,
     model_file,
     overrides,
     parser,
+    repeatability,
     request,
     sampler,
     server,
@@ -19,17 +22,20 @@ from tokenglass.diagnostics.why.causes import (
     template,
     trained_length,
     truncation,
+    vectors,
 )
 from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Ruling
 from tokenglass.diagnostics.why.inquiry import Inquiry
 
 # A fault in the runtime or the server. Once one is found, no trial on it would mean anything.
-_MACHINERY = (request.CAUSE, truncation.CAUSE, parser.CAUSE, streaming.CAUSE, computation.CAUSE)
+_MACHINERY = (request.CAUSE, truncation.CAUSE, parser.CAUSE, streaming.CAUSE, repeatability.SEED, computation.CAUSE)
 # What the model was given to work with. All are tested, since one that is not blamed may still have a flaw.
 _INPUTS = (
     decoding.CAUSE,
     messages.CAUSE,
     template.CAUSE,
+    delivery.CAUSE,
+    repeatability.PENALTIES,
     adapter.CAUSE,
     overrides.CAUSE,
     sampler.CAUSE,
@@ -42,7 +48,10 @@ _INPUTS = (
 # These hold only if nothing more definite does.
 _REMAINDER = (server.CAUSE, draw.CAUSE)
 
-CAUSES = (*_MACHINERY, *_INPUTS, *_REMAINDER)
+# What the recorded response itself proves. These are always tested, and last, since a wrong reply matters more.
+_EXCHANGE = (vectors.CAUSE, exchange.SETTINGS, exchange.PROTOCOL)
+
+CAUSES = (*_MACHINERY, *_INPUTS, *_REMAINDER, *_EXCHANGE)
 
 
 def test_causes(inquiry: Inquiry) -> dict[Cause, Ruling]:
@@ -50,11 +59,13 @@ def test_causes(inquiry: Inquiry) -> dict[Cause, Ruling]:
     rulings: dict[Cause, Ruling] = {}
     for cause in CAUSES:
         blamed = [earlier for earlier, ruling in rulings.items() if isinstance(ruling, Blamed)]
-        if blamed and not (blamed[0] in _INPUTS and cause in _INPUTS):
-            break
+        if blamed and not (blamed[0] in _INPUTS and cause in _INPUTS) and cause not in _EXCHANGE:
+            continue
         ruling = cause.test(inquiry)
         if ruling is not None:
             rulings[cause] = ruling
         if isinstance(ruling, RuledOut):
             inquiry.ruled_out.add(cause.name)
+        elif isinstance(ruling, Blamed):
+            inquiry.blamed.add(cause.name)
     return rulings

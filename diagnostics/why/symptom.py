@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from tokenglass.diagnostics.detectors import scan_text
-from tokenglass.diagnostics.detectors.findings import STRUCTURAL, kinds_at
+from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE, STRUCTURAL, Finding, kinds_at
+from tokenglass.diagnostics.detectors.reply.call_loop import Calls, signature
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.trials import Outcome, Trial
 from tokenglass.engine.events import ENDED
@@ -43,13 +44,15 @@ class Symptom:
     status: int | None = None  # of a server's error
     characters: int = 0  # of the reply, by which the fault shows
     room: int = _LEAST_ROOM  # the tokens that a trial needs
+    calls: Calls = ()  # those of a call loop
 
     @classmethod
     def of(cls, recording: Recording) -> "Symptom":
         kinds = kinds_in(recording)
         tokens = token_count(recording)
         if STRUCTURAL.intersection(kinds):
-            return cls(kinds, room=max(_LEAST_ROOM_FOR_A_WHOLE_REPLY, 2 * tokens))
+            calls = signature(recording.calls) if "call_loop" in kinds else ()
+            return cls(kinds, room=max(_LEAST_ROOM_FOR_A_WHOLE_REPLY, 2 * tokens), calls=calls)
         characters = _characters_to_show(recording)
         share = characters / len(recording.text) if recording.text else 1
         room = max(_LEAST_ROOM, round(_SPARE_ROOM * share * tokens))
@@ -89,6 +92,8 @@ class Symptom:
         has_the_fault = not set(kinds).isdisjoint(self.kinds) and not is_another_error
         if UNLIKELY_TOKENS in self.kinds:  # a longer trial may have a finding as well, such as gibberish
             has_the_fault = _has_unlikely_tokens(reply)
+        if self.calls and signature(reply.calls) == self.calls:  # a trial may have reworded the last result
+            has_the_fault = True
         if has_the_fault:
             return Trial(Outcome.REPRODUCED, f"the {self} again", reply)
         if reply.error:
@@ -118,16 +123,22 @@ def in_words(kinds: tuple[str, ...]) -> str:
 
 def kinds_in(recording: Recording) -> tuple[str, ...]:
     """The kinds of a reply's findings; or failing those, of whatever else is wrong with it."""
-    findings = tuple(dict.fromkeys(finding.kind for finding in recording.faults))
+    findings = tuple(dict.fromkeys(finding.kind for finding in _faults_in_the_text(recording)))
     if recording.failure == "crashed" and not recording.remote:
         return (CRASH, *findings)
     if findings:
         return findings
-    if recording.remote and recording.error and not recording.cut_short:
+    is_malformed = any(finding.kind == "protocol_violation" for finding in recording.findings)
+    if recording.remote and recording.error and not recording.cut_short and not is_malformed:
         return (ERROR,)
     if _has_unlikely_tokens(recording):
         return (UNLIKELY_TOKENS,)
     return ()
+
+
+def _faults_in_the_text(recording: Recording) -> list[Finding]:
+    """A fault of the exchange has its own causes. It may be in every reply, and must spoil no trial."""
+    return [finding for finding in recording.faults if finding.kind not in OF_THE_EXCHANGE]
 
 
 def token_count(recording: Recording) -> int:
@@ -154,9 +165,10 @@ def _has_unlikely_tokens(recording: Recording) -> bool:
 def _characters_to_show(recording: Recording) -> int:
     """How much of a reply the detectors need to find its first fault. For a loop, that is several periods."""
     text = recording.text
-    if not recording.faults:
+    faults = _faults_in_the_text(recording)
+    if not faults:
         return len(text)
-    first = recording.faults[0]
+    first = faults[0]
     span = _FIRST_SPAN
     while first.start + span < len(text):
         findings = scan_text(text[: first.start + span])

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from tokenglass.engine.events import ENDED, Alternative, Call, Done, Token
+from tokenglass.engine.events import Alternative, Call, Done, Token
 from tokenglass.engine.markers import THINK
 from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.schemas import CallDelta, ChatChunk, ChunkChoice, Timings, TokenLogprob, Usage
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.decoder import StreamDecoder
 from tokenglass.engine.text.parser import split
 
@@ -33,8 +34,16 @@ class Assembler:
         self.has_begun = False  # it has sent some of the reply
         self.is_refusal = False  # the model declined, in the field for that
         self.calls: list[CallDelta] = []  # the first piece of each
+        self._last_arguments = ""  # of the latest call
         self._decoder = _ChunkDecoder()
         self._part: Literal["text", "reasoning"] | None = None  # None until the server sets reasoning apart
+
+    @property
+    def breaks_off(self) -> bool:
+        """Whether the reply so far ends inside its reasoning, or inside a call."""
+        if self.calls:
+            return ToolCall("", self._last_arguments).values is None
+        return self._part == "reasoning"
 
     def continue_from(self, prefix: str) -> None:
         """Note that the server was given this start of the reply, with any reasoning in a field of its own."""
@@ -57,7 +66,7 @@ class Assembler:
         done.text = self._decoder.flush()
         done.cut_character = bool(done.text)
         done.reported = self.finish_reason
-        if self._part == "reasoning" and done.finish_reason in ENDED:
+        if self._part == "reasoning" and done.ended:
             done.text += _REASONING_CLOSES
         return done
 
@@ -120,9 +129,11 @@ class Assembler:
         name = piece.name
         if index == len(self.calls):
             self.calls.append(piece)
+            self._last_arguments = ""
         elif name == self.calls[index].name:  # some servers repeat it in every piece
             name = ""
         arguments = piece.arguments_text
+        self._last_arguments += arguments
         spelling = name + arguments
         token = Token(id=None, piece=spelling, raw=spelling.encode().hex(), text="", time=time)
         self._mark_part(token, is_reasoning=False)

@@ -3,7 +3,7 @@
 import copy
 import json
 import shlex
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -57,10 +57,14 @@ def read(exchange: Exchange, settings: Settings) -> Request:
     """
     api = api_of(exchange)
     body = _printable_copy(exchange.body)
-    messages = [_message(record) for record in api.messages(body)]
+    messages = messages_in(api, body)
     structure, unchecked = structure_settings(api, body)
     asked = _with_valid_values(_base_settings(settings), structure | _other_settings(api, body))
     return Request(messages, asked, verbatim=exchange, unchecked=unchecked)
+
+
+def messages_in(api: Api, body: Record) -> list[Message]:
+    return [_message(record) for record in api.messages(_printable_copy(body))]
 
 
 def structure_settings(api: Api, body: Record) -> tuple[dict[str, Any], list[str]]:
@@ -184,6 +188,17 @@ def texts_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
         if key in _TEXT_KEYS and isinstance(inner, str):
             yield (*place, key), inner
         yield from texts_in(inner, (*place, key))
+
+
+def with_texts_at(body: Record, texts: Mapping[Place, str]) -> Record:
+    """A copy of a body with other texts at places that `texts_in` gave."""
+    changed = copy.deepcopy(body)
+    for (*path, last), text in texts.items():
+        holder: Any = changed
+        for key in path:
+            holder = holder[key]
+        holder[last] = text
+    return changed
 
 
 def curl(root: str, exchange: Exchange, variable: str | None = None) -> str:

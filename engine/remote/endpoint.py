@@ -60,13 +60,22 @@ class Endpoint(Backend):
         with self._connected() as connection:
             return connection.server
 
+    def base_path(self, settings: Settings) -> str:
+        """Where the server has its OpenAI-compatible APIs, after its address."""
+        with self._connected(settings) as connection:
+            return connection.transport.base_path
+
     def last_curl(self) -> str:
-        """A shell command that posts the latest request again. It names the variable of a key, and never the key."""
-        transport = self._connection.transport if self._connection else None
-        if not transport or not transport.last_post:
-            return ""
+        """A shell command that posts the latest request again."""
+        last_post = self._connection.transport.last_post if self._connection else None
+        return self.curl(last_post) if last_post else ""
+
+    def curl(self, exchange: Exchange) -> str:
+        """A shell command that posts a request to this server. It names the variable of a key, and never the key."""
+        assert self._connection
+        transport = self._connection.transport
         key_variable = transport.secret.variable if transport.secret.headers else None
-        return curl(transport.root, transport.last_post, key_variable)
+        return curl(transport.root, exchange, key_variable)
 
     def load(self, listener: Listener = ignore, settings: Settings | None = None) -> Loaded:
         with self._connected(settings) as connection:
@@ -187,7 +196,7 @@ class Endpoint(Backend):
         self._bypass_cache = False
         sent = Exchange(verbatim.path, verbatim.body | (request.extra or {}), verbatim.streamed)
         api = api_of(sent)
-        reader = ReplyReader(api, connection.transport.secret, streamed=sent.streamed, assembler=assembler)
+        reader = ReplyReader(api, connection.transport.secret, sent.body, streamed=sent.streamed, assembler=assembler)
         prompt = self._prompt(request, sent, api, verbatim.body)
         yield from _post(connection.transport, sent, [prompt], reader, request.settings.timeout)
         return sent, reader
@@ -210,7 +219,9 @@ class Endpoint(Backend):
                 names = ", ".join(left_out)
                 opening.append(Notice(f"The server rejected the request until these were left out: {names}."))
             opening.append(self._prompt(request, sent, outgoing.api, body))
-            reader = ReplyReader(outgoing.api, connection.transport.secret, streamed=sent.streamed, assembler=assembler)
+            reader = ReplyReader(
+                outgoing.api, connection.transport.secret, sent.body, streamed=sent.streamed, assembler=assembler
+            )
             try:
                 yield from _post(connection.transport, sent, opening, reader, request.settings.timeout)
                 return sent, reader
@@ -248,7 +259,7 @@ def _outgoing(connection: _Connection, request: Request) -> Outgoing:
     transport = connection.transport
     options = SendOptions(
         model=connection.model.loaded.name,
-        base_path=transport.base.removeprefix(transport.root),
+        base_path=transport.base_path,
         seed=choose_seed(settings),
         logprobs=_ALTERNATIVES if request.scored else 0,
         variables=connection.model.variables(settings).values,

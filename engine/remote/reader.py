@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenglass.configs import EngineError
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Call, Event, Failed, FinishReason, Notice, Token
+from tokenglass.engine.events import Call, Event, Failed, FinishReason, Notice, Received, Token
 from tokenglass.engine.remote import servers, wire
 from tokenglass.engine.remote.apis.api import Api, Record
 from tokenglass.engine.remote.assembler import Assembler
@@ -40,13 +40,24 @@ class RawResponse:
 
 
 class ReplyReader:
-    """Reads one response. Call `events` for one that is over; or `stream` and then `conclude` while it arrives."""
+    """Reads one response. Call `events` for one that is over; or `stream` and then `conclude` while it arrives.
+
+    `request` is the body that the response answers, if that is known.
+    """
 
     def __init__(
-        self, api: Api, secret: Secret, *, streamed: bool, assembler: Assembler | None = None, from_file: bool = False
+        self,
+        api: Api,
+        secret: Secret,
+        request: Record | None,
+        *,
+        streamed: bool,
+        assembler: Assembler | None = None,
+        from_file: bool = False,
     ) -> None:
         self.assembler = assembler or Assembler()
         self.server = servers.author_of(api, {})  # if the API, or later the response, gives it away
+        self._request = request
         self._api = api
         self._secret = secret
         self._streamed = streamed
@@ -56,6 +67,8 @@ class ReplyReader:
         self._calls: list[Call] = []  # of the object being read
         self._texts: list[str] = []  # of every token so far
         self._progress_ms = 0.0  # when the last object came
+        self._body = bytearray()  # the bytes so far
+        self._has_ended = False  # the server has closed the response
 
     def events(self, response: RawResponse, context: int | None = None) -> Iterator[Event]:
         """All the events that follow a reply's Prompt. The last is Done or Failed."""
@@ -72,7 +85,7 @@ class ReplyReader:
             return
         yield self.assembler.end()
 
-    def stream(self, reads: Iterable[wire.Read], timeout: float = math.inf) -> Iterator[Token | Call | Notice]:
+    def stream(self, reads: Iterable[wire.Read], timeout: float = math.inf) -> Iterator[Event]:
         """The events in these reads, as they come. `timeout` is the seconds for which keep-alives alone may come."""
         is_lines = self._streamed and self._api.streams_lines
         marked_end = False
@@ -90,16 +103,35 @@ class ReplyReader:
                 yield from self._secret.release(self._held)  # the failing object may have completed the key
                 yield from self._held
                 yield from self._calls
+                yield self._received(marked_end)
                 raise
         yield from self._held
+        yield self._received(marked_end)
+
+    def _received(self, marked_end: bool) -> Received:
+        return Received(
+            self._api.name,
+            self._request,
+            self._secret.mask_bytes(bytes(self._body)),
+            streamed=self._streamed,
+            complete=marked_end or (self._has_ended and not self._from_file),
+            from_file=self._from_file,
+            quotable=not self._secret.is_in("".join(self._texts)),
+        )
 
     def conclude(self, context: int | None) -> Iterator[Notice]:
-        """Settle why the reply ended, and say so if the server's own reason differs. `context` is the server's."""
+        """Settle why the reply ended, and say so if that is in doubt. `context` is the server's."""
         assembler = self.assembler
         if not assembler.has_choice:
             raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
         assembler.done.finish_reason = self._finish_reason(context)
+        if self.server and not assembler.done.cached_tokens and self.server.hides_cached_tokens(self._api):
+            assembler.done.cached_tokens = None
         reported = assembler.finish_reason
+        sign_of_a_cut = self._sign_of_a_cut() if reported in ("stop", "tool_calls") else None
+        if sign_of_a_cut:
+            assembler.done.maybe_cut = True
+            yield Notice(f"The server calls the reply whole, but {sign_of_a_cut}, so it may have been cut.")
         if reported in ("length", assembler.done.finish_reason):
             return
         reason = f"finish_reason {reported!r}" if reported else "no reason"
@@ -109,11 +141,22 @@ class ReplyReader:
             reason += ", and sent no call"
         yield Notice(f"The server ended the reply with {reason}.")
 
+    def _sign_of_a_cut(self) -> str | None:
+        """Why a reply that the server calls whole may not be, as a clause."""
+        limit = self._api.limit(self._request or {})
+        if limit and self.assembler.done.completion_tokens == limit:
+            return f"it has exactly the {limit:,} tokens of its limit"
+        if self.server and self.server.hides_cut_replies(self._api) and self.assembler.breaks_off:
+            return f"it breaks off, and {self.server.name} never tells of a cut in this API"
+        return None
+
     def _until_stalled(self, reads: Iterable[wire.Read], timeout: float) -> Iterator[wire.Read]:
         for data, time in reads:
+            self._body += data
             yield data, time
             if time - self._progress_ms > timeout * 1000:
                 raise stalled(timeout, "nothing but keep-alives")
+        self._has_ended = True
 
     def _take(self, record: Record | None, time: float) -> None:
         """Turn one object of the response into tokens and calls, which wait to be yielded."""

@@ -80,6 +80,13 @@ class Secret:
         """An error message without the key."""
         return masked_error(message, self._key)
 
+    def mask_bytes(self, data: bytes) -> bytes:
+        """A response without the key."""
+        return masked(data.decode("latin-1"), self._key).encode("latin-1") if self._guarded else data
+
+    def is_in(self, text: str) -> bool:
+        return self._guarded and self._key in text
+
     def mask_values(self, record: dict[str, Any]) -> dict[str, Any]:
         """A JSON object without the key in its texts. It suits `json.loads` as an object hook."""
         if not self._guarded:
@@ -99,18 +106,25 @@ class Secret:
             if self._key in text:
                 text = text.replace(self._key, MASK)
                 held[:] = [Token(id=None, piece=None, raw=text.encode().hex(), text=text, time=held[-1].time)]
-            count = _tokens_before_tail(held, self._started_length(text))
+            count = _tokens_before_tail(held, _started_length(self._key, text))
         released = held[:count]
         del held[:count]
         return released
 
-    def _started_length(self, text: str) -> int:
-        """The length of the longest start of the key that the text ends with."""
-        longest = min(len(self._key) - 1, len(text))
-        for length in range(longest, 0, -1):
-            if text.endswith(self._key[:length]):
-                return length
-        return 0
+
+def without_start_of(keys: list[str], text: str) -> str:
+    """A text that is still growing, without an ending that may yet become one of these keys."""
+    held = max((_started_length(key, text) for key in keys if not is_placeholder(key)), default=0)
+    return text[: len(text) - held]
+
+
+def _started_length(key: str, text: str) -> int:
+    """The length of the longest start of the key that the text ends with."""
+    longest = min(len(key) - 1, len(text))
+    for length in range(longest, 0, -1):
+        if text.endswith(key[:length]):
+            return length
+    return 0
 
 
 def _tokens_before_tail(tokens: list[Token], tail_length: int) -> int:

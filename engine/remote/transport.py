@@ -30,10 +30,11 @@ _WAIT_SECONDS = 0.05
 class Transport:
     """Requests to one server. `base` is the URL of its OpenAI-compatible APIs, and `root` is that without /v1."""
 
-    def __init__(self, settings: Settings, cancellation: Cancellation) -> None:
+    def __init__(self, settings: Settings, cancellation: Cancellation, secret: Secret | None = None) -> None:
         self.base = base_url(settings.url or "")
         self.root = self.base.removesuffix("/v1")
-        self.secret = Secret(settings.api_key_env)
+        self.base_path = self.base.removeprefix(self.root)
+        self.secret = secret or Secret(settings.api_key_env)
         self.cancellation = cancellation  # each call of the endpoint puts its own here
         self.last_post: Exchange | None = None  # whether or not it was answered
         self._timeout = settings.timeout

@@ -14,6 +14,7 @@ from tokenglass.engine.text.literals import member, to_json
 from tokenglass.engine.text.message import Message
 
 _FILE_LIMIT = 96 * MIB  # room for the largest image, in base64
+_CHOICE_TYPES = {"any": "required", "none": "none"}  # Anthropic's
 _STRUCTURE_FIELDS = (  # those that `asked_for` reads
     "tools",
     "tool_choice",
@@ -75,7 +76,7 @@ def _tool_choice(choice: Any) -> Any:
     name = member(choice, "function", "name") or choice.get("name")
     if name:
         return name
-    return "required" if choice.get("type") == "any" else None
+    return _CHOICE_TYPES.get(str(choice.get("type")))
 
 
 def _answer_schema(request: dict[str, Any]) -> Any:

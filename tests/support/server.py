@@ -39,8 +39,8 @@ def event(record):
 
 def chunk(content=None, finish=None, logprobs=None, **delta):
     """One event of a streamed chat completion."""
-    choice = {"delta": {"content": content, **delta}, "finish_reason": finish, "logprobs": logprobs}
-    return event({"choices": [choice]})
+    choice = {"index": 0, "delta": {"content": content, **delta}, "finish_reason": finish, "logprobs": logprobs}
+    return event({"object": "chat.completion.chunk", "choices": [choice]})
 
 
 def stream(*texts):

@@ -27,8 +27,10 @@ class ExchangePage(Page[None]):
     KEY_HINTS = [("←→", "tabs"), ("↑↓", "scroll"), ("w", "why"), ("y", "copy a report"), ("Esc", "back")]
     heading = "Exchange"
 
-    def __init__(self, session: Session, recording: Recording) -> None:
+    def __init__(self, session: Session, recording: Recording, notices: Sequence[str]) -> None:
+        """`notices` are the tap's, some of which no trace keeps."""
         super().__init__(session)
+        self._notices = [notice for notice in notices if notice not in recording.notices]
         self._recording = recording
         self._exchange = recording.prompt.exchange if recording.prompt else None
         self._tabs = [
@@ -56,7 +58,10 @@ class ExchangePage(Page[None]):
         recording = self._recording
         entry = Entry("assistant", "")
         entry.take(recording, recording.request.settings, recording.findings, trace=None)
-        return self._message_rows(entry, width)
+        rows = self._message_rows(entry, width)
+        for notice in self._notices:
+            rows += wrap(width, (f"· {notice}", self.colours.muted))
+        return rows
 
     def _messages_tab(self, width: int) -> list[Line]:
         rows = []

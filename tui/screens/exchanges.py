@@ -1,7 +1,6 @@
-"""The tap's exchanges, as they finish."""
+"""The tap's exchanges by conversation, from the moment that each begins."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from queue import Queue
 
@@ -13,31 +12,20 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.tap.tap import Tap
 from tokenglass.engine import InputError
-from tokenglass.tui.formatting import ABSENT, duration, figure, sentence
-from tokenglass.tui.lines import BLANK, Fragment, Line, divider, line, prefixed, styled, table_row, wrap
+from tokenglass.tui.exchange_lines import ExchangeLines, detail_lines, totals_line
+from tokenglass.tui.exchange_list import KEPT_EXCHANGES, ExchangeList, Row
+from tokenglass.tui.formatting import sentence
+from tokenglass.tui.lines import BLANK, Line, line, prefixed, spread, styled, wrap
 from tokenglass.tui.ranges import window_around
+from tokenglass.tui.screens.dialogs import QuestionDialog
 from tokenglass.tui.screens.exchange import ExchangePage
 from tokenglass.tui.screens.page import Drawing, Page
+from tokenglass.tui.screens.tap_help import TapHelpPage
 from tokenglass.tui.screens.why import WhyPage
 from tokenglass.tui.session import Session
 
-_KEPT_EXCHANGES = 5000  # older ones leave the list, but their traces stay
-_POLL_SECONDS = 0.2
-_MODEL_COLUMN_FROM_WIDTH = 120
-_COLUMN_WIDTHS = {  # the last column takes the rest of the row
-    "time": 8,
-    "model": 20,
-    "first": 7,
-    "tok/s": 5,
-    "prompt": 6,
-    "cached": 6,
-    "reply": 5,
-    "result": 17,
-}
-_LAST_COLUMN = "last message"
-_MARGIN = line("  ")
-_TIME_OF_DAY = slice(11, 19)  # of an ISO 8601 timestamp
-_CACHE_MISS_MARK = " ≠"
+_POLL_SECONDS = 0.25  # drawing takes a core from the server
+_HEADING_WIDTH = 9  # cells, with the margin at the right
 
 
 class ExchangeListPage(Page[None]):
@@ -48,172 +36,138 @@ class ExchangeListPage(Page[None]):
         Binding("down,j", "move(1)"),
         Binding("pageup", "move(-10)"),
         Binding("pagedown", "move(10)"),
-        Binding("home,g", f"move(-{_KEPT_EXCHANGES})"),
-        Binding("end,G,escape", f"move({_KEPT_EXCHANGES})"),
+        Binding("home,g", f"move(-{2 * KEPT_EXCHANGES})"),
+        Binding("end,G", f"move({2 * KEPT_EXCHANGES})"),
+        Binding("escape", "show_all"),
         Binding("enter", "open"),
         Binding("w", "why"),
         Binding("f", "toggle_faults_only"),
+        Binding("slash", "search"),
+        Binding("question_mark,f1", "help"),
     ]
-    KEY_HINTS = [("↑↓", "select"), ("Enter", "open"), ("w", "why"), ("f", "only faults"), ("q", "quit")]
+    KEY_HINTS = [
+        ("↑↓", "select"),
+        ("Enter", "open"),
+        ("w", "why"),
+        ("/", "search"),
+        ("f", "only faults"),
+        ("?", "help"),
+        ("q", "quit"),
+    ]
     heading = "Tap"
 
     def __init__(self, session: Session, tap: Tap, finished: Queue[ExchangeSummary]) -> None:
         super().__init__(session)
         self._tap = tap
         self._finished = finished
-        self._exchanges: deque[ExchangeSummary] = deque(maxlen=_KEPT_EXCHANGES)
-        self._selected: ExchangeSummary | None = None  # None follows the newest
-        self._faults_only = False
-        self._under_way = 0  # exchanges that have not finished
+        self._list = ExchangeList()
 
     def on_mount(self) -> None:
         self.set_interval(_POLL_SECONDS, self._poll)
 
     def _poll(self) -> None:
-        """Take in the exchanges that have finished, and redraw if anything has changed."""
-        arrived = self._finished.qsize()
-        for _ in range(arrived):
-            self._exchanges.append(self._finished.get())
-        under_way = self._tap.proxy.open
-        if arrived or under_way != self._under_way:
-            self._under_way = under_way
+        under_way = self._tap.under_way()  # first, since one that finishes in between is then seen at once
+        finished = [self._finished.get() for _ in range(self._finished.qsize())]
+        if self._list.update(finished, under_way):
             self.redraw()
 
-    def _listed(self) -> list[ExchangeSummary]:
-        if self._faults_only:
-            return [exchange for exchange in self._exchanges if _has_fault(exchange)]
-        return list(self._exchanges)
-
-    def _selected_index(self, listed: list[ExchangeSummary]) -> int:
-        """Where the selected exchange is in the list. If it is not there, the newest counts as selected."""
-        for index, exchange in enumerate(listed):
-            if exchange is self._selected:
-                return index
-        return len(listed) - 1
-
-    def _selected_exchange(self) -> ExchangeSummary | None:
-        listed = self._listed()
-        return listed[self._selected_index(listed)] if listed else None
-
     def subheading(self) -> Line:
-        state = ""
-        if self._under_way:
-            state += f"  ● {self._under_way} under way"
-        if self._faults_only:
-            state += "  only faults"
-        return line(self._tap.url, (f" → {self._tap.proxy.root}", self.colours.muted), (state, self.colours.accent))
+        totals = BLANK if self._list.is_empty else totals_line(self._list.totals, self.colours)
+        listening = self._tap.url.removeprefix("http://")
+        server = self._tap.proxy.root.removeprefix("http://")
+        return spread(line(listening, (f" → {server}", self.colours.muted)), totals, self.size.width - _HEADING_WIDTH)
 
     def body(self) -> ComposeResult:
+        yield Drawing(self.session, self._filter_rows)
         yield Drawing(self.session, self._table_rows, classes="table")
         yield Drawing(self.session, self._detail_rows, classes="detail")
 
+    def _filter_rows(self, _width: int) -> Sequence[Line]:
+        filters = []
+        if self._list.faults_only:
+            filters.append("a fault")
+        if self._list.query:
+            filters.append(f"“{self._list.query}”")
+        if not filters:
+            return []
+        return [line((f" Only those with {' and '.join(filters)}.", self.colours.accent), " Esc shows all.")]
+
     def _table_rows(self, width: int) -> Sequence[Line]:
-        """The columns' names, and as many exchanges as fit around the selected one."""
-        colours = self.colours
-        listed = self._listed()
-        if not listed:
+        """The columns' names, and as many rows as fit around the selected one."""
+        if not self._list.groups:
             return self._empty_table(width)
-        widths = _column_widths(width)
-        names = [(name, colours.muted) for name in (*_COLUMN_WIDTHS, _LAST_COLUMN)]
-        rows = [_MARGIN + table_row(widths, *names)]
-        selected_index = self._selected_index(listed)
-        row_count = max(1, self.query_one(".table").size.height - 1)
-        for index in window_around(selected_index, row_count, len(listed)):
-            row = _MARGIN + table_row(widths, *self._columns(listed[index]))
-            rows.append(styled(row, colours.highlight) if index == selected_index else row)
-        return rows
+        entries: list[Row | list[Row]] = []  # a group stands for its heading
+        for group in self._list.groups:
+            entries += [group, *group]
+        selected = self._list.selected
+        position = next(index for index, entry in enumerate(entries) if entry is selected)
+        table = ExchangeLines(width, self.colours)
+        lines = [table.column_names()]
+        for index in window_around(position, max(1, self.query_one(".table").size.height - 1), len(entries)):
+            entry = entries[index]
+            drawn = table.heading(entry) if isinstance(entry, list) else table.row(entry)
+            lines.append(styled(drawn, self.colours.highlight) if index == position else drawn)
+        return lines
 
     def _empty_table(self, width: int) -> list[Line]:
-        if self._exchanges:
-            text = "No exchange has a fault."
-        else:
+        if self._list.is_empty:
             text = f"Point your client at {self._tap.url} and work as usual."
-        return [BLANK, *prefixed(_MARGIN, wrap(width - 4, (text, self.colours.muted)))]
-
-    def _columns(self, exchange: ExchangeSummary) -> list[Fragment]:
-        """An exchange's value for each column."""
-        colours = self.colours
-        rate = exchange.tokens_per_second
-        return [
-            (exchange.time[_TIME_OF_DAY], colours.muted),
-            exchange.model or ABSENT,
-            duration(exchange.ttft_ms),
-            figure(rate, "{:.1f}" if (rate or 0) < 1000 else "{:.0f}"),
-            figure(exchange.usage.get("prompt_tokens")),
-            self._cached_column(exchange),
-            figure(exchange.usage.get("completion_tokens")),
-            (exchange.outcome, colours.bad if _has_fault(exchange) else colours.muted),
-            exchange.prompt,
-        ]
-
-    def _cached_column(self, exchange: ExchangeSummary) -> Fragment:
-        """The count of cached tokens. A miss of the cache colours it, and marks it if there is room."""
-        text = figure(exchange.usage.get("cached_tokens"))
-        if not exchange.cache_miss:
-            return text
-        if len(text + _CACHE_MISS_MARK) <= _COLUMN_WIDTHS["cached"]:
-            text += _CACHE_MISS_MARK
-        return text, self.colours.warn
+        else:
+            text = "No exchange matches." if self._list.query else "No exchange has a fault."
+        return [BLANK, *prefixed(line("  "), wrap(width - 4, (text, self.colours.muted)))]
 
     def _detail_rows(self, width: int) -> Sequence[Line]:
-        """The selected exchange's path, model and trace, and then its findings, error and notices."""
-        colours = self.colours
-        exchange = self._selected_exchange()
-        if not exchange:
-            return []
-        trace_name = Path(exchange.trace or "").stem
-        title = line((f"{exchange.path}  {exchange.model or ''}  {trace_name}", colours.muted))
-        rows = [divider(width, colours), title]
-        for finding in exchange.findings:
-            rows += wrap(width, (f"▲ {finding['message']}", colours.bad))
-        if exchange.error:
-            rows += wrap(width, (f"✗ {sentence(exchange.error)}", colours.bad))
-        for notice in exchange.notices:
-            rows += wrap(width, (f"· {notice}", colours.muted))
-        return rows
+        selected = self._list.selected
+        return detail_lines(selected, width, self.query_one(".detail").size.height, self.colours) if selected else []
 
     def action_move(self, step: int) -> None:
-        """Select another exchange. On reaching the newest, follow it."""
-        listed = self._listed()
-        index = self._selected_index(listed) + step
-        if listed and index < len(listed) - 1:
-            self._selected = listed[max(0, index)]
-        else:
-            self._selected = None
+        self._list.move(step)
         self.redraw()
 
     def action_toggle_faults_only(self) -> None:
-        self._faults_only = not self._faults_only
+        self._list.filter(self._list.query, faults_only=not self._list.faults_only)
         self.redraw()
 
+    def action_search(self) -> None:
+        def search(query: str | None) -> None:
+            if query is not None:
+                self._list.filter(query, faults_only=self._list.faults_only)
+                self.redraw()
+
+        explanation = "Words from a last message, a reply, a call, a model or a finding."
+        self.app.push_screen(QuestionDialog(self.session, "Search", self._list.query, explanation), search)
+
+    def action_show_all(self) -> None:
+        """Take the filters off; or if there are none, follow the newest exchange."""
+        if self._list.query or self._list.faults_only:
+            self._list.filter("", faults_only=False)
+        else:
+            self._list.move(2 * KEPT_EXCHANGES)
+        self.redraw()
+
+    def action_help(self) -> None:
+        self.app.push_screen(TapHelpPage(self.session))
+
     def action_open(self) -> None:
-        self._open_selected_in(ExchangePage)
+        recording = self._load_selected()
+        if recording and self._list.selected:
+            self.app.push_screen(ExchangePage(self.session, recording, self._list.selected.summary.notices))
 
     def action_why(self) -> None:
-        self._open_selected_in(WhyPage)
+        recording = self._load_selected()
+        if recording:
+            self.app.push_screen(WhyPage(self.session, recording))
 
-    def _open_selected_in(self, page_type: Callable[[Session, Recording], Page[None]]) -> None:
-        """Load the selected exchange's trace, if it has one, and open a page on it."""
-        exchange = self._selected_exchange()
-        if not exchange or not exchange.trace:
-            return
+    def _load_selected(self) -> Recording | None:
+        """The selected exchange's trace. If it has none, the user is told why."""
+        selected = self._list.selected
+        if selected is None:
+            return None
+        if not selected.summary.trace:
+            self.notify("That exchange is still under way." if selected.is_under_way else "That exchange has no trace.")
+            return None
         try:
-            recording = traces.load(Path(exchange.trace))
+            return traces.load(Path(selected.summary.trace))
         except InputError as error:
             self.notify(sentence(error), severity="warning", markup=False)
-            return
-        self.app.push_screen(page_type(self.session, recording))
-
-
-def _has_fault(exchange: ExchangeSummary) -> bool:
-    return bool(exchange.findings or exchange.error)
-
-
-def _column_widths(table_width: int) -> list[int]:
-    """The width of every column. A narrow table has none for the model."""
-    widths = dict(_COLUMN_WIDTHS)
-    if table_width < _MODEL_COLUMN_FROM_WIDTH:
-        widths["model"] = 0
-    taken = sum(width + 1 for width in widths.values() if width)
-    last_width = max(1, table_width - taken - 3)  # less the margin, and the space after it
-    return [*widths.values(), last_width]
+            return None

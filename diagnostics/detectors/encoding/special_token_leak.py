@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 
+from tokenglass.diagnostics.detectors.invitation import Invitation
 from tokenglass.diagnostics.detectors.window import Detector, Hit, Window, character_before, topic
 
 _WELL_KNOWN_TOKENS = "|".join(
@@ -48,7 +50,8 @@ class SpecialTokenLeak(Detector):
     cause = "The chat template or the end-of-turn token does not match the model, so a control token was shown as text."
     advice = "Check the template and end tokens with `tokenglass inspect`; until then, add the token with --stop."
 
-    def __init__(self, special_tokens: Iterable[str]) -> None:
+    def __init__(self, special_tokens: Iterable[str], invitation: Invitation) -> None:
+        self._is_invited = cache(invitation.allows_control_token)
         well_known = re.compile(_WELL_KNOWN_TOKENS)
         others = {
             token for token in special_tokens if not well_known.fullmatch(token) and not _MEANT_TO_SHOW.fullmatch(token)
@@ -68,7 +71,7 @@ class SpecialTokenLeak(Detector):
                     continue
             if window.in_code_block(start) or window.is_quoted(start) or _is_used_as_a_word(match):
                 continue
-            if not window.discusses(_TOPIC):
+            if not window.discusses(_TOPIC) and not self._is_invited(token):
                 yield Hit(start, end, f"The control token {token} appears in the text.")
 
 

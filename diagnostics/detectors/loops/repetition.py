@@ -38,6 +38,7 @@ _SYMBOL_FROM_START = LoopThresholds(anywhere={100: 100}, at_end={30: 30}, runawa
 _WHITESPACE = LoopThresholds(anywhere={250: 2000}, at_end={50: 200}, runaway={500: 4000})
 _ORNAMENT = LoopThresholds(anywhere={}, at_end={80: 200, 130: 130}, runaway={})
 _CODE = LoopThresholds(anywhere={100: 4000}, at_end={6: 1000, 8: 600, 12: 400}, runaway={})
+_SPACERS = LoopThresholds(anywhere={100: 400}, at_end={12: 48}, runaway={500: 2000})
 _DATA = LoopThresholds(anywhere={}, at_end={50: 600}, runaway={})  # table rows, arrays, decimals, rules, DNA
 
 _LIST_NUMBER = re.compile(r"(?<=\n)\d{1,4}(?=[.)] )")
@@ -60,6 +61,8 @@ _CODE_OR_LOG = re.compile(
 )
 _SENTENCE_BREAK = re.compile(r"[\w)$][.?!]\s+[A-Z][a-z ']|。")
 _RULE_OR_DRAWING = re.compile(r"[-=_*#~+.·•…—–^/\\|:<>\s\u2500-\u25ff]+")
+_SPACER = re.compile(r"(?:(?:<[bh]r ?/?>|<p>\s*</p>|&nbsp;)\s*)+", re.IGNORECASE)
+_LONGEST_SPACER = 24  # characters
 _STUCK_SYMBOLS = "@!?$%&#\"'(),;"  # no healthy reply opens with a long run of these
 _ORNAMENT_SYMBOLS = "#*.…/\\:<>^ "
 _PADDING_LETTERS = ("A", "F", "f", "x", "X")  # as in base64, hex and masked text
@@ -188,6 +191,8 @@ def _thresholds_for(unit: str, start: int, window: Window) -> LoopThresholds:
     """How much repetition is healthy, which depends on what is repeated, and where. The run begins at `start`."""
     if unit.isspace() or unit == "\ufffd":
         return _WHITESPACE
+    if _is_spacer(unit) and not window.in_code_block(start + len(unit)):
+        return _SPACERS
     lead = window.text[max(0, start - _LEAD_CHARACTERS) : start]
     distinct_words = len(set(_WORD.findall(unit)))
     if distinct_words == 0:
@@ -203,6 +208,13 @@ def _thresholds_for(unit: str, start: int, window: Window) -> LoopThresholds:
     if window.discusses(SONG_TOPIC):
         return _SONG if len(unit) > 1 else _SYMBOL
     return _SHORT_LINES if _is_short_lines(unit) else _PROSE
+
+
+def _is_spacer(unit: str) -> bool:
+    """Whether a unit is HTML that shows nothing but space. A unit can start anywhere, and so cut a tag in two."""
+    return len(unit) <= _LONGEST_SPACER and any(
+        _SPACER.fullmatch(unit[shift:] + unit[:shift]) for shift in range(len(unit))
+    )
 
 
 def _thresholds_without_words(unit: str, lead: str, start: int, window: Window) -> LoopThresholds:

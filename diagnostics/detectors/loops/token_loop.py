@@ -5,6 +5,7 @@ import re
 from statistics import fmean
 
 from tokenglass.diagnostics.detectors.findings import Finding
+from tokenglass.diagnostics.detectors.invitation import Invitation
 from tokenglass.diagnostics.detectors.loops import ADVICE, CAUSE, SONG_TOPIC
 from tokenglass.engine import Request, structured
 from tokenglass.engine.events import Done, Token
@@ -28,7 +29,7 @@ def token_loop(tokens: list[Token], done: Done, length: int, request: Request) -
     `length` is that of the reply's text.
     """
     if done.reported == "loop":
-        return [_ended_by_server(tokens, length)]
+        return _ended_by_server(tokens, length, request)
     settings = request.settings
     if done.finish_reason not in ("length", "context") or settings.ignore_eos or structured.constrains(settings):
         return []
@@ -53,18 +54,21 @@ def token_loop(tokens: list[Token], done: Done, length: int, request: Request) -
     return [Finding("repetition", length - len(text), length, message, CAUSE, ADVICE)]
 
 
-def _ended_by_server(tokens: list[Token], length: int) -> Finding:
+def _ended_by_server(tokens: list[Token], length: int, request: Request) -> list[Finding]:
     from tokenglass.engine.remote.servers import repeat_limit  # slow to import, and a local reply never needs it
 
-    loop_length = sum(len(token.text) for token in tokens[-repeat_limit() :])
-    return Finding(
+    loop = "".join(token.text for token in tokens[-repeat_limit() :])
+    if Invitation.of(request).allows_repetition(loop, len(loop)):
+        return []  # that the server cut it is a fault of the exchange
+    finding = Finding(
         "repetition",
-        start=length - loop_length,
+        start=length - len(loop),
         end=length,
         message="The server ended the reply because one token kept coming.",
         cause="The model loops, or the server cut a run that was meant, such as the zeros of a number.",
         advice="Run `tokenglass why` on this reply.",
     )
+    return [finding]
 
 
 def _may_be_meant(tail_text: str, tokens: list[Token], request: Request) -> bool:

@@ -127,6 +127,8 @@ def _unmarked_call_pattern(tools: Collection[str]) -> re.Pattern[str]:
           \{{ [^{{}}]{{0,80}}? {_NAME_KEY}{name}["'] \s*+,\s*+ {_ARGUMENTS_KEY}  # JSON, the name first
         | \{{ \s*+ {_ARGUMENTS_KEY} (?s:.{{1,2000}}?) {_NAME_KEY}{name}["']      # JSON, the arguments first
         | \b{name}:\d+ \s*+ \{{                                                 # with the call's number
+        | (?i: \[ (?:tool[ _-]?(?:call|use)|calling(?:[ ]tool)?|function[ _-]call) :?[ ] )  # as a transcript has it
+          {name} \s*+ (?: \( | \{{ | with[ ]arg )
         | <{name}> \s*+ (?: <\w+> | \{{ )                                       # as a tag
         | ^[ \t]{{0,8}} (?: \[ | print\( | \{{\s*+" | Action:[ ] )? {name}      # at the start of a line, and then:
           (?: ":\s*+\{{ | \s*+\{{\s*+"                                          # JSON

@@ -1,19 +1,23 @@
 """A whole reply against what was asked for: its calls, its schema, and that it says anything."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tokenglass.configs import Settings, one_line
 from tokenglass.diagnostics.detectors.findings import KINDS, Finding
+from tokenglass.diagnostics.detectors.reply.call_loop import call_loop
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
+from tokenglass.diagnostics.detectors.reply.stop_strings import ignored
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import parse_json
 from tokenglass.engine.text.message import calls_in
 from tokenglass.engine.text.parser import Part, Reasoning, Text, split
 
+_STARTS_JSON = re.compile(r'[{\["\d-]|(?:t|tr|tru|true|f|fa|fal|fals|false|n|nu|nul|null)\s*\Z')
 _RUN_WHY = "Run `tokenglass why`."
 _MARKERS_BEFORE_A_LEAK = 40  # characters before a leak in which a control token is still a part of it
 
@@ -59,10 +63,15 @@ def structural_findings(
 
     findings = list(_leaks(parts, request, ended))
     findings += _bad_calls(parts, settings, ended, schemas)
+    length = sum(len(str(part)) for part in parts)
+    findings += _forbidden_calls(calls_in(parts), settings, length)
+    findings += call_loop(request.messages, [call for call in calls_in(parts) if call.closed], length)
     began_a_call = any(isinstance(part, ToolCall) for part in parts)
     may_be_whole = ended is not False
     if may_be_whole and not findings and not began_a_call:
         findings += _bad_answer(parts, settings, ended, reported, schemas)
+    elif not findings and not began_a_call:
+        findings += _unconstrained_start(parts, settings)
     return [
         replace(finding, start=max(0, finding.start - opened), end=max(0, finding.end - opened)) for finding in findings
     ]
@@ -128,9 +137,16 @@ def _wrong_tool(call: ToolCall, settings: Settings) -> str | None:
     name = one_line(call.name, 60)
     if functions and call.name not in functions:
         return f"There is no tool {name!r}; there are {one_line(', '.join(functions), 120)}"
-    if settings.tool_choice not in ("auto", "required", call.name):
-        return f"{name} was called, and the tool choice was {one_line(settings.tool_choice, 60)}"
     return None
+
+
+def _forbidden_calls(calls: list[ToolCall], settings: Settings, length: int) -> Iterator[Finding]:
+    """A finding if a tool that exists is called against the tool choice."""
+    for call in calls:
+        if settings.tool_choice not in ("auto", "required", call.name) and not _wrong_tool(call, settings):
+            message = f"{one_line(call.name, 60)} is called, and `tool_choice` is {one_line(settings.tool_choice, 60)}."
+            yield ignored("tool_choice", message, length, length)
+            return
 
 
 def _wrong_arguments(call: ToolCall, settings: Settings, schemas: SchemaChecker) -> str | None:
@@ -173,14 +189,18 @@ def _bad_answer(
             cause = "The model ended its turn at once, a stop string matched, or a parser swallowed the text."
             yield Finding("empty_reply", 0, length, _describe_emptiness(parts), cause, _RUN_WHY)
     elif structured.must_call(settings):
-        message = "A tool call was required, and there is none."
-        cause = "The tool choice was not enforced."
-        advice = "Run `tokenglass doctor --only tools.required`."
-        yield Finding("bad_tool_call", 0, length, message, cause, advice)
+        yield ignored("tool_choice", "`tool_choice` requires a call, and there is none.", 0, length)
     elif settings.json_schema:
         problem = schemas.misfit(answer, json.loads(settings.json_schema))
         if problem:
             yield _schema_violation(parts, problem)
+
+
+def _unconstrained_start(parts: Sequence[Part], settings: Settings) -> Iterator[Finding]:
+    """A reply that was cut short still breaks its schema if no JSON begins as it does."""
+    answer = split(parts).answer.lstrip()
+    if settings.json_schema and answer and not _STARTS_JSON.match(answer):
+        yield _schema_violation(parts, "does not begin as JSON")
 
 
 def _describe_emptiness(parts: Sequence[Part]) -> str:

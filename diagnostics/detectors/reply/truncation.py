@@ -29,7 +29,15 @@ def least_tokens(messages: Sequence[Message]) -> int:
 
     Reasoning, calls and tools are left out, since a template may rightly drop them.
     """
-    text = "\n".join(split(message.parts).answer for message in messages)
+    return _count_pieces("\n".join(split(message.parts).answer for message in messages))
+
+
+def least_tokens_in(text: str) -> int:
+    """A lower bound on the tokens in a text, with a margin for tokenizers that join words."""
+    return int(_TRUSTED_SHARE * _count_pieces(text))
+
+
+def _count_pieces(text: str) -> int:
     marks = {ord(character): None for character in set(text) if unicodedata.category(character) in _INSIDE_WORDS}
     return len(_AT_LEAST_ONE_TOKEN.findall(text.translate(marks)))
 

@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 from tokenglass.diagnostics.doctor.chat import checks as chat_checks
 from tokenglass.diagnostics.doctor.client import Client
-from tokenglass.diagnostics.doctor.endpoint import embedding, length, projector, reference, sampler, state, text
+from tokenglass.diagnostics.doctor.endpoint import (
+    embedding,
+    length,
+    projector,
+    protocol,
+    reference,
+    sampler,
+    state,
+    text,
+)
 from tokenglass.diagnostics.doctor.result import Result, group
 
 FUNCTIONS: dict[str, Callable[[Client], Result]] = {
@@ -14,6 +23,8 @@ FUNCTIONS: dict[str, Callable[[Client], Result]] = {
     **group("detokenizer", text.split_characters, text.dropped_characters, text.markers, text.mojibake, text.stream),
     **group("template", text.special_tokens),
     **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
+    **group("protocol", protocol.chat, protocol.tool_calls, protocol.completions, protocol.responses),
+    **group("protocol", protocol.messages, protocol.ollama, protocol.embeddings),
     **group("vision", projector.projector, projector.finite, projector.state),
     **group("backend", reference.reference),
     **group("length", length.sweep, length.truncation),

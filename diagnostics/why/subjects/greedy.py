@@ -38,7 +38,9 @@ def greedy_body(server: Server, runner: RequestRunner) -> Record:
 
     A server that is not known may refuse a field that it lacks, so it is sent only those that the request had.
     """
-    values = neutral_samplers(server) if server.is_known else needed_changes(server, runner.sampling)
+    values = needed_changes(server, runner.sampling)
+    if server.is_known:
+        values |= {name: off for name, off in neutral_samplers(server).items() if name not in server.sent_only_when_set}
     body = runner.with_samplers(runner.body, values | {"temperature": 0, "stop": ()})
     if server.takes_extensions(runner.api):
         body = body | server.greedy_fields

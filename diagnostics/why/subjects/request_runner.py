@@ -19,8 +19,6 @@ from tokenglass.engine.remote.errors import NOT_AUTHORISED, Refused, Unreachable
 from tokenglass.engine.remote.launch import LaunchedServer
 from tokenglass.engine.remote.setup import ServerSetup
 
-_NEWER_LIMIT_KEY = "max_completion_tokens"
-
 
 class RequestRunner(Runner):
     """Sends variations of one request, in the API that it is written in.
@@ -51,16 +49,13 @@ class RequestRunner(Runner):
         """The request with a seed, and with room for the fault but not for a loop to the end of the context."""
         if self.api.embeds or (symptom.is_error and is_client_error(symptom.status)):
             return body  # what was refused may be the very thing that would be added
-        has_limit = self._limit_key(body) in self.api.sampling(body)
+        has_limit = self.api.limit_field(body) in self.api.sampling(body)
         if not (symptom.is_error and has_limit):
             body = self.limited(body, symptom.room)
         return self._seeded(body, draw=0)
 
-    def _limit_key(self, body: Record) -> str:
-        return _NEWER_LIMIT_KEY if _NEWER_LIMIT_KEY in self.api.sampling(body) else self.api.limit_key
-
     def limited(self, body: Record, tokens: int) -> Record:
-        return samplers.with_field(self.api, body, self._limit_key(body), tokens)
+        return samplers.with_field(self.api, body, self.api.limit_field(body), tokens)
 
     def _seeded(self, body: Record, draw: int) -> Record:
         if not self.api.takes_seed:
@@ -97,15 +92,15 @@ class RequestRunner(Runner):
         if "lora" in change.settings:
             body = body | (self.setup.without_adapters or {})
         if change.rewrite:
-            for place, text in self._conversation(body):
+            for place, text in self.conversation(body):
                 body = bodies.replaced(body, place, change.rewrite(text))
-        texts = self._conversation(body)
+        texts = self.conversation(body)
         if texts and is_greedy({**self.sampling, **change.settings}):
             place, text = texts[-1]
             body = bodies.replaced(body, place, reworded(text, draw))
         return body
 
-    def _conversation(self, body: Record) -> list[tuple[bodies.Place, str]]:
+    def conversation(self, body: Record) -> list[tuple[bodies.Place, str]]:
         """The texts of the system prompt and of each turn, in that order."""
         keys = [key for key in (self.api.system_key, self.api.turns_key) if key and key in body]
         return list(bodies.texts_in({key: body[key] for key in keys}))

@@ -1,7 +1,7 @@
 """A reply that a server made, for `--url` or through the tap."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -132,6 +132,19 @@ class ServerReply(Subject):
 
     def _outcome(self, reply: Recording) -> Outcome:
         return self.symptom.judge(reply).outcome
+
+    def keep_failing(
+        self, body: Record, reply: Recording, judge: Callable[[Recording], Outcome], quick_tokens: int
+    ) -> None:
+        """Take this request for the report, unless that has one. It asks for a few tokens, if those show the fault."""
+        if self._failing:
+            return
+        self._failing = FailingRequest(self.runner, body, reply, judge)
+        if token_count(reply) > quick_tokens and not self.runner.api.embeds:
+            quick_body = self.runner.limited(body, quick_tokens)
+            quick_reply = self.runner.send(quick_body)
+            if judge(quick_reply) is Outcome.REPRODUCED:
+                self._failing = FailingRequest(self.runner, quick_body, quick_reply, judge)
 
     def as_recorded(self) -> Trial:
         assert self._trial_as_recorded, "only a reply with a symptom is sent again"

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tokenglass.configs import SPECS
 from tokenglass.diagnostics.compare.reference import Basis
+from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -95,11 +96,12 @@ class Subject(ABC):
         self.log = log
         self.symptom = Symptom.of(recording)
         self.prompt_tokens = recording.prompt_tokens
-        log.step(
-            f"The fault to explain is the {self.symptom}."
-            if self.symptom
-            else "No detector finds a fault in the reply."
-        )
+        if self.symptom:
+            log.step(f"The fault to explain is the {self.symptom}.")
+        elif any(finding.kind in OF_THE_EXCHANGE for finding in recording.findings):
+            log.step("The fault to explain is in the exchange. No detector finds one in the text.")
+        else:
+            log.step("No detector finds a fault in the reply.")
 
     @property
     @abstractmethod

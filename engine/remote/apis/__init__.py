@@ -6,6 +6,7 @@ from tokenglass.engine.remote.apis.anthropic_messages import ANTHROPIC_MESSAGES
 from tokenglass.engine.remote.apis.api import Api, Record
 from tokenglass.engine.remote.apis.llama_completion import LLAMA_COMPLETION
 from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
+from tokenglass.engine.remote.apis.ollama_embed import OLLAMA_EMBED
 from tokenglass.engine.remote.apis.ollama_generate import OLLAMA_GENERATE
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.remote.apis.openai_completions import OPENAI_COMPLETIONS
@@ -21,6 +22,7 @@ APIS: tuple[Api, ...] = (
     ANTHROPIC_MESSAGES,
     OLLAMA_CHAT,
     OLLAMA_GENERATE,
+    OLLAMA_EMBED,
     LLAMA_COMPLETION,
 )
 
@@ -31,6 +33,10 @@ BARE_IMAGE_KEYS = frozenset(key for api in APIS for key in api.bare_image_keys)
 def api_at(path: str) -> Api | None:
     """The API that is served at this path."""
     return next((api for api in APIS if api.is_at(path)), None)
+
+
+def api_named(name: str) -> Api:
+    return next(api for api in APIS if api.name == name)
 
 
 def api_of(exchange: Exchange) -> Api:

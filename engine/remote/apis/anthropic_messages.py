@@ -7,17 +7,36 @@ from tokenglass.engine.remote.apis import chat_format
 from tokenglass.engine.remote.apis.api import Api, Record, Translate, content_parts, records_in, text_of
 from tokenglass.engine.text.literals import member
 
-_FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "tool_use": "tool_calls",
+}
 _STREAM_EVENTS = ("message_start", "content_block_start", "content_block_delta", "message_delta")
 
 
 class AnthropicMessages(Api):
+    name = "Anthropic's messages"
+    reports_calls = "always"
     path = "/v1/messages"
     sampler_fields = Api.sampler_fields | {"top_k": "top_k", "stop": "stop_sequences"}
     turns_key = "messages"
     system_key = "system"
     setting_aliases = {"stop_sequences": "stop"}
     bare_image_keys = ("data",)
+
+    def forbids_parallel_calls(self, body: Record) -> bool:
+        return member(body, "tool_choice", "disable_parallel_tool_use") is True
+
+    def question(self, model: str, text: str, tool: Record | None = None) -> Record:
+        body = super().question(model, text)
+        if tool:
+            body["tools"] = [
+                {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+            ]
+        return body
 
     def answer_format(self, body: Record) -> Any:
         return member(body, "output_config", "format") or body.get("output_format")
@@ -42,7 +61,7 @@ class AnthropicMessages(Api):
                     reasoning += str(block.get("thinking", ""))
                 case _:
                     other_blocks.append(block)
-        if other_blocks or calls:
+        if other_blocks or calls or reasoning:
             content = content_parts(other_blocks)
             messages.append({"tool_calls": calls, "reasoning": reasoning, **turn, "content": content})
         return messages
@@ -54,6 +73,10 @@ class AnthropicMessages(Api):
 
     def is_envelope(self, record: Record) -> bool:
         return "stop_reason" in record or record.get("type") in _STREAM_EVENTS
+
+    def text_in(self, record: Record) -> str:
+        arguments = member(record, "delta", "partial_json")
+        return arguments if isinstance(arguments, str) else super().text_in(record)
 
     def translator(self) -> Translate:
         return _Translator().chunks
@@ -74,7 +97,7 @@ class _Translator:
         for usage in records_in([member(record, "message", "usage"), record.get("usage")]):
             self._note_counts(usage)
         stop_reason = record.get("stop_reason") or member(record, "delta", "stop_reason")
-        if stop_reason:
+        if stop_reason or record.get("type") in ("message", "message_delta"):
             finish_reason = _FINISH_REASONS.get(str(stop_reason), stop_reason)
             yield chat_format.chunk(finish_reason=finish_reason) | self._usage()
 

@@ -8,20 +8,23 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tokenglass.engine.text.codec import IMAGE_TYPES
+from tokenglass.engine.text.literals import member
 
 Record = dict[str, Any]  # a JSON object
 Translate = Callable[[Record], Iterable[Record]]  # from one object of a response to chat chunks
 
 COMMON_SAMPLERS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "stop")
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "content")
 _PATH_PREFIX = r"(/[\w-][\w.-]*)*"  # a gateway may serve an API under folders of its own
 
 
 class Api(ABC):
     """One wire format: how to read a request in it, how to change one, and how to read the response."""
 
+    name: str
     path: str | None  # a pattern for the end of its path; None if only saved responses are read
     turns_key: str  # where a request has its conversation or its text
     system_key: str | None = None  # where it has its system prompt, if that is not one of the turns
@@ -31,6 +34,8 @@ class Api(ABC):
     sampler_fields = {"temperature": "temperature", "top_p": "top_p"}  # by setting: those that the API itself has
     bare_image_keys: tuple[str, ...] = ()  # the keys under which an image is base64 without a data: URL
     takes_seed = False
+    # Whether its finish reason tells that the reply calls a tool.
+    reports_calls: Literal["always", "unless forced", "never"] = "never"
     embeds = False  # it answers with vectors, not with text
     streams_by_default = False
     streams_lines = False  # its stream is lines of JSON, not server-sent events
@@ -62,6 +67,37 @@ class Api(ABC):
             if not isinstance(holder, dict):
                 return {}
         return dict(holder)
+
+    def limit_field(self, body: Record) -> str:
+        """The field in which a request limits the tokens of its reply, or would."""
+        return self.limit_key
+
+    def limit(self, body: Record) -> int | None:
+        limit = self.sampling(body).get(self.limit_field(body))
+        return limit if type(limit) is int and limit > 0 else None
+
+    def stop_strings(self, body: Record) -> list[str]:
+        """The strings that must end the reply, and be left out of it."""
+        stops = self.sampling(body).get(self.sampler_fields["stop"]) if "stop" in self.sampler_fields else None
+        return [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)]
+
+    def choice_count(self, body: Record) -> int | None:
+        """How many replies a request asks for, if this API can give several."""
+        return None
+
+    def forbids_parallel_calls(self, body: Record) -> bool:
+        return False
+
+    def holds_whole_conversation(self, body: Record) -> bool:
+        """False for a request that goes on from a conversation which the server keeps."""
+        return True
+
+    def question(self, model: str, text: str, tool: Record | None = None) -> Record:
+        """The plainest request that asks this. `tool` has a name, a description and parameters."""
+        body: Record = {"model": model, self.turns_key: [{"role": "user", "content": text}]}
+        if tool:
+            body["tools"] = [{"type": "function", "function": tool}]
+        return body
 
     def settings(self, body: Record) -> dict[str, Any]:
         """The settings that a request gives in this API's own way. The values are unchecked, and None is not given."""
@@ -119,6 +155,18 @@ class Api(ABC):
     @abstractmethod
     def translator(self) -> Translate:
         """A function to be given each object of one response, in order."""
+
+    def text_in(self, record: Record) -> str:
+        """What one object of a stream adds to the reasoning, the answer or a call. It is for a glance, and no more."""
+        pieces: list[Any] = []
+        for chunk in self.translator()(record):
+            for choice in records_in(chunk.get("choices"))[:1]:
+                delta = choice.get("delta")
+                pieces += [choice.get("text"), *(member(delta, name) for name in _TEXT_FIELDS)]
+                for call in records_in(member(delta, "tool_calls")):
+                    name = member(call, "function", "name")
+                    pieces += [f" → {name} " if name else "", member(call, "function", "arguments")]
+        return "".join(piece for piece in pieces if isinstance(piece, str))
 
     def holds_non_finite(self, response: Record) -> bool:
         """Whether an object of a response has a vector with NaN or infinity in it."""

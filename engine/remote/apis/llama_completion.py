@@ -5,6 +5,7 @@ from tokenglass.engine.remote.apis.api import Api, Record, Translate
 
 
 class LlamaCompletion(Api):
+    name = "llama-server's completion"
     path = None
     turns_key = "prompt"
     limit_key = "n_predict"

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tokenglass.configs import Settings
+from tokenglass.configs import SPECS, Settings
 from tokenglass.engine.remote.apis import chat_format
 from tokenglass.engine.remote.apis.api import COMMON_SAMPLERS, Api, Record, SendOptions, Translate
 from tokenglass.engine.request import Request
@@ -20,6 +20,9 @@ SAMPLING_OPTIONS = {
     "repeat_last_n": "repeat_last_n",
     "typical": "typical_p",
 }
+SENT_ONLY_WHEN_SET = ("typical",)  # some versions from 0.34 refuse a request that has typical_p
+_NANOSECONDS_PER_MS = 1e6
+_LONGEST_DURATION = 1 << 63  # Go's, in nanoseconds
 LOAD_OPTIONS = {"context": "num_ctx", "threads": "num_thread", "batch": "num_batch"}  # a change loads the model again
 
 
@@ -67,7 +70,11 @@ class _Translator:
             reasoning=message.get("thinking"),
             tool_calls=message.get("tool_calls"),
         )
-        yield chunk | chat_format.usage(record.get("prompt_eval_count"), record.get("eval_count"))
+        counts = [record.get(name) for name in ("prompt_eval_count", "eval_count", "prompt_eval_cached_count")]
+        nanoseconds = record.get("prompt_eval_duration")
+        if type(nanoseconds) is int and 0 < nanoseconds < _LONGEST_DURATION:
+            chunk["timings"] = {"prompt_ms": nanoseconds / _NANOSECONDS_PER_MS}
+        yield chunk | chat_format.usage(*counts)
 
     def _finish_reason(self, record: Record) -> Any:
         if not record.get("done") and not record.get("done_reason"):
@@ -105,7 +112,7 @@ def optional_fields(settings: Settings, options: SendOptions) -> Record:
 
 
 def _options(settings: Settings, seed: int) -> Record:
-    """A request's `options`: every sampler, and the settings for loading that are set."""
+    """A request's `options`: the samplers, and the settings for loading that are set."""
     options: Record = {
         "temperature": settings.temperature,
         "top_p": settings.top_p,
@@ -115,7 +122,9 @@ def _options(settings: Settings, seed: int) -> Record:
         "num_predict": settings.max_tokens,
     }
     for name, key in SAMPLING_OPTIONS.items():
-        options[key] = getattr(settings, name)
+        value = getattr(settings, name)
+        if name not in SENT_ONLY_WHEN_SET or value != SPECS[name].default:
+            options[key] = value
     for name, key in LOAD_OPTIONS.items():
         value = getattr(settings, name)
         if value:

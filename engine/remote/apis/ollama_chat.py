@@ -10,6 +10,7 @@ from tokenglass.engine.text.parser import ToolResult, split
 
 
 class OllamaChat(ollama.OllamaApi):
+    name = "Ollama's chat"
     path = "/api/chat"
     turns_key = "messages"
 

@@ -8,6 +8,7 @@ from tokenglass.engine.request import Request
 
 
 class OllamaGenerate(ollama.OllamaApi):
+    name = "Ollama's generate"
     path = "/api/generate"
     turns_key = "prompt"
     system_key = "system"
@@ -17,6 +18,12 @@ class OllamaGenerate(ollama.OllamaApi):
         if body.get("raw") or body.get("suffix"):
             values["raw"] = True
         return values
+
+    def holds_whole_conversation(self, body: Record) -> bool:
+        return not body.get("context")
+
+    def question(self, model: str, text: str, tool: Record | None = None) -> Record:
+        return {"model": model, "prompt": text}
 
     def text_message(self, text: str, body: Record) -> Record:
         return super().text_message(text, body) | {"images": body.get("images")}

@@ -20,6 +20,22 @@ class OpenAiTextApi(Api):
     def asking_for_usage(self, body: Record) -> Record:
         return body | {"stream_options": {"include_usage": True}}
 
+    def limit_field(self, body: Record) -> str:
+        return "max_completion_tokens" if body.get("max_completion_tokens") is not None else self.limit_key
+
+    def stop_strings(self, body: Record) -> list[str]:
+        """vLLM and SGLang can be asked to keep a stop string, or to run past one."""
+        if body.get("include_stop_str_in_output") or body.get("no_stop_trim") or body.get("min_tokens"):
+            return []
+        return super().stop_strings(body)
+
+    def choice_count(self, body: Record) -> int | None:
+        count = body.get("n")
+        return count if type(count) is int and count > 0 else 1
+
+    def forbids_parallel_calls(self, body: Record) -> bool:
+        return body.get("parallel_tool_calls") is False
+
     def translator(self) -> Translate:
         return lambda record: [record]
 

@@ -12,6 +12,8 @@ from tokenglass.engine.text.parser import Reasoning
 
 
 class OpenAiChat(OpenAiTextApi):
+    name = "OpenAI's chat completions"
+    reports_calls = "unless forced"  # OpenAI itself says stop after a call that tool_choice demanded
     path = "/chat/completions"
     turns_key = "messages"
 

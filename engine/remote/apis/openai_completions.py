@@ -8,11 +8,21 @@ from tokenglass.engine.request import Request
 
 
 class OpenAiCompletions(OpenAiTextApi):
+    name = "OpenAI's completions"
     path = r"/v\d\w*/completions"
     turns_key = "prompt"
 
     def settings(self, body: Record) -> dict[str, Any]:
         return {"raw": True}
+
+    def choice_count(self, body: Record) -> int | None:
+        """Each prompt of a list gets its own replies. A list of numbers is one prompt."""
+        prompt = body.get("prompt")
+        prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+        return prompts * (super().choice_count(body) or 1)
+
+    def question(self, model: str, text: str, tool: Record | None = None) -> Record:
+        return {"model": model, "prompt": text}
 
     def recognises(self, record: Record) -> bool:
         return isinstance(first_choice(record).get("text"), str)

@@ -19,6 +19,7 @@ _LAST_EVENTS = ("completed", "incomplete", "failed")  # each holds the whole res
 
 
 class OpenAiResponses(Api):
+    name = "OpenAI's responses"
     path = "/responses"
     turns_key = "input"
     system_key = "instructions"
@@ -34,20 +35,43 @@ class OpenAiResponses(Api):
                 tools.append(tool)
         return tools
 
+    def forbids_parallel_calls(self, body: Record) -> bool:
+        return body.get("parallel_tool_calls") is False
+
+    def holds_whole_conversation(self, body: Record) -> bool:
+        return not body.get("previous_response_id") and not body.get("conversation")
+
+    def question(self, model: str, text: str, tool: Record | None = None) -> Record:
+        body = super().question(model, text)
+        if tool:
+            body["tools"] = [{"type": "function", **tool}]
+        return body
+
     def answer_format(self, body: Record) -> Any:
         return member(body, "text", "format")
 
     def turn_messages(self, turn: Record) -> list[Record]:
         kind = turn.get("type")
-        if kind == "function_call":
-            call = chat_format.tool_call(turn.get("call_id"), turn.get("name"), turn.get("arguments"))
+        if kind in ("function_call", "custom_tool_call"):
+            arguments = turn.get("arguments", turn.get("input"))
+            call = chat_format.tool_call(turn.get("call_id"), turn.get("name"), arguments)
             return [{"role": "assistant", "tool_calls": [call]}]
-        if kind == "function_call_output":
+        if kind in ("function_call_output", "custom_tool_call_output"):
             return [chat_format.tool_message(turn.get("call_id"), text_of(turn.get("output")))]
+        if kind == "reasoning":  # which may come back encrypted
+            text = text_of(turn.get("content")) or text_of(turn.get("summary")) or "[reasoning]"
+            return [{"role": "assistant", "reasoning": text}]
         return super().turn_messages(turn)
 
     def recognises(self, record: Record) -> bool:
         return record.get("object") == "response" or str(record.get("type")).startswith("response.")
+
+    def text_in(self, record: Record) -> str:
+        """Every other event repeats what the deltas have brought."""
+        name = member(record, "item", "name")
+        if name and record.get("type") == "response.output_item.added":
+            return f" → {name} "
+        return text_of(record.get("delta"))
 
     def translator(self) -> Translate:
         return _Translator().chunks
@@ -101,10 +125,7 @@ class _Translator:
         return chat_format.chunk(content=text)
 
     def _finish_reason(self, response: Record) -> str:
-        output_tokens = member(response, "usage", "output_tokens")
-        # Ollama calls a response complete even when the limit cut it.
-        reached_limit = bool(output_tokens) and output_tokens == response.get("max_output_tokens")
-        if response.get("status") == "incomplete" or reached_limit:
+        if response.get("status") == "incomplete":
             return "length"
         return "tool_calls" if self._called else "stop"
 

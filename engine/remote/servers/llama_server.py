@@ -18,13 +18,14 @@ from tokenglass.engine import structured
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.remote.addresses import local_file, local_process
 from tokenglass.engine.remote.apis import api_of, openai
-from tokenglass.engine.remote.apis.api import Record, records_in
+from tokenglass.engine.remote.apis.api import Api, Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
+from tokenglass.engine.remote.apis.openai_responses import OPENAI_RESPONSES
 from tokenglass.engine.remote.errors import NOT_AUTHORISED, Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
-from tokenglass.engine.remote.schemas import Finite, LenientSchema, Printable, Whole
+from tokenglass.engine.remote.schemas import Finite, LenientSchema, ModelList, Printable, Whole
 from tokenglass.engine.remote.servers import llama_flags
-from tokenglass.engine.remote.servers.server import EXTENSIONS, Server, extension_fields
+from tokenglass.engine.remote.servers.server import EXTENSIONS, Server, extension_fields, reply_id
 from tokenglass.engine.remote.setup import Adapter, ServerSetup
 from tokenglass.engine.request import Request
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _INVALID_TEXT = re.compile("Failed to parse.*\ufffd")
 _MISSING_FLAG = re.compile("requires --jinja flag|Start it with `--|you may need to provide the mmproj")
+_OWN_ID = re.compile(r"(?:chatcmpl-|resp_)(?=.*[A-Z])[A-Za-z0-9]{32}")  # others have as many digits, but in hex
 _FLOAT32_DECIMALS = 6
 
 
@@ -67,6 +69,7 @@ class LlamaServer(Server):
     greedy_fields = {"samplers": ["temperature"]}  # --samplers can leave the temperature out
     clears_default_bias = True
     takes_runtime_flags = True
+    ignores_billing_header = True
     template_advice = "Start llama-server with a template that has tools: --jinja --chat-template-file FILE."
     tool_parser_advice = "Start llama-server with --jinja, and with a template whose calls it can parse."
     reasoning_parser_advice = "Start llama-server with --jinja and --reasoning-format deepseek."
@@ -125,6 +128,20 @@ class LlamaServer(Server):
             if isinstance(value, int | float):
                 values[name] = round(value, _FLOAT32_DECIMALS) if isinstance(value, float) else value
         return values
+
+    def wrote(self, api: Api, record: Record) -> bool:
+        return _OWN_ID.fullmatch(reply_id(record)) is not None
+
+    def hides_cut_replies(self, api: Api) -> bool:
+        return api is OPENAI_RESPONSES
+
+    def running_context(self, transport: Transport, model: str) -> int | None:
+        """Its one model answers to any name. A router lists several."""
+        entries = ModelList.model_validate(transport.fetch(f"{transport.base}/models")).data
+        for entry in entries:
+            if len(entries) == 1 or model in (entry.id, *entry.aliases):
+                return entry.context or None
+        return None
 
     def reports_invalid_text(self, error: Refused) -> bool:
         return _INVALID_TEXT.match(error.detail) is not None

@@ -18,13 +18,15 @@ from tokenglass.engine.events import Done, Exchange, Loaded
 from tokenglass.engine.remote.addresses import local_file, local_process
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api, Outgoing, Record, SendOptions, records_in
-from tokenglass.engine.remote.apis.ollama import LOAD_OPTIONS, SAMPLING_OPTIONS, OllamaApi
+from tokenglass.engine.remote.apis.ollama import LOAD_OPTIONS, SAMPLING_OPTIONS, SENT_ONLY_WHEN_SET, OllamaApi
 from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
+from tokenglass.engine.remote.apis.ollama_embed import OLLAMA_EMBED
 from tokenglass.engine.remote.apis.ollama_generate import OLLAMA_GENERATE
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
+from tokenglass.engine.remote.apis.openai_responses import OPENAI_RESPONSES
 from tokenglass.engine.remote.models import ModelListing, ServedModel
 from tokenglass.engine.remote.schemas import LenientSchema, Printable, Whole
-from tokenglass.engine.remote.servers.server import Server, is_raw
+from tokenglass.engine.remote.servers.server import Server, is_raw, reply_id
 from tokenglass.engine.remote.setup import Adapter, ServerSetup
 from tokenglass.engine.request import Request
 from tokenglass.engine.text.literals import member
@@ -37,6 +39,7 @@ _ADAPTER_FILE = re.compile("^ADAPTER (.*)", re.MULTILINE)
 _NUMERIC_PARAMETER = re.compile(r"^(\w+) +(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[+-]\d+)?)$", re.MULTILINE)
 _DEFAULT_SAMPLERS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0, "repeat_penalty": 1.1}
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # in OpenAI's APIs, these replace the model's own
+_OWN_ID = re.compile(r"resp_\d{3,6}|msg_[0-9a-f]{24}")  # in its Responses and Anthropic APIs
 _SOUGHT_CHARACTERS = 200  # of a message's start, to be looked for in a prompt
 
 
@@ -79,6 +82,7 @@ class Ollama(_AnyOllama):
 
     fields = SAMPLING_OPTIONS | {"thinking": "think"}
     load_settings = tuple(LOAD_OPTIONS)
+    sent_only_when_set = SENT_ONLY_WHEN_SET
     hides_cut_prompts = True
     context_advice = "-c, num_ctx or OLLAMA_CONTEXT_LENGTH"
     repeat_limit = 30
@@ -127,7 +131,22 @@ class Ollama(_AnyOllama):
         return isinstance(api, OllamaApi)
 
     def wrote(self, api: Api, record: Record) -> bool:
-        return isinstance(api, OllamaApi) or record.get("system_fingerprint") == "fp_ollama"
+        if isinstance(api, OllamaApi) or api is OLLAMA_EMBED or record.get("system_fingerprint") == "fp_ollama":
+            return True
+        return _OWN_ID.fullmatch(reply_id(record)) is not None
+
+    def hides_cut_replies(self, api: Api) -> bool:
+        return api is OPENAI_RESPONSES
+
+    def hides_cached_tokens(self, api: Api) -> bool:
+        return api is OPENAI_RESPONSES
+
+    def running_context(self, transport: Transport, model: str) -> int | None:
+        for running in records_in(transport.fetch(f"{transport.root}/api/ps").get("models")):
+            if running.get("name") in (model, f"{model}:latest"):
+                context = running.get("context_length")
+                return context if isinstance(context, int) and context > 0 else None
+        return None
 
     def rendered_prompt(
         self, transport: Transport, verbatim: Exchange | None, prepare: Callable[[], Exchange]
@@ -137,7 +156,7 @@ class Ollama(_AnyOllama):
     def after_reply(self, transport: Transport, model: ServedModel, sent: Exchange, done: Done) -> Iterator[Loaded]:
         """It tells its context only while a model is loaded, and drops the oldest messages without a word."""
         with suppress(EngineError):
-            context = _running_context(transport, model.loaded.name)
+            context = self.running_context(transport, model.loaded.name)
             if context is not None and context != model.loaded.context:
                 model.loaded = replace(model.loaded, context=context)
                 yield model.loaded
@@ -200,15 +219,6 @@ def _before_template(modelfile: str) -> str:
     """The lines of a Modelfile that name files. After them come texts, in which a line can look like anything."""
     files, _, _ = modelfile.partition("\nTEMPLATE ")
     return files
-
-
-def _running_context(transport: Transport, model: str) -> int | None:
-    """The context that a model is loaded with now."""
-    for running in records_in(transport.fetch(f"{transport.root}/api/ps").get("models")):
-        if running.get("name") == model:
-            context = running.get("context_length")
-            return context if isinstance(context, int) else None
-    return None
 
 
 def _render(transport: Transport, sent: Exchange, **extra_fields: Any) -> str | None:

@@ -18,6 +18,7 @@ from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.models import ModelListing, ServedModel
 from tokenglass.engine.remote.setup import ServerSetup
 from tokenglass.engine.request import Request
+from tokenglass.engine.text.literals import member
 
 if TYPE_CHECKING:  # reading a saved response needs the servers, but not httpx
     from tokenglass.engine.remote.transport import Transport
@@ -68,6 +69,7 @@ class Server:
     cache_bypass: Record = {}  # the fields that bypass its prompt cache
     other_samplers: Record = {}  # the fields of those that Tokenglass lacks, each with the value that turns it off
     greedy_fields: Record = {}  # what a greedy request needs besides neutral samplers
+    sent_only_when_set: tuple[str, ...] = ()  # samplers that it may refuse, even at the value that turns them off
     clears_default_bias = False  # an empty logit_bias undoes a bias, or a ban of the end token, in its command line
     takes_runtime_flags = False  # its command line has the flags of Tokenglass's own runtime, such as -ngl and -fa
 
@@ -76,6 +78,7 @@ class Server:
     context_advice: str | None = None  # if it cuts prompts, how to raise its context
     repeat_limit: int | None = None  # equal tokens, after which it ends a reply and gives no finish reason
     unexplained_end: str | None = None  # the error that any other reply without a finish reason stands for
+    ignores_billing_header = False  # it takes the changing part of Claude Code's first line out of the prompt
     drops_bad_calls = False  # it sends nothing for a call that is malformed, or that names no tool of the request
 
     # What to do when it mishandles a prompt, tools or reasoning
@@ -100,6 +103,18 @@ class Server:
     def wrote(self, api: Api, record: Record) -> bool:
         """Whether an object of a response shows that it came from this server."""
         return False
+
+    def hides_cut_replies(self, api: Api) -> bool:
+        """Whether it calls every reply in this API whole, even one that a limit cut."""
+        return False
+
+    def hides_cached_tokens(self, api: Api) -> bool:
+        """Whether it may report 0 cached tokens in this API, whatever it has cached."""
+        return False
+
+    def running_context(self, transport: Transport, model: str) -> int | None:
+        """The context that it runs a model with now, if a GET that needs no key tells that."""
+        return None
 
     def reports_invalid_text(self, error: Refused) -> bool:
         """Whether this is its error for a model that wrote invalid UTF-8."""
@@ -246,6 +261,11 @@ class Server:
         if name in self.load_settings and getattr(settings, name):
             return False
         return name in _LOCAL_SETTINGS or SPECS[name].group in _LOCAL_GROUPS
+
+
+def reply_id(record: Record) -> str:
+    """The id of the reply that an object of a response belongs to, in any API. Empty if it has none."""
+    return str(member(record, "response", "id") or member(record, "message", "id") or record.get("id") or "")
 
 
 def is_raw(request: Request) -> bool:

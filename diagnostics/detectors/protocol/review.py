@@ -1,0 +1,151 @@
+"""Where the violations in one response are collected, and the rules that several APIs share."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenglass.configs import one_line
+from tokenglass.diagnostics.detectors.protocol.frames import Frame
+from tokenglass.engine import Reply
+from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.text.parser import split
+from tokenglass.engine.text.requests import asked_for
+
+CHOKES = "The official client fails on it."
+MISREADS = "The official client takes it for another reply than the one that was meant."
+FORBIDDEN = "The API's specification forbids it, and a strict client fails on it."
+_UNCOUNTED = "A client that budgets its context by these counts overruns it."
+_ENDLESS = "A client cannot tell a whole reply from one that was cut."
+
+_TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
+_VALUE_CHARACTERS = 60
+_LEAST_TELLING_LIMIT = 16  # tokens; a title or a label often ends by itself at a smaller one
+_ENDS_MID_PHRASE = re.compile(r"(?:,|\b(?:the|an?|of|and|or|to|with|from|by|that|which))\Z")
+_ENDS_MID_SENTENCE = re.compile(r"\w\Z")
+
+
+@dataclass
+class Violation:
+    field: str
+    problem: str  # a sentence without its full stop
+    effect: str  # what a client makes of it
+    frame: Frame
+    tolerated: bool  # clients are known to work all the same
+
+
+def shown(value: Any) -> str:
+    """A JSON value, short enough for a sentence."""
+    return one_line(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode(), _VALUE_CHARACTERS)
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+class Review:
+    """One response under review. `request` is its body, if that is known, and `reply` is what the reader made of it.
+
+    `complete` says that the server ended the response itself, so that whatever it lacks was never sent.
+    """
+
+    def __init__(self, api: Api, request: Record | None, reply: Reply, frames: list[Frame], *, complete: bool) -> None:
+        self.api = api
+        self.request = request
+        self.reply = reply
+        self.frames = frames
+        self.complete = complete
+        self.violations: dict[str, Violation] = {}  # the first for each field
+
+    def flag(self, frame: Frame, field: str, predicate: str, effect: str, *, tolerated: bool = False) -> None:
+        """Note a violation. `predicate` goes on from the field's name to make a sentence."""
+        earlier = self.violations.get(field)
+        if earlier is None or (earlier.tolerated and not tolerated):
+            self.violations[field] = Violation(field, f"`{field}` {predicate}", effect, frame, tolerated)
+
+    def expect(
+        self, frame: Frame, field: str, value: Any, wanted: type, *, optional: bool = False, tolerated: bool = False
+    ) -> bool:
+        """Whether a value has the type that it must have. `tolerated` applies only to a value that is missing."""
+        if type(value) is wanted:
+            return True
+        if value is not None:
+            self.flag(frame, field, f"is {shown(value)}, and must be {_TYPE_NAMES[wanted]}", FORBIDDEN)
+        elif not optional:
+            self.flag(frame, field, "is missing", FORBIDDEN, tolerated=tolerated)
+        return False
+
+    def expect_one_of(self, frame: Frame, field: str, value: Any, allowed: Collection[str]) -> None:
+        if not isinstance(value, str) or value not in allowed:
+            self.flag(frame, field, f"is {shown(value)}, and must be {' or '.join(allowed)}", FORBIDDEN)
+
+    def check_call_ids(self, field: str, ids: Iterable[tuple[Frame, Any]]) -> None:
+        """Each call needs an id of its own, by which its result is sent back."""
+        effect = "A client cannot say which call a result answers."
+        seen = set()
+        for frame, call_id in ids:
+            if call_id in (None, ""):
+                self.flag(frame, field, "is missing from a call", effect)
+            elif self.expect(frame, field, call_id, str):
+                if call_id in seen:
+                    self.flag(frame, field, f"is {shown(call_id)} for two calls", effect)
+                seen.add(call_id)
+
+    def check_counts(self, frame: Frame, prompt: tuple[str, Any], reply: tuple[str, Any]) -> None:
+        """The counts of tokens, each with its field. No prompt has none, and nor has a reply that says anything."""
+        says_anything = bool(self.reply.text.strip() or self.reply.calls)
+        for (field, count), must_count in ((prompt, True), (reply, says_anything)):
+            if not self.expect(frame, field, count, int):
+                return
+            if count < 0 or (count == 0 and must_count):
+                self.flag(frame, field, f"is {count}, which cannot be the count", _UNCOUNTED)
+                return
+
+    def check_total(self, frame: Frame, usage: Record, parts: tuple[str, str], reasoning_tokens: Any) -> None:
+        """Some servers count reasoning in the total alone."""
+        counts = [usage.get(part, 0) for part in parts]
+        total = usage.get("total_tokens")
+        if not all(map(is_count, [*counts, total])):
+            return
+        apart = reasoning_tokens if is_count(reasoning_tokens) else 0
+        if total not in (sum(counts), sum(counts) + apart):
+            self.flag(frame, "usage.total_tokens", f"is {total}, and its parts add up to {sum(counts)}", _UNCOUNTED)
+
+    def flag_no_usage(self, frame: Frame, field: str, why_due: str) -> None:
+        self.flag(frame, field, f"never came, though {why_due}", _UNCOUNTED)
+
+    def flag_no_end(self, frame: Frame, field: str) -> None:
+        self.flag(frame, field, "never came, though the server ended the response itself", _ENDLESS)
+
+    def check_natural_end(self, frame: Frame, field: str, reason: str) -> None:
+        """Test a reason which says that the model ended its turn with no call."""
+        if self.reply.calls and self._must_report_calls:
+            effect = "An agent reads it to know that a tool must run, so it stops here."
+            self.flag(frame, field, f"is {shown(reason)}, though the reply calls a tool", effect)
+        elif self._is_cut_at_its_limit:
+            tokens = self.reply.completion_tokens
+            predicate = f"is {shown(reason)}, though the reply breaks off at its limit of {tokens:,} tokens"
+            self.flag(frame, field, predicate, "A client takes a reply that was cut for a whole one.")
+
+    def check_end_with_calls(self, frame: Frame, field: str, reason: str) -> None:
+        """Test a reason which says that a tool is to be run."""
+        if not self.reply.calls:
+            self.flag(frame, field, f"is {shown(reason)}, and no call came", "An agent waits for a call to run.")
+
+    @property
+    def _must_report_calls(self) -> bool:
+        if self.api.reports_calls == "unless forced":
+            return self.request is not None and asked_for(self.request).get("tool_choice", "auto") in ("auto", "none")
+        return self.api.reports_calls == "always"
+
+    @property
+    def _is_cut_at_its_limit(self) -> bool:
+        """A reply can also end by itself on its last token. So its text must break off too."""
+        tokens = self.reply.completion_tokens
+        if not tokens or self.request is None or tokens != self.api.limit(self.request) or self.reply.calls:
+            return False
+        reasoning, answer, _ = split(self.reply.parts)
+        text = answer.strip() or reasoning.strip()
+        ending = _ENDS_MID_SENTENCE if tokens >= _LEAST_TELLING_LIMIT else _ENDS_MID_PHRASE
+        return bool(ending.search(text) or text.endswith(","))
