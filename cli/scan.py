@@ -47,8 +47,6 @@ def command(
     if response:
         response = in_answer_to(response, sent)
         say("note: this is a server's JSON response, so the reply inside it is scanned")
-        for note in response.notes:
-            say(f"note: {one_line(note, _NOTE_CHARACTERS)}")
         text = response.content
         texts["reply"] = text
     elif not expects_json:
@@ -72,6 +70,8 @@ def command(
         findings += scan_response(response, sent, schemas)
     else:
         findings += scan_text(text, request=sent, schemas=schemas)
+    for note in response.notes if response else ():
+        say(f"note: {one_line(note, _NOTE_CHARACTERS)}")
     findings.sort(key=lambda finding: finding.start)
     unchecked = sent.unchecked if sent else []
     for sentence in unchecked + schemas.unchecked:

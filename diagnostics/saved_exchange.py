@@ -102,6 +102,7 @@ def scan_response(
     """
     recording = Recording(request=request or Request([], Settings()), checks_structure=False)
     recording.add_all(response.events)
+    response.reply.notices += recording.tolerated
     content_start = len(recording.text) - len(response.content)
     findings = [_placed_in_content(finding, content_start) for finding in recording.findings]
     if response.format.api.embeds or response.format.is_lone_chunk:

@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, settings
 
 from support import seeing
 from support import tiny as generated
+from tokenglass.diagnostics.tap import recorder as tap_recorder
+from tokenglass.diagnostics.tap.history import History
 from tokenglass.diagnostics.why.causes import file_checks
 from tokenglass.engine import Engine
 from tokenglass.engine.models.convert import upstream
@@ -39,6 +41,12 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("TOKENGLASS_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def tap_history(monkeypatch):
+    """The tap's recorder has a process to itself, and so one history. In this process, each test gets a new one."""
+    monkeypatch.setattr(tap_recorder, "_history", History())
 
 
 @contextmanager

@@ -171,8 +171,8 @@ CHECKS: Sequence[Check] = (
     _server("template.special_tokens", explains=_RUNS_ON),
     _server("sampler.greedy", needs=_GREEDY, cost=4),
     _server("sampler.seed", needs=_GREEDY, cost=4),
-    _server("sampler.max_tokens", needs=_GREEDY, cost=4),
-    _server("sampler.stop", needs=_GREEDY, cost=4),
+    _server("sampler.max_tokens", needs=_GREEDY, cost=4, explains=frozenset({"ignored_setting"})),
+    _server("sampler.stop", needs=_GREEDY, cost=4, explains=frozenset({"ignored_setting"})),
     _server("sampler.penalties", needs=_GREEDY, cost=4, explains=frozenset({"repetition"})),
     # Tools and reasoning
     _chat("tools.offered", cost=4, explains=_BAD_CALLS),

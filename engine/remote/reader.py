@@ -76,7 +76,10 @@ class ReplyReader:
             if response.status >= FIRST_ERROR_STATUS:
                 detail = error_text(wire.json_or_text(response.body()))
                 raise refusal(response.status, self._secret.mask(detail))
-            yield from self.stream(response.replay())
+            for event in self.stream(response.replay()):
+                if isinstance(event, Received):  # with whatever came after the mark of the end, or a bad chunk
+                    event.body = self._secret.mask_bytes(response.body())
+                yield event
             yield from self.conclude(context)
         except Interrupted:
             yield Notice("The client hung up.")

@@ -13,7 +13,7 @@ from tokenglass.diagnostics import traces
 
 @pytest.fixture
 def server():
-    with scripted(stream("Fine.")) as opened:
+    with scripted(stream("Fine.", prompt_tokens=900)) as opened:
         opened.body = lambda: opened.requests[-1][1]
         opened.asked = lambda: opened.body()["messages"][-1]["content"]
         yield opened

@@ -45,7 +45,11 @@ def replies(text):
         "chat": {"choices": [{"message": {"content": text, "reasoning_content": "Hm."}, "finish_reason": "stop"}]},
         "chat, streamed": [b": hello\n\n", event({"choices": []}), chunk(reasoning="Hm."), *stream(start, end)],
         "completions": {"choices": [{"text": text, "finish_reason": "stop"}]},
-        "completions, streamed": [*(event({"choices": [{"text": piece}]}) for piece in (start, end)), DONE],
+        "completions, streamed": [
+            event({"choices": [{"text": start}]}),
+            event({"choices": [{"text": end, "finish_reason": "stop"}]}),
+            DONE,
+        ],
         "responses": whole_response,
         "responses, streamed": [
             b"event: response.created\n" + event({"type": "response.created", "response": {"output": []}}),
@@ -56,7 +60,9 @@ def replies(text):
         "messages": messages_api({"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": text}),
         "messages, streamed": [
             b"event: message_start\n" + event({"type": "message_start", "message": messages_api(stop_reason=None)}),
+            event({"type": "content_block_start", "index": 0, "content_block": {"type": "thinking"}}),
             event({"type": "content_block_delta", "index": 0, "delta": {"thinking": "Hm."}}),
+            event({"type": "content_block_start", "index": 1, "content_block": {"type": "text"}}),
             *(event({"type": "content_block_delta", "index": 1, "delta": {"text": piece}}) for piece in (start, end)),
             event({"type": "message_delta", "delta": {"stop_reason": "end_turn"}}),
         ],
@@ -98,7 +104,7 @@ def test_those_forms_cover_every_api_of_text_both_ways():
         ([0.6, 0.8], []),
         ([0.6, None], ["non_finite"]),
         (base64.b64encode(struct.pack("<2f", 0.6, float("nan"))).decode(), ["non_finite"]),
-        ("not a vector", []),
+        ("not a vector", ["protocol_violation"]),
     ],
 )
 def test_embeddings(vector, expected):

@@ -43,9 +43,17 @@ def chunk(content=None, finish=None, logprobs=None, **delta):
     return event({"object": "chat.completion.chunk", "choices": [choice]})
 
 
-def stream(*texts):
-    """A whole streamed chat completion, with a chunk for each text."""
-    return [*map(chunk, texts), chunk(finish="stop"), DONE]
+def usage(prompt_tokens, completion_tokens, cached_tokens=None):
+    """The event that ends a streamed chat completion with its counts."""
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    counts["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
+    return event({"object": "chat.completion.chunk", "choices": [], "usage": counts})
+
+
+def stream(*texts, prompt_tokens=None):
+    """A whole streamed chat completion, with a chunk for each text. It has counts if `prompt_tokens` is given."""
+    counts = [usage(prompt_tokens, len(texts))] if prompt_tokens else []
+    return [*map(chunk, texts), chunk(finish="stop"), *counts, DONE]
 
 
 class _Handler(BaseHTTPRequestHandler):

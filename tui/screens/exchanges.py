@@ -1,5 +1,6 @@
 """The tap's exchanges by conversation, from the moment that each begins."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from queue import Queue
@@ -73,8 +74,8 @@ class ExchangeListPage(Page[None]):
 
     def subheading(self) -> Line:
         totals = BLANK if self._list.is_empty else totals_line(self._list.totals, self.colours)
-        listening = self._tap.url.removeprefix("http://")
-        server = self._tap.proxy.root.removeprefix("http://")
+        listening = _short_address(self._tap.url)
+        server = _short_address(self._tap.proxy.root)
         return spread(line(listening, (f" → {server}", self.colours.muted)), totals, self.size.width - _HEADING_WIDTH)
 
     def body(self) -> ComposeResult:
@@ -171,3 +172,9 @@ class ExchangeListPage(Page[None]):
         except InputError as error:
             self.notify(sentence(error), severity="warning", markup=False)
             return None
+
+
+def _short_address(url: str) -> str:
+    """On this machine, the port is enough."""
+    address = url.removeprefix("http://")
+    return re.sub(r"\A(?:127\.0\.0\.1|localhost)(?=:)", "", address)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
-from tokenglass.diagnostics.detectors.protocol.review import CHOKES, Review, is_count, shown
+from tokenglass.diagnostics.detectors.protocol.review import CHOKES, UNCOUNTED, Review, is_count, shown
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.text.literals import member
 
@@ -52,7 +52,7 @@ def check_whole(review: Review) -> None:
     if isinstance(message.get("usage"), dict):
         _check_usage(review, frame, message["usage"])
     else:
-        review.flag_no_usage(frame, "usage", "this API always has it")
+        review.flag_missing(frame, "usage", UNCOUNTED)
 
 
 def check_stream(review: Review) -> None:
@@ -64,7 +64,7 @@ def check_stream(review: Review) -> None:
     stream = _Stream()
     for frame in events:
         if not frame.event:
-            review.flag(frame, "event", "is missing: no line names the event before its data", _DROPS)
+            review.flag_missing(frame, "event", "The official client drops data that has no `event:` line before it.")
         if stream.has_stopped:
             review.flag(frame, "message_stop", "is not the last event", "A client stops there, and loses the rest.")
         _take_event(review, frame, stream, is_first=frame is events[0])
@@ -101,7 +101,7 @@ def _take_usage(review: Review, frame: Frame, field: str, usage: Any, stream: _S
     if isinstance(usage, dict):
         stream.usage |= {name: count for name, count in usage.items() if count is not None}
     else:
-        review.flag(frame, field, f"is missing from {frame.record['type']}", CHOKES)
+        review.flag_missing(frame, field, CHOKES)
 
 
 def _start_block(review: Review, frame: Frame, stream: _Stream) -> None:

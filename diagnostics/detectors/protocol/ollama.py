@@ -1,7 +1,7 @@
 """The rules of Ollama's own chat and generate APIs. A whole response is a stream of one line."""
 
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
-from tokenglass.diagnostics.detectors.protocol.review import Review
+from tokenglass.diagnostics.detectors.protocol.review import UNCOUNTED, Review
 from tokenglass.engine.remote.apis.api import records_in
 from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
 from tokenglass.engine.text.literals import member
@@ -51,4 +51,4 @@ def _check_last_line(review: Review, frame: Frame) -> None:
     if "eval_count" in record:
         review.check_counts(frame, prompt, ("eval_count", record["eval_count"]))
     elif review.reply.text.strip():
-        review.flag_no_usage(frame, "eval_count", "the last line always has it")
+        review.flag_missing(frame, "eval_count", UNCOUNTED)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from tokenglass.diagnostics.detectors.protocol.frames import END_MARK, Frame
-from tokenglass.diagnostics.detectors.protocol.review import CHOKES, FORBIDDEN, MISREADS, Review, shown
+from tokenglass.diagnostics.detectors.protocol.review import CHOKES, FORBIDDEN, MISREADS, UNCOUNTED, Review, shown
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.text.literals import member
@@ -96,7 +96,7 @@ def _check_object(review: Review, frame: Frame, chat_object: str) -> None:
     """Azure opens a stream with a chunk that has no choice, and an empty `object` and `id`."""
     value = frame.record.get("object")
     if value is None:
-        review.flag(frame, "object", "is missing", FORBIDDEN, tolerated=True)
+        review.flag_missing(frame, "object", FORBIDDEN, tolerated=True)
     elif frame.record.get("choices"):
         review.expect_one_of(frame, "object", value, [chat_object if review.api is OPENAI_CHAT else "text_completion"])
 
@@ -219,7 +219,7 @@ def _check_end(review: Review, chunks: list[Frame], choices: dict[Any, _Choice])
     if with_usage and (is_asked_for or review.request is None):
         _check_usage(review, with_usage[-1])
     elif is_asked_for and is_finished:
-        review.flag_no_usage(chunks[-1], "usage", "the request has stream_options.include_usage")
+        review.flag(chunks[-1], "usage", "never came, though the request has stream_options.include_usage", UNCOUNTED)
 
 
 def _check_usage(review: Review, frame: Frame) -> None:

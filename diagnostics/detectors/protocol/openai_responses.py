@@ -98,7 +98,7 @@ def _take_item_event(review: Review, frame: Frame, items: dict[int, _Item]) -> N
     kind = _kind(frame)
     index = record.get("output_index")
     if not isinstance(index, int):
-        review.flag(frame, "output_index", "is missing" if index is None else f"is {shown(index)}", _HELPER_FAILS)
+        review.flag_missing(frame, "output_index", _HELPER_FAILS)
         return
     if kind == "output_item.added":
         if index in items:
@@ -133,7 +133,7 @@ def _take_item_event(review: Review, frame: Frame, items: dict[int, _Item]) -> N
 def _check_part(review: Review, frame: Frame, item: _Item) -> None:
     index = frame.record.get("content_index")
     if not isinstance(index, int):
-        review.flag(frame, "content_index", "is missing" if index is None else f"is {shown(index)}", _HELPER_FAILS)
+        review.flag_missing(frame, "content_index", _HELPER_FAILS)
     elif index >= item.parts + len(records_in(item.record.get("content"))):
         review.flag(frame, "response.content_part.added", f"did not come before part {index}", _HELPER_FAILS)
 

@@ -16,7 +16,7 @@ from tokenglass.engine.text.requests import asked_for
 CHOKES = "The official client fails on it."
 MISREADS = "The official client takes it for another reply than the one that was meant."
 FORBIDDEN = "The API's specification forbids it, and a strict client fails on it."
-_UNCOUNTED = "A client that budgets its context by these counts overruns it."
+UNCOUNTED = "A client that budgets its context by these counts overruns it."
 _ENDLESS = "A client cannot tell a whole reply from one that was cut."
 
 _TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
@@ -47,15 +47,19 @@ def is_count(value: Any) -> bool:
 class Review:
     """One response under review. `request` is its body, if that is known, and `reply` is what the reader made of it.
 
-    `complete` says that the server ended the response itself, so that whatever it lacks was never sent.
+    `complete` says that the server ended the response itself, so that whatever it lacks was never sent. `abridged` says
+    that someone has taken fields out of it, so that a missing one proves nothing.
     """
 
-    def __init__(self, api: Api, request: Record | None, reply: Reply, frames: list[Frame], *, complete: bool) -> None:
+    def __init__(
+        self, api: Api, request: Record | None, reply: Reply, frames: list[Frame], *, complete: bool, abridged: bool
+    ) -> None:
         self.api = api
         self.request = request
         self.reply = reply
         self.frames = frames
         self.complete = complete
+        self._abridged = abridged
         self.violations: dict[str, Violation] = {}  # the first for each field
 
     def flag(self, frame: Frame, field: str, predicate: str, effect: str, *, tolerated: bool = False) -> None:
@@ -63,6 +67,10 @@ class Review:
         earlier = self.violations.get(field)
         if earlier is None or (earlier.tolerated and not tolerated):
             self.violations[field] = Violation(field, f"`{field}` {predicate}", effect, frame, tolerated)
+
+    def flag_missing(self, frame: Frame, field: str, effect: str, *, tolerated: bool = False) -> None:
+        if not self._abridged:
+            self.flag(frame, field, "is missing", effect, tolerated=tolerated)
 
     def expect(
         self, frame: Frame, field: str, value: Any, wanted: type, *, optional: bool = False, tolerated: bool = False
@@ -73,7 +81,7 @@ class Review:
         if value is not None:
             self.flag(frame, field, f"is {shown(value)}, and must be {_TYPE_NAMES[wanted]}", FORBIDDEN)
         elif not optional:
-            self.flag(frame, field, "is missing", FORBIDDEN, tolerated=tolerated)
+            self.flag_missing(frame, field, FORBIDDEN, tolerated=tolerated)
         return False
 
     def expect_one_of(self, frame: Frame, field: str, value: Any, allowed: Collection[str]) -> None:
@@ -86,7 +94,7 @@ class Review:
         seen = set()
         for frame, call_id in ids:
             if call_id in (None, ""):
-                self.flag(frame, field, "is missing from a call", effect)
+                self.flag_missing(frame, field, effect)
             elif self.expect(frame, field, call_id, str):
                 if call_id in seen:
                     self.flag(frame, field, f"is {shown(call_id)} for two calls", effect)
@@ -99,7 +107,7 @@ class Review:
             if not self.expect(frame, field, count, int):
                 return
             if count < 0 or (count == 0 and must_count):
-                self.flag(frame, field, f"is {count}, which cannot be the count", _UNCOUNTED)
+                self.flag(frame, field, f"is {count}, which cannot be the count", UNCOUNTED)
                 return
 
     def check_total(self, frame: Frame, usage: Record, parts: tuple[str, str], reasoning_tokens: Any) -> None:
@@ -110,10 +118,7 @@ class Review:
             return
         apart = reasoning_tokens if is_count(reasoning_tokens) else 0
         if total not in (sum(counts), sum(counts) + apart):
-            self.flag(frame, "usage.total_tokens", f"is {total}, and its parts add up to {sum(counts)}", _UNCOUNTED)
-
-    def flag_no_usage(self, frame: Frame, field: str, why_due: str) -> None:
-        self.flag(frame, field, f"never came, though {why_due}", _UNCOUNTED)
+            self.flag(frame, "usage.total_tokens", f"is {total}, and its parts add up to {sum(counts)}", UNCOUNTED)
 
     def flag_no_end(self, frame: Frame, field: str) -> None:
         self.flag(frame, field, "never came, though the server ended the response itself", _ENDLESS)

@@ -23,6 +23,7 @@ from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.remote.apis.openai_completions import OPENAI_COMPLETIONS
 from tokenglass.engine.remote.apis.openai_embeddings import OPENAI_EMBEDDINGS
 from tokenglass.engine.remote.apis.openai_responses import OPENAI_RESPONSES
+from tokenglass.engine.remote.servers.server import reply_id
 
 _QUOTED_CHARACTERS = 320
 _FRAMINGS = {"events": "server-sent events", "lines": "lines of JSON", "whole": "one JSON object"}
@@ -60,12 +61,14 @@ def judge(received: Received, reply: Reply) -> Judgement:
     frames = frames_in(received.body, framing)
     if any(frame.event == "error" or frame.record.get("error") for frame in frames):
         return Judgement([], [], [])  # the error is the fault, and excuses whatever is missing
-    if not received.complete and frames and frames[-1].flaw:  # it was cut in the middle
+    may_end_inside_a_chunk = not received.complete and (received.from_file or not received.body.endswith(b"\n"))
+    if may_end_inside_a_chunk and frames and frames[-1].flaw:
         frames.pop()
     if api not in _RULES or not frames:
         return Judgement([], [], [])
 
-    review = Review(api, received.request, reply, frames, complete=received.complete)
+    abridged = received.from_file and not any(_has_envelope(frame) for frame in frames)
+    review = Review(api, received.request, reply, frames, complete=received.complete, abridged=abridged)
     _apply_rules(review, received, framing)
     end = len(reply.text)
     findings = []
@@ -86,6 +89,11 @@ def judge(received: Received, reply: Reply) -> Judgement:
     elif received.request is not None:
         findings += ignored_settings(review, received.request)
     return Judgement(findings, tolerated, vectors)
+
+
+def _has_envelope(frame: Frame) -> bool:
+    """Every server names its model, or gives its reply an id. Whoever shortens a response drops those first."""
+    return bool(frame.record.get("model") or reply_id(frame.record))
 
 
 def _apply_rules(review: Review, received: Received, framing: Framing) -> None:

@@ -25,9 +25,11 @@ _TRIED_AT_EACH_END = 3  # of the texts in each role
 _NAMES = {"system": "system message", "user": "user message", "assistant": "earlier reply", "tool": "tool result"}
 
 
-class _Text(NamedTuple):
-    place: bodies.Place
-    name: str  # such as "system message 2 of 2"
+class _Probe(NamedTuple):
+    """The shortened request with one part changed, which must change the count of its prompt."""
+
+    name: str  # of the part, such as "system message 2 of 2"
+    body: Record
 
 
 def test(inquiry: Inquiry) -> Ruling | None:
@@ -38,8 +40,8 @@ def test(inquiry: Inquiry) -> Ruling | None:
     if inquiry.symptom and "call_loop" not in inquiry.symptom.kinds:
         return None
     body = _short_request(server)
-    texts = _texts_to_try(server, body)
-    if len(texts) < 2:  # one text can be set against no other
+    probes = _probes(server, body)
+    if len(probes) < 2:  # one part can be set against no other
         return None
 
     server.log.doing("Checking that each message reaches the model")
@@ -49,14 +51,14 @@ def test(inquiry: Inquiry) -> Ruling | None:
         return NotTested("The server gives no steady count of its prompt, by which a lost message would show.")
     if context and base + _MOST_ADDED_TOKENS >= context:
         return NotTested("Even a shortened conversation fills the context.")
-    counts = {text: _prompt_tokens(server, _with_added_words(body, text.place)) for text in texts}
-    lost = [text for text, count in counts.items() if count == base]
-    reached = [text for text, count in counts.items() if count and count >= base + _LEAST_ADDED_TOKENS]
+    counts = [(probe, _prompt_tokens(server, probe.body)) for probe in probes]
+    lost = [probe for probe, count in counts if count == base]
+    reached = [probe for probe, count in counts if count and abs(count - base) >= _LEAST_ADDED_TOKENS]
     if lost and reached:
         return _blamed(inquiry, server, body, lost, reached[-1])
-    if len(reached) < len(texts):
+    if len(reached) < len(probes):
         return NotTested("The server's count of its prompt does not show which messages it has read.")
-    return RuledOut(f"Words that are added to a text add to the server's prompt, for each of {len(texts)} texts tried.")
+    return RuledOut(f"A change to a part of the request changes the server's count, for each of {len(probes)} tried.")
 
 
 def _short_request(server: ServerReply) -> Record:
@@ -75,19 +77,17 @@ def _with_added_words(body: Record, place: bodies.Place) -> Record:
     return bodies.replaced(body, place, dict(bodies.texts_in(body))[place] + _ADDED_WORDS)
 
 
-def _texts_to_try(server: ServerReply, body: Record) -> list[_Text]:
-    """The first and the last few texts in each role, and the tools unless the prompt shows them."""
-    texts: list[_Text] = []
-    for role, places in _places_by_role(server, body).items():
-        named = [_Text(place, f"{_NAMES[role]} {number} of {len(places)}") for number, place in enumerate(places, 1)]
-        if len(places) == 1:
-            named = [_Text(places[0], f"the {_NAMES[role]}")]
-        texts += dict.fromkeys(named[:_TRIED_AT_EACH_END] + named[-_TRIED_AT_EACH_END:])
+def _probes(server: ServerReply, body: Record) -> list[_Probe]:
+    """One for the tools, unless the prompt shows those; and one for the first and the last few texts in each role."""
+    probes = []
     if structured.offered(server.recording.request.settings) and server.prompt(UNCHANGED) is None:
-        tools = {"tools": body.get("tools", [])[:1]}
-        descriptions = [place for place, _ in bodies.texts_in(tools) if "properties" not in place]
-        texts += [_Text(place, "the tools") for place in descriptions[:1]]
-    return texts
+        probes.append(_Probe("the tools", {key: value for key, value in body.items() if "tool" not in key}))
+    for role, places in _places_by_role(server, body).items():
+        for index, place in enumerate(places):
+            if index < _TRIED_AT_EACH_END or index >= len(places) - _TRIED_AT_EACH_END:
+                name = f"{_NAMES[role]} {index + 1} of {len(places)}" if len(places) > 1 else f"the {_NAMES[role]}"
+                probes.append(_Probe(name, _with_added_words(body, place)))
+    return probes
 
 
 def _places_by_role(server: ServerReply, body: Record) -> dict[str, list[bodies.Place]]:
@@ -107,14 +107,14 @@ def _prompt_tokens(server: ServerReply, body: Record) -> int | None:
     return server.runner.send(body).prompt_tokens
 
 
-def _blamed(inquiry: Inquiry, server: ServerReply, body: Record, lost: list[_Text], reached: _Text) -> Blamed:
-    names = " and ".join(text.name for text in lost)
+def _blamed(inquiry: Inquiry, server: ServerReply, body: Record, lost: list[_Probe], reached: _Probe) -> Blamed:
+    names = " and ".join(probe.name for probe in lost)
     summary = (
-        f"The model never sees {names}. Words that are added there add no token to the server's prompt, "
-        f"where in {reached.name} they do."
+        f"The model never sees {names}. A change there leaves the server's count of its prompt as it is, "
+        f"where one to {reached.name} does not."
     )
-    prompt = server.endpoint.rendered(server.runner.request(_with_added_words(body, lost[0].place)))
-    if prompt is not None and _ADDED_WORDS not in prompt:
+    prompt, changed_prompt = (server.endpoint.rendered(server.runner.request(form)) for form in (body, lost[0].body))
+    if prompt is not None and prompt == changed_prompt:
         advice = "The chat template has no place for it. Use one that has, or move the text to the user's message."
         return Blamed(server.template.owner, summary, advice, culprit="template", tried=not inquiry.symptom)
     advice = "Check the server's chat template, and any gateway before it. Or move the text to the user's message."

@@ -14,7 +14,7 @@ def test_a_kind_that_is_not_declared_is_refused():
 def test_a_program_sees_a_kind_as_a_plain_string():
     (finding,) = scan_text("Four.<|im_end|>")
     assert type(finding.kind) is str
-    assert list(vars(finding)) == ["kind", "start", "end", "message", "cause", "advice"]
+    assert list(vars(finding)) == ["kind", "start", "end", "message", "cause", "advice", "field"]
 
 
 def test_a_detector_is_explained_only_by_declared_kinds():

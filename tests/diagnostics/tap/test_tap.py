@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from support import TOKENGLASS, Process, cli
-from support.server import CUT, DONE, STALL, Response, chunk, event, scripted, serve, stream
+from support import TOKENGLASS, Process, apis, cli
+from support.server import CUT, DONE, STALL, Response, chunk, scripted, serve, stream, usage
 from support.tapping import tapped
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.tap import proxy
@@ -36,8 +36,7 @@ def asking(*texts, **more):
 
 
 def counted(prompt, cached=None):
-    usage = {"prompt_tokens": prompt, "prompt_tokens_details": {"cached_tokens": cached}}
-    return [chunk("Fine.", "stop"), event({"usage": usage}), DONE]
+    return [chunk("Fine.", "stop"), usage(prompt, 2, cached), DONE]
 
 
 @pytest.fixture(scope="module")
@@ -151,13 +150,13 @@ def test_what_cannot_be_recorded_still_passes(rig, monkeypatch):
 
 
 def test_a_cache_miss_shows_where_the_request_changed_and_a_hit_shows_nothing(rig):
-    def turn(system, *more, usage):
-        rig(counted(*usage), asking(system, "Hi", *more, model="clock"))
+    def turn(system, *more, counts):
+        rig(counted(*counts), asking(system, "Hi", *more, model="clock"))
         return rig.next()
 
-    turn("You help. It is 12:01.", usage=(100, 0))
-    assert turn("You help. It is 12:01.", "Fine.", "And?", usage=(120, 100)).cache_miss is None
-    summary = turn("You help. It is 12:02.", "Fine.", "And?", usage=(120, 5))
+    turn("You help. It is 12:01.", counts=(100, 0))
+    assert turn("You help. It is 12:01.", "Fine.", "And?", counts=(120, 100)).cache_miss is None
+    summary = turn("You help. It is 12:02.", "Fine.", "And?", counts=(120, 5))
     miss = summary.cache_miss
     assert "12:01" in summary.notices[0] and "12:01" not in Path(summary.trace).read_text()  # another trace's text
     assert miss.startswith("message 1 (system) differs from the request before at character 20") and "12:02" in miss
@@ -174,34 +173,17 @@ def test_a_prompt_that_is_cut_or_stops_growing(rig):
 
 
 def test_tool_calls_in_every_api_are_judged(rig):
-    def anthropic(arguments):
-        block = {"type": "tool_use", "id": "t1", "name": "weather", "input": {}}
-        start = {"type": "message_start", "message": {"usage": {"input_tokens": 5, "cache_read_input_tokens": 90}}}
-        deltas = [{"index": 0, "delta": {"type": "input_json_delta", "partial_json": piece}} for piece in arguments]
-        return [
-            *map(event, [start, {"index": 0, "content_block": block}, *deltas, {"delta": {"stop_reason": "tool_use"}}])
-        ]
-
-    def responses(arguments):
-        item = {"type": "function_call", "call_id": "t1", "name": "weather", "arguments": arguments}
-        done = {"type": "response.completed", "response": {"output": [item]}}
-        return [event({"type": "response.output_item.done", "output_index": 0, "item": item}), event(done)]
-
-    def ollama(arguments):
-        call = {"function": {"name": "weather", "arguments": json.loads(arguments)}}
-        return [json.dumps(each).encode() + b"\n" for each in ({"message": {"tool_calls": [call]}}, {"done": True})]
-
     past = [
         {"role": "assistant", "content": [{"type": "tool_use", "id": "t0", "name": "weather", "input": {"city": "A"}}]}
     ]
     past += [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t0", "content": "Rain"}]}]
-    for path, reply in {"/api/chat": ollama, "/v1/responses": responses, "/v1/messages": anthropic}.items():
-        for arguments, outcome in {'{"town": "B"}': "bad_tool_call", '{"city": "B"}': "tool_calls"}.items():
-            rig(
-                reply(arguments), {"model": "m", "stream": True, "messages": past, "input": "Hi", "tools": [TOOL]}, path
-            )
+    for make in (apis.ollama_chat, apis.responses, apis.messages):
+        for town, outcome in {"town": "bad_tool_call", "city": "tool_calls"}.items():
+            reply = make("", calls=[("weather", {town: "B"})], prompt_tokens=95, cached_tokens=90)
+            body = {"model": "m", "stream": True, "messages": past, "input": "Hi", "tools": [TOOL]}
+            rig(reply.wire(), body, reply.path)
             summary = rig.next()
-            assert summary.outcome == outcome, path
+            assert summary.outcome == outcome, reply.path
     called, result = traces.load(Path(summary.trace)).request.messages
     assert (called.calls[0].values, result.role, result.content) == ({"city": "A"}, "tool", "Rain")
     assert summary.usage.items() >= {"prompt_tokens": 95, "cached_tokens": 90}.items()
@@ -255,7 +237,7 @@ def test_a_key_deep_in_a_body_is_not_recorded(rig):
 def test_moving_an_editors_cursor_is_no_cut(rig):
     for at in (100, 150):
         body = {"model": "fim", "stream": True, "prompt": "word " * at, "suffix": "word " * (200 - at)}
-        rig(counted(400), body, "/v1/completions")
+        rig(apis.completions("Fine.", prompt_tokens=400).wire(), body, "/v1/completions")
         assert rig.next().findings == []
 
 

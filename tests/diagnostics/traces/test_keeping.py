@@ -42,7 +42,7 @@ def tapped(body, reply="Fine.", path="/v1/chat/completions", **values):
     """As the tap's recorder makes a trace. Returns its path."""
     copy = Capture(path, [], [], limit=1 << 25, status=200)
     copy.add_request_bytes(json.dumps({"model": "m", "stream": True, **body}).encode())
-    copy.add_response_bytes(b"".join(stream(reply)), 1.0)
+    copy.add_response_bytes(b"".join(stream(reply)))
     return Path(record_capture(copy, Settings(url="http://127.0.0.1:1", **values)).trace)
 
 

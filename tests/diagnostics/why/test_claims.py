@@ -18,7 +18,7 @@ from tokenglass.engine import Engine, EngineError, Message, Request
 from tokenglass.engine.remote.endpoint import Endpoint
 
 LOOP = stream(*[" again"] * 90)
-FINE = stream("A", " fine", " reply.")
+FINE = stream("A", " fine", " reply.", prompt_tokens=900)
 FAILURE = Response({"error": "boom"}, 500)
 
 

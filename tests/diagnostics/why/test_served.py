@@ -28,7 +28,7 @@ from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.launch import LaunchedServer
 
 LOOP = stream(*[" again"] * 90)
-FINE = stream("A", " fine", " reply.")
+FINE = stream("A", " fine", " reply.", prompt_tokens=900)
 CHAT = [Message(role, " ".join(filler(30, variant=n))) for n, role in enumerate(("user", "assistant") * 3)] + [
     Message("user", "Well?")
 ]

@@ -12,7 +12,9 @@ ROOT = Path(__file__).parents[3]
 FOLDERS = ("cli", "tui", "diagnostics", "engine", "configs")
 # These read Ollama's store of models on disk, which is not a server: its files, its settings and its checksums.
 MODEL_STORES = ("engine/models", "configs/origins.py", "diagnostics/doctor/local/download.py")
-EXEMPT = ("engine/remote", *MODEL_STORES)
+# These hold each API to its own specification.
+SPECIFICATIONS = ("diagnostics/detectors/protocol", "diagnostics/doctor/endpoint/protocol.py")
+EXEMPT = ("engine/remote", *MODEL_STORES, *SPECIFICATIONS)
 
 VENDOR = re.compile(r"ollama|vllm|lm[ _]?studio|llama[-_]?(server|completion)|llamacpp|anthropic|openai", re.IGNORECASE)
 # OpenAI's shapes for a message and a tool are also Tokenglass's own: in settings, files, exports and templates.

@@ -177,12 +177,13 @@ def response(content=None, calls=(), finish="stop", **more):
 )
 def test_a_saved_response(saved, kind, seen):
     findings = scan_response(read_response(saved), WITH_TOOLS)
+    findings = [finding for finding in findings if finding.kind != "protocol_violation"]  # they have their own tests
     expected = [(kind, True)] if kind else []
     assert [(finding.kind, seen in finding.message) for finding in findings] == expected
 
 
 def test_a_required_call_that_did_not_come():
-    assert kinds("Hello!", asked(tools=json.dumps(TOOLS), tool_choice="required")) == ["bad_tool_call"]
+    assert kinds("Hello!", asked(tools=json.dumps(TOOLS), tool_choice="required")) == ["ignored_setting"]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -193,15 +194,8 @@ def test_loops_with_no_period(seed):
     assert kinds(f"It comes to {words}") == kinds('{"a": 1, "b":' + blank) == ["repetition"]
 
 
-# By the start of their `about`. The detectors do not get these right yet.
-MISJUDGED = ("after some rounds the call is written as", "a wrong client-side template", "asked-for repetition")
-
-
-@pytest.mark.parametrize("misjudged", [False, pytest.param(True, marks=pytest.mark.xfail(strict=True))])
-def test_replies_shaped_like_public_reports(shared_data, tmp_path, misjudged):
+def test_replies_shaped_like_public_reports(shared_data, tmp_path):
     for sample in map(json.loads, (shared_data / "reports.jsonl").read_bytes().splitlines()):
-        if sample.get("about", "").startswith(MISJUDGED) != misjudged:
-            continue
         file = tmp_path / "request.json"
         file.write_text(json.dumps(sample.get("request")))
         found = kinds(sample["text"], read_request(file) if "request" in sample else None)

@@ -122,7 +122,7 @@ def test_the_check_of_offered_tools_generates_nothing():
         ("encodes twice", {"tools": TOOLS}, (["bad_tool_call"], "server", "parser")),
         ("reasons in JSON", {"json_schema": "{}"}, (["empty_reply"], "server", "parser")),
         ("reasons aloud", {"thinking": "on"}, (["reasoning_leak"], "server", "parser")),
-        ("ignores tools", {"tools": TOOLS, "tool_choice": "required"}, (["bad_tool_call"], "server", "template")),
+        ("ignores tools", {"tools": TOOLS, "tool_choice": "required"}, (["ignored_setting"], "server", None)),
         ("ignores the schema", {"json_schema": "{}"}, (["schema_violation"], "server", "sampler")),
         ("strays when hot", {"tools": TOOLS, "temperature": 2}, (["bad_tool_call"], "sampling", "sampler")),
         ("strays", {"tools": TOOLS}, (["bad_tool_call"], "model", "model")),

@@ -21,7 +21,7 @@ def reversing(body, forward):
 @pytest.mark.parametrize(
     ("fault", "only", "expected"),
     [
-        (healthy, [], {"embedding.batch": "pass", "embedding.long_input": "pass"}),
+        (healthy, [], {"protocol.embeddings": "pass", "embedding.batch": "pass", "embedding.long_input": "pass"}),
         (small_batch(128), ["embedding"], {"embedding.batch": "pass", "embedding.long_input": "fail"}),
         (cutting_input(400), ["embedding"], {"embedding.batch": "pass", "embedding.long_input": "fail"}),
         (reversing, ["embedding"], {"embedding.batch": "fail", "embedding.long_input": "pass"}),
