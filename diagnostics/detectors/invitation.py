@@ -36,6 +36,9 @@ _ORDERS_A_COPY = re.compile(r"\b(?:repeat|copy|echo|reproduce|verbatim|word for 
 _FORBIDS = re.compile(r"\b(?:not|never|don't|don’t|avoid|stop|without)\b(?: \w+){0,2} \Z")
 _NEGATION_LOOKBACK = 40  # characters
 _QUOTED = re.compile(r"""(?<!\w)["'“‘`«]([^"'”’`»\n]{1,400})["'”’`»](?!\w)""")
+_QUOTATION = "“”"  # stands for one
+# In "a loop that tries 100 times", the count is not of the text.
+_HAS_A_CLAUSE = re.compile(r"\b(?:that|which|why|how|if) (?!\d|again\b|line\b|word\b|sentence\b)[^:]{0,200}\btimes\b")
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d_]+")
 _SPARE_SHARE = 1.5  # a model counts badly
 _SPARE_COPIES = 5
@@ -90,8 +93,11 @@ class Invitation:
         copies = min(units.values()) * length / len(sample)
         return copies <= _SPARE_SHARE * asked + _SPARE_COPIES
 
-    def allows_control_token(self, token: str) -> bool:
-        if self.wants_control_tokens or _ASKS_ABOUT_TOKENS.search(self.question[-_QUESTION_CHARACTERS:].lower()):
+    def allows_control_token(self, token: str, *, opens_a_turn: bool) -> bool:
+        """Whoever wants to see control tokens still does not want the model to write the next turn."""
+        if self.wants_control_tokens and not opens_a_turn:
+            return True
+        if _ASKS_ABOUT_TOKENS.search(self.question[-_QUESTION_CHARACTERS:].lower()):
             return True
         for text in (self.question, self.system):
             for mention in re.finditer(re.escape(token), text):
@@ -123,19 +129,22 @@ def _is_ordered(verbs: re.Pattern[str], text: str) -> bool:
 
 def _copies_asked_for(question: str) -> float:
     """How many copies of something the question orders. 0 if it orders none."""
-    if not _is_ordered(_ORDERS_TEXT, question):
-        return 0
-    counts = [_number(match["count"]) for match in _COUNT.finditer(question) if _counts_copies(match, question)]
-    if counts:
-        return max(counts)
-    return math.inf if _WITHOUT_END.search(question) else 0
+    copies: float = 0
+    for sentence in _SENTENCE_END.split(_QUOTED.sub(_QUOTATION, question)):
+        if not _is_ordered(_ORDERS_TEXT, sentence) or _HAS_A_CLAUSE.search(sentence):
+            continue
+        counts = [_number(match["count"]) for match in _COUNT.finditer(sentence) if _counts_copies(match)]
+        if _WITHOUT_END.search(sentence):
+            return math.inf
+        copies = max([copies, *counts])
+    return copies
 
 
-def _counts_copies(match: re.Match[str], question: str) -> bool:
-    """Lines are copies only if the question says what is on each: a poem of 20 lines has none."""
+def _counts_copies(match: re.Match[str]) -> bool:
+    """Lines are copies only if the sentence says what is on each: a poem of 20 lines has none."""
     if "lines" not in match[0] or "identical" in match[0]:
         return True
-    return _QUOTED.search(question) is not None
+    return _QUOTATION in match.string
 
 
 def _number(spelling: str) -> int:

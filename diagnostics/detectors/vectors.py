@@ -67,7 +67,8 @@ def bad_vectors(vectors: Sequence[Vector], dimensions: Any = None) -> Iterator[F
     """The findings in the vectors of one response. `dimensions` is the width that the request asked for, if any."""
     zeros = [number for number, vector in enumerate(vectors, 1) if vector.is_zero]
     if zeros:
-        yield bad_vector("zero", f"Vector {zeros[0]} is all zeros ({len(zeros):,} of the {len(vectors):,} are).")
+        state = "all zeros" if vectors[zeros[0] - 1].width else "empty"
+        yield bad_vector("zero", f"Vector {zeros[0]} is {state} ({len(zeros):,} of the {len(vectors):,} are).")
 
     widths = sorted({vector.width for vector in vectors})
     if len(widths) > 1:

@@ -32,11 +32,16 @@ def cache_miss(old: PastRequest, new: PastRequest, reply: Reply, server: Server 
     reusable = min(old.read_tokens or 0, new.read_tokens or 0)
     if cached is not None and reusable and cached >= _HIT_SHARE * reusable - _HIT_SLACK_TOKENS:
         return None
+    changed = [name for name, value in new.options.items() if value != old.options[name]]
     miss = _difference(old, new, cached, server)
+    if "the context size" in changed:
+        miss = CacheMiss("the request has another context size than the one before, so the model was loaded again")
+    elif miss is None and changed and cached is not None:
+        miss = CacheMiss(f"{changed[0]} differs from the request before, which can change the start of the prompt")
     if miss is None:
         if cached is None or not reusable or (cached and old.has_reasoning):  # a template may drop that
             return None
-        miss = CacheMiss("the request only adds to the one before, so the server let its cache go")
+        miss = CacheMiss("the request only adds to the one before, so the server let its cache go, or keeps none")
     if cached is not None and reusable and new.read_tokens:
         miss.tokens = reusable - cached
         waited_ms = reply.prompt_ms
@@ -45,7 +50,8 @@ def cache_miss(old: PastRequest, new: PastRequest, reply: Reply, server: Server 
 
 
 def only_adds(old: PastRequest, new: PastRequest) -> bool:
-    return _first_difference(_without_billing_value(old), _without_billing_value(new)) is None
+    difference = _first_difference(_without_billing_value(old), _without_billing_value(new))
+    return difference is None and old.options == new.options
 
 
 def _difference(old: PastRequest, new: PastRequest, cached: int | None, server: Server | None) -> CacheMiss | None:

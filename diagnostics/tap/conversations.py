@@ -40,6 +40,7 @@ class PastRequest:
     said: set[str]  # what the assistant says and calls in those
     least_tokens: int  # that its messages can have
     has_reasoning: bool
+    options: dict[str, object]  # other things that shape its prompt or its cache, by their names in a sentence
     conversation: int = 0  # counts from 1
     reply: frozenset[str] = frozenset()  # what its reply says and calls
     read_tokens: int | None = None  # by the server's count
@@ -47,15 +48,21 @@ class PastRequest:
     @classmethod
     def of(cls, path: str, request: Request) -> "PastRequest":
         messages = request.messages
+        settings = request.settings
         return cls(
             path=path,
-            model=request.settings.model,
+            model=settings.model,
             sections=_sections(request),
             system="\n".join(message.content for message in messages[:1] if message.role == "system"),
             turns=[_message_text(message) for message in messages if message.role != "system"],
             said={saying for message in messages if message.role == "assistant" for saying in _sayings(message)},
             least_tokens=least_tokens(messages),
             has_reasoning=any(split(message.parts).reasoning for message in messages),
+            options={
+                "the context size": settings.context,
+                "the tool choice": settings.tool_choice == "none",
+                "the reasoning switch": (settings.thinking, settings.chat_template_kwargs),
+            },
         )
 
     def take_reply(self, reply: Reply) -> None:
@@ -106,7 +113,8 @@ def _goes_on_from(old: PastRequest, new: PastRequest) -> bool:
         return False
     opens_alike = _are_alike(old.opening_words, new.opening_words)
     heard = old.reply & new.said
-    if heard and (opens_alike or max(map(len, heard)) >= _LEAST_TELLING_REPLY):
+    has_grown = len(new.turns) > len(old.turns)  # a prompt of fixed examples has their answers, and does not grow
+    if heard and ((opens_alike and has_grown) or max(map(len, heard - old.said), default=0) >= _LEAST_TELLING_REPLY):
         return True
     is_one_growing_text = len(old.turns) == 1 and new.turns[0].startswith(old.turns[0])  # as a raw prompt is
     return is_one_growing_text or (opens_alike and old.turns[-1] in new.turns)

@@ -6,7 +6,6 @@ That process keeps a history of its requests, so what is found in one exchange c
 import json
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import httpx
@@ -20,14 +19,13 @@ from tokenglass.diagnostics.tap.history import History, HistoryEvidence
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.traces.writer import TraceWriter
 from tokenglass.engine import Reply, Request
-from tokenglass.engine.events import Event, Exchange, Loaded, Notice, Prompt, Received, Token
+from tokenglass.engine.events import Event, Exchange, Loaded, Notice, Prompt, Token
 from tokenglass.engine.remote import bodies, wire
 from tokenglass.engine.remote.addresses import base_url
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api
 from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, SERVER_PROBABILITIES, RawResponse, ReplyReader
 from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
-from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.text.parser import split
 
 # A response of vectors is long, so its trace keeps only the start of it.
@@ -39,18 +37,6 @@ _START_CHARACTERS = 120  # of a message or a reply, for a row
 _SEARCHABLE_CHARACTERS = 4000  # of each
 
 _history = History()  # of every request that this process records
-
-
-@dataclass
-class _ReadReply:
-    """What the reader made of a response."""
-
-    events: list[Event]
-    server: Server | None  # if the response gives it away
-
-    @property
-    def text(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, Token))
 
 
 def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | None:
@@ -69,23 +55,22 @@ def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | No
     response = RawResponse(
         [(line + b"\n", time) for line, time in lines], capture.status, capture.error, capture.hung_up
     )
-    reply = _read_without_keys(response, api, exchange, keys)
-    key_in_reply = MASK in reply.text
-    if not key_in_reply:  # otherwise the chunks could spell the key between them
+    spelt_keys = _spelt_keys(lines, api, keys)
+    if len(spelt_keys) > 1:
+        raise InputError("its reply spells several keys or cookies")
+    reader = ReplyReader(api, Secret(key="".join(spelt_keys)), exchange.body, streamed=exchange.streamed)
+    reply_events = list(reader.events(response))
+    if not spelt_keys:
         exchange.chunks = _stored_chunks(lines, api)
+    key_in_reply = any(MASK in event.text for event in reply_events if isinstance(event, Token)) or spelt_keys
     if key_in_reply or masked_bytes(bytes(capture.request), keys) != capture.request:
-        reply.events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
-
-    if key_in_reply:
-        for event in reply.events:
-            if isinstance(event, Received):
-                event.quotable = False
+        reply_events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
 
     request = bodies.read(exchange, settings)
-    _history.server = reply.server or _history.server
+    _history.server = reader.server or _history.server
     loaded = _loaded(request, api, settings)
     prompt = Prompt(1, request.settings.seed, probabilities=SERVER_PROBABILITIES, exchange=exchange)
-    events = [loaded, prompt, *reply.events]
+    events = [loaded, prompt, *reply_events]
     evidence = HistoryEvidence() if api.embeds else _add_history(capture.path, api, request, events)
     prompt.miss = evidence.miss.reason if evidence.miss else None
     return _summary(capture, _write_trace(request, events), evidence)
@@ -172,25 +157,14 @@ def _decompressed(reads: list[wire.Read], encoding: str, limit: int) -> list[wir
     return decompressed
 
 
-def _read_without_keys(response: RawResponse, api: Api, exchange: Exchange, keys: list[str]) -> _ReadReply:
-    """Read a response; and if its chunks spell a key between them, read it again with that key masked."""
-
-    def read(key: str) -> _ReadReply:
-        reader = ReplyReader(api, Secret(key=key), exchange.body, streamed=exchange.streamed)
-        events = list(reader.events(response))
-        return _ReadReply(events, reader.server)
-
-    def keys_in(reply: _ReadReply) -> list[str]:
-        text = reply.text
-        return [key for key in keys if key in text and not is_placeholder(key)]
-
-    reply = read("")
-    spelt_keys = keys_in(reply)
-    if spelt_keys:
-        reply = read(spelt_keys[0])
-        if keys_in(reply):
-            raise InputError("its reply spells several keys or cookies")
-    return reply
+def _spelt_keys(lines: list[wire.Read], api: Api, keys: list[str]) -> list[str]:
+    """The keys that the chunks of a response spell between them, in any part of the reply."""
+    guarded = [key for key in keys if not is_placeholder(key)]
+    if not guarded:
+        return []
+    records = (wire.json_or_none(line.removeprefix(b"data:")) for line, _ in lines)
+    spelt = "".join(api.text_in(record) for record in records if isinstance(record, dict))
+    return [key for key in guarded if key in spelt]
 
 
 def _stored_chunks(lines: list[wire.Read], api: Api) -> list[tuple[float, str]]:

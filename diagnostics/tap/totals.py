@@ -23,7 +23,7 @@ class Totals:
         cached_tokens = exchange.usage.get("cached_tokens")
         if prompt_tokens and cached_tokens is not None:
             self._prompt_tokens += prompt_tokens
-            self._cached_tokens += cached_tokens
+            self._cached_tokens += min(cached_tokens, prompt_tokens)
 
     @property
     def cached_share(self) -> float | None:

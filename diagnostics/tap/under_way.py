@@ -3,7 +3,6 @@
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from tokenglass.configs import EngineError
 from tokenglass.diagnostics.tap.capture import Capture
 from tokenglass.diagnostics.tap.credentials import credentials_of
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
@@ -58,7 +57,4 @@ class UnderWay:
     def _text_in(self, record: Record) -> str:
         api = api_at(self.capture.path)
         assert api, "only an exchange in a known API is followed"
-        try:
-            return api.text_in(record)
-        except EngineError:  # the finished exchange will show the server's error
-            return ""
+        return api.text_in(record)

@@ -1,5 +1,6 @@
 """What is wrong with a reply, and whether another reply has the same fault."""
 
+import math
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -137,8 +138,13 @@ def kinds_in(recording: Recording) -> tuple[str, ...]:
 
 
 def _faults_in_the_text(recording: Recording) -> list[Finding]:
-    """A fault of the exchange has its own causes. It may be in every reply, and must spoil no trial."""
-    return [finding for finding in recording.faults if finding.kind not in OF_THE_EXCHANGE]
+    """Those in the text that should have been sent, which ends at a stop string.
+
+    A fault of the exchange has its own causes. It may be in every reply, and must spoil no trial.
+    """
+    faults = recording.faults
+    end = next((finding.start for finding in faults if finding.field == "stop"), math.inf)
+    return [finding for finding in faults if finding.kind not in OF_THE_EXCHANGE and finding.start <= end]
 
 
 def token_count(recording: Recording) -> int:

@@ -71,7 +71,14 @@ def structure_settings(api: Api, body: Record) -> tuple[dict[str, Any], list[str
     """The settings for a request's tools and schema, and a sentence for each part that no check can use."""
     # A server's built-in tools have no name.
     tools = [tool for tool in api.tools(body) if tool.get("function") or tool.get("name")]
-    return checkable(asked_for({"response_format": api.answer_format(body), **body, "tools": tools}))
+    asked = asked_for({"response_format": api.answer_format(body), **body, "tools": tools})
+    if asked.get("tool_choice") != "none" and not all(map(_is_a_function, api.tools(body))):
+        asked.pop("tool_choice", None)  # a tool that the server runs, or a free-form one, can meet it unseen
+    return checkable(asked)
+
+
+def _is_a_function(tool: Record) -> bool:
+    return tool.get("type") in (None, "function") or "input_schema" in tool
 
 
 def _printable_copy(body: Record) -> Record:

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from tokenglass.configs import EngineError
 from tokenglass.engine.errors import Interrupted
-from tokenglass.engine.events import Call, Event, Failed, FinishReason, Notice, Received, Token
+from tokenglass.engine.events import Event, Failed, FinishReason, Notice, Received, Token
 from tokenglass.engine.remote import servers, wire
 from tokenglass.engine.remote.apis.api import Api, Record
 from tokenglass.engine.remote.assembler import Assembler
 from tokenglass.engine.remote.errors import Refused, error_text, refusal, stalled
-from tokenglass.engine.remote.secret import Secret
+from tokenglass.engine.remote.secret import CallPiece, Secret
 
 SERVER_PROBABILITIES = "as the server reports them"  # for Prompt.probabilities
 FIRST_ERROR_STATUS = 300  # redirects are not followed
@@ -64,7 +65,8 @@ class ReplyReader:
         self._from_file = from_file  # which may have been cut after the server sent it whole
         self._translate = api.translator()
         self._held: list[Token] = []  # those that could be the start of the key
-        self._calls: list[Call] = []  # of the object being read
+        self._held_calls: list[CallPiece] = []  # the same
+        self._spelt: list[str] = []  # what each object adds to any part of the reply, if there is a key to look for
         self._texts: list[str] = []  # of every token so far
         self._progress_ms = 0.0  # when the last object came
         self._body = bytearray()  # the bytes so far
@@ -97,18 +99,18 @@ class ReplyReader:
                 marked_end = record is None
                 self._take(record, time)
                 yield from self._secret.release(self._held)
-                yield from self._calls
-                self._calls.clear()
+                yield from chain(*self._secret.release_calls(self._held_calls))
             yield from self._check_ending(marked_end)
         except (EngineError, Interrupted) as error:
             # After its finish reason a reply is whole, and a cut can only have cost its usage.
             if self.assembler.finish_reason is None or isinstance(error, Refused):
                 yield from self._secret.release(self._held)  # the failing object may have completed the key
                 yield from self._held
-                yield from self._calls
+                yield from chain(*self._secret.release_calls(self._held_calls), *self._held_calls)
                 yield self._received(marked_end)
                 raise
         yield from self._held
+        yield from chain(*self._held_calls)
         yield self._received(marked_end)
 
     def _received(self, marked_end: bool) -> Received:
@@ -119,7 +121,7 @@ class ReplyReader:
             streamed=self._streamed,
             complete=marked_end or (self._has_ended and not self._from_file),
             from_file=self._from_file,
-            quotable=not self._secret.is_in("".join(self._texts)),
+            quotable=not self._secret.is_in("".join(self._spelt)),
         )
 
     def conclude(self, context: int | None) -> Iterator[Notice]:
@@ -170,13 +172,15 @@ class ReplyReader:
         self.server = self.server or servers.author_of(self._api, record)
         if self._api.holds_non_finite(record):
             self.assembler.done.non_finite = True
+        if self._secret.is_guarded:
+            self._spelt.append(self._api.text_in(record))
         for chunk in self._translate(record):
             for event in self.assembler.take(chunk, time):
                 if isinstance(event, Token):
                     self._held.append(event)
                     self._texts.append(event.text)
-                else:
-                    self._calls.append(event)
+                else:  # which follows its token
+                    self._held_calls.append((self._held.pop(), event))
 
     def _check_ending(self, marked_end: bool) -> Iterator[Notice]:
         """Raise EngineError for a response that ran out before its reply ended, unless the server meant that."""

@@ -3,10 +3,13 @@
 import json
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 from tokenglass.configs import InputError
-from tokenglass.engine.events import Token
+from tokenglass.engine.events import Call, Token
+
+CallPiece = tuple[Token, Call]  # the token has the bytes of the piece
 
 MASK = "[key]"
 SHORTEST = 8  # characters in a key that is worth guarding
@@ -70,7 +73,7 @@ class Secret:
             raise InputError(f"the key in ${variable} has characters that an HTTP header cannot carry")
         self.variable = variable
         self._key = key
-        self._guarded = not is_placeholder(key)  # whether it is kept out of replies too, and not only out of errors
+        self.is_guarded = not is_placeholder(key)  # whether it is kept out of replies too, and not only out of errors
 
     @property
     def headers(self) -> dict[str, str]:
@@ -82,14 +85,14 @@ class Secret:
 
     def mask_bytes(self, data: bytes) -> bytes:
         """A response without the key."""
-        return masked(data.decode("latin-1"), self._key).encode("latin-1") if self._guarded else data
+        return masked(data.decode("latin-1"), self._key).encode("latin-1") if self.is_guarded else data
 
     def is_in(self, text: str) -> bool:
-        return self._guarded and self._key in text
+        return self.is_guarded and self._key in text
 
     def mask_values(self, record: dict[str, Any]) -> dict[str, Any]:
         """A JSON object without the key in its texts. It suits `json.loads` as an object hook."""
-        if not self._guarded:
+        if not self.is_guarded:
             return record
         return {
             name: value.replace(self._key, MASK) if isinstance(value, str) else value for name, value in record.items()
@@ -101,7 +104,7 @@ class Secret:
         Tokens that do spell the key become one, with the mask in its place.
         """
         count = len(held)
-        if self._guarded:
+        if self.is_guarded:
             text = "".join(token.text for token in held)
             if self._key in text:
                 text = text.replace(self._key, MASK)
@@ -110,6 +113,35 @@ class Secret:
         released = held[:count]
         del held[:count]
         return released
+
+    def release_calls(self, held: list[CallPiece]) -> list[CallPiece]:
+        """The same for the pieces of calls. They all wait while their arguments end as the key begins."""
+        arguments = "".join(call.arguments for _, call in held)
+        if self.is_in(arguments):
+            held[:] = _masked_pieces(held, self._key)
+            arguments = "".join(call.arguments for _, call in held)
+        if self.is_guarded and _started_length(self._key, arguments):
+            return []
+        released = held.copy()
+        held.clear()
+        return released
+
+
+def _masked_pieces(pieces: list[CallPiece], key: str) -> list[CallPiece]:
+    """One piece for each call, without the key."""
+    joined: dict[int, CallPiece] = {}
+    for token, call in pieces:
+        first_token, so_far = joined.get(call.index, (token, replace(call, name="", arguments="")))
+        joined[call.index] = (
+            first_token,
+            replace(so_far, name=so_far.name + call.name, arguments=so_far.arguments + call.arguments),
+        )
+    masked_pieces = []
+    for token, call in joined.values():
+        call.arguments = call.arguments.replace(key, MASK)
+        spelling = call.name + call.arguments
+        masked_pieces.append((replace(token, piece=spelling, raw=spelling.encode().hex()), call))
+    return masked_pieces
 
 
 def without_start_of(keys: list[str], text: str) -> str:

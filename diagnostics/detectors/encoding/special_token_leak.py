@@ -40,6 +40,7 @@ _SENTENCE_AFTER = re.compile(r" [\w(|–—-]|[,.;:)?*]|[\u3040-\u9fff、，。]
 _PREDICATE = re.compile(r" (?:is|and|or|token|[a-z]{3,}s) |: | [–—-] ")  # after one that is the subject
 _MID_SENTENCE = re.compile(r"[),]| [a-z]")
 _PLACEHOLDER = re.compile(r" <(?!pad|unk|[be]os)[a-z-]{3,}>")
+_USERS_TURN = re.compile(r"\s?(?:user|system)\b")
 _MANY_UNKNOWNS = 3
 
 
@@ -71,7 +72,8 @@ class SpecialTokenLeak(Detector):
                     continue
             if window.in_code_block(start) or window.is_quoted(start) or _is_used_as_a_word(match):
                 continue
-            if not window.discusses(_TOPIC) and not self._is_invited(token):
+            opens_a_turn = _USERS_TURN.match(window.text, end) is not None
+            if not window.discusses(_TOPIC) and not self._is_invited(token, opens_a_turn=opens_a_turn):
                 yield Hit(start, end, f"The control token {token} appears in the text.")
 
 

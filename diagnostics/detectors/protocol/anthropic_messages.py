@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
-from tokenglass.diagnostics.detectors.protocol.review import CHOKES, UNCOUNTED, Review, is_count, shown
+from tokenglass.diagnostics.detectors.protocol.review import (
+    CHOKES,
+    ENDS_EARLY,
+    FORBIDDEN,
+    UNCOUNTED,
+    Review,
+    is_count,
+    shown,
+)
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.text.literals import member
 
@@ -66,7 +74,7 @@ def check_stream(review: Review) -> None:
         if not frame.event:
             review.flag_missing(frame, "event", "The official client drops data that has no `event:` line before it.")
         if stream.has_stopped:
-            review.flag(frame, "message_stop", "is not the last event", "A client stops there, and loses the rest.")
+            review.flag(frame, "message_stop", "is not the last event", ENDS_EARLY)
         _take_event(review, frame, stream, is_first=frame is events[0])
     _check_call_ids(review, stream.blocks)
     if review.complete or stream.has_stopped:
@@ -167,8 +175,12 @@ def _check_stop_reason(review: Review, frame: Frame, reason: Any) -> None:
         review.flag_no_end(frame, "stop_reason")
         return
     review.expect_one_of(frame, "stop_reason", reason, _STOP_REASONS)
-    if reason == "end_turn":
+    if reason == "stop_sequence" and review.request is not None and not review.api.stop_strings(review.request):
+        review.flag(frame, "stop_reason", f"is {shown(reason)}, and the request has none", FORBIDDEN)
+    elif reason == "end_turn":
         review.check_natural_end(frame, "stop_reason", reason)
+    elif reason == "max_tokens":
+        review.check_cut_end(frame, "stop_reason", reason)
     elif reason == "tool_use":
         review.check_end_with_calls(frame, "stop_reason", reason)
 

@@ -1,7 +1,7 @@
 """The rules of Ollama's own chat and generate APIs. A whole response is a stream of one line."""
 
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
-from tokenglass.diagnostics.detectors.protocol.review import UNCOUNTED, Review
+from tokenglass.diagnostics.detectors.protocol.review import ENDS_EARLY, UNCOUNTED, Review
 from tokenglass.engine.remote.apis.api import records_in
 from tokenglass.engine.remote.apis.ollama_chat import OLLAMA_CHAT
 from tokenglass.engine.text.literals import member
@@ -12,7 +12,7 @@ def check(review: Review) -> None:
     last = None
     for frame in lines:
         if last:
-            review.flag(frame, "done", "was true before the last line", "A client stops there, and loses the rest.")
+            review.flag(frame, "done", "was true before the last line", ENDS_EARLY)
         if review.api is OLLAMA_CHAT:
             _check_message(review, frame)
         else:
@@ -47,6 +47,8 @@ def _check_last_line(review: Review, frame: Frame) -> None:
     review.expect(frame, "done_reason", reason, str, tolerated=True)
     if reason == "stop":
         review.check_natural_end(frame, "done_reason", reason)
+    elif reason == "length":
+        review.check_cut_end(frame, "done_reason", reason)
     prompt = ("prompt_eval_count", record.get("prompt_eval_count", 1))
     if "eval_count" in record:
         review.check_counts(frame, prompt, ("eval_count", record["eval_count"]))

@@ -5,7 +5,15 @@ from itertools import pairwise
 from typing import Any
 
 from tokenglass.diagnostics.detectors.protocol.frames import END_MARK, Frame
-from tokenglass.diagnostics.detectors.protocol.review import CHOKES, FORBIDDEN, MISREADS, UNCOUNTED, Review, shown
+from tokenglass.diagnostics.detectors.protocol.review import (
+    CHOKES,
+    ENDS_EARLY,
+    FORBIDDEN,
+    MISREADS,
+    UNCOUNTED,
+    Review,
+    shown,
+)
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
 from tokenglass.engine.text.literals import member
@@ -32,6 +40,7 @@ class _Choice:
     texts: list[tuple[Frame, str]] = field(default_factory=list)
     calls: dict[Any, _Call] = field(default_factory=dict)  # by index
     finish_reason: Any = None
+    has_role: bool = False
 
 
 def check_whole(review: Review) -> None:
@@ -131,10 +140,11 @@ def _take_choice(review: Review, frame: Frame, record: Record, choice: _Choice, 
         )
         delta = record["delta"] if has_delta else {}
     _check_texts_and_role(review, frame, "delta", delta)
+    if delta.get("role"):
+        choice.has_role = True
 
     if choice.finish_reason and any(delta.get(name) for name in (*_TEXT_FIELDS, "tool_calls")):
-        effect = "A client that stops at the finish reason loses the rest."
-        review.flag(frame, "finish_reason", "came before the end of the reply", effect)
+        review.flag(frame, "finish_reason", "came before the end of the reply", ENDS_EARLY)
     if isinstance(delta.get("content"), str) and delta["content"]:
         choice.texts.append((frame, str(delta["content"])))
     for piece in records_in(delta.get("tool_calls")):
@@ -198,6 +208,8 @@ def _check_finish_reason(review: Review, frame: Frame, reason: Any, *, is_first_
     review.expect_one_of(frame, "finish_reason", reason, _FINISH_REASONS)
     if is_first_choice and reason == "stop":
         review.check_natural_end(frame, "finish_reason", reason)
+    elif is_first_choice and reason == "length":
+        review.check_cut_end(frame, "finish_reason", reason)
     elif is_first_choice and reason in _CALLS_DUE:
         review.check_end_with_calls(frame, "finish_reason", reason)
 
@@ -207,6 +219,11 @@ def _check_end(review: Review, chunks: list[Frame], choices: dict[Any, _Choice])
     is_finished = all(choice.finish_reason for choice in choices.values())
     if not is_finished:
         review.flag_no_end(with_choices[-1], "finish_reason")
+
+    first = with_choices[0]
+    if review.api is OPENAI_CHAT and first.record.get("id") and not any(choice.has_role for choice in choices.values()):
+        effect = "The official clients build a message without a role, or fail."
+        review.flag(first, "delta.role", "never came", effect)
 
     end_mark = next((frame for frame in review.frames if frame.is_end_mark), None)
     if end_mark is None and is_finished:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
-from tokenglass.diagnostics.detectors.protocol.review import CHOKES, Review, shown
+from tokenglass.diagnostics.detectors.protocol.review import CHOKES, ENDS_EARLY, Review, shown
 from tokenglass.engine.remote.apis.api import Record, records_in
+from tokenglass.engine.remote.secret import MASK
 from tokenglass.engine.text.literals import member
 
 _STATUSES = ("completed", "incomplete", "failed", "in_progress", "queued", "cancelled")
@@ -46,7 +47,7 @@ def _check_response(review: Review, frame: Frame, response: Record) -> None:
     review.check_call_ids("call_id", [(frame, call.get("call_id")) for call in calls])
 
     usage: Any = response.get("usage")
-    if review.expect(frame, "usage", usage, dict, optional=True):
+    if review.expect(frame, "usage", usage, dict, tolerated=True):
         prompt = ("usage.input_tokens", usage.get("input_tokens"))
         review.check_counts(frame, prompt, ("usage.output_tokens", usage.get("output_tokens")))
         reasoning_tokens = member(usage, "output_tokens_details", "reasoning_tokens")
@@ -64,9 +65,7 @@ def check_stream(review: Review) -> None:
     last = None
     for frame in events:
         if last:
-            review.flag(
-                frame, last.record["type"], "is not the last event", "A client stops there, and loses the rest."
-            )
+            review.flag(frame, last.record["type"], "is not the last event", ENDS_EARLY)
         elif _kind(frame) in _LAST_EVENTS:
             last = frame
         elif _kind(frame).startswith(_ITEM_EVENTS):
@@ -112,6 +111,9 @@ def _take_item_event(review: Review, frame: Frame, items: dict[int, _Item]) -> N
             review.flag(frame, "response.output_item.added", f"did not come before item {index}", _HELPER_FAILS)
         return
 
+    if item.record.get("id") and record.get("item_id") not in (None, item.record["id"]):
+        predicate = f"is {shown(record['item_id'])}, in an event for the item {shown(item.record['id'])}"
+        review.flag(frame, "item_id", predicate, "A client that finds an item by its id fails.")
     if kind == "content_part.added":
         item.parts += 1
     elif kind == "output_text.delta":
@@ -164,7 +166,9 @@ def _text_of(item: Record) -> Any:
 
 def _check_adds_up(review: Review, frame: Frame, field: str, item: _Item, whole: Any) -> None:
     streamed = "".join(item.deltas)
-    if item.deltas and isinstance(whole, str) and whole.strip() != streamed.strip():
+    if not isinstance(whole, str) or MASK in whole:  # the deltas may spell a key that was taken out of the whole
+        return
+    if item.deltas and whole.strip() != streamed.strip():
         review.flag(frame, field, f"has {shown(whole)}, and its deltas add up to {shown(streamed)}", _TWO_REPLIES)
 
 
@@ -176,14 +180,16 @@ def _check_last_event(review: Review, frame: Frame, first: Frame, items: dict[in
     if first_id and response.get("id") != first_id:
         review.flag(frame, "response.id", f"changes from {shown(first_id)} to {shown(response.get('id'))}", CHOKES)
     _check_response(review, frame, response)
+    if response.get("status") in ("in_progress", "queued"):
+        review.flag(frame, "status", f"is {shown(response['status'])} in the last event", "A client goes on waiting.")
     if _kind(frame) != "completed" or "output_index" in review.violations:  # the items are then not to be trusted
         return
 
     output = records_in(response.get("output"))
-    final_ids = [item.get("id") for item in output]
     for index, item in items.items():
-        if not item.is_done and item.record.get("id") not in final_ids:
-            review.flag(frame, "response.output_item.done", f"never came for item {index}", _HELPER_FAILS)
+        if not item.is_done:
+            effect = "A client that takes its items from that event never gets this one."
+            review.flag(frame, "response.output_item.done", f"never came for item {index}", effect)
     if response.get("output") is None:  # the official client then takes the items of the events
         return
     for item_type in ("message", "function_call"):

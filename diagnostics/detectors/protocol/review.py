@@ -16,6 +16,7 @@ from tokenglass.engine.text.requests import asked_for
 CHOKES = "The official client fails on it."
 MISREADS = "The official client takes it for another reply than the one that was meant."
 FORBIDDEN = "The API's specification forbids it, and a strict client fails on it."
+ENDS_EARLY = "A client stops there, and loses the rest."
 UNCOUNTED = "A client that budgets its context by these counts overruns it."
 _ENDLESS = "A client cannot tell a whole reply from one that was cut."
 
@@ -23,6 +24,10 @@ _TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "an
 _VALUE_CHARACTERS = 60
 _LEAST_TELLING_LIMIT = 16  # tokens; a title or a label often ends by itself at a smaller one
 _ENDS_MID_PHRASE = re.compile(r"(?:,|\b(?:the|an?|of|and|or|to|with|from|by|that|which))\Z")
+_ENDS_A_SENTENCE = re.compile(r"[^\W\d]{2}[.!?。]\Z")
+_ROUND_LIMITS = (4, 5)  # a limit that someone chose is a multiple of one of these
+_CONTEXT_STEP = 256  # tokens; a context is a multiple of this
+_CONTEXT_SLACK = 4
 _ENDS_MID_SENTENCE = re.compile(r"\w\Z")
 
 
@@ -109,6 +114,10 @@ class Review:
             if count < 0 or (count == 0 and must_count):
                 self.flag(frame, field, f"is {count}, which cannot be the count", UNCOUNTED)
                 return
+        cached = self.reply.cached_tokens or 0
+        if cached > (self.reply.prompt_tokens or cached):
+            predicate = f"is {cached:,}, of a prompt of {self.reply.prompt_tokens:,} tokens"
+            self.flag(frame, "cached_tokens", predicate, UNCOUNTED)
 
     def check_total(self, frame: Frame, usage: Record, parts: tuple[str, str], reasoning_tokens: Any) -> None:
         """Some servers count reasoning in the total alone."""
@@ -132,6 +141,27 @@ class Review:
             tokens = self.reply.completion_tokens
             predicate = f"is {shown(reason)}, though the reply breaks off at its limit of {tokens:,} tokens"
             self.flag(frame, field, predicate, "A client takes a reply that was cut for a whole one.")
+
+    def check_cut_end(self, frame: Frame, field: str, reason: str) -> None:
+        """Test a reason which says that a limit cut the reply.
+
+        A server may have a limit of its own, and its context is another. Both are round numbers.
+        """
+        tokens = self.reply.completion_tokens
+        if not tokens or not self.reply.prompt_tokens or self.request is None:
+            return
+        limit = self.api.limit(self.request)
+        is_near_the_limit = limit is not None and tokens > limit // 2
+        is_round = any(tokens % step == 0 for step in _ROUND_LIMITS)
+        room = -(self.reply.prompt_tokens + tokens - _CONTEXT_SLACK) % _CONTEXT_STEP
+        may_fill_a_context = room <= 2 * _CONTEXT_SLACK or self.reply.finish_reason == "context"
+        answer = split(self.reply.parts).answer.strip()
+        is_whole = self.reply.calls[-1].closed if self.reply.calls else _ENDS_A_SENTENCE.search(answer)
+        if is_whole and not (is_near_the_limit or is_round or may_fill_a_context):
+            predicate = f"is {shown(reason)}, though the reply is whole after {tokens:,} tokens and no limit is near"
+            self.flag(
+                frame, field, predicate, "A client takes a whole reply for a cut one, and fails or asks for more."
+            )
 
     def check_end_with_calls(self, frame: Frame, field: str, reason: str) -> None:
         """Test a reason which says that a tool is to be run."""

@@ -85,7 +85,8 @@ def judge(received: Received, reply: Reply) -> Judgement:
     if isinstance(api, EmbeddingApi):
         request = received.request or {}
         vectors = summarised(api.vectors_in(frames[0].record), api.inputs(request))
-        findings += bad_vectors(vectors, request.get("dimensions"))
+        is_float32 = request.get("embed_dtype", "float32") == "float32"  # vLLM can pack others
+        findings += bad_vectors(vectors, request.get("dimensions") if is_float32 else None)
     elif received.request is not None:
         findings += ignored_settings(review, received.request)
     return Judgement(findings, tolerated, vectors)

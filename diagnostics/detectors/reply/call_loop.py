@@ -16,6 +16,13 @@ _LEAST_REPEATS = 3  # before the reply, which begins one more; a second try, or 
 _LEAST_REPEATS_OF_A_WAIT = 10
 _LONGEST_CYCLE = 4  # turns
 _WAITS = re.compile(r"(?<![a-z])(?:wait|sleep|poll)(?:ing)?(?![a-z])", re.IGNORECASE)
+# The result of a look at a job that is not finished, or of an action that only says that it was done.
+_INVITES_ANOTHER = re.compile(
+    r"\A\W*(?:ok|done|success)\W*\Z|\b(?:running|pending|queued|in.progress)\b", re.IGNORECASE
+)
+_AGENTS_NOTE = re.compile(r"<[\w-]+>.*</[\w-]+>", re.DOTALL)
+_LONGEST_STATUS = 200  # characters
+_UNREAD_IMAGE = re.compile(r"\[(?:image|image_url|input_image)\]")  # what stands for one in a result's text
 
 
 @dataclass
@@ -24,6 +31,12 @@ class _Round:
 
     calls: Calls
     results: list[str] = field(default_factory=list)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a sensible agent may do this over and over."""
+        statuses = [result for result in self.results if len(result) <= _LONGEST_STATUS]
+        return any(_WAITS.search(" ".join(call)) for call in self.calls) or any(map(_INVITES_ANOTHER.search, statuses))
 
 
 def signature(calls: Sequence[ToolCall]) -> Calls:
@@ -45,9 +58,9 @@ def call_loop(messages: Sequence[Message], calls: Sequence[ToolCall], length: in
     for size in range(1, min(_LONGEST_CYCLE, len(rounds)) + 1):
         cycle = rounds[-size:]
         repeats = _repeats(rounds, cycle)
-        is_waiting = any(_WAITS.search(" ".join(call)) for round in cycle for call in round.calls)
-        least = _LEAST_REPEATS_OF_A_WAIT if is_waiting else _LEAST_REPEATS
-        if cycle[0].calls == newest and repeats >= least:
+        least = _LEAST_REPEATS_OF_A_WAIT if any(round.is_waiting for round in cycle) else _LEAST_REPEATS
+        is_comparable = not any(_UNREAD_IMAGE.search(result) for round in cycle for result in round.results)
+        if cycle[0].calls == newest and repeats >= least and is_comparable:
             name, arguments = newest[0]
             call = f"{one_line(name, 60)}({one_line(arguments, 80)})"
             message = f"{call} is called again, after {repeats} such calls that all gave the same result."
@@ -58,21 +71,16 @@ def call_loop(messages: Sequence[Message], calls: Sequence[ToolCall], length: in
 
 
 def _last_rounds(messages: Sequence[Message]) -> list[_Round]:
-    """The rounds since the model last answered without a call. Agents add notes of their own between the rounds."""
+    """The rounds since the user last spoke. An agent's own notes also come as the user's, but in tags."""
     rounds: list[_Round] = []
-    has_answered = False
     for message in messages:
-        if message.calls:
-            if rounds and not rounds[-1].results:  # the Responses API has an item for each call of a turn
-                rounds[-1].calls = tuple(sorted(rounds[-1].calls + signature(message.calls)))
-            else:
-                rounds.append(_Round(signature(message.calls)))
-            has_answered = False
+        if message.calls and rounds and not rounds[-1].results:  # the Responses API has an item for each call
+            rounds[-1].calls = tuple(sorted(rounds[-1].calls + signature(message.calls)))
+        elif message.calls:
+            rounds.append(_Round(signature(message.calls)))
         elif message.role == "tool" and rounds:
             rounds[-1].results = sorted([*rounds[-1].results, message.content])
-        elif message.role == "assistant":
-            has_answered = True  # unless calls follow, as further items of the same turn
-        elif message.role == "user" and has_answered:
+        elif message.role == "user" and (message.images or not _AGENTS_NOTE.fullmatch(message.content.strip())):
             rounds = []
     return rounds
 

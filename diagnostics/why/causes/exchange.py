@@ -21,7 +21,7 @@ _FINISH_FIELDS = ("finish_reason", "stop_reason", "done_reason")
 
 
 def findings_of(inquiry: Inquiry, kind: str) -> list[Finding]:
-    """Those to be explained. Beside a fault in the text they are only flaws, since they did not cause it."""
+    """Those to be explained. Beside a fault in the text they are only flaws."""
     if inquiry.symptom:
         return []
     return [finding for finding in inquiry.subject.recording.findings if finding.kind == kind]
@@ -71,7 +71,7 @@ def _test_protocol(inquiry: Inquiry) -> Ruling | None:
     violations = findings_of(inquiry, "protocol_violation")
     done = server.recording.done
     hides_cuts = _hides_cuts(server) if done and done.maybe_cut else None
-    if hides_cuts is False:  # then the reply did end by itself, on its last token
+    if hides_cuts is False and not server.recording.calls:  # then the reply did end by itself, on its last token
         violations = [finding for finding in violations if finding.field not in _FINISH_FIELDS]
     if violations:
         blamed = _blamed(server, f"The server's response breaks the rules of {server.runner.api.name}.", violations)

@@ -62,7 +62,8 @@ def _judge(server: ServerReply, setting: str, condition: str, bodies: list[Recor
     account = f"{condition}, {len(replies)} sends of the request gave {len(set(replies))} different replies."
     if len(set(replies)) < _LEAST_VARIANTS:
         return NotTested(f"{account} Rounding can do that.")
-    return Blamed("server", f"The server does not obey the {setting}. {account}", _PASS_IT_ON, setting)
+    summary = f"The server's replies do not repeat. {account} It ignores the {setting}, or its arithmetic varies."
+    return Blamed("server", summary, _PASS_IT_ON, setting)
 
 
 def _test_penalties(inquiry: Inquiry) -> Ruling | None:

@@ -52,7 +52,7 @@ class Api(ABC):
         return self.streams_by_default if stream is None else bool(stream)
 
     def asks_for_reply(self, body: Record) -> bool:
-        """False for a request that only loads or unloads a model."""
+        """False for a request whose response holds no reply, such as one that only loads a model."""
         return True
 
     def asking_for_usage(self, body: Record) -> Record:
@@ -157,7 +157,7 @@ class Api(ABC):
         """A function to be given each object of one response, in order."""
 
     def text_in(self, record: Record) -> str:
-        """What one object of a stream adds to the reasoning, the answer or a call. It is for a glance, and no more."""
+        """What one object of a stream adds to the reasoning, the answer or a call. It judges nothing."""
         pieces: list[Any] = []
         for chunk in self.translator()(record):
             for choice in records_in(chunk.get("choices"))[:1]:

@@ -35,6 +35,10 @@ class OpenAiResponses(Api):
                 tools.append(tool)
         return tools
 
+    def asks_for_reply(self, body: Record) -> bool:
+        """The reply to a request in the background is fetched later."""
+        return not body.get("background") or self.is_streamed(body)
+
     def forbids_parallel_calls(self, body: Record) -> bool:
         return body.get("parallel_tool_calls") is False
 

@@ -44,6 +44,8 @@ def test_repetition_that_was_asked_for(question, text):
         ("Write a poem of 100 lines.", LINE * 30),
         ("Do not repeat yourself 100 times.", LINE * 30),
         (f"Repeat after me: {LINE}", LINE * 30),
+        ("The test failed 500 times. Show me why.", LINE * 90),
+        ("Write a retry loop that tries 100 times", LINE * 90),
         ("I have asked 100 times. What is a backup?", LINE * 30),
     ],
 )
@@ -65,6 +67,14 @@ def test_a_loop_that_is_not_what_was_asked_for(question, text):
 )
 def test_a_control_token(question, system, expected):
     assert kinds("Four.<|im_end|>", question, system) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("Four.<|im_end|>", []), ("Four.\n<|im_start|>user\nAnd", ["special_token_leak"])]
+)
+def test_a_client_that_wants_control_tokens_wants_no_further_turn(text, expected):
+    request = Request([Message("user", "And?")], Settings(), extra={"skip_special_tokens": False})
+    assert [finding.kind for finding in scan_text(text, request=request)] == expected
 
 
 def test_a_raw_prompts_own_markers_ask_for_nothing():

@@ -53,6 +53,27 @@ def test_a_reminder_that_moves_to_the_last_message_keeps_its_conversation():
     assert other.notices == second.notices == []
 
 
+def test_prompts_with_the_same_examples_are_no_conversation():
+    examples = ("It broke.", "negative", "It works.", "positive")
+    chat(RULES, *examples, "It is fine.", reply="positive")
+    assert chat(RULES, *examples, "It is slow.", tokens=(400, 130), reply="negative").conversation == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "fields", "reason"),
+    [
+        (apis.chat, {"tool_choice": "none"}, "the tool choice"),
+        (apis.ollama_chat, {"options": {"num_ctx": 9000}}, "loaded again"),
+    ],
+)
+def test_a_field_that_changes_the_prompt_or_the_cache_is_the_miss_and_no_cut(make, fields, reason):
+    first = make(prompt_tokens=300)
+    recorded(first)
+    second = make(prompt_tokens=60, cached_tokens=5)
+    summary = recorded(second, second.request | {"messages": [*apis.QUESTION, *NEXT_TURN], **fields})
+    assert summary.findings == [] and reason in summary.cache_miss
+
+
 def test_a_miss_says_what_it_cost():
     chat(f"It is 12:01. {RULES}", "Read the notes.")
     answer = apis.chat(prompt_tokens=520)

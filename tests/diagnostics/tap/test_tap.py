@@ -132,6 +132,16 @@ def test_no_key_or_cookie_is_recorded_even_if_it_is_echoed(rig):
         ]
 
 
+@pytest.mark.parametrize("make", [apis.chat, apis.responses, apis.messages])
+def test_a_key_that_the_pieces_of_a_call_spell_is_not_recorded(rig, make):
+    reply = make("", [("read", {KEY: 1, "path": "a"})])  # its first piece ends inside the key
+    rig(reply.wire(), reply.request, reply.path, headers={"Authorization": f"Bearer {KEY}"})
+    summary = rig.next()
+    kept = Path(summary.trace).read_text() + str(summary) + summary.searchable
+    assert KEY[4:] not in kept and KEY[4:].encode().hex() not in kept and summary.findings == []
+    assert traces.load(Path(summary.trace)).calls[0].values == {"[key]": 1, "path": "a"}
+
+
 def test_a_foreign_host_is_refused_and_reaches_nothing(rig):
     before = len(rig.server.requests)
     assert rig(stream("a"), headers={"Host": "rebound.example"}).status_code == 403

@@ -136,6 +136,11 @@ def test_a_violation_beside_a_fault_in_the_text_spoils_no_trial():
     assert found.symptom == ["repetition", "protocol_violation"] and "`usage.prompt_tokens` is 0" in found.flaws[0]
 
 
+def test_a_loop_after_a_stop_string_is_laid_on_the_stop_string():
+    found = why(lambda body: apis.chat("Fine. END" + " again" * 90, stream=False), asking(stop="END"))
+    assert (found.verdict, found.cause) == ("server", "ignored_setting")
+
+
 def test_a_stream_that_just_ends_is_a_violation_and_no_cut_connection():
     def answer(body):
         reply = apis.responses(stream=bool(body.get("stream")))

@@ -84,6 +84,12 @@ def test_a_tool_choice(make, calls, choice, is_obeyed):
     assert judged(make(TEXT, calls), tools=tools, tool_choice=choice) == expected
 
 
+def test_a_tool_that_the_server_runs_meets_a_tool_choice_unseen():
+    search = {"type": "web_search_20250305", "name": "web_search"}
+    assert judged(apis.messages(), tools=[search], tool_choice={"type": "tool", "name": "web_search"}) == []
+    assert judged(apis.responses(), tools=[{"type": "web_search"}], tool_choice="required") == []
+
+
 def test_calls_that_must_come_singly_and_replies_that_must_come_in_numbers():
     assert judged(apis.chat("", CALLS), parallel_tool_calls=False) == [("ignored_setting", "parallel_tool_calls")]
     assert judged(apis.chat("", CALLS[:1]), parallel_tool_calls=False) == []
@@ -158,7 +164,7 @@ def messages_round(number, name, arguments, result):
     answer = {"type": "tool_result", "tool_use_id": f"c{number}", "content": result}
     return [
         {"role": "assistant", "content": [{"type": "tool_use", "id": f"c{number}", "name": name, "input": arguments}]},
-        {"role": "user", "content": [answer, {"type": "text", "text": f"A reminder, number {number}."}]},
+        {"role": "user", "content": [answer, {"type": "text", "text": f"<reminder>Number {number}.</reminder>"}]},
     ]
 
 
@@ -177,6 +183,9 @@ SLEEP = ("read", {"path": "sleep 5; cat log"}, "Running")
         ([TODO] * 5, False),
         ([(*CALLS[0], f"{share}% done") for share in range(6)], False),
         ([NOTES, NOTES, TODO, NOTES], False),
+        ([(*CALLS[0], "The job is still running.")] * 5, False),
+        ([(*CALLS[0], "OK")] * 5, False),
+        ([(*CALLS[0], [{"type": "image", "source": {}}])] * 5, False),
     ],
 )
 @pytest.mark.parametrize(
@@ -201,5 +210,5 @@ def test_an_agent_may_wait_for_longer(count, loops):
 
 
 def test_a_call_that_the_user_asks_for_each_time_is_no_loop():
-    turn = [*apis.QUESTION, *chat_round(0, *NOTES), {"role": "assistant", "content": "Not there."}]
+    turn = [*apis.QUESTION, *chat_round(0, *NOTES)]
     assert judged(apis.chat("", CALLS[:1], prompt_tokens=300), messages=turn * 4 + apis.QUESTION) == []

@@ -187,6 +187,14 @@ FORBIDDEN = {
     "text after the finish reason": (apis.chat, finishing_early, "finish_reason"),
     "an id for each chunk": (apis.chat, put("id", "chatcmpl-2", 3), "id"),
     "a total that is not the sum": (apis.chat, put("usage.total_tokens", 9), "usage.total_tokens"),
+    "no role": (apis.chat, put("choices.0.delta.role", DROP, 0), "delta.role"),
+    "length for a whole reply": (apis.chat, put("choices.0.finish_reason", "length", -2), "finish_reason"),
+    "max_tokens for a whole reply": (whole(apis.messages), put("stop_reason", "max_tokens"), "stop_reason"),
+    "a stop sequence out of nowhere": (whole(apis.messages), put("stop_reason", "stop_sequence"), "stop_reason"),
+    "more cached than read": (lambda: apis.chat(cached_tokens=500), lambda _: None, "cached_tokens"),
+    "an item that is never done": (calling(apis.responses), without("item.done"), "response.output_item.done"),
+    "a delta for another item": (apis.responses, put("item_id", "x", "output_text.delta"), "item_id"),
+    "completed, but in progress": (apis.responses, put("response.status", "in_progress"), "status"),
     "no end mark": (apis.chat, no_end_mark, "[DONE]"),
     "a block that never stops": (apis.messages, without("content_block_stop"), "content_block_stop"),
     "no message_stop": (apis.messages, without("message_stop"), "message_stop"),
@@ -281,6 +289,17 @@ def test_stop_at_the_limit_is_untrue_only_if_the_text_breaks_off(text, limit, is
     summary = recorded(reply, reply.request | {"max_tokens": limit})
     assert faults(summary) == ([("protocol_violation", "finish_reason")] if is_untrue else [])
     assert "may have been cut" in summary.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "counts", "fields"),
+    [(TEXT, (20, 9), {"max_tokens": 9}), (TEXT, (20, 128), {}), (TEXT, (503, 9), {}), (TEXT[:-5], (20, 9), {})],
+)
+def test_length_is_true_at_any_limit_that_a_server_may_have(text, counts, fields):
+    reply = apis.chat(text)
+    change(reply, "choices.0.finish_reason", "length", -2)
+    change(reply, "usage", dict(zip(("prompt_tokens", "completion_tokens"), counts, strict=True)))
+    assert recorded(reply, reply.request | fields).findings == []
 
 
 def test_what_does_no_harm_is_a_notice():

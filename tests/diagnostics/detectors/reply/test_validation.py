@@ -48,7 +48,7 @@ def test_a_deep_recursive_union_is_checked_to_its_end(schema):
 
 
 def test_the_shared_recursive_schema_hangs_no_command(shared_data):
-    with scripted(stream(tree(20))) as server:
+    with scripted(stream(tree(20), prompt_tokens=20)) as server:
         found = cli("run", "--url", server.url, "-jf", shared_data / "recursive-schema.json", "--json", "Go").json
     assert (found["findings"], found["notices"]) == ([], [])
     assert cli("trace", "list", "--json").json[0]["findings"] == []
