@@ -4,6 +4,7 @@ python scripts/screenshots.py [MODEL [THREADS]]
 """
 
 import asyncio
+import json
 import re
 import shlex
 import subprocess
@@ -135,21 +136,24 @@ async def shoot_image(session, picture):
 
 
 def send_requests(url):
-    """Sends two sound requests, then one that is too long, one with a bad penalty and one with a new system prompt."""
+    """Sends a conversation whose system prompt has a clock, a request for its title, and two that go wrong."""
 
-    def ask(text, clock="10:00", **settings):
-        messages = [
-            {"role": "system", "content": f"It is {clock}. Be brief and kind."},
-            {"role": "user", "content": text},
-        ]
-        body = {"model": "smollm2", "messages": messages, "stream": True, "max_tokens": 48, "seed": 1, **settings}
-        httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
+    def ask(system, *texts, **settings):
+        turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+        body = {"model": "smollm2", "messages": [{"role": "system", "content": system}, *turns], "seed": 1}
+        body |= {"stream": True, "max_tokens": 48, **settings}
+        response = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60, trust_env=False)
+        chunks = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+        return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
 
-    ask("Name a river.")
-    ask("Name a lake.")
-    ask("Sum up: " + "word " * 600)
-    ask("Say hello.", presence_penalty=-9)
-    ask("Say hello.", clock="10:01")
+    rules = "You are a guide to the rivers and lakes of Europe. Be brief and kind."
+    ask("Give this a short title.", "Name a river.", max_tokens=8)
+    ask("Sum this up.", "word " * 600)
+    ask("Greet the user.", "Say hello.", presence_penalty=-9)
+    texts = []
+    for clock, question in (("10:00", "Name a river."), ("10:00", "Where does it rise?"), ("10:01", "And a lake?")):
+        texts.append(question)
+        texts.append(ask(f"It is {clock}. {rules}", *texts))
 
 
 async def shoot_tap(model):
@@ -161,7 +165,7 @@ async def shoot_tap(model):
         with Tap(settings, port=0, listener=exchanges.put) as tap, closing(Session(settings, connect)) as session:
             send_requests(tap.url)
             app = TapApp(session, tap, exchanges)
-            async with app.run_test(size=(128, 18)) as pilot:
+            async with app.run_test(size=(128, 22)) as pilot:
                 await pilot.pause(3)
                 save(app, "tap")
 

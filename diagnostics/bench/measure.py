@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from tokenglass.diagnostics.bench.handles import jobs
 from tokenglass.diagnostics.bench.plan import Test
 from tokenglass.diagnostics.bench.scenario import Scenario, words
-from tokenglass.diagnostics.detectors.findings import KINDS
+from tokenglass.diagnostics.detectors.findings import KINDS, OF_THE_EXCHANGE
 from tokenglass.diagnostics.detectors.short_reply import is_garbage
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
@@ -63,6 +63,8 @@ class Sample:
         """
         self.replies.append(reply)
         for finding in reply.faults:
+            if finding.kind in OF_THE_EXCHANGE:  # it says nothing of a configuration's speed or output
+                continue
             spoils_sample = is_garbage(finding.kind, reply.tokens, forced=forced)
             excused = forced and KINDS[finding.kind].excused_past_eos
             if spoils_sample or not excused:

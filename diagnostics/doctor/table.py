@@ -191,7 +191,7 @@ CHECKS: Sequence[Check] = (
     _protocol("protocol.completions", cost=1),
     _protocol("protocol.responses", cost=3),
     _protocol("protocol.messages", cost=3),
-    _protocol("protocol.ollama", cost=3),
+    _protocol("protocol.native", cost=3),
     _protocol("protocol.embeddings", explains=frozenset({"bad_vector"})),
     # A server's images
     _server("vision.projector", explains=_EVERY_REPLY),

@@ -1,10 +1,10 @@
 """A request against the one before it in its conversation: why the server's prompt cache missed, and at what cost."""
 
-import re
 from dataclasses import dataclass
 
 from tokenglass.diagnostics.tap.conversations import PastRequest, Section
 from tokenglass.engine import Reply
+from tokenglass.engine.remote import billing_line
 from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.text.prefix import common_prefix_length
 
@@ -13,9 +13,6 @@ _EXCERPT_RADIUS = 24  # characters on each side of a difference
 _HIT_SHARE = 0.9
 _HIT_SLACK_TOKENS = 8
 _TEMPLATE_TOKENS = 16  # at most, before the text of the first message
-
-# Claude Code begins its system prompt with a line in which this value changes with every request.
-_BILLING_VALUE = re.compile(r"\A(x-anthropic-billing-header:[^\n]{0,200}?\bcch=)(\w+)")
 
 
 @dataclass
@@ -57,11 +54,11 @@ def only_adds(old: PastRequest, new: PastRequest) -> bool:
 def _difference(old: PastRequest, new: PastRequest, cached: int | None, server: Server | None) -> CacheMiss | None:
     """The first difference that the server minds."""
     first = _first_difference(old.sections, new.sections)
-    billing = _BILLING_VALUE.match(new.sections[0].text)
-    if first is None or billing is None:
+    value_end = billing_line.end_of_changing_value(new.sections[0].text)
+    if first is None or value_end is None:
         return first
     other = _first_difference(_without_billing_value(old), _without_billing_value(new))
-    was_read_past = cached is not None and cached > billing.end() + _TEMPLATE_TOKENS
+    was_read_past = cached is not None and cached > value_end + _TEMPLATE_TOKENS
     if was_read_past or (server and server.ignores_billing_header):
         return other
     if other and other != first:  # the server may mind both
@@ -71,8 +68,7 @@ def _difference(old: PastRequest, new: PastRequest, cached: int | None, server: 
 
 def _without_billing_value(request: PastRequest) -> list[Section]:
     first, *rest = request.sections
-    text = _BILLING_VALUE.sub(lambda match: match[1] + "0" * len(match[2]), first.text)
-    return [first._replace(text=text), *rest]
+    return [first._replace(text=billing_line.with_constant_value(first.text)), *rest]
 
 
 def _first_difference(old: list[Section], new: list[Section]) -> CacheMiss | None:

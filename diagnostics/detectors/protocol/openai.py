@@ -7,6 +7,7 @@ from typing import Any
 from tokenglass.diagnostics.detectors.protocol.frames import END_MARK, Frame
 from tokenglass.diagnostics.detectors.protocol.review import (
     CHOKES,
+    ENDLESS,
     ENDS_EARLY,
     FORBIDDEN,
     MISREADS,
@@ -59,7 +60,7 @@ def check_whole(review: Review) -> None:
         if choice.get("finish_reason"):
             _check_finish_reason(review, frame, choice["finish_reason"], is_first_choice=position == 0)
         else:
-            review.flag_no_end(frame, "finish_reason")
+            review.flag_missing(frame, "finish_reason", ENDLESS)
     if review.expect(frame, "usage", record.get("usage"), dict, optional=True):
         _check_usage(review, frame)
 

@@ -18,7 +18,7 @@ MISREADS = "The official client takes it for another reply than the one that was
 FORBIDDEN = "The API's specification forbids it, and a strict client fails on it."
 ENDS_EARLY = "A client stops there, and loses the rest."
 UNCOUNTED = "A client that budgets its context by these counts overruns it."
-_ENDLESS = "A client cannot tell a whole reply from one that was cut."
+ENDLESS = "A client cannot tell a whole reply from one that was cut."
 
 _TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
 _VALUE_CHARACTERS = 60
@@ -130,7 +130,7 @@ class Review:
             self.flag(frame, "usage.total_tokens", f"is {total}, and its parts add up to {sum(counts)}", UNCOUNTED)
 
     def flag_no_end(self, frame: Frame, field: str) -> None:
-        self.flag(frame, field, "never came, though the server ended the response itself", _ENDLESS)
+        self.flag(frame, field, "never came, though the server ended the response itself", ENDLESS)
 
     def check_natural_end(self, frame: Frame, field: str, reason: str) -> None:
         """Test a reason which says that the model ended its turn with no call."""

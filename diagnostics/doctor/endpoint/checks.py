@@ -24,7 +24,7 @@ FUNCTIONS: dict[str, Callable[[Client], Result]] = {
     **group("template", text.special_tokens),
     **group("sampler", sampler.greedy, sampler.seed, sampler.max_tokens, sampler.stop, sampler.penalties),
     **group("protocol", protocol.chat, protocol.tool_calls, protocol.completions, protocol.responses),
-    **group("protocol", protocol.messages, protocol.ollama, protocol.embeddings),
+    **group("protocol", protocol.messages, protocol.native, protocol.embeddings),
     **group("vision", projector.projector, projector.finite, projector.state),
     **group("backend", reference.reference),
     **group("length", length.sweep, length.truncation),

@@ -150,7 +150,7 @@ def messages(client: Client) -> Result:
     return _other_api(client, ANTHROPIC_MESSAGES, f"{client.base_path.removesuffix('/v1')}/v1/messages")
 
 
-def ollama(client: Client) -> Result:
+def native(client: Client) -> Result:
     """Fails if a reply in Ollama's own API breaks its rules."""
     if client.endpoint.server is not OLLAMA:
         raise Inconclusive("The server is not Ollama.")

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
+from tokenglass.diagnostics.why.causes.probe import probe
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.diagnostics.why.trials import UNCHANGED
@@ -25,23 +26,23 @@ _TRIED_AT_EACH_END = 3  # of the texts in each role
 _NAMES = {"system": "system message", "user": "user message", "assistant": "earlier reply", "tool": "tool result"}
 
 
-class _Probe(NamedTuple):
+class _Variant(NamedTuple):
     """The shortened request with one part changed, which must change the count of its prompt."""
 
     name: str  # of the part, such as "system message 2 of 2"
     body: Record
 
 
-def test(inquiry: Inquiry) -> Ruling | None:
+@probe
+def test(server: ServerReply, inquiry: Inquiry) -> Ruling | None:
     """A lost text explains a reply that reads well, or an agent's loop. The template's own losses are found earlier."""
-    server = inquiry.subject
-    if not isinstance(server, ServerReply) or server.runner.api.embeds or "template" in inquiry.blamed:
+    if "template" in inquiry.blamed:
         return None
     if inquiry.symptom and "call_loop" not in inquiry.symptom.kinds:
         return None
     body = _short_request(server)
-    probes = _probes(server, body)
-    if len(probes) < 2:  # one part can be set against no other
+    variants = _variants(server, body)
+    if len(variants) < 2:  # one part can be set against no other
         return None
 
     server.log.doing("Checking that each message reaches the model")
@@ -51,14 +52,14 @@ def test(inquiry: Inquiry) -> Ruling | None:
         return NotTested("The server gives no steady count of its prompt, by which a lost message would show.")
     if context and base + _MOST_ADDED_TOKENS >= context:
         return NotTested("Even a shortened conversation fills the context.")
-    counts = [(probe, _prompt_tokens(server, probe.body)) for probe in probes]
-    lost = [probe for probe, count in counts if count == base]
-    reached = [probe for probe, count in counts if count and abs(count - base) >= _LEAST_ADDED_TOKENS]
+    counts = [(variant, _prompt_tokens(server, variant.body)) for variant in variants]
+    lost = [variant for variant, count in counts if count == base]
+    reached = [variant for variant, count in counts if count and abs(count - base) >= _LEAST_ADDED_TOKENS]
     if lost and reached:
         return _blamed(inquiry, server, body, lost, reached[-1])
-    if len(reached) < len(probes):
+    if len(reached) < len(variants):
         return NotTested("The server's count of its prompt does not show which messages it has read.")
-    return RuledOut(f"A change to a part of the request changes the server's count, for each of {len(probes)} tried.")
+    return RuledOut(f"A change to a part of the request changes the server's count, for each of {len(variants)} tried.")
 
 
 def _short_request(server: ServerReply) -> Record:
@@ -77,17 +78,17 @@ def _with_added_words(body: Record, place: bodies.Place) -> Record:
     return bodies.replaced(body, place, dict(bodies.texts_in(body))[place] + _ADDED_WORDS)
 
 
-def _probes(server: ServerReply, body: Record) -> list[_Probe]:
+def _variants(server: ServerReply, body: Record) -> list[_Variant]:
     """One for the tools, unless the prompt shows those; and one for the first and the last few texts in each role."""
-    probes = []
+    variants = []
     if structured.offered(server.recording.request.settings) and server.prompt(UNCHANGED) is None:
-        probes.append(_Probe("the tools", {key: value for key, value in body.items() if "tool" not in key}))
+        variants.append(_Variant("the tools", {key: value for key, value in body.items() if "tool" not in key}))
     for role, places in _places_by_role(server, body).items():
         for index, place in enumerate(places):
             if index < _TRIED_AT_EACH_END or index >= len(places) - _TRIED_AT_EACH_END:
                 name = f"{_NAMES[role]} {index + 1} of {len(places)}" if len(places) > 1 else f"the {_NAMES[role]}"
-                probes.append(_Probe(name, _with_added_words(body, place)))
-    return probes
+                variants.append(_Variant(name, _with_added_words(body, place)))
+    return variants
 
 
 def _places_by_role(server: ServerReply, body: Record) -> dict[str, list[bodies.Place]]:
@@ -107,8 +108,8 @@ def _prompt_tokens(server: ServerReply, body: Record) -> int | None:
     return server.runner.send(body).prompt_tokens
 
 
-def _blamed(inquiry: Inquiry, server: ServerReply, body: Record, lost: list[_Probe], reached: _Probe) -> Blamed:
-    names = " and ".join(probe.name for probe in lost)
+def _blamed(inquiry: Inquiry, server: ServerReply, body: Record, lost: list[_Variant], reached: _Variant) -> Blamed:
+    names = " and ".join(variant.name for variant in lost)
     summary = (
         f"The model never sees {names}. A change there leaves the server's count of its prompt as it is, "
         f"where one to {reached.name} does not."

@@ -3,6 +3,7 @@
 The recorded bytes are proof of that, whatever the model wrote. Sending the request again tells whether it is the rule.
 """
 
+from contextlib import suppress
 from functools import partial
 
 from tokenglass.diagnostics.compare.reference import SPECIFICATION
@@ -10,10 +11,12 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.doctor.endpoint.protocol import CUT_CALLED_WHOLE, calls_a_cut_reply_whole
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, RuledOut, Ruling
+from tokenglass.diagnostics.why.causes.probe import needs_key
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects import greedy
 from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.diagnostics.why.trials import Outcome
+from tokenglass.engine.remote.errors import Refused
 
 _TRIES = 3
 _QUICK_TOKENS = 24
@@ -41,7 +44,10 @@ def send_again(server: ServerReply, finding: Finding) -> tuple[bool, str]:
     errors = 0
     for number in range(1, _TRIES + 1):
         server.log.doing(f"Sending it again: try {number}")
-        reply = runner.send(body)
+        try:
+            reply = runner.send(body)
+        except Refused:  # a trial raises only a refused key
+            return False, needs_key(server)
         outcome = _outcome(finding, reply)
         if outcome is Outcome.REPRODUCED:
             server.keep_failing(body, reply, partial(_outcome, finding), quick_tokens=_QUICK_TOKENS)
@@ -91,7 +97,9 @@ def _hides_cuts(server: ServerReply) -> bool | None:
     server.log.doing("Checking how the server reports a reply that it cuts")
     runner = server.runner
     body = greedy.greedy_body(server.endpoint.server, runner)
-    return calls_a_cut_reply_whole(lambda limit: runner.send(runner.limited(body, limit)))
+    with suppress(Refused):
+        return calls_a_cut_reply_whole(lambda limit: runner.send(runner.limited(body, limit)))
+    return None
 
 
 def _test_settings(inquiry: Inquiry) -> Ruling | None:

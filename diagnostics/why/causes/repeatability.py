@@ -5,6 +5,7 @@ No single reply can show it.
 
 from tokenglass.diagnostics.detectors.reply.call_loop import signature
 from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, RuledOut, Ruling
+from tokenglass.diagnostics.why.causes.probe import probe
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects import greedy
 from tokenglass.diagnostics.why.subjects.server import ServerReply
@@ -20,9 +21,9 @@ _PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repeat_penalty": 1
 _PASS_IT_ON = f"Check that any gateway passes the field on. {REPORT_IT}"
 
 
-def _test_seed(inquiry: Inquiry) -> Ruling | None:
-    server = inquiry.subject
-    if not isinstance(server, ServerReply) or inquiry.symptom or server.runner.api.embeds:
+@probe
+def _test_seed(server: ServerReply, inquiry: Inquiry) -> Ruling | None:
+    if inquiry.symptom:
         return None
     runner = server.runner
     if is_greedy(runner.requested):
@@ -66,12 +67,10 @@ def _judge(server: ServerReply, setting: str, condition: str, bodies: list[Recor
     return Blamed("server", summary, _PASS_IT_ON, setting)
 
 
-def _test_penalties(inquiry: Inquiry) -> Ruling | None:
-    server = inquiry.subject
-    if not isinstance(server, ServerReply) or inquiry.symptom:
-        return None
+@probe
+def _test_penalties(server: ServerReply, inquiry: Inquiry) -> Ruling | None:
     asked = [name for name, off in _PENALTIES.items() if is_set(server.runner.requested, name, off)]
-    if not asked:
+    if inquiry.symptom or not asked:
         return None
     server.log.doing("Checking that the server applies penalties")
     (result,) = server.examine(["sampler.penalties"])

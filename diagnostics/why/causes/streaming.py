@@ -5,6 +5,7 @@ from tokenglass.diagnostics.doctor.answer import quote
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.causes import parser
 from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, RuledOut, Ruling
+from tokenglass.diagnostics.why.causes.probe import probe
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects import greedy
 from tokenglass.diagnostics.why.subjects.server import ServerReply
@@ -23,7 +24,7 @@ def test(inquiry: Inquiry) -> Ruling | None:
     if not isinstance(server, ServerReply) or not server.runner.api.is_streamed(server.runner.body):
         return None
     if not symptom:
-        return _compare_with_whole(server)
+        return _compare_with_whole(inquiry)
     if not server.repeats():
         return NotTested(f"The {symptom} did not come again in a stream.")
     for _ in range(_PAIRS):
@@ -40,7 +41,8 @@ def test(inquiry: Inquiry) -> Ruling | None:
     return Blamed("server", f"The {symptom} comes only in a streamed reply.", advice, "stream", culprit="parser")
 
 
-def _compare_with_whole(server: ServerReply) -> Ruling | None:
+@probe
+def _compare_with_whole(server: ServerReply, _: Inquiry) -> Ruling | None:
     """A stream can lose a piece and still read well. A greedy reply must be the same in both ways."""
     runner = server.runner
     body = runner.uncached(greedy.greedy_body(server.endpoint.server, runner))
@@ -64,8 +66,9 @@ def _compare_with_whole(server: ServerReply) -> Ruling | None:
 
 
 def _content(reply: Recording) -> str:
-    """The answer and the calls, without the differences in spacing that servers allow themselves."""
-    answer = " ".join(split(reply.parts).answer.rstrip("\ufffd").split())
+    """The answer and the calls. Servers differ in the spacing, and in whether they send a given start back."""
+    echo = reply.text[: greedy.echoed_length(reply)]
+    answer = " ".join(split(reply.parts).answer.removeprefix(echo).rstrip("\ufffd").split())
     calls = signature(reply.calls) if reply.done and reply.done.ended else ()
     return answer + "".join(f" {name}({arguments})" for name, arguments in calls)
 

@@ -70,7 +70,7 @@ class Scorer:
         prompt = self._prompt_of(reply)
         if prompt is None and not reply.prompt_tokens:
             raise CannotScore("The server shows neither its prompt nor a count of its tokens.")
-        after_prefill = _chunks(reply, start=_echoed_length(reply))
+        after_prefill = _chunks(reply, start=echoed_length(reply))
         if not after_prefill:
             raise CannotScore("The server's greedy reply adds nothing to the start that it was given.")
         score = self.file.score(reply, after_prefill, prompt)
@@ -99,7 +99,7 @@ class Scorer:
             return Outcome.INCONCLUSIVE
 
 
-def _echoed_length(reply: Recording) -> int:
+def echoed_length(reply: Recording) -> int:
     """How much of a reply repeats the start that its request gave it. llama-server sends that back."""
     messages = reply.request.messages
     prefill = messages[-1].content if messages and messages[-1].role == "assistant" else ""

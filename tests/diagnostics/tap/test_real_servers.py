@@ -115,4 +115,4 @@ def test_the_doctor_passes_their_chat_and_warns_of_their_responses(servers):
     assert statuses.pop("protocol.embeddings") == ("fail" if is_ollama(model) else "skip")  # it reads no text
     assert "fail" not in statuses.values(), statuses
     assert [statuses[f"protocol.{api}"] for api in ("chat", "messages", "responses")] == ["pass", "pass", "warn"]
-    assert statuses["protocol.ollama"] == ("pass" if is_ollama(model) else "skip")
+    assert statuses["protocol.native"] == ("pass" if is_ollama(model) else "skip")

@@ -141,6 +141,14 @@ def test_a_loop_after_a_stop_string_is_laid_on_the_stop_string():
     assert (found.verdict, found.cause) == ("server", "ignored_setting")
 
 
+def test_a_violation_is_the_servers_even_without_its_key():
+    with scripted(Response({"error": "no key"}, 401), models=["m"]) as server, Endpoint(url=server.url) as endpoint:
+        reply = apis.chat()
+        reply.records[-1]["usage"]["total_tokens"] = 1
+        found = explain(endpoint, traces.load(Path(recorded(reply, reply.request | {"seed": 1}, server.url).trace)))
+    assert (found.verdict, found.cause) == ("server", "protocol") and "TOKENGLASS_API_KEY" in found.reasons["seed"]
+
+
 def test_a_stream_that_just_ends_is_a_violation_and_no_cut_connection():
     def answer(body):
         reply = apis.responses(stream=bool(body.get("stream")))
@@ -238,7 +246,7 @@ def doctor(damage=None, damaged_path=None):
 
 def test_the_doctor_passes_a_sound_server():
     statuses = {id: result.status for id, result in doctor().items()}
-    assert statuses.pop("protocol.ollama") == "skip" and set(statuses.values()) == {"pass"} and len(statuses) == 6
+    assert statuses.pop("protocol.native") == "skip" and set(statuses.values()) == {"pass"} and len(statuses) == 6
 
 
 def no_counts(reply):

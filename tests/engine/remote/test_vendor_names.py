@@ -20,7 +20,7 @@ VENDOR = re.compile(r"ollama|vllm|lm[ _]?studio|llama[-_]?(server|completion)|ll
 # OpenAI's shapes for a message and a tool are also Tokenglass's own: in settings, files, exports and templates.
 OWN_SHAPES = {"to_openai", "from_openai", "as_openai", "_openai_tool", "openai_tools"}
 # All that the two packages offer the rest of the project, other than their tables.
-INTERFACES = {"tokenglass.engine.remote.apis.api", "tokenglass.engine.remote.servers.server"}
+INTERFACES = {f"tokenglass.engine.remote.{name}" for name in ("apis.api", "apis.embeddings", "servers.server")}
 TEXT_SEARCHES = {"startswith", "endswith", "find", "index", "count", "search", "match", "fullmatch", "compile"}
 
 

@@ -39,7 +39,9 @@ def having(results, *statuses):
 @pytest.mark.slow
 def test_a_healthy_server_passes(run, starter):
     results = run(faults.healthy, reference=str(starter))
-    assert list(results) == IDS
+    assert list(results) == IDS and results["protocol.chat"].status == "pass"
+    # The proxy speaks no other API. tap/test_real_servers.py has those.
+    results = {name: result for name, result in results.items() if not name.startswith("protocol")}
     unable = [name for name in results if name.startswith(("vision", "tools", "reasoning")) and name != "tools.schema"]
     assert having(results, "fail", "warn", "skip") == [*unable, "embedding.batch", "embedding.long_input"], results
     assert not having(results, "fail", "warn")
