@@ -42,7 +42,7 @@ def test(inquiry: Inquiry) -> Ruling | None:
 
 
 @probe
-def _compare_with_whole(server: ServerReply, _: Inquiry) -> Ruling | None:
+def _compare_with_whole(server: ServerReply, _inquiry: Inquiry) -> Ruling | None:
     """A stream can lose a piece and still read well. A greedy reply must be the same in both ways."""
     runner = server.runner
     body = runner.uncached(greedy.greedy_body(server.endpoint.server, runner))
