@@ -11,6 +11,7 @@ import asyncio
 import json
 import re
 import shlex
+import socket
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,7 @@ EXCHANGES_PER_MEMORY_SAMPLE = 500
 TIMED_REQUESTS = 16
 # llama-server logs one such line of each kind for each request.
 TIMING_LINE = re.compile(r"(prompt eval|eval|total) time = +([\d.]+) ms / +(\d+) tokens")
+SCREEN_START_SECONDS = 5
 TIMING_KINDS = ("prompt eval", "eval", "total")
 
 
@@ -130,15 +132,34 @@ async def lone_exchange(url):
 def tap(_model):
     """Times one client's replies through the tap, against those straight from the server."""
     with tapped_mock() as (server_url, tap_url):
-        pairs = interleaved(
-            101,
-            lambda _: asyncio.run(lone_exchange(tap_url)),
-            lambda _: asyncio.run(lone_exchange(server_url)),
-        )
+        time_tap(tap_url, server_url, "the tap")
+
+
+def time_tap(tap_url, server_url, name):
+    pairs = interleaved(
+        101,
+        lambda _: asyncio.run(lone_exchange(tap_url)),
+        lambda _: asyncio.run(lone_exchange(server_url)),
+    )
     first_tokens = [(tapped.first_token_ms, direct.first_token_ms) for tapped, direct in pairs]
     rates = [(tapped.tokens_per_second, direct.tokens_per_second) for tapped, direct in pairs]
-    report("First token through the tap", first_tokens, "ms")
-    report("Rate through the tap", rates)
+    report(f"First token through {name}", first_tokens, "ms")
+    report(f"Rate through {name}", rates)
+
+
+def screen(_model):
+    """Times the same with the tap's screen open in tmux, where it shows each reply as it comes."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with mock() as server:
+        tmux = ["tmux", "-L", f"tokenglass-{port}"]
+        command = f"{TOKENGLASS} tap --url {server.url} --port {port}"
+        subprocess.run([*tmux, "new-session", "-d", "-x", "160", "-y", "48", command], check=True)
+        try:
+            time.sleep(SCREEN_START_SECONDS)
+            time_tap(f"http://127.0.0.1:{port}", server.url, "the tap with its screen")
+        finally:
+            subprocess.run([*tmux, "kill-server"], check=True)
 
 
 def find_tap_process():
@@ -243,7 +264,7 @@ def timings(model):
     report("Tokens written against its count", [(row["total_output_tokens"], token_count)], "tokens")
 
 
-PARTS = {part.__name__: part for part in (tap, crowd, client, timings)}
+PARTS = {part.__name__: part for part in (tap, screen, crowd, client, timings)}
 
 
 def main():
