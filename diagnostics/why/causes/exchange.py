@@ -19,7 +19,6 @@ from tokenglass.diagnostics.why.trials import Outcome
 from tokenglass.engine.remote.errors import Refused
 
 _TRIES = 3
-_QUICK_TOKENS = 24
 _FINISH_FIELDS = ("finish_reason", "stop_reason", "done_reason")
 
 
@@ -50,7 +49,7 @@ def send_again(server: ServerReply, finding: Finding) -> tuple[bool, str]:
             return False, needs_key(server)
         outcome = _outcome(finding, reply)
         if outcome is Outcome.REPRODUCED:
-            server.keep_failing(body, reply, partial(_outcome, finding), quick_tokens=_QUICK_TOKENS)
+            server.resends.keep_failing(body, reply, partial(_outcome, finding))
             return True, "Sent again, it comes again." if number == 1 else f"It came again at try {number}."
         if outcome is Outcome.INCONCLUSIVE:
             errors += 1

@@ -18,8 +18,8 @@ def test(inquiry: Inquiry) -> Ruling | None:
         return None
     status = inquiry.symptom.status
     error = str(server.recording.error).rstrip(".")
-    more = [server.send(server.runner.body, "once more") for _ in range(_MORE_TRIES)]
-    tally = Tally([server.as_recorded(), *more])
+    more = [server.resends.send(server.runner.body, "once more") for _ in range(_MORE_TRIES)]
+    tally = Tally([server.resends.as_recorded, *more])
     tries = len(tally.trials)
 
     if status in NOT_ABOUT_THE_REQUEST:

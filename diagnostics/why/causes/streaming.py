@@ -28,14 +28,14 @@ def test(inquiry: Inquiry) -> Ruling | None:
     if not server.repeats():
         return NotTested(f"The {symptom} did not come again in a stream.")
     for _ in range(_PAIRS):
-        whole = server.send(server.runner.unstreamed(server.runner.body), "not streamed")
+        whole = server.resends.send(server.runner.unstreamed(server.runner.body), "not streamed")
         if whole.outcome is Outcome.REPRODUCED:
             return RuledOut(f"The {symptom} also comes in a reply that is not streamed.")
-        if whole.reply.text.strip() == server.as_recorded().reply.text.strip() and not symptom.is_structural:
+        if whole.reply.text.strip() == server.resends.as_recorded.reply.text.strip() and not symptom.is_structural:
             return RuledOut("A reply that is not streamed has the same text.")
         if whole.outcome is Outcome.INCONCLUSIVE:
             return NotTested(f"Not streamed: {whole.seen}.")
-        if server.send(server.runner.body, "streamed once more").outcome is not Outcome.REPRODUCED:
+        if server.resends.send(server.runner.body, "streamed once more").outcome is not Outcome.REPRODUCED:
             return NotTested(f"The {symptom} does not come each time in a stream.")
     advice = parser.ADVICE if symptom.is_structural else f"Turn streaming off. {REPORT_IT}"
     return Blamed("server", f"The {symptom} comes only in a streamed reply.", advice, "stream", culprit="parser")

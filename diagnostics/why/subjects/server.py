@@ -1,7 +1,7 @@
 """A reply that a server made, for `--url` or through the tap."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from tokenglass.diagnostics.why.log import Log
 from tokenglass.diagnostics.why.subjects import greedy, restarts, server_file, server_report
 from tokenglass.diagnostics.why.subjects.model_file import ModelFile
 from tokenglass.diagnostics.why.subjects.request_runner import RequestRunner
+from tokenglass.diagnostics.why.subjects.resends import Resends
 from tokenglass.diagnostics.why.subjects.server_file import ServerFile
 from tokenglass.diagnostics.why.subjects.server_report import FailingRequest
 from tokenglass.diagnostics.why.subjects.subject import (
@@ -31,18 +32,16 @@ from tokenglass.diagnostics.why.subjects.subject import (
     as_flag,
 )
 from tokenglass.diagnostics.why.symptom import Symptom, kinds_in, token_count
-from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, Trial, is_set
+from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, is_set
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, structured
 from tokenglass.engine.events import Exchange, Loaded
 from tokenglass.engine.remote import bodies
-from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.remote.errors import Unreachable
 from tokenglass.engine.remote.launch import LaunchedServer
 
 _CHARACTERS_PER_TOKEN = 2  # at least, to size a context for a prompt that nobody counted
 _SPARE_CONTEXT = 2048  # tokens, for the template and the tools
-_WORDINGS = 3  # a flag must end the fault in this many draws, so that rounding alone cannot seem to
 
 
 class ServerReply(Subject):
@@ -72,8 +71,6 @@ class ServerReply(Subject):
         self._model = model
         self._launched = launched
         self._stack = stack
-        self._failing: FailingRequest | None = None
-        self._trial_as_recorded: Trial | None = None
 
         log.doing("Learning the server's set-up")
         address = {name: getattr(endpoint.settings, name) for name in ("url", "api_key_env", "timeout")}
@@ -91,8 +88,7 @@ class ServerReply(Subject):
         self.other_samplers = endpoint.server.other_samplers
         adapters = tuple(adapter.name for adapter in self.setup.adapters or ())
         self.runtime = (self.setup.runtime or {}) | {"lora": adapters}
-        if self.symptom:
-            self._send_as_recorded()
+        self.resends = Resends(self.runner, self.symptom, log)
 
     def _recorded_exchange(self) -> Exchange:
         exchange = self.recording.prompt.exchange if self.recording.prompt else None
@@ -108,50 +104,8 @@ class ServerReply(Subject):
 
     # Sending it again
 
-    def _send_as_recorded(self) -> None:
-        """Find a form of the request that gives the fault again. Later trials start from that."""
-        body = self.runner.body
-        forms = {"as it was": body}
-        if self.runner.uncached(body) != body:
-            forms = {"with nothing cached": self.runner.uncached(body)} | forms
-        if self.symptom.is_error and body != self.runner.recorded_body:  # an error may come late in a long reply
-            forms["with no seed or limit added"] = self.runner.recorded_body
-        for label, form in forms.items():
-            trial = self.send(form, label)
-            self.runner.body = form
-            self._trial_as_recorded = trial
-            if trial.outcome is Outcome.REPRODUCED:
-                self._failing = FailingRequest(self.runner, form, trial.reply, self._outcome)
-                return
-
-    def send(self, body: Record, label: str) -> Trial:
-        self.log.doing(f"Sending it again, {label}")
-        trial = self.symptom.judge(self.runner.send(body))
-        self.log.step(f"Sent again, {label}: {trial.seen}.")
-        return trial
-
-    def _outcome(self, reply: Recording) -> Outcome:
-        return self.symptom.judge(reply).outcome
-
-    def keep_failing(
-        self, body: Record, reply: Recording, judge: Callable[[Recording], Outcome], quick_tokens: int
-    ) -> None:
-        """Take this request for the report, unless that has one. It asks for a few tokens, if those show the fault."""
-        if self._failing:
-            return
-        self._failing = FailingRequest(self.runner, body, reply, judge)
-        if token_count(reply) > quick_tokens and not self.runner.api.embeds:
-            quick_body = self.runner.limited(body, quick_tokens)
-            quick_reply = self.runner.send(quick_body)
-            if judge(quick_reply) is Outcome.REPRODUCED:
-                self._failing = FailingRequest(self.runner, quick_body, quick_reply, judge)
-
-    def as_recorded(self) -> Trial:
-        assert self._trial_as_recorded, "only a reply with a symptom is sent again"
-        return self._trial_as_recorded
-
     def repeats(self) -> bool:
-        return self.as_recorded().outcome is Outcome.REPRODUCED
+        return self.resends.as_recorded.outcome is Outcome.REPRODUCED
 
     def client(self) -> Client:
         return Client(self.endpoint, self.settings)
@@ -205,7 +159,7 @@ class ServerReply(Subject):
         self.prompt_tokens = self.prompt_tokens or reply.prompt_tokens
         cut_now = _truncation_in(reply)
         if cut_now:
-            self._failing = FailingRequest(self.runner, body, reply, _cut_outcome)
+            self.resends.failing = FailingRequest(self.runner, body, reply, _cut_outcome)
         elif recorded:
             self.log.step("The server does not cut the same request now.")
         return cut_now or recorded
@@ -307,7 +261,9 @@ class ServerReply(Subject):
         if not score.implausible:
             return self._agreement(scorer, len(score.gaps))
         samplers = runner.api.sampling(body)
-        self._failing = FailingRequest(runner, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"])
+        self.resends.failing = FailingRequest(
+            runner, body, reply, scorer.outcome, [*samplers, "lora", "stream_options"]
+        )
         self.log.explanation.first_token = score.implausible["first_token"]
         self.log.explanation.evidence["implausible"] = score.implausible
         where = "Token {first_token} of the server's greedy reply is {token!r}, where its file here gives {expected!r}."
@@ -329,9 +285,9 @@ class ServerReply(Subject):
         return Comparison(True, account, of_new_reply=outcome is not Outcome.CLEAN)
 
     def diagnose(self) -> Diagnosis:
-        assert self._failing
+        assert self.resends.failing
         disagreement = self.comparison.account
-        is_garbled = not kinds_at("decoding").isdisjoint(kinds_in(self._failing.reply))
+        is_garbled = not kinds_at("decoding").isdisjoint(kinds_in(self.resends.failing.reply))
         summary = f"The server {'decodes' if is_garbled else 'computes'} this reply wrongly. {disagreement}"
         cures = self.cures_by_restarting()
         unshared = self._unshared_setup()
@@ -358,14 +314,10 @@ class ServerReply(Subject):
 
         Any flag changes the rounding, which alone can end a weak model's loop. That is what several draws are for.
         """
-        if not self._launched or not self.endpoint.server.takes_runtime_flags or not self._failing:
+        if not self._launched or not self.endpoint.server.takes_runtime_flags or not self.resends.failing:
             return []
-        trial = self._trial_of_several_draws if in_several_draws else self._failing.trial
+        trial = self.resends.outcome_of_several_draws if in_several_draws else self.resends.failing.trial
         return restarts.find_cures(self._launched, trial, self.log)
-
-    def _trial_of_several_draws(self) -> Outcome:
-        outcomes = {self._outcome(self.runner.run(UNCHANGED, draw)) for draw in range(_WORDINGS)}
-        return outcomes.pop() if len(outcomes) == 1 else Outcome.INCONCLUSIVE
 
     # Words
 
@@ -385,8 +337,8 @@ class ServerReply(Subject):
         return f"no {field}" if value in (None, ()) else f"{field} {json.dumps(value)}"
 
     def prepare_report(self) -> None:
-        if self._failing:
-            exchange = server_report.shrink(self._failing, self.log)
+        if self.resends.failing:
+            exchange = server_report.shrink(self.resends.failing, self.log)
         else:
             exchange = self.runner.exchange(bodies.without_identity(self.runner.body))
         explanation = self.log.explanation
