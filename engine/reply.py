@@ -136,6 +136,11 @@ class Reply:
     def finish_reason(self) -> str | None:
         return self.done.finish_reason if self.done else None
 
+    @property
+    def reported_finish_reason(self) -> str | None:
+        """A server's own. `loop` stands where a server ended a run of equal tokens, and gave no reason."""
+        return self.done.reported if self.done and self.done.reported != "loop" else None
+
     # Counts of tokens. Each is counted from the events if it can be, and is otherwise what the server reports.
 
     @property
@@ -234,7 +239,7 @@ class Reply:
             "model": loaded.name,
             "label": loaded.label,
             "finish_reason": self.finish_reason,
-            "reported_finish_reason": self.done.reported if self.done else None,
+            "reported_finish_reason": self.reported_finish_reason,
             "seed": self.prompt.seed if self.prompt else None,
             "usage": {
                 "prompt_tokens": self.prompt_tokens,

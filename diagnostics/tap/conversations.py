@@ -46,11 +46,12 @@ class PastRequest:
     read_tokens: int | None = None  # by the server's count
 
     @classmethod
-    def of(cls, path: str, request: Request) -> "PastRequest":
+    def of(cls, request: Request) -> "PastRequest":
+        assert request.verbatim
         messages = request.messages
         settings = request.settings
         return cls(
-            path=path,
+            path=request.verbatim.path,
             model=settings.model,
             sections=_sections(request),
             system="\n".join(message.content for message in messages[:1] if message.role == "system"),

@@ -8,7 +8,7 @@ from tokenglass.diagnostics.detectors.vectors import Vector, bad_vector
 from tokenglass.diagnostics.tap.cache_miss import CacheMiss, cache_miss, only_adds
 from tokenglass.diagnostics.tap.conversations import Conversations, PastRequest
 from tokenglass.engine import Reply, Request
-from tokenglass.engine.remote.apis.api import Api
+from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.servers.server import Server
 
 _CLEAR_GROWTH_TOKENS = 8  # a conversation has grown if it gained more than this
@@ -26,33 +26,33 @@ class History:
     """What the tap remembers of its one server."""
 
     def __init__(self) -> None:
-        self.server: Server | None = None  # once a response has given it away
         self._conversations = Conversations()
         self._widths: dict[str, int] = {}  # of the latest vectors, by what decides their width
         self._wordings: dict[bytes, bytes] = {}  # of the text that each vector was for, by the vector's digest
 
-    def conversation_of(self, path: str, request: Request) -> int | None:
+    def conversation_of(self, request: Request) -> int | None:
         """The conversation that a request goes on with, if it does."""
-        old = self._conversations.predecessor(PastRequest.of(path, request))
+        old = self._conversations.predecessor(PastRequest.of(request))
         return old.conversation if old else None
 
-    def add(self, path: str, api: Api, request: Request, reply: Reply) -> HistoryEvidence:
+    def add(self, request: Request, reply: Reply, server: Server | None) -> HistoryEvidence:
         """Remember an exchange, and compare it with the one before it in its conversation."""
-        new = PastRequest.of(path, request)
+        new = PastRequest.of(request)
         new.take_reply(reply)
         old = self._conversations.add(new)
         evidence = HistoryEvidence(new.conversation)
-        body = request.verbatim.body if request.verbatim else {}
+        assert request.verbatim
+        body = request.verbatim.body
         if old is None or reply.done is None or not (reply.tokens or reply.prompt_tokens):
             return evidence
-        if not api.holds_whole_conversation(body):
+        if not api_of(request.verbatim).holds_whole_conversation(body):
             return evidence
         may_shrink = body.get("suffix") or body.get("truncation") == "auto"  # a suffix is not among the messages
         if only_adds(old, new) and _stopped_growing(old, new) and not may_shrink:
             counts = f"from {old.read_tokens:,} to {new.read_tokens:,}"
             evidence.truncation = f"The conversation grew, but the tokens that the server read went {counts}"
         else:
-            evidence.miss = cache_miss(old, new, reply, self.server)
+            evidence.miss = cache_miss(old, new, reply, server)
         return evidence
 
     def add_vectors(self, request: Request, vectors: list[Vector]) -> Iterator[Finding]:

@@ -19,13 +19,14 @@ from tokenglass.diagnostics.tap.history import History, HistoryEvidence
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.diagnostics.traces.writer import TraceWriter
 from tokenglass.engine import Reply, Request
-from tokenglass.engine.events import Event, Exchange, Loaded, Notice, Prompt, Token
+from tokenglass.engine.events import Event, Exchange, Loaded, Notice, Prompt, Received, Token
 from tokenglass.engine.remote import bodies, wire
 from tokenglass.engine.remote.addresses import base_url
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.apis.api import Api
 from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, SERVER_PROBABILITIES, RawResponse, ReplyReader
 from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
+from tokenglass.engine.remote.servers.server import Server
 from tokenglass.engine.text.parser import split
 
 # A response of vectors is long, so its trace keeps only the start of it.
@@ -55,7 +56,7 @@ def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | No
     response = RawResponse(
         [(line + b"\n", time) for line, time in lines], capture.status, capture.error, capture.hung_up
     )
-    spelt_keys = _spelt_keys(lines, api, keys)
+    spelt_keys = _spelt_keys(response, api, exchange, keys)
     if len(spelt_keys) > 1:
         raise InputError("its reply spells several keys or cookies")
     reader = ReplyReader(api, Secret(key="".join(spelt_keys)), exchange.body, streamed=exchange.streamed)
@@ -67,11 +68,10 @@ def record_capture(capture: Capture, settings: Settings) -> ExchangeSummary | No
         reply_events.insert(0, Notice(f"A key or cookie is also in the text, where this trace has {MASK} for it."))
 
     request = bodies.read(exchange, settings)
-    _history.server = reader.server or _history.server
-    loaded = _loaded(request, api, settings)
+    loaded = _loaded(request, api, reader.server, settings)
     prompt = Prompt(1, request.settings.seed, probabilities=SERVER_PROBABILITIES, exchange=exchange)
     events = [loaded, prompt, *reply_events]
-    evidence = HistoryEvidence() if api.embeds else _add_history(capture.path, api, request, events)
+    evidence = HistoryEvidence() if api.embeds else _add_history(reader.server, request, events)
     prompt.miss = evidence.miss.reason if evidence.miss else None
     return _summary(capture, _write_trace(request, events), evidence)
 
@@ -87,21 +87,22 @@ def describe_request(capture: Capture, settings: Settings) -> ExchangeSummary:
         model=request.settings.model,
         prompt=_start_of(_last_message(request)),
         number=capture.number,
-        conversation=_history.conversation_of(capture.path, request),
+        conversation=_history.conversation_of(request),
         searchable=_last_message(request)[:_SEARCHABLE_CHARACTERS],
     )
 
 
-def _add_history(path: str, api: Api, request: Request, events: list[Event]) -> HistoryEvidence:
+def _add_history(server: Server | None, request: Request, events: list[Event]) -> HistoryEvidence:
     """Compare an exchange with the earlier ones. A sign that its prompt was cut goes into its last event."""
     reply = Reply()
     for event in events:
         reply.add(event)
-    evidence = _history.add(path, api, request, reply)
+    evidence = _history.add(request, reply, server)
     if reply.done:
         reply.done.unread = evidence.truncation
-        if _history.server and not evidence.truncation and not (reply.loaded and reply.loaded.context):
-            reply.done.unread = sign_of_a_full_context(_history.server, request, reply.prompt_tokens)
+        knows_context = reply.loaded and reply.loaded.context
+        if server and not evidence.truncation and not knows_context:
+            reply.done.unread = sign_of_a_full_context(server, request, reply.prompt_tokens)
     return evidence
 
 
@@ -157,14 +158,15 @@ def _decompressed(reads: list[wire.Read], encoding: str, limit: int) -> list[wir
     return decompressed
 
 
-def _spelt_keys(lines: list[wire.Read], api: Api, keys: list[str]) -> list[str]:
+def _spelt_keys(response: RawResponse, api: Api, exchange: Exchange, keys: list[str]) -> list[str]:
     """The keys that the chunks of a response spell between them, in any part of the reply."""
-    guarded = [key for key in keys if not is_placeholder(key)]
-    if not guarded:
-        return []
-    records = (wire.json_or_none(line.removeprefix(b"data:")) for line, _ in lines)
-    spelt = "".join(api.text_in(record) for record in records if isinstance(record, dict))
-    return [key for key in guarded if key in spelt]
+    spelt = []
+    for key in keys:
+        if not is_placeholder(key):
+            reader = ReplyReader(api, Secret(key=key), None, streamed=exchange.streamed)
+            if any(isinstance(event, Received) and not event.quotable for event in reader.events(response)):
+                spelt.append(key)
+    return spelt
 
 
 def _stored_chunks(lines: list[wire.Read], api: Api) -> list[tuple[float, str]]:
@@ -175,10 +177,9 @@ def _stored_chunks(lines: list[wire.Read], api: Api) -> list[tuple[float, str]]:
     return chunks
 
 
-def _loaded(request: Request, api: Api, settings: Settings) -> Loaded:
+def _loaded(request: Request, api: Api, server: Server | None, settings: Settings) -> Loaded:
     """As much as the tap knows about the model and the server."""
     loaded = Loaded(request.settings.model or "", base_url(settings.url or ""), remote=True)
-    server = _history.server
     if server:
         loaded.build = server.name
         loaded.context = None if api.embeds else running_context(server, settings, request)

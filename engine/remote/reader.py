@@ -66,7 +66,7 @@ class ReplyReader:
         self._translate = api.translator()
         self._held: list[Token] = []  # those that could be the start of the key
         self._held_calls: list[CallPiece] = []  # the same
-        self._spelt: list[str] = []  # what each object adds to any part of the reply, if there is a key to look for
+        self._spelt: list[str] = []  # what each object adds, its calls included, if there is a key to look for
         self._texts: list[str] = []  # of every token so far
         self._progress_ms = 0.0  # when the last object came
         self._body = bytearray()  # the bytes so far
@@ -121,7 +121,7 @@ class ReplyReader:
             streamed=self._streamed,
             complete=marked_end or (self._has_ended and not self._from_file),
             from_file=self._from_file,
-            quotable=not self._secret.is_in("".join(self._spelt)),
+            quotable=not any(self._secret.is_in("".join(pieces)) for pieces in (self._texts, self._spelt)),
         )
 
     def conclude(self, context: int | None) -> Iterator[Notice]:
