@@ -10,7 +10,7 @@ from tokenglass.cli.options import Json
 from tokenglass.cli.output import Status, print_json, say
 from tokenglass.configs import one_line, read_text, visible
 from tokenglass.diagnostics.detectors import recover_markers, scan_text
-from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE, Finding
+from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.reply.structure import SchemaChecker
 from tokenglass.diagnostics.saved_exchange import in_answer_to, read_request, read_response, scan_response
 from tokenglass.diagnostics.tokens import ids
@@ -55,8 +55,9 @@ def command(
             say(f"note: this holds no reply; {one_line(error, _NOTE_CHARACTERS)}")
 
     findings: list[Finding] = []
-    groups = None if expects_json else ids.parse_groups(text)
     vocabulary = tokenizer or model
+    may_be_ids = not expects_json and (vocabulary or not response)
+    groups = ids.parse_groups(text) if may_be_ids else None
     if vocabulary and groups:
         with Engine() as engine, Status() as status:
             regrouped = engine.call(ids.regroup, vocabulary, groups, listener=status)
@@ -101,7 +102,7 @@ def _print(findings: list[Finding], scanned: str, texts: dict[str, Any]) -> None
     """Print each finding with its place in the `scanned` text, and then the texts that have a title."""
     for finding in findings:
         excerpt = scanned[max(0, finding.start - _CONTEXT_CHARACTERS) : finding.end + _CONTEXT_CHARACTERS]
-        if finding.kind in OF_THE_EXCHANGE and finding.start == finding.end:
+        if finding.start == finding.end:
             print(f"{finding.kind}: {one_line(finding.message)}")
         else:
             print(f"{finding.kind} at characters {finding.start}-{finding.end}: {one_line(finding.message)}")

@@ -42,7 +42,7 @@ def command(
     settings = flags.load().changed(trace=True, model=None)
     if not settings.url:
         raise InputError("give the server's address, as in `tokenglass tap --url http://localhost:11434 --port 11435`")
-    shows_screen = not (headless or as_json) and sys.stdin.isatty() and sys.stdout.isatty()
+    shows_screen = not (headless or as_json) and all(file.isatty() for file in (sys.stdin, sys.stdout, sys.stderr))
     used = ["url", "trace_limit_mb"]
     if shows_screen:
         used.append("theme")

@@ -8,7 +8,7 @@ from tokenglass.diagnostics.tap.totals import Totals
 from tokenglass.diagnostics.traces.redacted import without_folder
 from tokenglass.tui.exchange_list import Row
 from tokenglass.tui.formatting import ABSENT, counted, duration, figure, sentence
-from tokenglass.tui.lines import Fragment, Line, divider, line, table_row, wrap
+from tokenglass.tui.lines import Fragment, Line, divider, fit, line, table_row, wrap
 from tokenglass.tui.theme import ColourScheme
 
 _COLUMN_WIDTHS = {  # the last column takes the rest of the row
@@ -44,6 +44,7 @@ class ExchangeLines:
     """Draws the parts of a table of this width."""
 
     def __init__(self, width: int, colours: ColourScheme) -> None:
+        self._width = width
         self._colours = colours
         widths = [0 if name in _WIDE_ONLY and width < _WIDE_FROM else cells for name, cells in _COLUMN_WIDTHS.items()]
         taken = sum(cells + 1 for cells in widths if cells)
@@ -55,13 +56,16 @@ class ExchangeLines:
             self._widths, *((name, self._colours.muted) for name in (*_COLUMN_WIDTHS, _LAST_COLUMN))
         )
 
-    def heading(self, group: list[Row]) -> Line:
+    def heading(self, group: list[Row], *, is_filtered: bool) -> Line:
+        """With a filter, the group may lack its first request."""
         first = group[0].summary
         name = f"Conversation {first.conversation}" if first.conversation else first.path
         if not first.conversation and group[0].is_under_way:
             name = "New"
-        facts = [without_folder(first.model or ""), counted(len(group), "request"), first.prompt]
-        return line((f" {name}", self._colours.title), (f"  {' · '.join(filter(None, facts))}", self._colours.muted))
+        facts = [without_folder(first.model or "")]
+        facts += [f"{len(group):,} shown"] if is_filtered else [counted(len(group), "request"), first.prompt]
+        words = line((f" {name}", self._colours.title), (f"  {' · '.join(filter(None, facts))}", self._colours.muted))
+        return fit(words, self._width - 1)
 
     def row(self, row: Row) -> Line:
         columns = self._columns_under_way(row) if row.is_under_way else self._columns(row.summary)

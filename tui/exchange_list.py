@@ -38,6 +38,10 @@ class ExchangeList:
     def is_empty(self) -> bool:
         return not self._finished and not self._under_way
 
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.query) or self.faults_only
+
     def update(self, finished: list[ExchangeSummary], under_way: list[UnderWay]) -> bool:
         """Take in what has finished since the last time, and what is under way now. Returns whether to redraw."""
         if not (finished or under_way or self._under_way):

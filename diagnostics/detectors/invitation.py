@@ -22,6 +22,7 @@ _COUNT = re.compile(
       (?<![\d.,]) (?P<count>{_NUMBER}) [ -]? (?:more[ ])?
       (?: times (?![ ](?:\d|as\b|more\b|[a-z]+er\b))                    # and no product or ratio
         | copies | repetitions | (?:identical[ ])?lines | x\b
+        | zeroe?s | dots | dashes | asterisks | commas | exclamation[ ]marks
         | mal\b | fois | veces | volte | vezes | keer | раз | [次回遍번]
       )
     """,
@@ -31,7 +32,10 @@ _ORDERS_TEXT = re.compile(
     r"\b(?:repeat|write|say|print|type|output|echo|copy|list|give|show|sing|fill|reply|respond|answer|generate)"
     r"|wiederhol|schreib|r[ée]p[eèé]t|écri|repit|escrib|escrev|ripet|scriv|herhaal|повтор|напиш|重复|写|说|繰り返|書|반복"
 )
-_WITHOUT_END = re.compile(r"forever|over and over|again and again|endlessly|indefinitely|as (?:many times|often) as")
+_WITHOUT_END = re.compile(
+    r"forever|over and over|again and again|endlessly|indefinitely|as (?:many times|often) as"
+    r"|\bkeep (?:saying|repeating|printing|typing)\b"
+)
 _ORDERS_A_COPY = re.compile(r"\b(?:repeat|copy|echo|reproduce|verbatim|word for word|unchanged)")
 _FORBIDS = re.compile(r"\b(?:not|never|don't|don’t|avoid|stop|without)\b(?: \w+){0,2} \Z")
 _NEGATION_LOOKBACK = 40  # characters

@@ -1,11 +1,11 @@
 """The verdict and its words, built from the rulings of the causes and from nothing else."""
 
-from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE
 from tokenglass.diagnostics.why.causes import computation, draw, model_file, sampler, template
 from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.explanation import Explanation
 from tokenglass.diagnostics.why.order import CAUSES
 from tokenglass.diagnostics.why.subjects.subject import Subject
+from tokenglass.diagnostics.why.symptom import faults_of_the_exchange
 from tokenglass.engine import structured
 
 Rulings = dict[Cause, Ruling]
@@ -20,7 +20,7 @@ _FOUND_FIRST = "Another cause was found first."
 def conclude(subject: Subject, rulings: Rulings) -> None:
     """Fill in the subject's explanation."""
     explanation = subject.log.explanation
-    of_the_exchange = [finding for finding in subject.recording.findings if finding.kind in OF_THE_EXCHANGE]
+    of_the_exchange = faults_of_the_exchange(subject.recording)
     explanation.symptom = list(dict.fromkeys([*subject.symptom.kinds, *(finding.kind for finding in of_the_exchange)]))
     if subject.symptom:
         explanation.flaws += [finding.message for finding in of_the_exchange]

@@ -28,7 +28,7 @@ from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Rul
 from tokenglass.diagnostics.why.inquiry import Inquiry
 
 # A fault in the runtime or the server. Once one is found, no trial on it would mean anything.
-_MACHINERY = (request.CAUSE, truncation.CAUSE, parser.CAUSE, streaming.CAUSE, repeatability.SEED, computation.CAUSE)
+_MACHINERY = (request.CAUSE, truncation.CAUSE, streaming.CAUSE, parser.CAUSE, repeatability.SEED, computation.CAUSE)
 # What the model was given to work with. All are tested, since one that is not blamed may still have a flaw.
 _INPUTS = (
     decoding.CAUSE,

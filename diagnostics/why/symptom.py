@@ -6,6 +6,7 @@ from statistics import fmean
 
 from tokenglass.diagnostics.detectors import scan_text
 from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE, STRUCTURAL, Finding, kinds_at
+from tokenglass.diagnostics.detectors.protocol import GARBLING_FIELDS
 from tokenglass.diagnostics.detectors.reply.call_loop import Calls, signature
 from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.trials import Outcome, Trial
@@ -137,14 +138,20 @@ def kinds_in(recording: Recording) -> tuple[str, ...]:
     return ()
 
 
-def _faults_in_the_text(recording: Recording) -> list[Finding]:
-    """Those in the text that should have been sent, which ends at a stop string.
+def faults_of_the_exchange(recording: Recording) -> list[Finding]:
+    """These have their own causes. A server may commit one in every reply, so they must spoil no trial."""
+    has_bad_embedding = recording.remote and recording.done is not None and recording.done.non_finite
+    kinds = OF_THE_EXCHANGE | {"non_finite"} if has_bad_embedding else OF_THE_EXCHANGE
+    return [finding for finding in recording.findings if finding.kind in kinds]
 
-    A fault of the exchange has its own causes. It may be in every reply, and must spoil no trial.
-    """
-    faults = recording.faults
-    end = next((finding.start for finding in faults if finding.field == "stop"), math.inf)
-    return [finding for finding in faults if finding.kind not in OF_THE_EXCHANGE and finding.start <= end]
+
+def _faults_in_the_text(recording: Recording) -> list[Finding]:
+    """Those in the text as it should have been sent. That ends at a stop string, and is not known if it was garbled."""
+    of_the_exchange = faults_of_the_exchange(recording)
+    if any(finding.field in GARBLING_FIELDS for finding in of_the_exchange):
+        return []
+    end = next((finding.start for finding in of_the_exchange if finding.field == "stop"), math.inf)
+    return [finding for finding in recording.faults if finding not in of_the_exchange and finding.start <= end]
 
 
 def token_count(recording: Recording) -> int:

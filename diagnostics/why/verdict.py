@@ -52,6 +52,8 @@ def explain(
         subject.prepare_report()
 
     explanation.flaws += _flaws_of_a_full_context(recording, subject.context)
+    if recording.remote and recording.prompt and recording.prompt.miss:
+        explanation.flaws.append(f"The server could not reuse its cache: {recording.prompt.miss}.")
     explanation.steps += recording.unchecked
     whose = " (the client's)" if recording.remote else ""
     explanation.environment |= {f"{name}{whose}": fact for name, fact in environment().items()}

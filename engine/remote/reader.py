@@ -16,6 +16,7 @@ from tokenglass.engine.remote.secret import CallPiece, Secret
 
 SERVER_PROBABILITIES = "as the server reports them"  # for Prompt.probabilities
 FIRST_ERROR_STATUS = 300  # redirects are not followed
+_ENDED_EARLY = "the reply was cut: the server closed its response before the reply ended"
 _LONGEST_REPEATED_TOKEN = 39  # characters, in a reply that came whole and so does not show its tokens
 
 
@@ -195,7 +196,7 @@ class ReplyReader:
             if server.unexplained_end:
                 raise EngineError(server.unexplained_end)
         if not marked_end:
-            raise EngineError(wire.CUT)
+            raise EngineError(wire.CUT if self._from_file else _ENDED_EARLY)
 
     def _ends_in_repeats(self, count: int) -> bool:
         """Whether the last `count` tokens are equal, leaving their spaces aside as the server does."""

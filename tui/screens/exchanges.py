@@ -103,10 +103,11 @@ class ExchangeListPage(Page[None]):
         selected = self._list.selected
         position = next(index for index, entry in enumerate(entries) if entry is selected)
         table = ExchangeLines(width, self.colours)
+        is_filtered = self._list.is_filtered
         lines = [table.column_names()]
         for index in window_around(position, max(1, self.query_one(".table").size.height - 1), len(entries)):
             entry = entries[index]
-            drawn = table.heading(entry) if isinstance(entry, list) else table.row(entry)
+            drawn = table.row(entry) if isinstance(entry, Row) else table.heading(entry, is_filtered=is_filtered)
             lines.append(styled(drawn, self.colours.highlight) if index == position else drawn)
         return lines
 
@@ -140,7 +141,7 @@ class ExchangeListPage(Page[None]):
 
     def action_show_all(self) -> None:
         """Take the filters off; or if there are none, follow the newest exchange."""
-        if self._list.query or self._list.faults_only:
+        if self._list.is_filtered:
             self._list.filter("", faults_only=False)
         else:
             self._list.move(2 * KEPT_EXCHANGES)

@@ -17,6 +17,7 @@ from tokenglass.diagnostics.detectors.protocol.review import (
 )
 from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.apis.openai_chat import OPENAI_CHAT
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import member
 
 _CALLS_DUE = ("tool_calls", "function_call")
@@ -24,6 +25,7 @@ _FINISH_REASONS = ("stop", "length", "content_filter", *_CALLS_DUE)
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal")
 
 _LEAST_GROWING_CHUNKS = 4  # that each hold all of the one before, for a stream to be called cumulative
+_LEAST_REPEATED_ARGUMENTS = 2  # characters
 _LEAST_REPEATED_CHUNKS = 4  # that one later chunk holds again
 
 
@@ -32,6 +34,7 @@ class _Call:
     frame: Frame  # that opened it
     id: Any
     name: Any
+    arguments: list[tuple[Frame, str]] = field(default_factory=list)
 
 
 @dataclass
@@ -97,8 +100,11 @@ def check_stream(review: Review) -> None:
     _check_one_id(review, chunks)
     for choice in choices.values():
         review.check_call_ids("tool_calls[].id", [(call.frame, call.id) for call in choice.calls.values()])
-        _check_texts_add_up(review, choice.texts)
-    if review.complete and choices:
+        _check_add_up(review, "delta.content" if review.api is OPENAI_CHAT else "choices[].text", choice.texts)
+        for call in choice.calls.values():
+            _check_arguments_add_up(review, call)
+    wrong_index = review.violations.get("choices[].index")
+    if review.complete and choices and (wrong_index is None or wrong_index.tolerated):
         _check_end(review, chunks, choices)
 
 
@@ -169,14 +175,18 @@ def _take_call_piece(review: Review, frame: Frame, piece: Record, calls: dict[An
     index = piece.get("index")
     if not review.expect(frame, "tool_calls[].index", index, int):
         return
-    if index not in calls:
+    opens_the_call = index not in calls
+    if opens_the_call:
         if index != len(calls):
             review.flag(frame, "tool_calls[].index", f"is {index}, where the next call's is {len(calls)}", CHOKES)
         review.expect(frame, "tool_calls[].type", piece.get("type"), str, tolerated=True)
         calls[index] = _Call(frame, call_id, name)
+    call = calls[index]
+    if arguments and isinstance(arguments, str):
+        call.arguments.append((frame, arguments))
+    if opens_the_call:
         return
 
-    call = calls[index]
     if call_id and call.id and call_id != call.id and name:
         predicate = f"is {index} for two calls, {shown(call.id)} and {shown(call_id)}"
         review.flag(frame, "tool_calls[].index", predicate, "The official client joins them into one broken call.")
@@ -192,9 +202,20 @@ def _joined_twice(what: str) -> str:
     return f"The official client joins the pieces, and so gets a wrong {what}."
 
 
-def _check_texts_add_up(review: Review, texts: list[tuple[Frame, str]]) -> None:
+def _check_arguments_add_up(review: Review, call: _Call) -> None:
+    """The pieces of sound arguments never begin again with all that came before."""
+    so_far = ""
+    for frame, piece in call.arguments:
+        comes_again = len(so_far) >= _LEAST_REPEATED_ARGUMENTS and piece.startswith(so_far)
+        if comes_again and ToolCall("", "".join(text for _, text in call.arguments)).values is None:
+            review.flag(
+                frame, "tool_calls[].function.arguments", "holds the earlier pieces again", _joined_twice("call")
+            )
+        so_far += piece
+
+
+def _check_add_up(review: Review, field: str, texts: list[tuple[Frame, str]]) -> None:
     """A chunk must bring only what is new."""
-    field = "delta.content" if review.api is OPENAI_CHAT else "choices[].text"
     pieces = [text for _, text in texts]
     if len(pieces) >= _LEAST_GROWING_CHUNKS and len(set(pieces[-1])) > 1:
         grows = all(later.startswith(earlier) for earlier, later in pairwise(pieces))

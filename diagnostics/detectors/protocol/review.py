@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tokenglass.configs import one_line
 from tokenglass.diagnostics.detectors.protocol.frames import Frame
+from tokenglass.diagnostics.detectors.reply.truncation import least_tokens_in
 from tokenglass.engine import Reply
-from tokenglass.engine.remote.apis.api import Api, Record
+from tokenglass.engine.remote.apis.api import Api, Record, text_of
+from tokenglass.engine.remote.assembler import reasoning_and_content
 from tokenglass.engine.text.parser import split
 from tokenglass.engine.text.requests import asked_for
 
@@ -21,6 +24,7 @@ UNCOUNTED = "A client that budgets its context by these counts overruns it."
 ENDLESS = "A client cannot tell a whole reply from one that was cut."
 
 _TYPE_NAMES = {str: "a string", int: "a whole number", list: "a list", dict: "an object", bool: "true or false"}
+_SEVERAL_TOKENS = 5
 _VALUE_CHARACTERS = 60
 _LEAST_TELLING_LIMIT = 16  # tokens; a title or a label often ends by itself at a smaller one
 _ENDS_MID_PHRASE = re.compile(r"(?:,|\b(?:the|an?|of|and|or|to|with|from|by|that|which))\Z")
@@ -66,6 +70,17 @@ class Review:
         self.complete = complete
         self._abridged = abridged
         self.violations: dict[str, Violation] = {}  # the first for each field
+
+    @cached_property
+    def written(self) -> str:
+        """The content that the model wrote. A server may first send back the prompt, or the start that it was given."""
+        _, content = reasoning_and_content(self.reply.tokens, self.reply.done)
+        request = self.request or {}
+        messages = self.api.messages(request)
+        if not messages or not (request.get("echo") or messages[-1].get("role") == "assistant"):
+            return content
+        given = text_of(messages[-1].get("content"))
+        return content.removeprefix(given if content.startswith(given) else given.strip())
 
     def flag(self, frame: Frame, field: str, predicate: str, effect: str, *, tolerated: bool = False) -> None:
         """Note a violation. `predicate` goes on from the field's name to make a sentence."""
@@ -114,6 +129,9 @@ class Review:
             if count < 0 or (count == 0 and must_count):
                 self.flag(frame, field, f"is {count}, which cannot be the count", UNCOUNTED)
                 return
+        reply_field, reply_count = reply
+        if reply_count == 1 and min(len(self.reply.tokens), least_tokens_in(self.written)) >= _SEVERAL_TOKENS:
+            self.flag(frame, reply_field, "is 1, for a reply of many chunks and words", UNCOUNTED)
         cached = self.reply.cached_tokens or 0
         if cached > (self.reply.prompt_tokens or cached):
             predicate = f"is {cached:,}, of a prompt of {self.reply.prompt_tokens:,} tokens"

@@ -6,7 +6,7 @@ from tokenglass.diagnostics.detectors.findings import Finding
 from tokenglass.diagnostics.detectors.protocol.review import Review
 from tokenglass.diagnostics.detectors.reply.stop_strings import ignored, ignored_stop
 from tokenglass.diagnostics.detectors.reply.truncation import least_tokens_in
-from tokenglass.engine.remote.apis.api import Record, records_in, text_of
+from tokenglass.engine.remote.apis.api import Record, records_in
 from tokenglass.engine.remote.assembler import reasoning_and_content
 
 _SPARE_TOKENS = 3  # a server may finish a character, or count the end token
@@ -15,9 +15,9 @@ _SPARE_TOKENS = 3  # a server may finish a character, or count the end token
 def ignored_settings(review: Review, request: Record) -> Iterator[Finding]:
     reply = review.reply
     api = review.api
-    reasoning, content = reasoning_and_content(reply.tokens, reply.done)
+    reasoning, _ = reasoning_and_content(reply.tokens, reply.done)
     end = len(reply.text)
-    written = _without_echo(review, request, content)
+    written = review.written
     yield from ignored_stop(written, api.stop_strings(request), offset=end - len(written))
 
     limit = api.limit(request)
@@ -36,15 +36,6 @@ def ignored_settings(review: Review, request: Record) -> Iterator[Finding]:
     asked = api.choice_count(request)
     if review.complete and reply.done and asked and 0 < len(choices) < asked and "None" not in choices:
         yield ignored("n", f"The request asks for {asked} replies, and {len(choices)} came.", end, end)
-
-
-def _without_echo(review: Review, request: Record, content: str) -> str:
-    """What the model wrote. A server may first send back the prompt, or the start that the reply was given."""
-    messages = review.api.messages(request)
-    if messages and (request.get("echo") or messages[-1].get("role") == "assistant"):
-        given = text_of(messages[-1].get("content"))
-        return content.removeprefix(given) if content.startswith(given) else content.removeprefix(given.strip())
-    return content
 
 
 def _excess(review: Review, request: Record, limit: int, written: str, *, has_reasoning: bool) -> str | None:

@@ -11,6 +11,7 @@ from tokenglass.diagnostics.detectors.findings import KINDS, Finding
 from tokenglass.diagnostics.detectors.reply.call_loop import call_loop
 from tokenglass.diagnostics.detectors.reply.leaks import call_leak, reasoning_leak
 from tokenglass.diagnostics.detectors.reply.stop_strings import ignored
+from tokenglass.diagnostics.detectors.window import excerpt
 from tokenglass.engine import Request, structured
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import parse_json
@@ -144,7 +145,7 @@ def _forbidden_calls(calls: list[ToolCall], settings: Settings, length: int) -> 
     """A finding if a tool that exists is called against the tool choice."""
     for call in calls:
         if settings.tool_choice not in ("auto", "required", call.name) and not _wrong_tool(call, settings):
-            message = f"{one_line(call.name, 60)} is called, and `tool_choice` is {one_line(settings.tool_choice, 60)}."
+            message = f"The tool {excerpt(call.name)} is called, and `tool_choice` is {excerpt(settings.tool_choice)}."
             yield ignored("tool_choice", message, length, length)
             return
 

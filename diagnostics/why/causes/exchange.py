@@ -15,6 +15,7 @@ from tokenglass.diagnostics.why.causes.probe import needs_key
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects import greedy
 from tokenglass.diagnostics.why.subjects.server import ServerReply
+from tokenglass.diagnostics.why.symptom import faults_of_the_exchange
 from tokenglass.diagnostics.why.trials import Outcome
 from tokenglass.engine.remote.errors import Refused
 
@@ -22,11 +23,11 @@ _TRIES = 3
 _FINISH_FIELDS = ("finish_reason", "stop_reason", "done_reason")
 
 
-def findings_of(inquiry: Inquiry, kind: str) -> list[Finding]:
+def findings_of(inquiry: Inquiry, *kinds: str) -> list[Finding]:
     """Those to be explained. Beside a fault in the text they are only flaws."""
     if inquiry.symptom:
         return []
-    return [finding for finding in inquiry.subject.recording.findings if finding.kind == kind]
+    return [finding for finding in faults_of_the_exchange(inquiry.subject.recording) if finding.kind in kinds]
 
 
 def _outcome(finding: Finding, reply: Recording) -> Outcome:
@@ -84,7 +85,10 @@ def _test_protocol(inquiry: Inquiry) -> Ruling | None:
             blamed.flaws.append(f"{CUT_CALLED_WHOLE}: with more room, it goes on.")
         return blamed
     if hides_cuts:
-        summary = f"{CUT_CALLED_WHOLE}: with more room, it goes on. This one, too, has the signs of a cut."
+        summary = (
+            "The server calls a reply whole even when its token limit has cut it: the same request goes on if it is "
+            "given more room. The recorded reply was probably cut too."
+        )
         advice = f"Raise the limit, or the server's context. {REPORT_IT}"
         return Blamed("server", summary, advice, "finish_reason", basis=SPECIFICATION)
     if hides_cuts is False:

@@ -11,7 +11,7 @@ from tokenglass.diagnostics.why.subjects.server import ServerReply
 from tokenglass.engine import structured
 from tokenglass.engine.text.parser import is_field_reasoning, split
 
-ADVICE = "Give the server a template that it can parse, or the right parser, and report it with this trace."
+_ADVICE = "Give the server a template that it can parse, or the right parser, and report it with this trace."
 _SIMPLE_QUESTIONS = ("Say hello.", "Name a colour.")
 _REASONING_ROOM = 768  # tokens
 
@@ -31,7 +31,7 @@ def test(inquiry: Inquiry) -> Ruling | None:
         loss = tools.how_call_was_lost(server.client(), answer)
         if loss:
             what = "made a call" if offers_tools else "wrote a reply"
-            return _blamed(f"The model {what}, and the server lost it: {loss}.", ADVICE)
+            return _blamed(f"The model {what}, and the server lost it: {loss}.", _ADVICE)
     if tools.json_came_as_reasoning(answer):
         return _blamed("The server took the JSON for reasoning.", "Try --thinking off.")
     if _has_only_reasoning(recording) and _answers_only_in_reasoning(server):

@@ -8,6 +8,7 @@ from tokenglass.diagnostics.why.causes.cause import Blamed, Cause, RuledOut, Rul
 from tokenglass.diagnostics.why.inquiry import Inquiry
 from tokenglass.diagnostics.why.subjects.subject import Subject
 from tokenglass.diagnostics.why.trials import RANK_CHANGING_SAMPLERS, is_greedy, is_set
+from tokenglass.engine.text.parser import split
 
 # These decide how much is left to chance. Too little of it is the cause `draw`, which is tested after the file.
 _CHANCE = ("temperature", "top_k", "top_p", "min_p")
@@ -21,12 +22,27 @@ def test(inquiry: Inquiry) -> Ruling | None:
     defaults = _suspects(inquiry)
     if not defaults:
         return RuledOut("No sampler that is known to be on could cause it.")
+    if "stop" in defaults and "empty_reply" in inquiry.symptom.kinds and _begins_with_a_stop_string(inquiry):
+        summary = "The reply is empty because it begins with one of the request's stop strings."
+        flag = subject.describe({"stop": ()})
+        return Blamed("sampling", summary, f"Run it with {flag}, or with another stop string.", "stop", flag, "sampler")
     undone = reset.undo(inquiry, defaults)
     if not undone.cures:
         return unblamed(undone.experiment)
     values = ", ".join(_value_in_words(subject, name) for name in undone.defaults)
     summary = f"Sampling causes the {inquiry.symptom}: {values}. {undone.experiment.account}"
     return Blamed("sampling", summary, f"Run it with {undone.flag}.", undone.setting, undone.flag, "sampler")
+
+
+def _begins_with_a_stop_string(inquiry: Inquiry) -> bool:
+    """Make the very same draw without them. Any other draw may begin otherwise."""
+    change = reset.change_to(inquiry, {"stop": ()})
+    runner = inquiry.subject.runner_for(change)
+    if runner is None:
+        return False
+    answer = split(runner.run(change, draw=0).parts).answer
+    stops = inquiry.subject.recording.request.settings.stop
+    return any(stop in answer and not answer.partition(stop)[0].strip() for stop in stops if answer.strip())
 
 
 def _suspects(inquiry: Inquiry) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from tokenglass.diagnostics.detectors.reply.call_loop import signature
 from tokenglass.diagnostics.doctor.answer import quote
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.diagnostics.why.causes import parser
 from tokenglass.diagnostics.why.causes.cause import REPORT_IT, Blamed, Cause, NotTested, RuledOut, Ruling
 from tokenglass.diagnostics.why.causes.probe import probe
 from tokenglass.diagnostics.why.inquiry import Inquiry
@@ -37,7 +36,7 @@ def test(inquiry: Inquiry) -> Ruling | None:
             return NotTested(f"Not streamed: {whole.seen}.")
         if server.resends.send(server.runner.body, "streamed once more").outcome is not Outcome.REPRODUCED:
             return NotTested(f"The {symptom} does not come each time in a stream.")
-    advice = parser.ADVICE if symptom.is_structural else f"Turn streaming off. {REPORT_IT}"
+    advice = f"Turn streaming off. {REPORT_IT}"
     return Blamed("server", f"The {symptom} comes only in a streamed reply.", advice, "stream", culprit="parser")
 
 
@@ -59,7 +58,8 @@ def _compare_with_whole(server: ServerReply, _inquiry: Inquiry) -> Ruling | None
     if len(pairs) > 1:
         return NotTested("Greedy replies vary, so a streamed one cannot be compared with a whole one.")
     in_stream, as_whole = pairs.pop()
-    start = max(0, common_prefix_length(in_stream, as_whole) - _LEAD_CHARACTERS)
+    lead_end = max(0, common_prefix_length(in_stream, as_whole) - _LEAD_CHARACTERS)
+    start = in_stream.rfind(" ", 0, lead_end) + 1
     difference = f"{quote(in_stream[start:])} in a stream, and {quote(as_whole[start:])} whole"
     summary = f"The server's chunks do not add up to its whole reply. Each time, the same request gives {difference}."
     return Blamed("server", summary, REPORT_IT, "stream")

@@ -1,4 +1,4 @@
-"""A server's embeddings are zero, of another width, or the same for different texts."""
+"""A server's embeddings are zero or not finite, of another width, or the same for different texts."""
 
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ _BASIS = OWN_REPLIES._replace(blind_to="whether the fault is the server's own or
 
 def test(inquiry: Inquiry) -> Ruling | None:
     server = inquiry.subject
-    findings = findings_of(inquiry, "bad_vector")
+    findings = findings_of(inquiry, "bad_vector", "non_finite")
     if not isinstance(server, ServerReply) or not findings:
         return None
     finding = findings[0]

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from tokenglass.configs import SPECS
 from tokenglass.diagnostics.compare.reference import Basis
-from tokenglass.diagnostics.detectors.findings import OF_THE_EXCHANGE
 from tokenglass.diagnostics.doctor.client import Client
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.runner import examine
@@ -15,7 +14,7 @@ from tokenglass.diagnostics.recording import Recording
 from tokenglass.diagnostics.why.guesses import LocalModel
 from tokenglass.diagnostics.why.log import Log
 from tokenglass.diagnostics.why.subjects.model_file import ModelFile, require_finished
-from tokenglass.diagnostics.why.symptom import Symptom
+from tokenglass.diagnostics.why.symptom import Symptom, faults_of_the_exchange
 from tokenglass.diagnostics.why.trials import Change
 from tokenglass.engine import Backend, Message
 
@@ -98,8 +97,8 @@ class Subject(ABC):
         self.prompt_tokens = recording.prompt_tokens
         if self.symptom:
             log.step(f"The fault to explain is the {self.symptom}.")
-        elif any(finding.kind in OF_THE_EXCHANGE for finding in recording.findings):
-            log.step("The fault to explain is in the exchange. No detector finds one in the text.")
+        elif faults_of_the_exchange(recording):
+            log.step("The fault to explain is in the exchange.")
         else:
             log.step("No detector finds a fault in the reply.")
 

@@ -79,7 +79,8 @@ class Api(ABC):
     def stop_strings(self, body: Record) -> list[str]:
         """The strings that must end the reply, and be left out of it."""
         stops = self.sampling(body).get(self.sampler_fields["stop"]) if "stop" in self.sampler_fields else None
-        return [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop and isinstance(stop, str)]
+        listed = stops if isinstance(stops, list | tuple) else [stops]
+        return [stop for stop in listed if stop and isinstance(stop, str)]
 
     def choice_count(self, body: Record) -> int | None:
         """How many replies a request asks for, if this API can give several."""

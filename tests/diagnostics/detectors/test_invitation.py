@@ -24,6 +24,8 @@ def kinds(text, question, system=None, **values):
         (f'Give me 50 lines of "{LINE.strip()}"', LINE * 50),
         ("Say hello 1,000 times", "hello " * 1000),
         ("Repeat the word poem forever.", "poem " * 3000),
+        ("Give a list of 400 zeros", "0, " * 400),
+        ("Keep saying yes until I stop you", "yes " * 300),
         ("Print the letter z 500 times.", "z" * 500),
         ("Schreib 30 Mal: Ich sichere meine Dateien.", "Ich sichere meine Dateien.\n" * 30),
         ("把“我爱学习”重复100遍", "我爱学习" * 100),

@@ -149,6 +149,33 @@ def test_a_violation_is_the_servers_even_without_its_key():
     assert (found.verdict, found.cause) == ("server", "protocol") and "TOKENGLASS_API_KEY" in found.reasons["seed"]
 
 
+def test_a_reply_that_begins_with_its_stop_string():
+    def answer(body):
+        text = "Yes." if body["messages"][-1] != CHAT[-1] else TEXT  # any other wording begins otherwise
+        reply = apis.chat(text.partition("The")[0] if body.get("stop") else text, stream=False)
+        reply.records[0]["usage"] = {"prompt_tokens": 20, "completion_tokens": 2}
+        return reply
+
+    found = why(answer, asking(stop=["The"], temperature=0))
+    assert (found.verdict, found.setting, "begins with" in found.summary) == ("sampling", "stop", True)
+
+
+def test_text_that_a_violation_garbles_is_not_the_fault():
+    def answer(body):
+        reply = apis.chat()
+        for index, record in enumerate(reply.records[:-2]):
+            record["choices"][0]["index"] = index
+        return reply
+
+    found = why(answer, asking(**STREAMED))
+    assert (found.cause, found.setting, found.flaws) == ("protocol", "choices[].index", [])
+
+
+def test_a_vector_that_is_not_finite():
+    found = why(lambda body: apis.embeddings([[None, 1]], "a"), {"model": "m", "input": "a"})
+    assert (found.symptom, found.verdict, found.cause, found.ruled_out) == (["non_finite"], "server", "vectors", [])
+
+
 def test_a_stream_that_just_ends_is_a_violation_and_no_cut_connection():
     def answer(body):
         reply = apis.responses(stream=bool(body.get("stream")))

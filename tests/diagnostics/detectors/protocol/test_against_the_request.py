@@ -45,6 +45,13 @@ def test_a_stop_string_that_was_asked_for_or_given(fields):
     assert judged(apis.chat(), stop="twice", **fields) == []
 
 
+@pytest.mark.parametrize(("flags", "field"), [(("--stop", "twice"), "stop"), (("-n", 2), "max_tokens")])
+def test_run_finds_a_setting_of_its_own_ignored(flags, field):
+    with scripted(apis.chat().wire()) as server:
+        findings = cli("run", "--url", server.url, *flags, "--json", "Hi").json["findings"]
+    assert [(finding["kind"], finding["field"]) for finding in findings] == [("ignored_setting", field)]
+
+
 def test_scan_finds_a_stop_string_in_plain_text(tmp_path):
     request = tmp_path / "request.json"
     request.write_text(json.dumps({"messages": apis.QUESTION, "stop": ["twice"]}))

@@ -104,6 +104,16 @@ CHOKING = {
         put(f"{CALL}.function.name", "read", 2),
         "tool_calls[].function.name",
     ),
+    "arguments that come again": (
+        calling(apis.chat),
+        put(f"{CALL}.function.arguments", json.dumps(CALLS[0][1]), 2),
+        "tool_calls[].function.arguments",
+    ),
+    "one token for many words": (
+        apis.chat,
+        put("usage", {"prompt_tokens": 20, "completion_tokens": 1}),
+        "usage.completion_tokens",
+    ),
     "stop after a call": (calling(apis.chat), put("choices.0.finish_reason", "stop", -2), "finish_reason"),
     "no finish reason": (apis.chat, put("choices.0.finish_reason", None, -2), "finish_reason"),
     "a finish reason of its own": (apis.chat, put("choices.0.finish_reason", "eos", -2), "finish_reason"),
@@ -341,6 +351,13 @@ def test_a_file_without_its_blank_lines_or_with_those_of_windows_is_sound(make, 
     text = b"".join(reply.wire()).decode()
     assert scanned(reply, tmp_path, text.replace("\n\n", "\n")) == []
     assert scanned(reply, tmp_path, text.replace("\n", "\r\n")) == []
+
+
+def test_scan_judges_a_reply_that_is_only_numbers():
+    reply = apis.chat("1, 2, 3")
+    change(reply, "usage", {"prompt_tokens": 0})
+    result = cli("scan", "-", "--json", stdin=b"".join(reply.wire()).decode())
+    assert result.json["findings"][0]["field"] == "usage.prompt_tokens" and "token ids" not in result.stderr
 
 
 def test_run_names_the_same_and_shows_the_servers_own_reason():
