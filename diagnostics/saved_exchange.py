@@ -20,6 +20,7 @@ from tokenglass.engine.remote.apis.api import Api, Record
 from tokenglass.engine.remote.saved import ResponseFormat, reported_error, response_format, with_reply_exposed
 from tokenglass.engine.remote.secret import Secret
 from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.text.literals import DEEPEST, is_too_deep
 from tokenglass.engine.text.parser import Part, Reasoning, Text, spell
 from tokenglass.engine.text.requests import read_json
 
@@ -170,6 +171,8 @@ def read_request(path: Path, response: SavedResponse | None = None) -> Request:
     known_fields = {*_STRUCTURE_FIELDS, *(api.turns_key for api in APIS)}
     if not isinstance(body, dict) or known_fields.isdisjoint(body):
         raise InputError(f"{path} must hold the body of a request: an object with messages, tools or a response_format")
+    if is_too_deep(body):
+        raise InputError(f"{path} nests more than {DEEPEST} levels deep")
     api = _api_of_request(body, response)
     values, unchecked = bodies.structure_settings(api, body)
     try:

@@ -27,6 +27,7 @@ from tokenglass.engine.remote.apis.api import Api
 from tokenglass.engine.remote.reader import FIRST_ERROR_STATUS, SERVER_PROBABILITIES, RawResponse, ReplyReader
 from tokenglass.engine.remote.secret import MASK, Secret, is_placeholder, masked, masked_error
 from tokenglass.engine.remote.servers.server import Server
+from tokenglass.engine.text.literals import DEEPEST, is_too_deep
 from tokenglass.engine.text.parser import split
 
 # A response of vectors is long, so its trace keeps only the start of it.
@@ -117,6 +118,8 @@ def _request_body(capture: Capture, keys: list[str]) -> dict[str, Any]:
         body = None
     if not isinstance(body, dict):
         raise InputError("its body is not a JSON object")
+    if is_too_deep(body):
+        raise InputError(f"its body nests more than {DEEPEST} levels deep")
     return without_secret_fields(body)
 
 

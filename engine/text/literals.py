@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, NoReturn
 
+DEEPEST = 150  # levels of objects and lists in a request
 _STRING = re.compile(
     r"""
       <\|"\|> (?P<verbatim> .*? ) <\|"\|>       # Gemma's, in which nothing is escaped
@@ -47,6 +48,17 @@ def to_json(value: Any) -> str:
     """Write a value as JSON that can be encoded as UTF-8. Beyond ASCII, only lone surrogates are escaped."""
     text = json.dumps(value, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether a JSON value nests so deeply that copying or writing it could exhaust Python's stack."""
+    level = [value]
+    for _ in range(DEEPEST):
+        objects = [inner for outer in level if isinstance(outer, dict) for inner in outer.values()]
+        level = objects + [inner for outer in level if isinstance(outer, list) for inner in outer]
+        if not level:
+            return False
+    return True
 
 
 def member(value: Any, *path: str) -> Any:

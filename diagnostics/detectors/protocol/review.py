@@ -13,6 +13,7 @@ from tokenglass.diagnostics.detectors.reply.truncation import least_tokens_in
 from tokenglass.engine import Reply
 from tokenglass.engine.remote.apis.api import Api, Record, text_of
 from tokenglass.engine.remote.assembler import reasoning_and_content
+from tokenglass.engine.text.literals import is_too_deep
 from tokenglass.engine.text.parser import split
 from tokenglass.engine.text.requests import asked_for
 
@@ -46,6 +47,8 @@ class Violation:
 
 def shown(value: Any) -> str:
     """A JSON value, short enough for a sentence."""
+    if is_too_deep(value):
+        return "a deeply nested value"
     return one_line(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode(), _VALUE_CHARACTERS)
 
 
