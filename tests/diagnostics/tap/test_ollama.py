@@ -11,6 +11,9 @@ from support import cli
 from support.server import ollama
 from support.tapping import tapped
 from tokenglass.diagnostics import traces
+from tokenglass.diagnostics.why.subjects.greedy import greedy_body
+from tokenglass.diagnostics.why.subjects.request_runner import RequestRunner
+from tokenglass.diagnostics.why.symptom import Symptom
 from tokenglass.engine import Message, Request
 from tokenglass.engine.remote.endpoint import Endpoint
 from tokenglass.engine.text.parser import Reasoning, Text
@@ -37,6 +40,15 @@ def test_it_is_recognised_and_given_raw_text_samplers_and_its_context(url):
         assert endpoint.chat("The capital of France is", raw=True, temperature=5, top_k=1).text == raw.text
         assert endpoint.chat("Hi", model="me/tiny", context=256).loaded.context == 256
         assert endpoint.file(endpoint.settings).read_bytes()[:4] == b"GGUF"
+
+
+def test_typical_p_is_sent_only_when_it_is_set(url):
+    with Endpoint(url=url, model="me/tiny", max_tokens=1) as endpoint:
+        for values, expected in (({}, (None, None)), ({"typical": 0.9}, (0.9, 1.0))):
+            sent = endpoint.prepare(Request([Message("user", "Hi")], endpoint.settings.changed(values)))
+            runner = RequestRunner(endpoint, endpoint.settings, sent, Symptom(), launched=None)
+            bodies = (sent.body, greedy_body(endpoint.server, runner))
+            assert tuple(body["options"].get("typical_p") for body in bodies) == expected
 
 
 def test_reasoning_goes_back_in_its_field_and_can_be_turned_off(url):

@@ -94,6 +94,22 @@ def test_a_fault_of_the_server_is_named_and_a_sound_server_is_healthy(fault, bod
     assert cause in sound.ruled_out or cause == "protocol"
 
 
+@pytest.mark.parametrize(("applies_it", "verdict"), [(False, "server"), (True, "healthy")])
+def test_a_penalty_that_the_request_relies_on(applies_it, verdict):
+    def answer(body):
+        is_penalised = applies_it and (body.get("frequency_penalty") or body.get("presence_penalty"))
+        return apis.chat(
+            TEXT if is_penalised else "One" + " apple," * 7 + " and done.", stream=bool(body.get("stream"))
+        )
+
+    found = why(answer, asking(frequency_penalty=0.5))
+    assert (found.verdict, found.cause == "penalties", "penalties" in found.ruled_out) == (
+        verdict,
+        not applies_it,
+        applies_it,
+    )
+
+
 def test_a_lost_message_is_named():
     found = why(lambda body: served(body, "drops later system messages"), asking())
     assert found.summary.startswith("The model never sees system message 2 of 2.")
