@@ -31,7 +31,7 @@ def cache_miss(old: PastRequest, new: PastRequest, reply: Reply, server: Server 
         return None
     changed = [name for name, value in new.options.items() if value != old.options[name]]
     miss = _difference(old, new, cached, server)
-    if "the context size" in changed:
+    if new.context != old.context:
         miss = CacheMiss("the request has another context size than the one before, so the model was loaded again")
     elif miss is None and changed and cached is not None:
         miss = CacheMiss(f"{changed[0]} differs from the request before, which can change the start of the prompt")
@@ -48,7 +48,7 @@ def cache_miss(old: PastRequest, new: PastRequest, reply: Reply, server: Server 
 
 def only_adds(old: PastRequest, new: PastRequest) -> bool:
     difference = _first_difference(_without_billing_value(old), _without_billing_value(new))
-    return difference is None and old.options == new.options
+    return difference is None and (old.options, old.context) == (new.options, new.context)
 
 
 def _difference(old: PastRequest, new: PastRequest, cached: int | None, server: Server | None) -> CacheMiss | None:

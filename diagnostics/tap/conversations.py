@@ -40,7 +40,8 @@ class PastRequest:
     said: set[str]  # what the assistant says and calls in those
     least_tokens: int  # that its messages can have
     has_reasoning: bool
-    options: dict[str, object]  # other things that shape its prompt or its cache, by their names in a sentence
+    context: int | None  # that it asks the server to load the model with
+    options: dict[str, object]  # other things that shape its prompt, by their names in a sentence
     conversation: int = 0  # counts from 1
     reply: frozenset[str] = frozenset()  # what its reply says and calls
     read_tokens: int | None = None  # by the server's count
@@ -59,8 +60,8 @@ class PastRequest:
             said={saying for message in messages if message.role == "assistant" for saying in _sayings(message)},
             least_tokens=least_tokens(messages),
             has_reasoning=any(split(message.parts).reasoning for message in messages),
+            context=settings.context,
             options={
-                "the context size": settings.context,
                 "the tool choice": settings.tool_choice == "none",
                 "the reasoning switch": (settings.thinking, settings.chat_template_kwargs),
             },

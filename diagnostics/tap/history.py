@@ -8,6 +8,7 @@ from tokenglass.diagnostics.detectors.vectors import Vector, bad_vector
 from tokenglass.diagnostics.tap.cache_miss import CacheMiss, cache_miss, only_adds
 from tokenglass.diagnostics.tap.conversations import Conversations, PastRequest
 from tokenglass.engine import Reply, Request
+from tokenglass.engine.events import Done
 from tokenglass.engine.remote.apis import api_of
 from tokenglass.engine.remote.servers.server import Server
 
@@ -27,6 +28,7 @@ class History:
 
     def __init__(self) -> None:
         self._conversations = Conversations()
+        self._counts_cached_tokens = False  # it has done so in an API that requires the count
         self._widths: dict[str, int] = {}  # of the latest vectors, by what decides their width
         self._wordings: dict[bytes, bytes] = {}  # of the text that each vector was for, by the vector's digest
 
@@ -37,15 +39,18 @@ class History:
 
     def add(self, request: Request, reply: Reply, server: Server | None) -> HistoryEvidence:
         """Remember an exchange, and compare it with the one before it in its conversation."""
+        assert request.verbatim
+        api = api_of(request.verbatim)
+        body = request.verbatim.body
+        if api.requires_cached_count and reply.done:
+            self._drop_filler_count(reply.done, server)
         new = PastRequest.of(request)
         new.take_reply(reply)
         old = self._conversations.add(new)
         evidence = HistoryEvidence(new.conversation)
-        assert request.verbatim
-        body = request.verbatim.body
         if old is None or reply.done is None or not (reply.tokens or reply.prompt_tokens):
             return evidence
-        if not api_of(request.verbatim).holds_whole_conversation(body):
+        if not api.holds_whole_conversation(body):
             return evidence
         may_shrink = body.get("suffix") or body.get("truncation") == "auto"  # a suffix is not among the messages
         if only_adds(old, new) and _stopped_growing(old, new) and not may_shrink:
@@ -54,6 +59,13 @@ class History:
         else:
             evidence.miss = cache_miss(old, new, reply, server)
         return evidence
+
+    def _drop_filler_count(self, done: Done, server: Server | None) -> None:
+        """0 cached tokens is no figure until the server is known to count them."""
+        if done.cached_tokens or (server and server.counts_cached_tokens):
+            self._counts_cached_tokens = True
+        if not self._counts_cached_tokens:
+            done.cached_tokens = None
 
     def add_vectors(self, request: Request, vectors: list[Vector]) -> Iterator[Finding]:
         """Remember the vectors of a response, and give the findings that only earlier ones show."""

@@ -8,7 +8,6 @@ from tokenglass.diagnostics.tap.credentials import credentials_of
 from tokenglass.diagnostics.tap.summary import ExchangeSummary
 from tokenglass.engine.remote import wire
 from tokenglass.engine.remote.apis import api_at
-from tokenglass.engine.remote.apis.api import Record
 from tokenglass.engine.remote.secret import masked, without_start_of
 
 _KEPT_CHARACTERS = 2000
@@ -40,6 +39,8 @@ class UnderWay:
 
     def text(self) -> str:
         """The end of what the model has written so far, with its reasoning and its calls."""
+        api = api_at(self.capture.path)
+        assert api, "only an exchange in a known API is followed"
         reads = self.capture.reads[self._reads_taken :]
         self._reads_taken += len(reads)
         data = self._unfinished_line + b"".join(piece for piece, _ in reads[-_MOST_READS_AT_ONCE:])
@@ -47,14 +48,9 @@ class UnderWay:
         for line in lines:
             record = wire.json_or_none(line.removeprefix(b"data:"))
             if isinstance(record, dict):
-                self._text += self._text_in(record)
+                self._text += api.text_in(record)
         keys = credentials_of(self.capture)
         for key in keys:
             self._text = masked(self._text, key)
         self._text = self._text[-_KEPT_CHARACTERS:]
         return without_start_of(keys, self._text).encode(errors="replace").decode()
-
-    def _text_in(self, record: Record) -> str:
-        api = api_at(self.capture.path)
-        assert api, "only an exchange in a known API is followed"
-        return api.text_in(record)

@@ -131,8 +131,6 @@ class ReplyReader:
         if not assembler.has_choice:
             raise EngineError("the server's answer holds no reply; is this an OpenAI-compatible endpoint?")
         assembler.done.finish_reason = self._finish_reason(context)
-        if self.server and not assembler.done.cached_tokens and self.server.hides_cached_tokens(self._api):
-            assembler.done.cached_tokens = None
         reported = assembler.finish_reason
         sign_of_a_cut = self._sign_of_a_cut() if reported in ("stop", "tool_calls") else None
         if sign_of_a_cut:

@@ -34,6 +34,7 @@ class Api(ABC):
     sampler_fields = {"temperature": "temperature", "top_p": "top_p"}  # by setting: those that the API itself has
     bare_image_keys: tuple[str, ...] = ()  # the keys under which an image is base64 without a data: URL
     takes_seed = False
+    requires_cached_count = False  # so a server that does not count them, such as Ollama, fills in 0
     # Whether its finish reason tells that the reply calls a tool.
     reports_calls: Literal["always", "unless forced", "never"] = "never"
     embeds = False  # it answers with vectors, not with text

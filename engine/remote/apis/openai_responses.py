@@ -24,6 +24,7 @@ class OpenAiResponses(Api):
     turns_key = "input"
     system_key = "instructions"
     limit_key = "max_output_tokens"
+    requires_cached_count = True
 
     def tools(self, body: Record) -> list[Record]:
         """A namespace stands for the tools inside it, since a call names one of those."""

@@ -69,6 +69,7 @@ class LlamaServer(Server):
     greedy_fields = {"samplers": ["temperature"]}  # --samplers can leave the temperature out
     clears_default_bias = True
     takes_runtime_flags = True
+    counts_cached_tokens = True
     ignores_billing_header = True
     template_advice = "Start llama-server with a template that has tools: --jinja --chat-template-file FILE."
     tool_parser_advice = "Start llama-server with --jinja, and with a template whose calls it can parse."

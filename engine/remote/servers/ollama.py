@@ -138,9 +138,6 @@ class Ollama(_AnyOllama):
     def hides_cut_replies(self, api: Api) -> bool:
         return api is OPENAI_RESPONSES
 
-    def hides_cached_tokens(self, api: Api) -> bool:
-        return api is OPENAI_RESPONSES
-
     def running_context(self, transport: Transport, model: str) -> int | None:
         for running in records_in(transport.fetch(f"{transport.root}/api/ps").get("models")):
             if running.get("name") in (model, f"{model}:latest"):

@@ -78,6 +78,7 @@ class Server:
     context_advice: str | None = None  # if it cuts prompts, how to raise its context
     repeat_limit: int | None = None  # equal tokens, after which it ends a reply and gives no finish reason
     unexplained_end: str | None = None  # the error that any other reply without a finish reason stands for
+    counts_cached_tokens = False  # in every API, so that a 0 is no filler
     ignores_billing_header = False  # it takes the changing part of Claude Code's first line out of the prompt
     drops_bad_calls = False  # it sends nothing for a call that is malformed, or that names no tool of the request
 
@@ -106,10 +107,6 @@ class Server:
 
     def hides_cut_replies(self, api: Api) -> bool:
         """Whether it calls every reply in this API whole, even one that a limit cut."""
-        return False
-
-    def hides_cached_tokens(self, api: Api) -> bool:
-        """Whether it may report 0 cached tokens in this API, whatever it has cached."""
         return False
 
     def running_context(self, transport: Transport, model: str) -> int | None:

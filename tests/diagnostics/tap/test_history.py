@@ -136,10 +136,14 @@ def test_without_reasoning_a_prompt_that_shrinks_was_cut():
     assert faults(responses(NEXT_TURN, 340, 20)) == [("truncated_prompt", None)]
 
 
-def test_ollamas_responses_tell_nothing_of_the_cache():
-    responses([], 300, 0, "resp_240127")
-    summary = responses(NEXT_TURN, 340, 0, "resp_671504")
-    assert (summary.usage["cached_tokens"], summary.cache_miss) == (None, None)
+@pytest.mark.parametrize(
+    ("reply_id", "first_count", "counts"),
+    [("resp_240127", 0, False), ("resp_1", 7, True), (f"resp_{LLAMA_ID}", 0, True)],
+)
+def test_no_cached_tokens_in_a_response_is_a_miss_only_if_the_server_counts_them(reply_id, first_count, counts):
+    responses([], 300, first_count, reply_id)
+    summary = responses(NEXT_TURN, 340, 0, reply_id)
+    assert (summary.usage["cached_tokens"], bool(summary.cache_miss)) == (0 if counts else None, counts)
 
 
 def test_newer_ollamas_count_what_they_have_cached():
