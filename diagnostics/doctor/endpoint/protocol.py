@@ -129,7 +129,7 @@ def _other_api(client: Client, api: Api, path: str, status: Literal["fail", "war
     if api is not OPENAI_COMPLETIONS and not client.quick:
         with suppress(Inconclusive):  # the model may take no tools
             probe.ask(_TWO_CITIES, _CALL_TOKENS, stream=True, tool=_WEATHER_TOOL)
-    result = probe.result(status, OF_THE_EXCHANGE, f"Replies in {api.name} keep to that API, whole and streamed.")
+    result = probe.result(status, OF_THE_EXCHANGE, f"Replies in {api.name} keep to its rules, whole and streamed.")
     if result.status == "pass" and calls_a_cut_reply_whole(lambda limit: probe.ask(prompts.SEA, limit, stream=False)):
         return Result("warn", f"{CUT_CALLED_WHOLE}.", advice="A client of this API cannot tell that it is incomplete.")
     return result

@@ -18,7 +18,7 @@ _STREAM_EVENTS = ("message_start", "content_block_start", "content_block_delta",
 
 
 class AnthropicMessages(Api):
-    name = "Anthropic's messages"
+    name = "Anthropic's Messages API"
     reports_calls = "always"
     path = "/v1/messages"
     sampler_fields = Api.sampler_fields | {"top_k": "top_k", "stop": "stop_sequences"}

@@ -10,7 +10,7 @@ from tokenglass.engine.text.parser import ToolResult, split
 
 
 class OllamaChat(ollama.OllamaApi):
-    name = "Ollama's chat"
+    name = "Ollama's chat API"
     path = "/api/chat"
     turns_key = "messages"
 

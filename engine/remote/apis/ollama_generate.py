@@ -8,7 +8,7 @@ from tokenglass.engine.request import Request
 
 
 class OllamaGenerate(ollama.OllamaApi):
-    name = "Ollama's generate"
+    name = "Ollama's generate API"
     path = "/api/generate"
     turns_key = "prompt"
     system_key = "system"

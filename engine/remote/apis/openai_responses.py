@@ -19,7 +19,7 @@ _LAST_EVENTS = ("completed", "incomplete", "failed")  # each holds the whole res
 
 
 class OpenAiResponses(Api):
-    name = "OpenAI's responses"
+    name = "OpenAI's Responses API"
     path = "/responses"
     turns_key = "input"
     system_key = "instructions"
