@@ -1,26 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# RPC lets a model spread over machines. Add a GPU backend here: make run BACKEND=-DGGML_CUDA=ON
+# The first install looks for a GPU. To choose: make run BACKEND=cuda (or rocm, vulkan, cpu, auto, or CMake's flags)
 BACKEND ?=
-export CMAKE_ARGS ?= -DGGML_RPC=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/scripts/lean.cmake" $(BACKEND)
+INSTALL = $(PYTHON) scripts/install $(if $(BACKEND),--backend="$(BACKEND)")
 
-# pip reuses a wheel whatever flags built it, and images need one that has mtmd.
-with_mtmd = $(1) -c "import llama_cpp.mtmd_cpp" 2> /dev/null || { $(1) -m pip cache remove llama_cpp_python; \
-	$(1) -m pip install --quiet --force-reinstall --no-deps "$$($(1) -m pip freeze | grep -i '^llama.cpp.python==')"; }
-
-.PHONY: run setup test test-slow lint types docs zoo
+.PHONY: run setup test test-slow lint types docs zoo zoo-setup gpu gpu-prepare windows
 
 run: setup
 	$(BIN)/tokenglass chat $(if $(ARGS),$(ARGS),--starter)
 
-setup: .venv/installed
-
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	@echo "The first install compiles llama.cpp, which takes about 7 minutes on two cores."
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
-	$(call with_mtmd,$(BIN)/python)
-	touch $@
+setup:
+	@$(INSTALL) --extras dev
 
 # The tests start hundreds of processes, which must not each compile the source.
 test: setup
@@ -33,14 +23,34 @@ test-slow: setup
 # The zoo has an environment of its own, because transformers holds tokenizers back. TORCH can name a smaller build.
 ZOO := build/zoo
 TORCH ?= torch
-zoo: $(ZOO)/venv/installed
+zoo: zoo-setup
 	$(ZOO)/venv/bin/pytest tests/zoo >&2
 	@TOKENGLASS_HOME=$(ZOO)/home $(ZOO)/venv/bin/python scripts/zoo.py $(ARGS)
 
-$(ZOO)/venv/installed: pyproject.toml
-	$(PYTHON) -m venv $(ZOO)/venv
-	$(ZOO)/venv/bin/python -m pip install --quiet "$(TORCH)" -e ".[dev,original]"
-	$(call with_mtmd,$(ZOO)/venv/bin/python)
+zoo-setup:
+	@test -d $(ZOO)/venv || $(PYTHON) -m venv $(ZOO)/venv
+	@$(ZOO)/venv/bin/python -m pip install --quiet "$(TORCH)" >&2
+	@$(INSTALL) --venv $(ZOO)/venv --extras dev,original >&2
+
+# A check of a GPU backend. Preparing fetches all that it needs, so that the build and the check need no network.
+GPU := build/gpu
+gpu: gpu-prepare
+	@PIP_NO_INDEX=1 PIP_FIND_LINKS="$(CURDIR)/$(GPU)/packages" $(INSTALL) --venv $(GPU)/venv --extras test --no-fallback
+	@$(GPU)/venv/bin/pytest tests/gpu $(ARGS)
+
+gpu-prepare: $(GPU)/packages/fetched
+
+$(GPU)/packages/fetched: pyproject.toml
+	$(PYTHON) -m venv $(GPU)/venv
+	$(GPU)/venv/bin/python -m pip download --quiet --dest $(@D) ".[test]" setuptools scikit-build-core cmake ninja
+	touch $@
+
+# The tests on a Windows Python under Wine. ARGS=tests/windows is the short form.
+windows: build/windows/prepared
+	scripts/windows/wine pytest -n 2 --dist loadfile --timeout 480 $(ARGS)
+
+build/windows/prepared: pyproject.toml scripts/windows/prepare | setup
+	scripts/windows/prepare
 	touch $@
 
 lint: types
@@ -52,7 +62,10 @@ lint: types
 types: setup
 	mkdir -p build/types/tokenglass
 	for p in cli tui diagnostics engine configs; do ln -sfn ../../../$$p build/types/tokenglass/$$p; done
-	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p tokenglass
+	cd build/types && for system in linux win32 darwin; do \
+		../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy/$$system --platform $$system -p tokenglass || exit; \
+	done
+	MYPYPATH=engine/system $(BIN)/mypy --cache-dir build/mypy/install scripts/install
 
 docs: setup
 	$(BIN)/python scripts/reference.py > docs/reference.md

@@ -1,5 +1,6 @@
 """The table of subcommands."""
 
+import errno
 import functools
 import importlib
 import os
@@ -75,12 +76,21 @@ def _surviving_closed_pipe(command: Any, name: str) -> Any:
         try:
             command(*arguments, **options)
             sys.stdout.flush()
-        except BrokenPipeError:
+        except OSError as error:
+            if not _is_closed_pipe(error):
+                raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if name in _STATUS_IS_VERDICT:  # it never reached one, so 0 would be untrue
                 raise typer.Exit(exit_status.PIPE_CLOSED) from None
 
     return wrapper
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows's C library calls a write to a closed pipe an invalid argument."""
+    if sys.platform == "win32" and error.errno == errno.EINVAL:
+        return error.filename is None and error.winerror is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _print_version(asked: bool) -> None:

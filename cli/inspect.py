@@ -66,8 +66,13 @@ def _print_memory(memory: dict[str, Any]) -> None:
     scope = f"at a context of {memory['context']}" if memory["context"] else "for the weights"
     print(f"\nEstimated memory {scope}: {size(memory['total'])}")
     for device in memory["devices"]:
-        parts = ", ".join(f"{part} {size(device[part])}" for part in ("weights", "cache", "compute"))
-        print(one_line(f"  {device['device']:<8}layers {device['layers'] or 'none':<8}{parts}"))
+        print(one_line(f"  {device['device']:<8}layers {device['layers'] or 'none':<8}{_parts(device)}"))
+    for companion in memory["companions"]:
+        print(one_line(f"  {companion['device']:<8}{companion['role']:<15}{_parts(companion)}"))
+
+
+def _parts(memory: dict[str, Any]) -> str:
+    return ", ".join(f"{part} {size(memory[part])}" for part in ("weights", "cache", "compute"))
 
 
 def _print_fit(model: dict[str, Any]) -> None:

@@ -58,7 +58,10 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _prepare_streams() -> None:
-    """Make the output UTF-8, and fill any closed standard descriptor, which the next opened file would take."""
+    """Make the output the same bytes on every system, and fill any closed standard descriptor.
+
+    The next file that is opened would take that descriptor.
+    """
     stdout_is_closed = sys.stdout is None
     sys.stdin = sys.stdin or os.fdopen(os.open(os.devnull, os.O_WRONLY))  # write-only, so that reading it fails
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
@@ -67,7 +70,11 @@ def _prepare_streams() -> None:
         raise OSError("stdout is closed")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    if sys.platform == "win32":
+        import colorama
+
+        colorama.just_fix_windows_console()  # the older console shows escape sequences as text unless it is asked
 
 
 def _needs_worker_at_once(arguments: list[str]) -> bool:

@@ -23,6 +23,7 @@ Files = Annotated[list[Path] | None, typer.Option("-f", "--file", help="A file t
 Messages = Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")]
 Images = Annotated[list[str] | None, typer.Option("--image", metavar="FILE", help="An image to show. Repeatable.")]
 _QUIET_WAIT = 1.0  # seconds that a pipe may stay open before the user is told of the wait
+_END_OF_INPUT = "Ctrl+Z and Enter" if sys.platform == "win32" else "Ctrl+D"
 
 
 def _is_piped() -> bool:
@@ -34,9 +35,10 @@ def _is_piped() -> bool:
 def _read_stdin() -> str:
     """Read stdin to its end, and tell the user if that means waiting for them."""
     if sys.stdin.isatty():
-        say("Type the prompt, then press Ctrl+D.")
+        say(f"Type the prompt, then press {_END_OF_INPUT}.")
         return read_text(None, PROMPT_LIMIT)
-    reminder = threading.Timer(_QUIET_WAIT, say, ["Waiting for the end of stdin. If it has no input, add < /dev/null."])
+    waiting = f"Waiting for the end of stdin. If it has no input, add < {os.devnull}."
+    reminder = threading.Timer(_QUIET_WAIT, say, [waiting])
     reminder.start()
     try:
         return read_text(None, PROMPT_LIMIT)

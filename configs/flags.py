@@ -1,8 +1,8 @@
 """Settings that are written as flags inside one argument, as in `diff --b "-ctk q4_0"`."""
 
-import shlex
 from typing import Any
 
+from tokenglass.configs import shell
 from tokenglass.configs.errors import InputError
 from tokenglass.configs.schema import SPECS, find
 
@@ -12,14 +12,27 @@ _SWITCH_SPECS = {flag: spec for spec in SPECS.values() for flag in spec.switches
 
 def parse_side(text: str) -> dict[str, Any]:
     """The unchecked settings of one side of a comparison, written as flags or as name=value."""
-    changes: dict[str, Any] = {}
     try:
-        words = shlex.split(text)
-        while words:
-            _take_setting(words, changes)
+        words = shell.split(text)
+    except ValueError:
+        raise _not_pairs(text) from None
+    return parse_words(words)
+
+
+def parse_words(words: list[str]) -> dict[str, Any]:
+    """The same, from words that are already split."""
+    changes: dict[str, Any] = {}
+    left = list(words)
+    try:
+        while left:
+            _take_setting(left, changes)
     except (ValueError, IndexError):
-        raise InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}") from None
+        raise _not_pairs(" ".join(words)) from None
     return changes
+
+
+def _not_pairs(text: str) -> InputError:
+    return InputError(f"a side takes pairs such as '-ctk q4_0' or flash_attn=off, not {text!r}")
 
 
 def _take_setting(words: list[str], changes: dict[str, Any]) -> None:

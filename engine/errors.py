@@ -55,6 +55,10 @@ class OutOfMemory(EngineError):
     """A buffer could not be allocated."""
 
 
+class NoRuntime(EngineError):
+    """llama.cpp's library does not load on this machine. This says nothing about any model."""
+
+
 class NeverCameUp(EngineError):
     """A server that --launch started has ended, or did not answer in time."""
 

@@ -1,10 +1,9 @@
 """The flags of `tokenglass doctor`, as they are typed after /doctor."""
 
-import shlex
 from dataclasses import dataclass
 
-from tokenglass.configs import InputError, Settings
-from tokenglass.configs.flags import parse_side
+from tokenglass.configs import InputError, Settings, shell
+from tokenglass.configs.flags import parse_words
 
 _QUICK = ("quick", "--quick")
 _COMMAND_LINE_ONLY = ("--json", "--launch")
@@ -48,7 +47,7 @@ def parse_doctor_options(text: str, settings: Settings) -> DoctorOptions:
         else:
             only += word.split(",")
 
-    changes = parse_side(shlex.join(setting_words))
+    changes = parse_words(setting_words)
     return DoctorOptions(
         settings=settings.changed(changes),
         only=only,
@@ -63,7 +62,7 @@ def parse_doctor_options(text: str, settings: Settings) -> DoctorOptions:
 def _split_words(text: str) -> list[str]:
     """The words as a shell would split them. A long flag that is joined to its value by `=` gives two."""
     try:
-        shell_words = shlex.split(text)
+        shell_words = shell.split(text)
     except ValueError:
         raise InputError("a quotation mark is not closed") from None
     words = []

@@ -1,10 +1,10 @@
 """File paths that were typed, pasted or dropped on the terminal, and how a half-typed one could go on."""
 
 import os
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from tokenglass.configs import shell
 from tokenglass.engine.text.images import SUFFIXES
 
 _MAX_DROP_CHARACTERS = 4000
@@ -24,8 +24,7 @@ def split_paths(text: str) -> list[str]:
     whole = text.strip()
     with suppress(ValueError):
         if not os.path.exists(os.path.expanduser(whole)):
-            words = shlex.split(text, posix=os.name != "nt")
-            return [word.strip("\"'") for word in words]
+            return shell.split(text)
     return [whole]
 
 
@@ -54,8 +53,8 @@ def is_missing_file(model: str) -> bool:
 
 def complete_path(typed: str) -> list[str]:
     """The paths that begin with what was typed. A folder's ends in a slash, and hidden files need their dot typed."""
-    parent, slash, name_start = typed.rpartition("/")
-    folder = parent + slash
+    name_start = os.path.basename(typed)
+    folder = typed.removesuffix(name_start)
     try:
         with os.scandir(os.path.expanduser(folder) or ".") as entries:
             names = sorted(_listed_name(entry) for entry in entries if entry.name.startswith(name_start))

@@ -4,7 +4,7 @@ import math
 import tempfile
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from tokenglass.engine.worker.sequence import Floats, Sequence
 class _RowFile:
     """Log-probabilities by position. They are kept in a file, so that memory does not grow with the text."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._row_bytes = 0
 

@@ -25,6 +25,8 @@ class _SecondSide(NamedTuple):
 def report(lab: Lab, request: Request, top: int, original: str | None, other: Settings | None) -> dict[str, Any]:
     """Give the keys of `lens --json`. The second side, if any, is the `original` checkpoint or the `other` settings."""
     request = request.advised(lab.advice(request.settings).values)
+    if request.images:
+        lab.expect_images(request.settings)
     ids = _prompt_ids(lab, request)
     settings = lab.sized_for(request.settings, len(ids))
     if other:

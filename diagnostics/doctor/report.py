@@ -1,7 +1,6 @@
 """The doctor's results, for a terminal and as Markdown."""
 
 import json
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import PurePath
 from rich.table import Table
 from rich.text import Text
 
-from tokenglass.configs import InputError, Settings, one_line, size
+from tokenglass.configs import InputError, Settings, one_line, shell, size
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.table import group_of
 from tokenglass.diagnostics.render import markdown as md
@@ -99,7 +98,7 @@ def suggest_original(source: str | None) -> str:
     """A sentence that suggests comparing a file with the checkpoint that it names. It is empty if there is none."""
     if not source:
         return ""
-    return f"The file names its source. To compare with that, add --original {shlex.quote(source)}"
+    return f"The file names its source. To compare with that, add --original {shell.quote(source)}"
 
 
 def markdown(results: Sequence[Result], settings: Settings, subject: Mapping[str, object]) -> str:

@@ -1,10 +1,10 @@
 """The `tokenglass fix` command for what the doctor's checks found, where it would help."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenglass.configs import shell
 from tokenglass.diagnostics.doctor.result import Result
 from tokenglass.diagnostics.doctor.table import group_of
 from tokenglass.engine import Backend, Settings
@@ -58,7 +58,7 @@ def _command(path: Path, original: str | None) -> str:
     """The command that mends a file. The copy goes to the current folder, since the file's may be a cache."""
     stem = SPLIT_SUFFIX.sub("", path.name).removesuffix(".gguf")
     original_flag = ["--original", original] if original else []
-    return shlex.join(["tokenglass", "fix", str(path.absolute()), *original_flag, "-o", f"./{stem}-fixed.gguf"])
+    return shell.join(["tokenglass", "fix", str(path.absolute()), *original_flag, "-o", f"./{stem}-fixed.gguf"])
 
 
 def offer_with_original(path: Path, source: str | None) -> Offer:

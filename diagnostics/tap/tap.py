@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -12,6 +13,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
+
+import psutil
 
 from tokenglass.configs import MIB, InputError, Settings
 from tokenglass.diagnostics.tap.capture import Capture
@@ -148,7 +151,9 @@ def _start_recorder() -> ProcessPoolExecutor:
 
 def _set_up_recorder() -> None:
     """Make this process yield the cores to the server, outlast Ctrl+C to finish its work, and end with its parent."""
-    with suppress(AttributeError):  # Windows has neither
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS)
+    else:
         os.setsid()
         os.nice(_LOWEST_PRIORITY)
     for ending in (signal.SIGINT, signal.SIGTERM):  # the tap ends it, once all that waits is recorded

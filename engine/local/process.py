@@ -2,20 +2,21 @@
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tokenglass.configs.errors import EngineError, InputError
 from tokenglass.engine.errors import Crashed, InternalError, Interrupted
 from tokenglass.engine.events import Event
 from tokenglass.engine.request import Cancellation
-from tokenglass.engine.system import watchdog
+from tokenglass.engine.system import children, watchdog
+from tokenglass.engine.system.interruptible import interruptibly
 from tokenglass.engine.worker.protocol import Frame, JobRequest, Outcome
 
 _ENVIRONMENT = {
@@ -53,13 +54,12 @@ class Worker:
     """One worker process, and the pipes to it. See `engine/worker/protocol.py` for what crosses them."""
 
     def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tokenglass.engine.worker"],  # -P keeps the current folder off sys.path
+        self._process: subprocess.Popen[bytes] = children.start_python(
+            ["-m", "tokenglass.engine.worker"],
+            _environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_environment(),
-            start_new_session=True,  # Ctrl+C is the parent's to interpret
         )
         self.pid = self._process.pid
         self._stderr: deque[str] = deque(maxlen=_STDERR_LINES_KEPT)
@@ -151,7 +151,7 @@ class Worker:
     def _read_frame(self) -> Frame:
         assert self._process.stdout
         try:
-            frame: Frame = pickle.load(self._process.stdout)
+            frame: Frame = interruptibly(partial(pickle.load, self._process.stdout))
         except (EOFError, ValueError, pickle.UnpicklingError):
             raise self._cause_of_death() from None
         return frame
@@ -170,8 +170,8 @@ class Worker:
         messages = [line for line in stderr if line and not watchdog.is_note(line)]
         if status > 0 and "Traceback (most recent call last):" in stderr:
             return InternalError(f"the worker ended with {messages[-1]}")
-        ending = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
-        if ending in ("SIGKILL", "SIGTERM"):
+        ending = children.ending(status)
+        if children.was_killed(status):
             return EngineError(f"the engine died ({ending}): it was killed from outside, perhaps for lack of memory")
         last_words = "; ".join(messages[-_STDERR_LINES_QUOTED:]) or "no message"
         return Crashed(f"the engine died ({ending}): {last_words}")

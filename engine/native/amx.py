@@ -7,20 +7,17 @@ build says whether its compiler did. So AMX is tried once in a child process, an
 import ctypes
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
-
-import llama_cpp
 
 from tokenglass.configs import paths
 from tokenglass.configs.files import replace_file
-from tokenglass.engine.native import ggml
+from tokenglass.engine.native import ggml, library
 from tokenglass.engine.native.ggml import POINTER
+from tokenglass.engine.system import children
 from tokenglass.engine.system.machine import cpu_name
 
 VARIABLE = "TOKENGLASS_AMX"  # 1 uses it without a trial, and 0 never does
@@ -28,7 +25,6 @@ BUFFER_TYPE = "AMX"
 WRONG_RESULT = 10  # the trial's exit status
 _TRIAL = [sys.executable, "-P", "-m", "tokenglass.engine.native.buffer_trial"]
 _TRIAL_SECONDS = 30
-_CRASHES = (-signal.SIGILL, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE)
 _SOUND = b"sound"
 _UNSOUND = b"unsound"
 
@@ -88,11 +84,11 @@ def _run_trial() -> bytes | None:
         return None
     if child.returncode == 0:
         return _SOUND
-    return _UNSOUND if child.returncode in (WRONG_RESULT, *_CRASHES) else None
+    return _UNSOUND if child.returncode == WRONG_RESULT or children.crashed(child.returncode) else None
 
 
 def _build_key() -> str:
     """It changes with the CPU, and whenever the library is built again."""
-    folder = Path(llama_cpp.llama_cpp._lib._name).parent
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.glob("*ggml-cpu*"))]
+    files = sorted(library.FOLDER.glob("*ggml-cpu*"))
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr((cpu_name(), stamps)).encode()).hexdigest()[:16]

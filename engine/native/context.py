@@ -25,7 +25,7 @@ from tokenglass.engine.system.machine import usable_cores
 
 DEFAULT_CONTEXT = 4096
 CONTEXT_PADDING = 256  # llama.cpp rounds a context up to a multiple of this
-_DEFAULT_BATCH = 512
+DEFAULT_BATCH = 512
 _MOST_OUTPUTS = 32  # rows of logits per call, so that memory never grows with context x vocabulary
 _LONGEST_UNABORTABLE_CALL = 32  # tokens; such a call ends soon by itself, and is spared a Python call per node
 
@@ -62,9 +62,9 @@ _get_scheduler = ggml.bind_optional("_ZNK13llama_context9get_schedEv", POINTER, 
 def context_parameters(model: Weights, settings: Settings) -> Any:
     """llama_context_params for these settings."""
     params = llama.llama_context_default_params()
-    params.n_ctx = _context_size(model, settings)
-    params.n_batch = settings.batch or max(_DEFAULT_BATCH, settings.ubatch or 0)
-    params.n_ubatch = min(settings.ubatch or _DEFAULT_BATCH, params.n_batch)
+    params.n_ctx = context_size(model.trained_context, settings)
+    params.n_batch = settings.batch or max(DEFAULT_BATCH, settings.ubatch or 0)
+    params.n_ubatch = min(settings.ubatch or DEFAULT_BATCH, params.n_batch)
     params.n_threads = settings.threads or usable_cores()
     params.n_threads_batch = settings.threads_batch or params.n_threads
     params.flash_attn_type = FLASH_ATTN_TYPES[settings.flash_attn]
@@ -78,8 +78,9 @@ def context_parameters(model: Weights, settings: Settings) -> Any:
     return params
 
 
-def _context_size(model: Weights, settings: Settings) -> int:
-    trained = model.trained_context or DEFAULT_CONTEXT
+def context_size(trained: int | None, settings: Settings) -> int:
+    """The tokens that a context opens with, for a model that was trained on this many."""
+    trained = trained or DEFAULT_CONTEXT
     if settings.context is None:
         return min(DEFAULT_CONTEXT, trained)
     return settings.context or trained  # -c 0 asks for the trained length

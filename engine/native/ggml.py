@@ -1,13 +1,12 @@
-"""The parts of ggml that llama-cpp-python's bindings leave out: functions by name, and the heads of two structs.
+"""The parts of ggml that llama-cpp-python's bindings leave out: functions by name, and a few structs.
 
-The functions are reached through libllama's own handle, because loading libggml by its path gives a second device
-registry. tests/engine/native/test_abi.py compares these declarations with the installed library.
+tests/engine/native/test_abi.py compares these declarations with the installed library.
 """
 
 import ctypes
 from typing import Any
 
-from llama_cpp import llama_cpp
+from tokenglass.engine.native.library import exporter, llama
 
 POINTER = ctypes.c_void_p
 SIZE = ctypes.c_size_t
@@ -26,12 +25,12 @@ DEVICE_ACCELERATOR = 3
 def bind(name: str, result: Any, *arguments: Any) -> Any:
     """The C function of this name, in libllama or a library that it links."""
     prototype = ctypes.CFUNCTYPE(result, *arguments)
-    return prototype((name, llama_cpp._lib))
+    return prototype((name, exporter(name) or llama._lib))
 
 
 def bind_optional(name: str, result: Any, *arguments: Any) -> Any:
     """Like `bind`, but None if this build does not export the function."""
-    if not hasattr(llama_cpp._lib, name):
+    if not exporter(name):
         return None
     return bind(name, result, *arguments)
 
@@ -64,7 +63,22 @@ class TypeTraits(ctypes.Structure):
     ]
 
 
+class DeviceProperties(ctypes.Structure):
+    """ggml_backend_dev_props."""
+
+    _fields_ = [
+        ("name", TEXT),
+        ("description", TEXT),
+        ("memory_free", SIZE),
+        ("memory_total", SIZE),
+        ("type", INT),
+        ("device_id", TEXT),
+        ("caps", BOOL * 5),
+    ]
+
+
 # Backends
+backend_load_all_from_path = bind("ggml_backend_load_all_from_path", None, TEXT)
 backend_reg_by_name = bind("ggml_backend_reg_by_name", POINTER, TEXT)
 backend_reg_count = bind("ggml_backend_reg_count", SIZE)
 backend_reg_dev_count = bind("ggml_backend_reg_dev_count", SIZE, POINTER)
@@ -82,18 +96,15 @@ backend_dev_backend_reg = bind("ggml_backend_dev_backend_reg", POINTER, POINTER)
 backend_dev_buffer_type = bind("ggml_backend_dev_buffer_type", POINTER, POINTER)
 backend_dev_by_type = bind("ggml_backend_dev_by_type", POINTER, INT)
 backend_dev_count = bind("ggml_backend_dev_count", SIZE)
-backend_dev_description = bind("ggml_backend_dev_description", TEXT, POINTER)
 backend_dev_get = bind("ggml_backend_dev_get", POINTER, SIZE)
-backend_dev_memory = bind("ggml_backend_dev_memory", None, POINTER, POINTER, POINTER)
-backend_dev_name = bind("ggml_backend_dev_name", TEXT, POINTER)
-backend_dev_type = bind("ggml_backend_dev_type", INT, POINTER)
+backend_dev_get_props = bind("ggml_backend_dev_get_props", None, POINTER, POINTER)
 
 # Tensors
 backend_tensor_get = bind("ggml_backend_tensor_get", None, POINTER, POINTER, SIZE, SIZE)
 is_contiguous = bind("ggml_is_contiguous", BOOL, POINTER)
 op_name = bind("ggml_op_name", TEXT, INT)
 # It is called for every node of a graph, so unlike the others it keeps the GIL.
-get_name = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", llama_cpp._lib))
+get_name = ctypes.PYFUNCTYPE(TEXT, POINTER)(("ggml_get_name", exporter("ggml_get_name") or llama._lib))
 
 # Tensor types
 get_type_traits = bind("ggml_get_type_traits", POINTER, INT)

@@ -42,6 +42,7 @@ class Device:
     free: int
     total: int
     pointer: int = field(default=0, repr=False)
+    bus_id: str | None = None  # the same under each backend that offers it
 
 
 def backends() -> list[str]:
@@ -72,7 +73,27 @@ def offload_devices(settings: Settings, in_use: Sequence[Device] = ()) -> list[D
     if settings.device:
         return _select_by_name(settings.device, remote + local)
     gpus = _of_kind(local, "gpu") or _of_kind(local, "integrated gpu")
-    return remote + gpus
+    return remote + each_once(gpus)
+
+
+def each_once(devices: list[Device]) -> list[Device]:
+    """The devices without those that an earlier backend also offers, as CUDA and Vulkan both offer an NVIDIA GPU.
+
+    An integrated GPU may have no bus id, so only the first backend's are taken, as llama.cpp does.
+    """
+    kept: list[Device] = []
+    for device in devices:
+        if not any(_is_same(device, earlier) for earlier in kept):
+            kept.append(device)
+    return kept
+
+
+def _is_same(device: Device, other: Device) -> bool:
+    if device.backend == other.backend:  # parts of one GPU may share a bus id
+        return False
+    if device.kind == other.kind == "integrated gpu":
+        return True
+    return device.bus_id is not None and device.bus_id == other.bus_id
 
 
 def refreshed(devices: list[Device]) -> list[Device]:
@@ -96,7 +117,7 @@ def devices_to_lend(names: str | None) -> list[Device]:
     local = local_devices()
     if names:
         return _select_by_name(names, local)
-    return _of_kind(local, "gpu", "integrated gpu") or _of_kind(local, "cpu")
+    return each_once(_of_kind(local, "gpu", "integrated gpu")) or _of_kind(local, "cpu")
 
 
 def serve(endpoint: str, devices: list[Device], threads: int) -> None:
@@ -107,17 +128,17 @@ def serve(endpoint: str, devices: list[Device], threads: int) -> None:
 
 
 def _describe(pointer: int) -> Device:
-    free = SIZE()
-    total = SIZE()
-    ggml.backend_dev_memory(pointer, ctypes.byref(free), ctypes.byref(total))
+    properties = ggml.DeviceProperties()
+    ggml.backend_dev_get_props(pointer, ctypes.byref(properties))
     device = Device(
-        name=ggml.backend_dev_name(pointer).decode(),
-        description=ggml.backend_dev_description(pointer).decode(errors="replace"),
+        name=properties.name.decode(),
+        description=properties.description.decode(errors="replace"),
         backend=_backend_name(ggml.backend_dev_backend_reg(pointer)),
-        kind=_KINDS.get(ggml.backend_dev_type(pointer), "other"),
-        free=free.value,
-        total=total.value,
+        kind=_KINDS.get(properties.type, "other"),
+        free=properties.memory_free,
+        total=properties.memory_total,
         pointer=pointer,
+        bus_id=properties.device_id.decode().lower() if properties.device_id else None,
     )
     if device.kind == "cpu":  # ggml calls all of the machine's memory free
         device.free = psutil.virtual_memory().available

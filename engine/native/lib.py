@@ -1,15 +1,16 @@
 """llama.cpp's library. Importing this module takes over its log and initialises its backends."""
 
+import os
 from functools import cache
-from typing import Any
 
-import llama_cpp
-
-from tokenglass.engine.native import amx, ggml
+from tokenglass.engine.errors import NoRuntime
+from tokenglass.engine.native import amx, ggml, library
 from tokenglass.engine.native.ggml import POINTER
+from tokenglass.engine.native.library import llama
 from tokenglass.engine.native.log import log_callback
+from tokenglass.engine.system.builds import why_it_does_not_load
 
-llama: Any = llama_cpp.llama_cpp
+__all__ = ["build", "llama", "type_id"]
 
 
 @cache
@@ -27,10 +28,19 @@ def build() -> str:
     features = llama.llama_print_system_info().decode().strip(" |")
     if _amx_withdrawn:
         features += f" | AMX unused (see {amx.VARIABLE})"
-    return f"llama-cpp-python {llama_cpp.__version__}, {features}"
+    return f"llama-cpp-python {library.VERSION}, {features}"
+
+
+def _load_backends() -> None:
+    """Load the backends of a build that links none. llama.cpp would look beside Python, and in the current folder."""
+    if not ggml.backend_dev_by_type(ggml.DEVICE_CPU):
+        ggml.backend_load_all_from_path(os.fsencode(library.FOLDER))
+    if not ggml.backend_dev_by_type(ggml.DEVICE_CPU):
+        raise NoRuntime(why_it_does_not_load([], f"{library.FOLDER} has no backend for this CPU"))
 
 
 _log_set = ggml.bind("llama_log_set", None, POINTER, POINTER)
 _log_set(log_callback, None)
+_load_backends()
 llama.llama_backend_init()
 _amx_withdrawn = amx.withdraw_unless_sound()

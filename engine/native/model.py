@@ -80,7 +80,7 @@ class Weights:
     ) -> Any:
         """llama_model_params. The arrays become attributes because llama.cpp keeps pointers to them."""
         self._device_array = hardware.device_array(self.devices)
-        self._split_array = _split_array(tensor_split, self.devices) if tensor_split else None
+        self._split_array = _split_array(tensor_split, self.devices)
         self._metadata_array = overrides.metadata_array(settings)
         self._placement_array = overrides.placement_array(settings, self.devices)
 
@@ -125,8 +125,14 @@ class Weights:
         del self.pointer, self.vocab.pointer  # a later use raises, where llama.cpp would crash
 
 
-def _split_array(tensor_split: str, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
-    """Each device's share of the layers, as llama.cpp takes them, from a text such as "3,1" or "3/1"."""
+def _split_array(tensor_split: str | None, devices: list[Device]) -> ctypes.Array[ctypes.c_float]:
+    """Each device's share of the layers, as llama.cpp takes them, from a text such as "3,1" or "3/1".
+
+    Without one they follow the free memory that was planned with. llama.cpp would not know what is set aside.
+    """
+    array_type = ctypes.c_float * hardware.max_devices()
+    if not tensor_split:
+        return array_type(*(device.free for device in devices))
     try:
         shares = [float(part) for part in re.split("[,/]", tensor_split)]
     except ValueError:
@@ -135,7 +141,7 @@ def _split_array(tensor_split: str, devices: list[Device]) -> ctypes.Array[ctype
         raise InputError(f"--tensor-split takes shares such as 3,1, not {tensor_split!r}")
     if len(shares) > len(devices):
         raise InputError(f"--tensor-split has {len(shares)} shares, but {len(devices)} devices are in use")
-    return (ctypes.c_float * hardware.max_devices())(*shares)
+    return array_type(*shares)
 
 
 def _placement(log: list[Log]) -> list[str]:

@@ -18,8 +18,10 @@ from tokenglass.configs import InputError, Settings
 from tokenglass.engine.errors import Crashed, Unsupported
 from tokenglass.engine.events import Log
 from tokenglass.engine.native.arrays import Floats, copy_rows
+from tokenglass.engine.native.buffers import logged_buffers
 from tokenglass.engine.native.context import FLASH_ATTN_TYPES
 from tokenglass.engine.native.ggml import POINTER, SIZE
+from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.lib import llama
 from tokenglass.engine.native.log import capture_log, failure, first_error, log_callback, log_matches
 from tokenglass.engine.native.model import Weights
@@ -76,23 +78,30 @@ class ImageLayout:
 
 
 class Projector:
-    """A mtmd_context: a vision encoder with its projection into a model's embeddings."""
+    """A mtmd_context: a vision encoder with its projection into a model's embeddings.
 
-    def __init__(self, path: Path, model: Weights, settings: Settings) -> None:
+    To `warm_up` reserves the compute buffers, and finds what a device cannot do.
+    """
+
+    def __init__(
+        self, path: Path, model: Weights, settings: Settings, device: Device | None = None, *, warm_up: bool = False
+    ) -> None:
         self._mtmd = _load_mtmd()
         params = self._mtmd.mtmd_context_params_default()
-        params.use_gpu = bool(model.devices and settings.mmproj_offload)
-        params.device = model.devices[0].pointer if params.use_gpu else None
+        params.use_gpu = device is not None
+        params.device = device.pointer if device else None
         params.n_threads = settings.threads_batch or settings.threads or usable_cores()
         params.flash_attn_type = FLASH_ATTN_TYPES[settings.flash_attn]
         params.image_min_tokens = settings.image_min_tokens or _MODEL_DEFAULT
         params.image_max_tokens = settings.image_max_tokens or _MODEL_DEFAULT
         params.print_timings = False
-        params.warmup = params.use_gpu  # the warm-up finds what a device cannot do
-        with capture_log() as log:
+        params.warmup = warm_up
+        with capture_log(quiet=model.simulated) as log:
             self._pointer = self._mtmd.mtmd_init_from_file(os.fsencode(path), model.pointer, params)
         if not self._pointer:
             raise failure(f"use {path} as this model's projector", log)
+        reserved = [buffer.size for buffer in logged_buffers(log, model.devices) if buffer.purpose == "compute"]
+        self.compute_bytes = max(reserved, default=0)  # it reserves again if flash attention is tried and given up
         self.width: int = llama.llama_model_n_embd_inp(model.pointer)
         if not self._mtmd.mtmd_support_vision(self._pointer):
             self.close()

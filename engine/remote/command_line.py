@@ -5,6 +5,7 @@ The rest is left as it was typed: a build before it, a wrapper such as `taskset 
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -96,7 +97,7 @@ class CommandLine:
             before = re.sub(r"([ \t]|\\\n)+$", "", text[:start])
             text = before + text[end:] if before else text[end:].lstrip()
         unset = [option.name for option in options if not option.is_flag and option.name in os.environ]
-        return f"unset {' '.join(unset)}; {text}" if unset else text
+        return _unsetting(unset) + text
 
     def changed(self, values: Mapping[tuple[str, ...], str | None]) -> str:
         """The command with other values for flags, each given with its spellings. None leaves a flag out."""
@@ -142,7 +143,7 @@ class CommandLine:
     def _variable(self, typed: str, span: tuple[int, int] | None, *, only_for_server: bool) -> Option:
         """One that the shell may expand must stay: without it, `rm -r $BUILD/*` would be another command."""
         name, _, value = typed.partition("=")
-        is_expanded = re.search(rf"\$\{{?{re.escape(name)}\b", self.text)
+        is_expanded = re.search(rf"(\$\{{?|%){re.escape(name)}\b", self.text)
         may_be_a_folder = re.search(r"[/\\$~]", value) and not name.startswith("LLAMA_ARG_")
         is_the_servers = only_for_server or _SERVER_VARIABLES.fullmatch(name)
         return Option(
@@ -164,6 +165,13 @@ class CommandLine:
             self.options.append(Option(name, value, self.text[flag.start : end], (flag.start, end), is_plain))
 
 
+def _unsetting(variables: list[str]) -> str:
+    """What goes before a command, so that it does not inherit these."""
+    if sys.platform == "win32":
+        return "".join(f'set "{name}=" & ' for name in variables)
+    return f"unset {' '.join(variables)}; " if variables else ""
+
+
 def _flags_with_values(words: list[Word]) -> list[list[Word]]:
     """A flag takes the words up to the next one, unless a later word is a variable, which may hold more flags."""
     groups: list[list[Word]] = []
@@ -172,7 +180,7 @@ def _flags_with_values(words: list[Word]) -> list[list[Word]]:
         if word.is_flag:
             groups.append([word])
             is_open = "=" not in word.text
-        elif is_open and not (len(groups[-1]) > 1 and word.text.startswith("$")):
+        elif is_open and not (len(groups[-1]) > 1 and word.text.startswith(("$", "%"))):
             groups[-1].append(word)
         else:
             is_open = False

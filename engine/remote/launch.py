@@ -1,9 +1,6 @@
 """The user's own server: started on a free port, awaited, and always stopped."""
 
-import os
-import signal
 import socket
-import subprocess
 import tempfile
 import time
 from collections import deque
@@ -12,10 +9,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 import httpx
-import psutil
 
 from tokenglass.configs import InputError, one_line, paths
 from tokenglass.engine.backend import Listener, ignore
@@ -23,18 +19,13 @@ from tokenglass.engine.errors import NeverCameUp
 from tokenglass.engine.events import Progress
 from tokenglass.engine.remote.command_line import PORT, CommandLine
 from tokenglass.engine.remote.command_secrets import public_log
+from tokenglass.engine.remote.shell_process import ShellProcess
 
-_GRACE_SECONDS = 3  # between asking a server to end and ending it
 _POLL_SECONDS = 0.05
 _HEALTH_SECONDS = 2  # for an answer to each request of a health check
 _LINES_QUOTED = 3  # from the end of the log, in an error
 _LOG_BLOCK_BYTES = 1 << 20
 _LOGS_KEPT = 20
-
-# Runs the command in $1 beside a subshell that waits for the end of our pipe, and then ends the whole process group.
-# So the server goes however Tokenglass does.
-_END_GROUP_WITH_PIPE = f"trap '' TERM; read _ <&3; kill -TERM 0; sleep {_GRACE_SECONDS}; kill -KILL 0"
-_GUARD_SCRIPT = f'exec 3<&0; ({_END_GROUP_WITH_PIPE}) & eval "$1" </dev/null'
 
 
 class LaunchedServer:
@@ -51,7 +42,7 @@ class LaunchedServer:
         self.running = command  # the command that was last started, which may have other flags
         self._timeout = timeout
         self._listener = listener
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: ShellProcess | None = None
         self._folder = tempfile.TemporaryDirectory(prefix="tokenglass-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name) / "log"  # of the last start
         self._port = _free_port()
@@ -70,7 +61,7 @@ class LaunchedServer:
         self.stop()
         self.running = command or self.command.text
         with self._log.open("wb") as log:
-            self._process = _spawn(self._with_port(self.running), log)
+            self._process = ShellProcess(self._with_port(self.running), log)
         try:
             self._wait_until_up(self._process)
         except BaseException:
@@ -104,25 +95,11 @@ class LaunchedServer:
         return False
 
     def stop(self) -> None:
-        """End the server and all that it started: first by asking, and then by force."""
+        """End the server and all that it started."""
         process = self._process
         self._process = None
-        if not process:
-            return
-        descendants: list[psutil.Process] = []
-        with suppress(psutil.Error):  # some servers put their runners in groups of their own
-            descendants = psutil.Process(process.pid).children(recursive=True)
-        for descendant in descendants:
-            with suppress(psutil.Error):
-                descendant.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
-        for descendant in descendants:
-            with suppress(psutil.Error):
-                descendant.kill()
-        with suppress(OSError, AttributeError), process:  # Windows has no killpg
-            process.kill()
-            os.killpg(process.pid, signal.SIGKILL)
+        if process:
+            process.stop()
 
     def __enter__(self) -> Self:
         try:
@@ -143,7 +120,7 @@ class LaunchedServer:
     def _with_port(self, command: str) -> str:
         return command.replace(PORT, str(self._port))
 
-    def _wait_until_up(self, process: subprocess.Popen[bytes]) -> None:
+    def _wait_until_up(self, process: ShellProcess) -> None:
         deadline = time.monotonic() + self._timeout
         while not self.answers():
             self._listener(Progress("Waiting for the server"))
@@ -169,12 +146,3 @@ class LaunchedServer:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listening:
         return int(listening.getsockname()[1])
-
-
-def _spawn(line: str, log: IO[bytes]) -> subprocess.Popen[bytes]:
-    """Run a line of the shell in a session of its own, with all its output in `log`."""
-    posix = os.name == "posix"
-    arguments = ["/bin/sh", "-c", _GUARD_SCRIPT, "sh", line] if posix else line
-    return subprocess.Popen(
-        arguments, shell=not posix, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-    )

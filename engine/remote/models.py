@@ -7,7 +7,7 @@ from tokenglass.configs import Settings, forms
 from tokenglass.engine.events import Loaded
 from tokenglass.engine.local.engine import Engine
 from tokenglass.engine.remote.schemas import ModelEntry
-from tokenglass.engine.worker.handles import jobs
+from tokenglass.engine.worker.handles import template_jobs
 
 
 class TemplateVariables(NamedTuple):
@@ -37,7 +37,7 @@ class ServedModel:
         if choice not in self._variables:
             without_budget = settings.changed(reasoning_budget=-1)
             with Engine() as engine:
-                values, notices = engine.call(jobs.template_variables, self.template, without_budget)
+                values, notices = engine.call(template_jobs.variables, self.template, without_budget)
             self._variables[choice] = TemplateVariables(values, notices)
         return self._variables[choice]
 

@@ -1,10 +1,12 @@
 """The words of a line for the shell, each with its place, so that one can be taken out and the rest stay as typed."""
 
 import re
-import shlex
+import sys
 from typing import NamedTuple
 
-_TOKEN = re.compile(
+from tokenglass.configs import shell
+
+_SH_TOKEN = re.compile(
     r"""
       (?P<gap> (?: [ \t] | \\\n )+ | \#[^\n]* )
     | (?P<redirection> (?: \d*[<>]+& | &>+ | \d*[<>]+ ) [ \t]* (?: '[^']*' | "[^"]*" | [^\s;&|] )* )
@@ -13,6 +15,16 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_CMD_TOKEN = re.compile(  # for Windows
+    r"""
+      (?P<gap> [ \t]+ )
+    | (?P<redirection> \d*[<>]+&? [ \t]* (?: "[^"]*" | [^\s&|] )* )
+    | (?P<separator> [&|\n]+ )
+    | (?P<word> (?: "(?:\\"|[^"])*" | \^. | [^\s"&|<>] )+ )
+    """,
+    re.VERBOSE,
+)
+_TOKEN = _CMD_TOKEN if sys.platform == "win32" else _SH_TOKEN
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=|$)")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(?==)")
 
@@ -26,7 +38,7 @@ class Word(NamedTuple):
     def text(self) -> str:
         """The word without its quotes. Nothing in it is expanded."""
         try:
-            return " ".join(shlex.split(self.typed))
+            return " ".join(shell.split(self.typed))
         except ValueError:
             return self.typed
 

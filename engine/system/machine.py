@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def usable_cores() -> int:
 
 def allowed_cpus() -> set[int]:
     """The numbers of the logical CPUs that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 
@@ -61,11 +62,12 @@ def free_memory() -> int:
 
 def _address_space_left() -> float:
     """What `ulimit -v` still allows."""
-    process = psutil.Process()
-    if not hasattr(process, "rlimit"):
-        return math.inf
-    limit, _ = process.rlimit(psutil.RLIMIT_AS)
-    return math.inf if limit == psutil.RLIM_INFINITY else max(0, limit - process.memory_info().vms)
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            return max(0, limit - process.memory_info().vms)
+    return math.inf
 
 
 def usable(free: int) -> int:

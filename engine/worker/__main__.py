@@ -9,16 +9,15 @@ import signal
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, BinaryIO
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import BinaryIO, NoReturn
 
 from tokenglass.configs.errors import EngineError, InputError
-from tokenglass.engine.errors import InternalError, Interrupted
+from tokenglass.engine.errors import InternalError, Interrupted, NoRuntime
 from tokenglass.engine.events import Event, Later, Log
-from tokenglass.engine.system import watchdog
+from tokenglass.engine.system import children, watchdog
 from tokenglass.engine.worker.protocol import Frame, JobRequest, Outcome
-
-if TYPE_CHECKING:
-    from tokenglass.engine.worker.host import Host
 
 _STDOUT = 1
 _STDERR = 2
@@ -81,11 +80,11 @@ def _take_stdout() -> BinaryIO:
     return pipe
 
 
-def _read_stdin(requests: "queue.Queue[JobRequest]", cancelled: set[int]) -> None:
+def _read_requests(pipe: BinaryIO, requests: "queue.Queue[JobRequest]", cancelled: set[int]) -> None:
     """Take in the parent's jobs and cancels, and end the process when there can be no more."""
     try:
         while True:
-            message = pickle.load(sys.stdin.buffer)
+            message = pickle.load(pipe)
             if isinstance(message, int):
                 cancelled.add(message)
             else:
@@ -94,7 +93,32 @@ def _read_stdin(requests: "queue.Queue[JobRequest]", cancelled: set[int]) -> Non
         os._exit(0)  # the parent is gone, however it went
 
 
-def _run_job(request: JobRequest, host: "Host", outbox: _Outbox) -> None:
+class _NoHost:
+    """What a job is given where llama.cpp does not load. Those that never use their host still run."""
+
+    def __init__(self, error: NoRuntime) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._error
+
+
+def _load_host(outbox: _Outbox, cancelled: set[int]) -> tuple[object, Callable[[], AbstractContextManager[None]]]:
+    """The host for jobs, and what to run each one inside. These are the slow imports."""
+    import numpy as np
+
+    np.seterr(all="ignore")  # values that are not finite are looked for, and reported, where they matter
+    try:
+        from tokenglass.engine.native.log import log_listeners
+        from tokenglass.engine.native.threads import sharing
+        from tokenglass.engine.worker.host import Host
+    except NoRuntime as error:
+        return _NoHost(error), nullcontext
+    log_listeners.append(outbox.log)
+    return Host(outbox.emit, cancelled=lambda: outbox.job_number in cancelled), sharing.watching
+
+
+def _run_job(request: JobRequest, host: object, outbox: _Outbox) -> None:
     """Run one job and send its outcome. An error that Tokenglass did not mean to raise becomes InternalError."""
     module_name, function_name = request.name.split(":")
     try:
@@ -104,6 +128,9 @@ def _run_job(request: JobRequest, host: "Host", outbox: _Outbox) -> None:
     except (InputError, EngineError, Interrupted) as error:
         outbox.finish(Outcome(error=error))
     except (MemoryError, OSError) as error:  # the machine's doing
+        if isinstance(error, OSError) and children.is_native_crash(error):
+            print(error, file=sys.stderr, flush=True)
+            os.abort()
         outbox.finish(Outcome(error=EngineError(str(error) or "out of memory")))
     except Exception as error:
         outbox.finish(Outcome(error=InternalError.of(error)))
@@ -114,20 +141,11 @@ def main() -> None:
     outbox = _Outbox(_take_stdout())
     requests: queue.Queue[JobRequest] = queue.Queue()
     cancelled: set[int] = set()
-    threading.Thread(target=_read_stdin, args=(requests, cancelled), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(children.take_stdin(), requests, cancelled), daemon=True).start()
     watchdog.armed = True
 
-    # The slow imports come once stdout is taken and stdin is watched.
-    import numpy as np
-
-    from tokenglass.engine.native.log import log_listeners
-    from tokenglass.engine.native.threads import sharing
-    from tokenglass.engine.worker.host import Host
-
+    host, watching_load = _load_host(outbox, cancelled)  # only once stdout is taken and stdin is watched
     gc.freeze()  # a collection in mid-reply need not walk the modules
-    np.seterr(all="ignore")  # values that are not finite are looked for, and reported, where they matter
-    log_listeners.append(outbox.log)
-    host = Host(outbox.emit, cancelled=lambda: outbox.job_number in cancelled)
     while True:
         request = requests.get()
         outbox.job_number = request.number
@@ -135,7 +153,7 @@ def main() -> None:
         # The set is copied because the other thread may add to it.
         finished = [number for number in list(cancelled) if number < request.number]
         cancelled.difference_update(finished)
-        with sharing.watching():
+        with watching_load():
             _run_job(request, host, outbox)
 
 

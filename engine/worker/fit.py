@@ -8,11 +8,12 @@ import psutil
 
 from tokenglass.configs import SPECS, InputError, Settings, size
 from tokenglass.engine.models.gguf.header import Header
-from tokenglass.engine.native.context import CONTEXT_PADDING, DEFAULT_CONTEXT
+from tokenglass.engine.native.context import CONTEXT_PADDING, context_size
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.shortage import Remedy, Shortage
 from tokenglass.engine.system.machine import free_memory, usable
 from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.companions import Companions
 from tokenglass.engine.worker.offload import LONGEST_ESTIMATE
 
 Needs = dict[str, int]  # bytes, by device
@@ -24,14 +25,24 @@ _STEP_DOWN = 0.9  # of a context that turns out too large
 
 
 class Planner:
-    """Estimates for one model with `layers` offloaded to `devices`, set against the memory that is free now."""
+    """Estimates for one model with `layers` offloaded to `devices`, set against the memory that is free now.
 
-    def __init__(self, header: Header, devices: list[Device], layers: int, settings: Settings) -> None:
+    The needs include those of the `companions`, at the size that they were planned for.
+    """
+
+    def __init__(
+        self,
+        header: Header,
+        devices: list[Device],
+        layers: int,
+        settings: Settings,
+        companions: Companions | None = None,
+    ) -> None:
         self._header = header
-        self._devices = devices
+        self._companions = companions or Companions()
+        self._devices = self._companions.room_left(devices)
         self._layers = layers
-        trained = header.get("context_length") or DEFAULT_CONTEXT
-        self.context: int = min(DEFAULT_CONTEXT, trained) if settings.context is None else settings.context or trained
+        self.context = context_size(header.get("context_length"), settings)
         self._settings = settings
         self.free = {_HOST: free_memory()} | {device.name: device.free for device in devices}
 
@@ -42,7 +53,7 @@ class Planner:
             layers = changes.pop("gpu_layers", self._layers)
             settings = self._settings.changed(changes, context=context)
             estimate = offload.estimate(self._header, self._devices, layers, settings)
-            return {memory.device: memory.total for memory in estimate.memory}
+            return self._companions.added_to(estimate.memory)
         step = LONGEST_ESTIMATE // 2
         short = self.needs(**changes, context=LONGEST_ESTIMATE - step)
         long = self.needs(**changes, context=LONGEST_ESTIMATE)
@@ -131,9 +142,10 @@ def why_cache_cannot_fit(header: Header, devices: list[Device], layers: int, set
     return f"a context of {planner.context} takes {size(cache)} of cache: {planner.shortage(planner.needs())}"
 
 
-def what_fits(header: Header, devices: list[Device], settings: Settings) -> str:
+def what_fits(header: Header, devices: list[Device], settings: Settings, companions: Companions) -> str:
     """Advice after a failed allocation."""
-    planner = Planner(header, devices, offload.wanted_layers(header, devices, settings), settings)
+    layers = offload.wanted_layers(header, companions.room_left(devices), settings)
+    planner = Planner(header, devices, layers, settings, companions)
     needs = planner.needs()
     shortage = planner.shortage(needs)
     if shortage:

@@ -43,7 +43,7 @@ def generate(host: Host, request: Request) -> None:
     structured.require_consistent(settings)
     if request.history is not None or not settings.reuse_context:
         host.close_context()
-    slot = host.slot(settings)
+    slot = host.slot_for(request)
     slot.announce(request)
     slot.switch_to(request.conversation)
     if request.history is not None:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from tokenglass.engine.job import JobModule
 
 if TYPE_CHECKING:
-    from tokenglass.engine.worker import contents, generation, inspection, jobs
+    from tokenglass.engine.worker import contents, generation, inspection, jobs, template_jobs
 else:
     contents = JobModule("tokenglass.engine.worker.contents")
     generation = JobModule("tokenglass.engine.worker.generation")
     inspection = JobModule("tokenglass.engine.worker.inspection")
     jobs = JobModule("tokenglass.engine.worker.jobs")
+    template_jobs = JobModule("tokenglass.engine.worker.template_jobs")
 
-__all__ = ["contents", "generation", "inspection", "jobs"]
+__all__ = ["contents", "generation", "inspection", "jobs", "template_jobs"]

@@ -16,6 +16,8 @@ from tokenglass.engine.worker.lab import Lab
 def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
     """All that `tokenglass inspect` shows, except the tensors. No weights are loaded."""
     header = lab.header(settings)
+    if settings.mmproj:
+        lab.expect_images(settings)
     settings = lab.advised(settings)
     pieces = _vocabulary(header)
     template = header.metadata.get("tokenizer.chat_template")
@@ -36,7 +38,7 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
         "template": template if isinstance(template, str) else None,
         "advice": {name: {"value": value, "origin": origin} for name, (value, origin) in advice.values.items()},
         "notices": advice.notices,
-        **_memory_and_offload(header, settings),
+        **_memory_and_offload(lab, header, settings),
         "metadata": {key: json_value(value) for key, value in header.metadata.items()},
     }
 
@@ -66,12 +68,14 @@ def _special_tokens(header: Header, pieces: list[Any]) -> dict[str, dict[str, An
     return special_tokens
 
 
-def _memory_and_offload(header: Header, settings: Settings) -> dict[str, Any]:
+def _memory_and_offload(lab: Lab, header: Header, settings: Settings) -> dict[str, Any]:
     """The estimate of what loading would take, or a note on why there is none."""
     devices = hardware.offload_devices(settings)
     try:
-        layers = offload.wanted_layers(header, devices, settings)
-        estimate = offload.estimate(header, devices, layers, settings)
+        companions = lab.plan_companions(settings, devices)
+        room = companions.room_left(devices)
+        layers = offload.wanted_layers(header, room, settings)
+        estimate = offload.estimate(header, room, layers, settings)
     except InputError as error:
         return {
             "memory": None,
@@ -81,7 +85,8 @@ def _memory_and_offload(header: Header, settings: Settings) -> dict[str, Any]:
             "would_fit": [],
             "note": f"No memory estimate: {error}.",
         }
-    planner = fit.Planner(header, devices, layers, settings)
+    planner = fit.Planner(header, devices, layers, settings, companions)
+    needs = companions.added_to(estimate.memory)
     layers_by_device = estimate.offload.spans()
     totals = {
         "estimated": True,
@@ -89,13 +94,14 @@ def _memory_and_offload(header: Header, settings: Settings) -> dict[str, Any]:
         "weights": sum(memory.weights for memory in estimate.memory),
         "cache": sum(memory.cache for memory in estimate.memory),
         "compute": sum(memory.compute for memory in estimate.memory),
-        "total": sum(memory.total for memory in estimate.memory),
+        "total": sum(needs.values()),
+        "companions": [{"role": role, **vars(memory)} for role, memory in companions.memory.items()],
         "devices": [
             {**vars(memory), "layers": layers_by_device.get(memory.device), "free": planner.free[memory.device]}
             for memory in estimate.memory
         ],
     }
-    shortage = planner.shortage({memory.device: memory.total for memory in estimate.memory})
+    shortage = planner.shortage(needs)
     return {
         "memory": totals,
         "offload": estimate.offload,

@@ -13,7 +13,6 @@ from tokenglass.engine.native import hardware, lib
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.request import Request
 from tokenglass.engine.system.machine import usable_cores
-from tokenglass.engine.text.conventions import conventions
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.preview import Preview, Span
 from tokenglass.engine.worker.host import Host
@@ -71,7 +70,7 @@ def reset(host: Host) -> None:
 
 def preview(host: Host, request: Request) -> Preview:
     """The prompt that a request would send, and how much of it is cached."""
-    slot = host.slot(request.settings)
+    slot = host.slot_for(request)
     prepared = slot.prepare(host.advised_request(request))
     plan = prepared.plan
     spans = _preview_spans(plan, slot.sequence.vocab)
@@ -105,12 +104,6 @@ def _preview_spans(plan: PrefillPlan, vocab: Vocab) -> list[Span]:
 def count(host: Host, settings: Settings, text: str) -> int:
     """The number of tokens in a text."""
     return len(host.slot(settings).sequence.vocab.encode(text))
-
-
-def template_variables(host: Host, source: str, settings: Settings) -> tuple[dict[str, Any], list[str]]:
-    """What a server's template is to be given, and what it would not read. Only here can a template be timed out."""
-    template_conventions = conventions(source)
-    return template_conventions.variables(settings), list(template_conventions.notices(settings))
 
 
 def device_memory(host: Host) -> dict[str, tuple[int, int]]:

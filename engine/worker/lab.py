@@ -1,7 +1,7 @@
 """What a job is given: one model and one context at a time, opened as it asks for them. See `Backend.call`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,17 +13,20 @@ from tokenglass.engine.errors import DoesNotFit, Interrupted, OutOfMemory
 from tokenglass.engine.events import Event, Later, Notice, Progress
 from tokenglass.engine.models.advice import Recommended, recommended, with_saved
 from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
-from tokenglass.engine.models.sources import ollama, projectors
+from tokenglass.engine.models.sources import ollama
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.native import hardware
-from tokenglass.engine.native.context import DEFAULT_CONTEXT
+from tokenglass.engine.native.context import DEFAULT_BATCH, DEFAULT_CONTEXT
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.table import Table
 from tokenglass.engine.native.vocab import Vocab
-from tokenglass.engine.worker import fit, offload
+from tokenglass.engine.worker import companions, fit, offload
+from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR, Companions
+from tokenglass.engine.worker.known_projectors import KnownProjectors
 from tokenglass.engine.worker.model import Model, open_table
 from tokenglass.engine.worker.model_draft import require_same_vocabulary
 from tokenglass.engine.worker.sequence import Sequence
+from tokenglass.engine.worker.stamp import stamp
 from tokenglass.engine.worker.vision import ImageStore, Vision
 
 __all__ = ["SIZING", "Lab", "Table", "Vocab", "values_of"]  # diagnostics may not import from engine.native
@@ -55,11 +58,15 @@ class Lab:
         self.images = ImageStore()
         self._headers: dict[object, tuple[Header, object]] = {}  # each with the stamp that its files had
         self._advice: dict[object, Recommended] = {}
-        self._projector_paths: dict[str | None, Path] = {}  # by model
+        self._projectors = KnownProjectors(self.header, self.progress, emit)
+        self._models_with_images: set[str | None] = set()
 
         # What is open. A key holds all that would make a difference to it.
         self._model: Model | None = None
         self._model_key: object = None
+        self._devices: list[Device] = []  # with the memory that was free before the model was loaded
+        self._companions = Companions()
+        self._companions_key: object = None
         self._context: Any = None
         self._context_key: object = None
         self._vision: Vision | None = None
@@ -80,19 +87,19 @@ class Lab:
             raise InputError("no model was given: pass -m MODEL, or see `tokenglass models`")
         key = (settings.model, settings.override_kv)
         if key in self._headers:
-            header, stamp = self._headers[key]
-            if stamp == _stamp(header.files):
+            header, earlier_stamp = self._headers[key]
+            if earlier_stamp == stamp(header.files):
                 return header
         header = read_header(resolve(settings.model, self.progress))
         header = replace(header, metadata=header.metadata | forms.overrides(*settings.override_kv))
-        self._headers[key] = (header, _stamp(header.files))
+        self._headers[key] = (header, stamp(header.files))
         return header
 
     def advice(self, settings: Settings) -> Recommended:
         """The defaults that come with the model, and those that the user saved for it."""
         header = self.header(settings)
         saved_files = per_model.files() if settings.takes_saved and settings.model_defaults else []
-        key = (settings.model, settings.override_kv, _stamp([*header.files, *saved_files]))
+        key = (settings.model, settings.override_kv, stamp([*header.files, *saved_files]))
         if key not in self._advice:
             advice = recommended(settings.model or "", header)
             self._advice[key] = with_saved(advice, header) if saved_files else advice
@@ -100,9 +107,9 @@ class Lab:
 
     def advised(self, settings: Settings) -> Settings:
         """The settings with the model's own defaults. Whatever opens a model or a context applies them."""
-        if not settings.model_defaults:
-            return settings
-        return settings.advised(self.advice(settings).values)
+        if settings.model_defaults:
+            settings = settings.advised(self.advice(settings).values)
+        return self._with_micro_batch_for_images(settings)
 
     def sized_for(self, settings: Settings, tokens: int) -> Settings:
         """The settings with a context that holds this many tokens, up to the trained length, unless -c is given."""
@@ -123,7 +130,7 @@ class Lab:
         for lora in settings.lora:
             file, _scale = forms.adapter(lora)
             files.append(Path(file))
-        return _stamp(files)
+        return stamp(files)
 
     @contextmanager
     def vocabulary(self, settings: Settings) -> Iterator[Vocab]:
@@ -152,62 +159,116 @@ class Lab:
             tensor_split,
             _offload_key(devices, settings),
         )
+        companions_key = self._companions_key_for(settings, devices)
+        if self._model and key == self._model_key and companions_key != self._companions_key:
+            self._make_room_for_companions(self._model, settings)
         if self._model is None or key != self._model_key:
             self.close()
-            devices = hardware.refreshed(devices)  # what was just closed has freed some memory
-            layers = offload.wanted_layers(header, devices, settings)
+            self._devices = hardware.refreshed(devices)  # what was just closed has freed some memory
+            self._place_companions(settings)
+            room = self._companions.room_left(self._devices)
+            layers = offload.wanted_layers(header, room, settings)
             with self._allocating(settings):
-                self._model = Model(header, devices, layers, tensor_split, self._report_loading, settings)
+                self._model = Model(header, room, layers, tensor_split, self._report_loading, settings)
             self._model_key = key
+        self._companions_key = companions_key
         return self._model
 
     def emptied_devices(self, settings: Settings) -> list[Device]:
-        """Close all that is open, and give the devices with the memory that is free then."""
-        devices = hardware.offload_devices(self.advised(settings), self._model.devices if self._model else [])
+        """Close all that is open, and give the devices with the memory that is then free for the model's layers."""
+        settings = self.advised(settings)
+        devices = hardware.offload_devices(settings, self._model.devices if self._model else [])
         self.close()
-        return hardware.refreshed(devices)
+        devices = hardware.refreshed(devices)
+        return self.plan_companions(settings, devices).room_left(devices)
 
     def _report_loading(self, share: float) -> bool:
         """Emit how much of the model is loaded, and say whether to go on."""
         self.emit(Progress("Loading the model", round(share * 100), 100, loading_model=True), now=share == 0)
         return not self.cancelled()
 
+    # The draft model and the projector
+
+    def plan_companions(self, settings: Settings, devices: list[Device]) -> Companions:
+        """Where they would go on these devices, and what they would take."""
+        projector = self._projectors.needs(settings) if self._plans_projector(settings, devices) else None
+        with suppress(InputError):  # a draft model that does not load says so when it is opened
+            return companions.plan(self.header(settings), devices, settings, self._draft_header(settings), projector)
+        return companions.plan(self.header(settings), devices, settings, None, projector)
+
+    def _plans_projector(self, settings: Settings, devices: list[Device]) -> bool:
+        """A chat in text keeps all its layers on the devices, unless --mmproj says that images are to come."""
+        return settings.model in self._models_with_images or bool(settings.mmproj and devices)
+
+    def _companions_key_for(self, settings: Settings, devices: list[Device]) -> object:
+        if not devices:
+            return None
+        projector = self._projectors.needs(settings) if self._plans_projector(settings, devices) else None
+        return projector, settings.mmproj_offload, settings.model_draft
+
+    def _place_companions(self, settings: Settings) -> None:
+        self._companions = self.plan_companions(settings, self._devices) if self._devices else Companions()
+        for role in self._companions.left_on_cpu:
+            self.emit(Notice(f"The {role} runs on the CPU: no device has room for it beside the model."))
+
+    def _make_room_for_companions(self, model: Model, settings: Settings) -> None:
+        """Plan for other companions. Under -ngl auto, close the model unless it fits whole beside them."""
+        self._place_companions(settings)
+        if settings.gpu_layers != "auto":
+            return
+        whole = offload.estimate(model.header, model.devices, len(model.placement), settings)
+        if "CPU" in model.placement or not offload.holds(self._companions.room_left(self._devices), whole):
+            self.close()
+
+    def _draft_header(self, settings: Settings) -> Header | None:
+        return self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
+
     def draft_model(self, settings: Settings) -> Model | None:
-        """The model of -md, beside the open one and on its devices."""
-        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
-        if self._draft_model and self._draft_model.header is not header:
+        """The model of -md, beside the open one."""
+        header = self._draft_header(settings)
+        device = self._companions.device_for(DRAFT_MODEL, self._devices)
+        devices = [device] if device else []
+        if self._draft_model and (self._draft_model.header is not header or self._draft_model.devices != devices):
             self._draft_model.close()
             self._draft_model = None
         if not header or not self._model:
             return None
         if not self._draft_model:
             self.progress("Loading the draft model")
-            layers = 0 if settings.gpu_layers == 0 else offload.layer_count(header)
             self._draft_model = Model(
-                header, self._model.devices, layers, tensor_split=None, progress=lambda _: not self.cancelled()
+                header, devices, offload.layer_count(header), tensor_split=None, progress=lambda _: not self.cancelled()
             )
         require_same_vocabulary(self._model, self._draft_model)
         return self._draft_model
 
-    # The projector
+    def expect_images(self, settings: Settings) -> None:
+        """Plan this model for images from now on. If it has no projector, the first image says so."""
+        with suppress(InputError):
+            self.projector(settings)
+            takes_new_room = bool(self._model and self._model.devices) and not self._plans_projector(
+                settings, self._devices
+            )
+            self._models_with_images.add(settings.model)
+            if takes_new_room:
+                self.close_context()
+
+    def _with_micro_batch_for_images(self, settings: Settings) -> Settings:
+        """Where a tile must enter in one micro-batch, make that large enough, unless -ub or -b sets a limit."""
+        if settings.ubatch or settings.model not in self._models_with_images:
+            return settings
+        needs = self._projectors.needs(settings)
+        if not needs or needs.micro_batch <= DEFAULT_BATCH:
+            return settings
+        return settings.changed(ubatch=min(needs.micro_batch, settings.batch or needs.micro_batch))
 
     def projector(self, settings: Settings) -> Path:
         """Find, download or convert the model's projector. Raises Unsupported if it has none."""
-        if settings.mmproj:
-            return Path(settings.mmproj).expanduser().absolute()
-        known_path = self._projector_paths.get(settings.model)
-        if known_path and known_path.exists():
-            return known_path
-        path, doubt = projectors.find(settings.model or "", self.header(settings), self.progress)
-        self._projector_paths[settings.model] = path
-        if doubt:
-            self.emit(Notice(doubt))
-        return path
+        return self._projectors.find(settings)
 
     def projector_stamp(self, settings: Settings) -> object:
         """The stamp of the projector that was given or has been found, if any. This looks for none."""
-        path = self.projector(settings) if settings.mmproj else self._projector_paths.get(settings.model)
-        return _stamp([path]) if path else None
+        path = self._projectors.known_path(settings)
+        return stamp([path]) if path else None
 
     def vision_loader(self, settings: Settings) -> Callable[[], Vision]:
         """A function that gives one context its projector, which is loaded only when the first image needs it."""
@@ -217,12 +278,13 @@ class Lab:
         """The open projector if it was loaded with these settings, or else a new one."""
         assert self._model
         path = self.projector(settings)
-        stamp = _stamp([path])
-        key = (stamp, values_of(settings, (*VISION_SETTINGS, *THREADS, "flash_attn")))
+        file_stamp = stamp([path])
+        device = self._companions.device_for(PROJECTOR, self._devices)
+        key = (file_stamp, device, values_of(settings, (*VISION_SETTINGS, *THREADS, "flash_attn")))
         if self._vision is None or key != self._vision_key:
             self._close_vision()
             self.progress("Loading the projector")
-            self._vision = Vision(read_header(path), stamp, self._model, settings, self.images)
+            self._vision = Vision(read_header(path), file_stamp, self._model, settings, self.images, device)
             self._vision_key = key
         return self._vision
 
@@ -273,7 +335,8 @@ class Lab:
             yield
         except OutOfMemory as error:
             self.close()
-            advice = fit.what_fits(self.header(settings), hardware.offload_devices(settings), settings)
+            devices = hardware.offload_devices(settings)
+            advice = fit.what_fits(self.header(settings), devices, settings, self._companions)
             raise OutOfMemory(f"{error}; {advice}") from None
         except InputError:
             if self.cancelled():  # llama.cpp reports a stopped load as a failed one
@@ -321,16 +384,3 @@ def _require_memory_for_cache(model: Model, settings: Settings) -> None:
         shortage = fit.why_cache_cannot_fit(model.header, model.devices, layers, settings)
         if shortage:
             raise DoesNotFit(shortage)
-
-
-def _stamp(files: list[Path]) -> object:
-    """A value that changes when one of these files is written, replaced or removed.
-
-    Its repr goes into the names of files in the disk cache, so it stays a plain tuple.
-    """
-    stamps = []
-    for file in files:
-        if file.exists():
-            stat = file.stat()
-            stamps.append((file, stat.st_ino, stat.st_size, stat.st_mtime_ns))
-    return tuple(stamps)

@@ -33,6 +33,17 @@ def require_same_vocabulary(target: Model, draft: Model) -> None:
         raise InputError(f"{draft.header.name} cannot draft for {target.header.name}: their vocabularies differ")
 
 
+def draft_settings(settings: Settings, context: int) -> Settings:
+    """What a draft model takes over from its target's settings."""
+    return Settings(
+        context=context,
+        threads=settings.threads,
+        threads_batch=settings.threads_batch,
+        flash_attn=settings.flash_attn,
+        checkpoints=0,
+    )
+
+
 class ModelDrafter:
     """Drafts greedily, for as long as the chance that the whole draft is accepted pays for one more token.
 
@@ -41,14 +52,7 @@ class ModelDrafter:
     """
 
     def __init__(self, target: Sequence, model: Model, settings: Settings) -> None:
-        draft_settings = Settings(
-            context=target.size,
-            threads=settings.threads,
-            threads_batch=settings.threads_batch,
-            flash_attn=settings.flash_attn,
-            checkpoints=0,
-        )
-        self.sequence = Sequence(model, draft_settings, target.cancelled)
+        self.sequence = Sequence(model, draft_settings(settings, target.size), target.cancelled)
         self._target = target
         self._step_cost = model.header.size / target.model.header.size
         self._token_cost = self._step_cost + _VERIFICATION_COST

@@ -14,7 +14,7 @@ from tokenglass.engine.native import overrides
 from tokenglass.engine.native.buffers import empty_memory
 from tokenglass.engine.native.context import Context
 from tokenglass.engine.native.hardware import Device
-from tokenglass.engine.system.builds import gpus_present
+from tokenglass.engine.system.gpus import gpus_present
 from tokenglass.engine.system.machine import usable
 from tokenglass.engine.worker.model import Model
 
@@ -111,8 +111,13 @@ def _devices_holding(
 
 def fits(header: Header, devices: list[Device], layers: int, settings: Settings) -> bool:
     """Whether the weights, cache and compute buffers of this many layers fit in the devices' free memory."""
+    return holds(devices, estimate(header, devices, layers, settings))
+
+
+def holds(devices: list[Device], planned: Estimate) -> bool:
+    """Whether each device has the memory for its part of an estimate."""
     room = {device.name: usable(device.free) for device in devices}
-    _cpu, *needs = estimate(header, devices, layers, settings).memory
+    _cpu, *needs = planned.memory
     return all(need.total <= room[need.device] for need in needs)
 
 
@@ -135,11 +140,11 @@ def wanted_layers(header: Header, devices: list[Device], settings: Settings) -> 
         return 0
     if settings.gpu_layers == "auto":
         return fitting_layers(header, devices, settings)
-    return _as_count(settings.gpu_layers, layer_count(header))
+    return as_count(settings.gpu_layers, layer_count(header))
 
 
-def _as_count(requested: int | str, total: int) -> int:
-    """A value of -ngl as a number of layers. "all" and a negative number mean all of them."""
+def as_count(requested: int | str, total: int) -> int:
+    """A value of -ngl as a number of layers. A word or a negative number means all of them."""
     if isinstance(requested, int) and requested >= 0:
         return min(requested, total)
     return total
@@ -163,7 +168,7 @@ def _missing_layer_notes(model: Model, settings: Settings, offloaded: int) -> It
     requested = settings.gpu_layers
     total = len(model.placement)
     if requested != "auto":
-        if offloaded != _as_count(requested, total):
+        if offloaded != as_count(requested, total):
             cause = "" if model.devices else ": there is no GPU or RPC device in use (see `tokenglass devices`)"
             yield f"Offload of {requested} layers was requested, but {offloaded} of {total} were offloaded{cause}."
     elif model.devices:

@@ -16,6 +16,7 @@ from tokenglass.engine.events import PromptImage
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native import lib
 from tokenglass.engine.native.arrays import Floats
+from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.projector import ImageLayout, MtmdChunk, Projector, TileLayout
 from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.images import Image
@@ -93,18 +94,19 @@ class ImageStore:
 class Vision:
     """A projector under some settings, which turns images into ids and ids into rows. `stamp` changes with its file."""
 
-    def __init__(self, header: Header, stamp: object, model: Model, settings: Settings, images: ImageStore) -> None:
+    def __init__(
+        self, header: Header, stamp: object, model: Model, settings: Settings, images: ImageStore, device: Device | None
+    ) -> None:
         if not header.is_projector:
             raise WrongProjector(f"{header.path} is not a projector; a whole model goes to -m")
         self.header = header
         self._images = images
-        self._projector = Projector(header.path, model, settings)
-        device = model.devices[0].description if model.devices and settings.mmproj_offload else None
+        self._projector = Projector(header.path, model, settings, device, warm_up=device is not None)
         # All that the rows depend on, beside the image. Its repr goes into the names of files in the disk cache.
         self._projector_key = (
             stamp,
             lib.build(),
-            device,
+            device.description if device else None,
             settings.flash_attn,
             settings.image_min_tokens,
             settings.image_max_tokens,

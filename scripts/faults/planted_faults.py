@@ -9,6 +9,8 @@ import numpy as np
 from llama_cpp import llama_cpp as llama
 from llama_cpp import mtmd_cpp as mtmd
 
+from tokenglass.engine.native.ggml import bind
+
 
 def parse_fault(text):
     """Turns "layer=12 flash" into {"layer": "12", "flash": ""}."""
@@ -58,19 +60,13 @@ real_make_bitmap = mtmd.mtmd_bitmap_init
 real_encode_chunk = mtmd.mtmd_encode_chunk
 
 
-def bind_ggml(name, result_type, *argument_types):
-    """Binds a function of ggml, which llama-cpp-python loads but does not expose."""
-    prototype = ctypes.CFUNCTYPE(result_type, *argument_types)
-    return prototype((name, llama._lib))
-
-
 POINTER = ctypes.c_void_p
 SIZE = ctypes.c_size_t
-node_name = bind_ggml("ggml_get_name", ctypes.c_char_p, POINTER)
-count_rows = bind_ggml("ggml_nrows", ctypes.c_int64, POINTER)
-count_bytes = bind_ggml("ggml_nbytes", SIZE, POINTER)
-read_node = bind_ggml("ggml_backend_tensor_get", None, POINTER, POINTER, SIZE, SIZE)
-write_node = bind_ggml("ggml_backend_tensor_set", None, POINTER, POINTER, SIZE, SIZE)
+node_name = bind("ggml_get_name", ctypes.c_char_p, POINTER)
+count_rows = bind("ggml_nrows", ctypes.c_int64, POINTER)
+count_bytes = bind("ggml_nbytes", SIZE, POINTER)
+read_node = bind("ggml_backend_tensor_get", None, POINTER, POINTER, SIZE, SIZE)
+write_node = bind("ggml_backend_tensor_set", None, POINTER, POINTER, SIZE, SIZE)
 
 
 # Faults in a node of the graph. Each changes the node's rows in place.

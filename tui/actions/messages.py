@@ -6,7 +6,7 @@ from pathlib import Path
 
 from textual.app import SuspendNotSupported
 
-from tokenglass.configs import InputError, read_text
+from tokenglass.configs import InputError, read_text, shell
 from tokenglass.engine.conversations import reply_start
 from tokenglass.engine.text.attachments import named_block
 from tokenglass.engine.text.message import PROMPT_LIMIT
@@ -180,10 +180,9 @@ def open_editor(chat: ChatScreen, _: str) -> None:
 
 def _run_editor(chat: ChatScreen, editor: str, path: Path) -> str | None:
     """Run the editor on a file while the app is suspended. Returns why it failed, if it did."""
-    import shlex
     import subprocess
 
-    command = [*shlex.split(editor, posix=os.name != "nt"), str(path)]
+    command = [*shell.split(editor), str(path)]
     with chat.app.suspend():  # Textual takes the terminal back only if nothing is raised in here
         try:
             subprocess.run(command, check=True)

@@ -1,9 +1,8 @@
 """Tuned settings as flags."""
 
-import shlex
 from typing import Any
 
-from tokenglass.configs import SPECS, Settings
+from tokenglass.configs import SPECS, Settings, shell
 from tokenglass.diagnostics.bench.tuner.knobs import TUNED, USUAL_MICRO_BATCH
 from tokenglass.engine.remote import llama_flags
 from tokenglass.engine.system.machine import usable_cores
@@ -35,7 +34,7 @@ def spelt(values: dict[str, Any]) -> str:
     words = []
     for name, value in values.items():
         if isinstance(value, str):
-            value = shlex.quote(value)
+            value = shell.quote(value)
         if value is not None:
             words.append(SPECS[name].as_flag(value))
     return " ".join(words)

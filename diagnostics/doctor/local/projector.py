@@ -22,6 +22,7 @@ _FETCH_AGAIN = "Convert or download the projector again."
 def _encode(exam: Exam, image: Image) -> Floats:
     """The rows that the projector makes of an image, from all its tiles."""
     tiles = []
+    exam.lab.expect_images(exam.settings)
     with exam.lab.sequence(exam.settings) as sequence:
         tile_ids = [token for token in sequence.image_ids(image) if token < 0]  # a tile is a run of one negative id
         for tile_id, run in groupby(tile_ids):
@@ -50,6 +51,7 @@ def projector(exam: Exam) -> Result:
     except InputError as error:
         raise Inconclusive(f"{error}.") from None
 
+    exam.lab.expect_images(exam.settings)
     with exam.lab.sequence(exam.settings) as sequence:
         try:
             ids = sequence.image_ids(picture("red"))

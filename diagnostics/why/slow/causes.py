@@ -21,7 +21,8 @@ from tokenglass.diagnostics.why.slow.rulings import (
 )
 from tokenglass.diagnostics.why.slow.subject import CannotTry, SlowReply
 from tokenglass.engine.errors import CannotLoad, OutOfMemory
-from tokenglass.engine.system.builds import gpus_present, reinstall_command
+from tokenglass.engine.system.builds import reinstall_command
+from tokenglass.engine.system.gpus import gpus_present
 from tokenglass.engine.system.load import free_cpus
 from tokenglass.engine.system.machine import allowed_cpus, usable_cores
 

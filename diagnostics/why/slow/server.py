@@ -41,7 +41,7 @@ from tokenglass.engine.remote.errors import Refused
 from tokenglass.engine.remote.launch import LaunchedServer
 from tokenglass.engine.remote.runtime import Launched, start_times
 from tokenglass.engine.system import instructions
-from tokenglass.engine.system.builds import gpus_present
+from tokenglass.engine.system.gpus import gpus_present
 from tokenglass.engine.system.load import bytes_read_by
 from tokenglass.engine.system.machine import free_memory
 

@@ -5,8 +5,9 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable
+from typing import BinaryIO
 
-_STDIN = 0
+from tokenglass.engine.system.children import take_stdin
 
 
 def pip(*arguments: str) -> None:
@@ -41,14 +42,14 @@ def quantise(*arguments: str) -> None:
 _STEPS: dict[str, Callable[..., None]] = {"pip": pip, "save_again": save_again, "script": script, "quantise": quantise}
 
 
-def _end_with_parent() -> None:
-    """Exit when stdin closes. The parent writes nothing to it, so that is when the parent ends, however it does."""
-    os.read(_STDIN, 1)
+def _end_with_parent(pipe: BinaryIO) -> None:
+    """Exit when the pipe closes. The parent writes nothing to it, so that is when it ends, however it does."""
+    os.read(pipe.fileno(), 1)
     os._exit(1)
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(take_stdin(),), daemon=True).start()
     step, *arguments = sys.argv[1:]
     _STEPS[step](*arguments)
 

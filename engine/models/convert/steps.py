@@ -4,7 +4,6 @@ import os
 import queue
 import re
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from tokenglass.configs import InputError
 from tokenglass.engine.models.progress import ReportProgress
+from tokenglass.engine.system import children
 
 # Run by its path: this package imports gguf, and llama.cpp's converter must get its own copy of that.
 _CHILD = str(Path(__file__).with_name("child.py"))
@@ -38,13 +38,12 @@ _ERROR_LINE = re.compile(
 
 def run(label: str, progress: ReportProgress, *arguments: object, environment: dict[str, str] | None = None) -> None:
     """Run the step of `child` that the first argument names. If it fails, an InputError gives the cause."""
-    command = [sys.executable, "-P", _CHILD, *(str(argument) for argument in arguments)]
-    with subprocess.Popen(
-        command,
+    with children.start_python(
+        [_CHILD, *(str(argument) for argument in arguments)],
+        {**os.environ, **(environment or {}), "PYTHONIOENCODING": "utf-8"},
         stdin=subprocess.PIPE,  # never written: the child ends when it closes
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={**os.environ, **(environment or {}), "PYTHONIOENCODING": "utf-8"},
         encoding="utf-8",
         errors="replace",
     ) as child:
@@ -99,8 +98,8 @@ def _progress_in(line: str) -> tuple[int, int] | None:
 
 def _failure_cause(status: int, last_lines: list[str]) -> str:
     """Why a child failed: the signal that ended it, or else its last error, or else its last line."""
-    if status < 0:
-        return f"it was ended by signal {-status}, perhaps for lack of memory"
+    if status < 0 or children.crashed(status):
+        return f"it was ended by {children.ending(status)}, perhaps for lack of memory"
     for line in reversed(last_lines):
         error = _ERROR_LINE.match(line)
         if error:

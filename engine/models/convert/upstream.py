@@ -1,6 +1,7 @@
 """llama.cpp's own converter, for the checkpoints that ours does not take. It needs the `original` extra."""
 
 import os
+import shutil
 import tarfile
 import tempfile
 from importlib.metadata import version
@@ -128,7 +129,15 @@ def _stage(source: Source, staged: Path, environment: dict[str, str], progress: 
         is_replaced = link.exists() or (saved_again and is_model_file)
         is_untrusted_code = file.suffix == ".py" and not trusted()
         if not is_replaced and not is_untrusted_code:
-            link.symlink_to(file)
+            _link(link, file)
+
+
+def _link(link: Path, file: Path) -> None:
+    try:
+        link.symlink_to(file)
+    except OSError:  # on Windows only an administrator or a developer may, and some file systems have no links
+        copy = shutil.copytree if file.is_dir() else shutil.copyfile
+        copy(file, link)
 
 
 def _has_own_code(folder: Path) -> bool:

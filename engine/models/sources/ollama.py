@@ -6,13 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from tokenglass.configs import InputError
 from tokenglass.engine.errors import LoadRefused, Unsupported
 from tokenglass.engine.models.checkpoint import read_json_or_empty
 from tokenglass.engine.models.gguf.header import Header
 
-_DEFAULT_HOST = "registry.ollama.ai"
+_DEFAULT_HOST = re.compile(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", re.IGNORECASE)
+_MANIFEST_FOLDERS = ("manifests", "manifests-v2")  # where both have a tag, the later one holds
+_RUNNERS = ("llamacpp", "ggml")  # of the manifests that one tag may list, those with a GGUF, best first
 _SERVICE_STORE = "/usr/share/ollama/.ollama/models"  # where the Linux installer's service keeps them
 _USER_STORE = "~/.ollama/models"
 _SERVER_URL = "http://localhost:11434/v1"
@@ -46,7 +50,7 @@ def manifests(only_store: Path | None = None) -> dict[str, Manifest]:
     """The models whose weights are on disk, by name: in the usual stores, unless one is given."""
     by_name = {}
     for store in [only_store] if only_store else _stores():
-        for file in store.glob("manifests/*/*/*/*"):
+        for file in [file for folder in _MANIFEST_FOLDERS for file in store.glob(f"{folder}/*/*/*/*")]:
             manifest = Manifest(_listed_name(file), _layers(store, file))
             if "model" in manifest.layers and os.path.isfile(manifest.weights):
                 by_name[manifest.name] = manifest
@@ -72,22 +76,37 @@ def _stores() -> list[Path]:
 def _listed_name(manifest_file: Path) -> str:
     """A model's name as `ollama list` shows it: without the host and the namespace where they are the defaults."""
     host, namespace, model, tag = manifest_file.parts[-4:]
-    full_name = f"{host}/{namespace}/{model}:{tag}"
-    return full_name.removeprefix(f"{_DEFAULT_HOST}/library/").removeprefix(f"{_DEFAULT_HOST}/")
+    return _DEFAULT_HOST.sub("", f"{unquote(host)}/{namespace}/{model}:{tag}")
 
 
 def _layers(store: Path, manifest_file: Path) -> dict[str, list[Path]]:
     """The blobs that a manifest names, by kind; none if it is damaged."""
     blobs: dict[str, list[Path]] = {}
     try:
-        for layer in read_json_or_empty(manifest_file)["layers"]:
-            digest = _DIGEST.fullmatch(layer["digest"])
-            blob_hash = digest["hash"] if digest else "invalid"  # so that it counts as missing, and names no other path
+        for layer in _runnable(store, read_json_or_empty(manifest_file))["layers"]:
             kind = layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX)
-            blobs.setdefault(kind, []).append(store / "blobs" / f"sha256-{blob_hash}")
+            blobs.setdefault(kind, []).append(_blob(store, layer["digest"]))
     except (InputError, OSError, LookupError, TypeError, AttributeError):
         return {}
     return blobs
+
+
+def _runnable(store: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest itself or, of a list with one for each of Ollama's runners, the best that is on disk."""
+    for runner in _RUNNERS:
+        for entry in manifest.get("manifests", ()):
+            if entry.get("runner") != runner:
+                continue
+            child: dict[str, Any] = entry if entry.get("layers") else read_json_or_empty(_blob(store, entry["digest"]))
+            if child:
+                return child
+    return manifest
+
+
+def _blob(store: Path, digest: str) -> Path:
+    parts = _DIGEST.fullmatch(digest)
+    blob_hash = parts["hash"] if parts else "invalid"  # so that it counts as missing, and names no other path
+    return store / "blobs" / f"sha256-{blob_hash}"
 
 
 @contextmanager

@@ -1,0 +1,118 @@
+"""What shares a model's devices: its draft model and its projector. They are planned first, and layers get the rest."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tokenglass.configs import Settings
+from tokenglass.engine.events import Memory
+from tokenglass.engine.models.gguf.header import Header
+from tokenglass.engine.native.context import context_size
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.native.projector import Projector
+from tokenglass.engine.system.machine import usable
+from tokenglass.engine.worker import offload
+from tokenglass.engine.worker.model import Model
+from tokenglass.engine.worker.model_draft import draft_settings
+
+DRAFT_MODEL = "draft model"
+PROJECTOR = "projector"
+
+_HOST = "CPU"
+_LARGEST_SHARE = 0.5  # of a device, for which a companion may push out layers
+# Pictures in the usual shapes, larger than any projector keeps them. The shape decides how many tokens are left.
+_LARGE_PICTURES = [(6000, 6000), (6000, 4800), (6000, 4500), (6000, 4000), (6400, 3600), (7000, 3000), (8000, 2000)]
+_MICRO_BATCH_STEP = 256
+
+
+class ProjectorNeeds(NamedTuple):
+    weights: int
+    compute: int
+    micro_batch: int  # what holds its largest tile, if the rows of a tile all see each other; otherwise 0
+
+
+@dataclass
+class Companions:
+    """By role, what each one takes on the device where it goes. Only where devices are in use are there any."""
+
+    memory: dict[str, Memory] = field(default_factory=dict)
+    left_on_cpu: list[str] = field(default_factory=list)  # the roles for which there was no room
+
+    def device_for(self, role: str, devices: list[Device]) -> Device | None:
+        memory = self.memory.get(role)
+        return next((device for device in devices if memory and device.name == memory.device), None)
+
+    def bytes_on(self, device_name: str) -> int:
+        return sum(memory.total for memory in self.memory.values() if memory.device == device_name)
+
+    def added_to(self, model_memory: list[Memory]) -> dict[str, int]:
+        """By device, the bytes that a model and its companions take together."""
+        return {memory.device: memory.total + self.bytes_on(memory.device) for memory in model_memory}
+
+    def room_left(self, devices: list[Device]) -> list[Device]:
+        """The devices, with only the memory free that the companions leave."""
+        return [replace(device, free=max(0, device.free - self.bytes_on(device.name))) for device in devices]
+
+
+def measure_projector(header: Header, model_header: Header, settings: Settings) -> ProjectorNeeds:
+    """Load a projector on the CPU for a moment, since mtmd's C API has no estimate. Raises InputError."""
+    with (
+        closing(Model(model_header, devices=[], layers=0, tensor_split=None, progress=None)) as model,
+        closing(Projector(header.path, model, settings, device=None, warm_up=True)) as projector,
+    ):
+        tiles = [tile for size in _LARGE_PICTURES for tile in projector.layout(size).tiles]
+        most_rows = max((tile.row_count for tile in tiles if not tile.causal), default=0)
+        micro_batch = math.ceil(most_rows / _MICRO_BATCH_STEP) * _MICRO_BATCH_STEP
+        return ProjectorNeeds(header.size, projector.compute_bytes, micro_batch)
+
+
+def plan(
+    header: Header, devices: list[Device], settings: Settings, draft: Header | None, projector: ProjectorNeeds | None
+) -> Companions:
+    """Put each companion whole on the device with the most room, if it can be spared. Otherwise it stays on the CPU."""
+    companions = Companions()
+    if not devices:
+        return companions
+
+    def place(role: str, needs: Memory, *, is_wanted: bool) -> None:
+        companions.memory[role] = replace(needs, device=_HOST)
+        if not is_wanted:
+            return
+        room = companions.room_left(devices)
+        device = _roomiest(room)
+        on_device = Companions({role: replace(needs, device=device.name)})
+        takes_a_fair_share = settings.gpu_layers == "auto" and needs.total <= _LARGEST_SHARE * usable(device.free)
+        if takes_a_fair_share or _layers_fit(header, on_device.room_left(room), settings):
+            companions.memory |= on_device.memory
+        else:
+            companions.left_on_cpu.append(role)
+
+    if projector:
+        needs = Memory(_HOST, weights=projector.weights, compute=projector.compute)
+        place(PROJECTOR, needs, is_wanted=settings.mmproj_offload)
+    if draft:
+        place(
+            DRAFT_MODEL, _draft_needs(draft, header, _roomiest(devices), settings), is_wanted=settings.gpu_layers != 0
+        )
+    return companions
+
+
+def _roomiest(devices: list[Device]) -> Device:
+    """A device of this machine comes before one across the network."""
+    return max(devices, key=lambda device: (device.backend != "RPC", device.free))
+
+
+def _layers_fit(header: Header, devices: list[Device], settings: Settings) -> bool:
+    """Whether all the layers that -ngl asks for fit."""
+    layers = offload.as_count(settings.gpu_layers, offload.layer_count(header))
+    return all(device.free for device in devices) and offload.fits(header, devices, layers, settings)
+
+
+def _draft_needs(draft: Header, target: Header, device: Device, settings: Settings) -> Memory:
+    """What a draft model takes on one device, with a context as large as its target's."""
+    context = context_size(target.get("context_length"), settings)
+    _cpu, needs = offload.estimate(
+        draft, [device], offload.layer_count(draft), draft_settings(settings, context)
+    ).memory
+    return needs
