@@ -36,7 +36,7 @@ zoo-setup:
 GPU := build/gpu
 gpu: gpu-prepare
 	@PIP_NO_INDEX=1 PIP_FIND_LINKS="$(CURDIR)/$(GPU)/packages" $(INSTALL) --venv $(GPU)/venv --extras test --no-fallback
-	@$(GPU)/venv/bin/pytest tests/gpu $(ARGS)
+	@$(GPU)/venv/bin/python scripts/gpu.py $(ARGS)
 
 gpu-prepare: $(GPU)/packages/fetched
 
@@ -47,7 +47,7 @@ $(GPU)/packages/fetched: pyproject.toml
 
 # The tests on a Windows Python under Wine. ARGS=tests/windows is the short form.
 windows: build/windows/prepared
-	scripts/windows/wine pytest -n 2 --dist loadfile --timeout 480 $(ARGS)
+	scripts/windows/test $(ARGS)
 
 build/windows/prepared: pyproject.toml scripts/windows/prepare | setup
 	scripts/windows/prepare

@@ -46,6 +46,8 @@ def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = No
     except UnicodeDecodeError as error:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             cause = "is UTF-16, as PowerShell's > saves it, and not UTF-8; save it with `Out-File -Encoding utf8`"
+        elif not path and sys.platform == "win32":
+            cause = f"is not UTF-8 text (byte {error.start}); `chcp 65001` makes cmd send that"
         else:
             cause = f"is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8"
         raise InputError(f"{path or 'stdin'} {cause}") from None
@@ -68,7 +70,14 @@ def write_bytes(path: Path, data: bytes | memoryview, *, make_folder: bool = Fal
             target.parent.mkdir(parents=True, exist_ok=True)
         replace_file(target, data)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {path}: {why_not_written(path, error)}") from None
+
+
+def why_not_written(path: Path, error: OSError) -> str | None:
+    """Windows replaces no file that is open, and calls that a lack of permission."""
+    if sys.platform == "win32" and isinstance(error, PermissionError) and os.access(path, os.W_OK):
+        return "it is open in another program, or its folder is protected"
+    return error.strerror
 
 
 def replace_file(path: Path, *parts: bytes | bytearray | memoryview, private: bool = False) -> None:

@@ -1,10 +1,11 @@
 """The limit that speed.py measures against: llama.cpp with nothing around it."""
 
+import ctypes
 import time
 
 import llama_cpp
 
-import tokenglass.engine.native.lib  # noqa: F401 (importing it keeps llama.cpp's log off the screen)
+from tokenglass.engine.native import hardware  # which also keeps llama.cpp's log off the screen
 from tokenglass.engine.system.machine import usable_cores
 
 
@@ -31,13 +32,21 @@ class BareLoop:
     The rates are measured on the very tokens that Tokenglass ran.
     """
 
-    def __init__(self, path):
-        self.model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+    def __init__(self, path, devices=()):
+        model_params = llama_cpp.llama_model_default_params()
+        device_array = hardware.device_array(devices)
+        if devices:
+            model_params.devices = ctypes.cast(device_array, ctypes.c_void_p)
+        self.model = llama_cpp.llama_model_load_from_file(path.encode(), model_params)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = 4096
         params.n_threads = usable_cores()
         params.n_threads_batch = usable_cores()
         self.context = llama_cpp.llama_init_from_model(self.model, params)
+
+    def close(self):
+        llama_cpp.llama_free(self.context)
+        llama_cpp.llama_model_free(self.model)
 
     def _clear_cache(self):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), True)

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ LoadProgress = Callable[[float], bool]  # takes the share that is loaded, and sa
 
 # What the log says during a load
 _LAYER_PLACED = re.compile(r"layer +(?P<layer>\d+) assigned to device (?P<device>[^,]+),")
-_MLOCK_FAILED = "failed to mlock"
+_MLOCK_FAILED = "failed to VirtualLock" if sys.platform == "win32" else "failed to mlock"
 _REPACKED = "REPACK model buffer"
 
 

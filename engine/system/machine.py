@@ -75,6 +75,18 @@ def usable(free: int) -> int:
     return free - min(free // _RESERVE_DIVISOR, _LARGEST_RESERVE)
 
 
+def with_reserve(usable_bytes: int) -> int:
+    """The free bytes of which this many may be used."""
+    return usable_bytes + min(usable_bytes // (_RESERVE_DIVISOR - 1), _LARGEST_RESERVE)
+
+
+def free_swap() -> int:
+    try:
+        return int(psutil.swap_memory().free)
+    except RuntimeError:  # Windows with its performance counters turned off
+        return 0
+
+
 @cache
 def environment() -> dict[str, str]:
     """What a bug report or a benchmark must say of where it ran."""

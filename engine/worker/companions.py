@@ -11,7 +11,7 @@ from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native.context import context_size
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.projector import Projector
-from tokenglass.engine.system.machine import usable
+from tokenglass.engine.system.machine import usable, with_reserve
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.model import Model
 from tokenglass.engine.worker.model_draft import draft_settings
@@ -51,8 +51,12 @@ class Companions:
         return {memory.device: memory.total + self.bytes_on(memory.device) for memory in model_memory}
 
     def room_left(self, devices: list[Device]) -> list[Device]:
-        """The devices, with only the memory free that the companions leave."""
-        return [replace(device, free=max(0, device.free - self.bytes_on(device.name))) for device in devices]
+        """The devices, with only the memory free that the companions leave. The reserve stays as large."""
+        return [self._room_left_on(device) for device in devices]
+
+    def _room_left_on(self, device: Device) -> Device:
+        taken = self.bytes_on(device.name)
+        return replace(device, free=with_reserve(max(0, usable(device.free) - taken))) if taken else device
 
 
 def measure_projector(header: Header, model_header: Header, settings: Settings) -> ProjectorNeeds:

@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import psutil
-
 from tokenglass.configs import SPECS, InputError, Settings, size
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.native.context import CONTEXT_PADDING, context_size
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.shortage import Remedy, Shortage
-from tokenglass.engine.system.machine import free_memory, usable
+from tokenglass.engine.system.machine import free_memory, free_swap, usable
 from tokenglass.engine.worker import offload
 from tokenglass.engine.worker.companions import Companions
 from tokenglass.engine.worker.offload import LONGEST_ESTIMATE
@@ -136,7 +134,7 @@ def why_cache_cannot_fit(header: Header, devices: list[Device], layers: int, set
     The system would kill the process, not refuse it. Mapped weights can give way, so they do not count.
     """
     cache = offload.estimate(header, devices, layers, settings).memory[0].cache
-    if cache <= free_memory() + psutil.swap_memory().free:
+    if cache <= free_memory() + free_swap():
         return None
     planner = Planner(header, devices, layers, settings)
     return f"a context of {planner.context} takes {size(cache)} of cache: {planner.shortage(planner.needs())}"

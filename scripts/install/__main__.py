@@ -29,7 +29,9 @@ def backend(text: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/install", description=__doc__)
     parser.add_argument("--backend", type=backend, help=f"{', '.join(NAMES)}, or CMake's flags; it is remembered")
-    parser.add_argument("--no-fallback", action="store_true", help="stop if that fails, and build no other")
+    parser.add_argument(
+        "--no-fallback", action="store_true", help="stop if it fails, and keep it even if it does not load"
+    )
     parser.add_argument("--extras", default="", help="the project's extras, such as dev,original")
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv", help="the environment's folder (default: .venv)")
     options = parser.parse_args()

@@ -25,7 +25,7 @@ _ANSWER_SECONDS = 30
 # The backends for each maker's GPUs, best first. With several makers, the first here is the likeliest to be fastest.
 _BACKENDS = {"NVIDIA": ("CUDA", "Vulkan"), "AMD": ("ROCm", "Vulkan"), "Intel": ("Vulkan",)}
 NEEDS = {
-    "CUDA": "NVIDIA's driver and the CUDA Toolkit with cuBLAS (https://developer.nvidia.com/cuda-downloads)",
+    "CUDA": "NVIDIA's driver and the whole CUDA Toolkit (https://developer.nvidia.com/cuda-downloads)",
     "ROCm": "ROCm with hipBLAS and rocBLAS (https://rocm.docs.amd.com)",
     "Vulkan": "the Vulkan SDK (https://vulkan.lunarg.com; on Ubuntu: apt install glslc libvulkan-dev spirv-headers)",
 }

@@ -84,6 +84,8 @@ class Environment:
     def _try(self, build: Build, choice: Choice, *, fallback: bool) -> bool:
         try:
             self._install(build, f"the {choice.maker} GPU, with {build.name}" if choice.maker else build.name)
+            if fallback:  # without it, the build may be meant for another machine, as in a container's image
+                self._require_loading(build)
         except BuildFailed as failure:
             message = self._failure_message(build, failure)
             if not fallback:
@@ -104,6 +106,7 @@ class Environment:
             sys.stdin.readline()
         try:
             self._install(build, build.name)
+            self._require_loading(build)
         except BuildFailed as failure:
             raise InstallFailed(
                 f"llama.cpp could not be built: {failure}\nThe whole output is in {self._log(build)}.\n"
@@ -111,7 +114,7 @@ class Environment:
             ) from None
 
     def _install(self, build: Build, target: str) -> None:
-        """Raises BuildFailed. A build that compiles and does not load is removed."""
+        """Raises BuildFailed, and then leaves the earlier build as it was."""
         flags = wheels.cmake_flags(build)
         if flags == self.record.flags and self._libraries():
             return
@@ -125,13 +128,16 @@ class Environment:
 
         self._uninstall_llama_cpp()
         self._pip("install", str(wheel))
+        self.record.flags = flags
+
+    def _require_loading(self, build: Build) -> None:
+        """Remove a build that does not load, and raise BuildFailed."""
         loading = subprocess.run([self.python, "-P", "-c", "import llama_cpp.mtmd_cpp"], capture_output=True)
         if loading.returncode:
             self._uninstall_llama_cpp()
             self._log(build).write_bytes(loading.stderr)
             last_lines = loading.stderr.decode(errors="replace").splitlines() or ["it crashed"]
             raise BuildFailed(f"it does not load: {last_lines[-1]}")
-        self.record.flags = flags
 
     def _uninstall_llama_cpp(self) -> None:
         self.record.flags = None

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import signal
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import TOKENGLASS, Process, cli, damage
+from support import TOKENGLASS, Process, cli, damage, posix_only
 from tokenglass.cli.commands import COMMANDS, build
 from tokenglass.diagnostics.tokens.ids import parse_groups
 from tokenglass.engine import InputError
@@ -117,7 +116,7 @@ def streaming(model, *arguments):
     return process, psutil.Process(process.pid).children()[0]
 
 
-@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+@posix_only("POSIX signals")
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("close", 0), ("kill the worker", 3)])
 def test_a_reply_that_is_cut_off_ends_cleanly(tiny, how, status):
     process, worker = streaming(tiny())
@@ -131,7 +130,7 @@ def test_a_reply_that_is_cut_off_ends_cleanly(tiny, how, status):
     assert shown["tokens"] and shown["finish_reason"] == (None if status == 3 else "cancelled")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+@posix_only("POSIX signals")
 @pytest.mark.parametrize("module", ["tokenglass.engine", "typer", "pydantic"])
 def test_ctrl_c_while_it_starts_is_no_traceback(tiny, module):
     """The signal comes inside a class statement, where Python turns an interrupt into another error."""
@@ -149,7 +148,7 @@ def test_ctrl_c_while_it_starts_is_no_traceback(tiny, module):
     assert (result.returncode, result.stderr) == (130, b"")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="a POSIX shell")
+@posix_only("a POSIX shell")
 @pytest.mark.parametrize(
     ("line", "status", "said"),
     [
@@ -283,6 +282,7 @@ def test_the_reference_page_is_up_to_date():
 
 
 @pytest.mark.parametrize("command", ["run -n 2 hi", "inspect", "bench -p 4 -n 0 -r 1"])
+@posix_only("/dev/stdin")
 def test_a_config_that_can_be_read_only_once_is_both_used_and_noted(tiny, command):
     done = cli(*command.split(), "--config", "/dev/stdin", stdin=f"model = '{tiny()}'\ntimeout = 5\n")
     assert done.returncode == 0 and "no effect here: timeout" in done.stderr

@@ -1,11 +1,10 @@
 import json
-import os
 import signal
 import subprocess
 
 import pytest
 
-from support import TOKENGLASS, Process, cli
+from support import TOKENGLASS, Process, cli, posix_only
 from support.server import CUT, STALL, chunk, scripted, stream
 from tokenglass.engine.conversations.store import Store
 
@@ -28,7 +27,7 @@ def test_models_lists_suggestions():
     assert cli("models", "--json").json["suggested"][0]["spec"] in cli("models").stdout
 
 
-@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+@posix_only("POSIX signals")
 @pytest.mark.parametrize(("how", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129), ("head", 0)])
 @pytest.mark.slow
 def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, status):

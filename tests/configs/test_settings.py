@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import posix_only
 from tokenglass.configs import loader, paths
 from tokenglass.configs.display import one_line, visible
 from tokenglass.configs.errors import InputError
@@ -128,6 +129,7 @@ def test_shown_text_has_no_control_characters(text):
     assert not {c for c in one_line(text) if ord(c) < 32 or 127 <= ord(c) < 160}
 
 
+@posix_only("POSIX permissions")
 def test_a_replaced_file_stays_as_private_as_it_was(tmp_path):
     path = tmp_path / "notes.md"
     path.touch(mode=0o600)

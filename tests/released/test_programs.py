@@ -19,7 +19,10 @@ DOCS = HERE.parents[1] / "docs"
 
 
 def listed(name, release):
-    return {key: set(rest) for key, *rest in map(str.split, (HERE / release / name).read_text().splitlines())}
+    return {
+        key: set(rest)
+        for key, *rest in map(str.split, (HERE / release / name).read_text(encoding="utf-8").splitlines())
+    }
 
 
 @pytest.mark.parametrize("release", ["ffa3101", "f9de267"])

@@ -22,12 +22,12 @@ LATER = Path(__file__).parent / "f9de267"
 PRINTED = [
     pytest.param(folder, line, printed, id=f"{folder.name} {line}")
     for folder in (FILES, LATER)
-    for line, printed in json.loads((folder / "printed.json").read_text()).items()
+    for line, printed in json.loads((folder / "printed.json").read_text(encoding="utf-8")).items()
 ]
 
 
 def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def within(old, new):

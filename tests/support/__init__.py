@@ -1,11 +1,19 @@
 """What several test files share."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 TOKENGLASS = str(Path(sys.executable).with_name("tokenglass"))
+
+
+def posix_only(needed):
+    """Marks a test that Windows cannot run, with what it lacks."""
+    return pytest.mark.skipif(os.name == "nt", reason=f"it needs {needed}")
 
 
 class Process(subprocess.Popen):
@@ -31,6 +39,6 @@ def cli(*arguments, stdin="", **options):
 
 def full_disk(size):
     """Returns a `preexec_fn` under which no file of the process can grow past this many bytes."""
-    import resource
+    resource = pytest.importorskip("resource", reason="it needs a limit on the size of files")
 
     return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

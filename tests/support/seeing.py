@@ -17,12 +17,12 @@ PATCH = 4
 MERGED_WIDTH = 4 * WIDTH  # of the two by two patches that become one row
 SMOLVLM_PATCH = 16
 SMOLVLM_PATCHES_PER_SIDE = 32
-# By projector: the text model, and what it shows. Gemma 3's rows all see each other; Qwen's use M-RoPE.
-FAMILIES = {"gemma3": "gemma4", "qwen2vl_merger": "qwen2vl", "idefics3": "llama"}
+# By projector: the text model, and what it shows. Gemma's rows all see each other; Qwen's use M-RoPE.
+FAMILIES = {"gemma3": "gemma4", "gemma4uv": "gemma4", "qwen2vl_merger": "qwen2vl", "idefics3": "llama"}
 SPECIALS = ("<fake_token_around_image>", "<global-img>", "\n\n")
 
 
-def _metadata(kind, text_width):
+def _metadata(kind, text_width, feed_forward):
     """The keys of a projector of this kind."""
     vision_keys = {
         "projection_dim": text_width,
@@ -30,7 +30,7 @@ def _metadata(kind, text_width):
         "patch_size": PATCH,
         "embedding_length": WIDTH,
         "block_count": 1,
-        "feed_forward_length": FEED_FORWARD,
+        "feed_forward_length": feed_forward,
         "attention.head_count": 2,
         "attention.layer_norm_epsilon": 1e-6,
         "image_mean": [0.5, 0.5, 0.5],
@@ -47,7 +47,7 @@ def _metadata(kind, text_width):
     return metadata
 
 
-def _biased_layers(kind, text_width):
+def _biased_layers(kind, text_width, feed_forward):
     """By name, the shape of the weights of each layer that also has a bias."""
     layers = {
         "v.patch_embd": (WIDTH, 3, PATCH, PATCH),
@@ -58,18 +58,22 @@ def _biased_layers(kind, text_width):
         "v.blk.0.attn_k": (WIDTH, WIDTH),
         "v.blk.0.attn_v": (WIDTH, WIDTH),
         "v.blk.0.attn_out": (WIDTH, WIDTH),
-        "v.blk.0.ffn_up": (FEED_FORWARD, WIDTH),
-        "v.blk.0.ffn_down": (WIDTH, FEED_FORWARD),
+        "v.blk.0.ffn_up": (feed_forward, WIDTH),
+        "v.blk.0.ffn_down": (WIDTH, feed_forward),
     }
+    if kind == "gemma4uv":
+        patch_values = 3 * (2 * PATCH) ** 2
+        layers["v.patch_embd"] = (WIDTH, patch_values)
+        layers |= {"v.patch_norm.1": (patch_values,), "v.patch_norm.2": (WIDTH,), "v.patch_norm.3": (WIDTH,)}
     if kind == "qwen2vl_merger":
         layers["mm.0"] = (FEED_FORWARD, MERGED_WIDTH)
         layers["mm.2"] = (text_width, FEED_FORWARD)
     return layers
 
 
-def _tensor_shapes(kind, text_width):
+def _tensor_shapes(kind, text_width, feed_forward):
     """By name, the shape of each tensor of a projector of this kind, rows first."""
-    layers = _biased_layers(kind, text_width)
+    layers = _biased_layers(kind, text_width, feed_forward)
     weights = {f"{name}.weight": shape for name, shape in layers.items()}
     biases = {f"{name}.bias": shape[:1] for name, shape in layers.items()}
     shapes = weights | biases
@@ -78,6 +82,8 @@ def _tensor_shapes(kind, text_width):
         shapes["v.patch_embd.weight.1"] = shapes["v.patch_embd.weight"]
         return shapes
 
+    if kind == "gemma4uv":
+        return shapes | {"mm.input_projection.weight": (text_width, WIDTH), "v.position_embd.weight": (2, 1120, WIDTH)}
     if kind == "gemma3":
         shapes["mm.input_projection.weight"] = (WIDTH, text_width)
         shapes["mm.soft_emb_norm.weight"] = (WIDTH,)
@@ -88,16 +94,16 @@ def _tensor_shapes(kind, text_width):
     return shapes
 
 
-def projector(path, kind, width=tiny.WIDTH):
+def projector(path, kind, width=tiny.WIDTH, feed_forward=FEED_FORWARD):
     """Writes a projector with random weights for a text model of this width, and returns its path.
 
     Idefics3 cuts a picture into up to four tiles and an overview, of 16 rows each.
     """
     writer = gguf.GGUFWriter(path, "clip")
-    for key, value in _metadata(kind, width).items():
+    for key, value in _metadata(kind, width, feed_forward).items():
         tiny.add_key(writer, key, value)
     random = np.random.default_rng(2)
-    for name, shape in _tensor_shapes(kind, width).items():
+    for name, shape in _tensor_shapes(kind, width, feed_forward).items():
         if name.endswith("bias"):
             values = np.zeros(shape)
         elif len(shape) == 1:

@@ -32,6 +32,7 @@ from tokenglass.diagnostics.why.slow.subject import (
 from tokenglass.diagnostics.why.speed import Ceiling
 from tokenglass.diagnostics.why.subjects.server import address_of, require_same_model
 from tokenglass.engine import Engine, InputError, Reply, Settings
+from tokenglass.engine.errors import NoRuntime
 from tokenglass.engine.events import Exchange
 from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.remote import bodies, samplers
@@ -44,6 +45,7 @@ from tokenglass.engine.system import instructions
 from tokenglass.engine.system.gpus import gpus_present
 from tokenglass.engine.system.load import bytes_read_by
 from tokenglass.engine.system.machine import free_memory
+from tokenglass.engine.worker.handles import jobs
 
 _DEPTH_PREFILL_MS = 1500
 _RESEND_MS = 2000  # of decoding, when the recorded request is sent again
@@ -160,7 +162,12 @@ class SlowServerReply(SlowReply):
             raise CannotTry("There is no memory for a second copy of its model.")
         values: Changes = (setup.runtime or {}) | self._runtime.values | {"gpu_layers": 0}
         settings = Settings(**values, model=str(file), model_defaults=False, device="none", draft="off", watch="off")
-        return LocalTimer(self._stack.enter_context(Engine(settings)), settings, self)
+        engine = self._stack.enter_context(Engine(settings))
+        try:
+            engine.call(jobs.build)
+        except NoRuntime as error:
+            raise CannotTry(f"This build cannot stand in for it, because {error}") from None
+        return LocalTimer(engine, settings, self)
 
     def _time_stand_in(self) -> Times:
         """What the server's probes do, with the sampler."""

@@ -14,7 +14,7 @@ from tokenglass.diagnostics.why.start.handles import jobs as start_jobs
 from tokenglass.diagnostics.why.start.log_parser import Facts, Failure
 from tokenglass.diagnostics.why.start.rules import Runtime, table
 from tokenglass.engine import Crashed, Engine, InputError, Listener, Settings
-from tokenglass.engine.errors import DamagedFile
+from tokenglass.engine.errors import DamagedFile, NoRuntime
 from tokenglass.engine.events import Progress
 from tokenglass.engine.models.gguf.header import Header, read_header
 from tokenglass.engine.models.sources import ollama, stores
@@ -91,6 +91,9 @@ def _try_in_this_build(
         refusal = engine.call(start_jobs.refusal, settings)
     except (Crashed, InputError) as error:
         refusal = str(error)
+    except NoRuntime as error:
+        diagnosis.steps.append(f"{whole} It could not be tried, because {error}")
+        return
     may_be_too_new = bool(failure and failure.rule.may_be_too_new)
 
     if refusal:
@@ -121,7 +124,7 @@ def _estimate(path: Path, settings: Settings, context: int, listener: Listener) 
     try:
         with Engine() as engine:
             return engine.call(inspection.shortage_on_cpu, settings, context)
-    except (Crashed, InputError):
+    except (Crashed, InputError, NoRuntime):
         return None
 
 

@@ -35,6 +35,7 @@ from tokenglass.diagnostics.why.subjects.subject import (
 from tokenglass.diagnostics.why.symptom import Symptom, kinds_in, token_count
 from tokenglass.diagnostics.why.trials import UNCHANGED, Change, Outcome, is_set
 from tokenglass.engine import Engine, EngineError, InputError, InternalError, structured
+from tokenglass.engine.errors import NoRuntime
 from tokenglass.engine.events import Exchange, Loaded
 from tokenglass.engine.remote import bodies
 from tokenglass.engine.remote.endpoint import Endpoint
@@ -186,6 +187,8 @@ class ServerReply(Subject):
             if model == self._model:
                 raise
             return f"The server's model cannot be run here: {error}."
+        except NoRuntime as error:
+            return f"The server's model cannot be run here, because {error}"
 
     def _file_to_run(self) -> str | None:
         """The server's own file if it is in sight, since any other would make the comparison unfair."""

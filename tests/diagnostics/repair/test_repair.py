@@ -1,7 +1,6 @@
 """`fix` on tiny models. tests/zoo has every planted fault of the starter."""
 
 import json
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,13 +10,14 @@ import gguf
 import numpy as np
 import pytest
 
-from support import cli, damage, full_disk
+from support import cli, damage, full_disk, posix_only
 from support import tiny as generated
 from support.checkpoint import Checkpoint
 from support.faults import FAULTS, PRE, TEMPLATE, TOKEN, exchange, key, swapped, tensors, token_type
 from support.mending import differences, metadata
 from support.mending import tensors as tensors_of
 from support.server import llama_server
+from tokenglass.configs import shell
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.diagnostics.repair.offer import offer_for_model
 from tokenglass.diagnostics.repair.repair import repair
@@ -252,6 +252,7 @@ def test_a_split_file_is_joined_or_stays_split(output, model, fix, tmp_path):
         assert url
 
 
+@posix_only("symbolic links")
 def test_nothing_is_overwritten(model, fix, tmp_path):
     (tmp_path / "fixed.gguf").symlink_to("nowhere")
     for output in ("fixed.gguf", model.file):
@@ -284,7 +285,7 @@ def test_the_command_that_the_doctor_prints_mends_the_starter(starter_q4, tmp_pa
     fault = FAULTS["a zeroed stretch"]._replace(keys={"llama.rope.freq_base": 33333.0})
     faulty = fault.plant(starter_q4, tmp_path / "it's faulty.gguf")
     doctor = cli("doctor", "-m", faulty, "-t", 1, "--original", STARTER, "--only", "original.config")
-    _, *arguments = shlex.split(doctor.stdout.splitlines()[-1])
+    _, *arguments = shell.split(doctor.stdout.splitlines()[-1])
     result = cli(*arguments, "-t", 1, "--json", cwd=tmp_path)
     assert [change["name"] for change in result.json["changes"]] == ["llama.rope.freq_base", "blk.14.ffn_up.weight"]
     assert (result.returncode, result.json["remaining"]) == (0, [])

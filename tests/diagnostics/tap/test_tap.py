@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from support import TOKENGLASS, Process, apis, cli
+from support import TOKENGLASS, Process, apis, cli, posix_only
 from support.server import CUT, DONE, STALL, Response, chunk, scripted, serve, stream, usage
 from support.tapping import tapped
 from tokenglass.diagnostics import traces
@@ -219,6 +219,7 @@ def test_the_command_prints_a_line_each_and_leaves_nothing_running():
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(children, 2)[1])
 
 
+@posix_only("POSIX signals")
 def test_ending_the_whole_service_loses_no_trace():
     """systemd and `docker stop` signal the recorder too."""
     with serve(lambda *_: stream("a", "b")) as server:

@@ -134,6 +134,6 @@ def test_a_launch_command_keeps_what_is_no_secret():
 
 
 def test_a_server_that_prints_its_secrets_and_ends_does_not_give_them_away():
-    command = f"{sys.executable} -c 'import sys; sys.exit(str(sys.argv))' --password hunter2 --port {{port}}"
+    command = f'{sys.executable} -c "import sys; sys.exit(str(sys.argv))" --password hunter2 --port {{port}}'
     with pytest.raises(NeverCameUp, match="'--password', 'KEY'"):
         LaunchedServer(command, 30).start()

@@ -1,5 +1,4 @@
 import json
-import os
 import stat
 from contextlib import suppress
 
@@ -7,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import damage
+from support import damage, posix_only
 from tokenglass.configs import paths
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
@@ -59,7 +58,7 @@ def test_a_reply_cut_inside_a_character_says_so_and_is_no_fault(engine):
     assert "ended (length)" in reply.findings[0].cause
 
 
-@pytest.mark.skipif(os.name == "nt", reason="POSIX permissions")
+@posix_only("POSIX permissions")
 def test_traces_are_private_bounded_and_optional(tiny):
     with small(tiny()) as engine:
         first = ask(engine, "hi").trace

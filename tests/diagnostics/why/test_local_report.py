@@ -4,13 +4,14 @@ import os
 import subprocess
 from pathlib import Path
 
-from support import TOKENGLASS, cli
+from support import TOKENGLASS, cli, posix_only
 from support.tiny import adapter
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.why.subjects.local_report import command
 from tokenglass.engine.models.sources.stores import STARTER
 
 
+@posix_only("a POSIX shell")
 def test_the_command_gives_the_reply_again_by_the_models_public_name(starter, home):
     (home / "models").symlink_to(starter.parent)
     reply = cli("run", "-m", STARTER, "-t", 1, "-n", 6, "--temp", 2, "--json", "It's a $HOME").json

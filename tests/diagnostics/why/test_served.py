@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import TOKENGLASS, Process, cli, damage
+from support import TOKENGLASS, Process, cli, damage, posix_only
 from support.proxy import Upstream, healthy, looping_past, proxy
 from support.server import Response, llama_server, scripted, stream
 from tokenglass.diagnostics import traces
@@ -73,6 +73,7 @@ def test_a_fault_that_the_prompt_has_too():
         assert why(server.url, [Message("user", "Go on:" + " again" * 90)]).verdict == "prompt"
 
 
+@posix_only("a POSIX shell")
 def test_the_request_is_shrunk_and_the_report_reproduces_it():
     tools = json.dumps([{"name": name} for name in ("a", "b", "poison", "c")])
     chat = [*CHAT[:2], Message("user", "It's `$(true)` \x1b[2J " + CHAT[2].content * 9), *CHAT[3:]]
@@ -142,9 +143,14 @@ def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
 
 
 def test_a_server_that_never_comes_up_exits_with_125():
-    result = cli("doctor", "--launch", "echo no such model {port} >&2; exit 7")
+    result = cli("doctor", "--launch", "echo no such model {port} >&2 && exit 7")
     assert result.returncode == 125 and "status 7: no such model" in result.stderr
-    assert cli("doctor", "--launch", "sleep 60 # {port}", "--timeout", 0.2).returncode == 125
+    assert (
+        cli(
+            "doctor", "--launch", f'{sys.executable} -c "import time; time.sleep(60)" {{port}}', "--timeout", 0.2
+        ).returncode
+        == 125
+    )
     assert cli("doctor", "--launch", "llama-server").returncode == 2
 
 
@@ -179,6 +185,7 @@ def test_a_message_is_blamed_only_if_the_fault_goes_with_it(always, verdict):
         assert why(server.url, [CHAT[0], Message("assistant", leak), CHAT[-1]]).verdict == verdict
 
 
+@posix_only("a POSIX shell")
 def test_a_long_request_still_runs_as_a_curl_line():
     exchange = Exchange("/v1/chat/completions", {"messages": [{"content": "it's %s \\n" * 20000}]}, False)
     with scripted({}) as server:

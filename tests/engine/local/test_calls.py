@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from support import posix_only
 from tokenglass.engine import ContextFull, Crashed, Engine, EngineError, InternalError, Message, Request
 from tokenglass.engine.events import Done, Progress, Token
 from tokenglass.engine.job import JobModule
@@ -25,8 +26,8 @@ def unsendable(lab):
     return lambda: None
 
 
-def dying(lab, number):
-    os.kill(os.getpid(), number)
+def dying(lab, name):
+    os.kill(os.getpid(), signal.Signals[name])
     time.sleep(60)
 
 
@@ -49,8 +50,8 @@ def engine(tiny, monkeypatch, request):
     [
         (["buggy"], InternalError, r"Tokenglass itself.*KeyError\('absent'\) in buggy \(test_calls.py"),
         (["unsendable"], InternalError, "pickle"),
-        (["dying", signal.SIGSEGV], Crashed, "SIGSEGV"),
-        (["dying", signal.SIGKILL], EngineError, "from outside"),
+        pytest.param(["dying", "SIGSEGV"], Crashed, "SIGSEGV", marks=posix_only("POSIX signals")),
+        pytest.param(["dying", "SIGKILL"], EngineError, "from outside", marks=posix_only("POSIX signals")),
     ],
 )
 def test_an_error_keeps_its_type_and_the_next_call_works(engine, job, kind, said):

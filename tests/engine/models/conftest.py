@@ -18,6 +18,7 @@ COMMIT = "c" * 40
 def empty_stores(tmp_path, monkeypatch):
     for name in ("HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path / "home"))
 
 
 @pytest.fixture

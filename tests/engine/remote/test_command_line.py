@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support import posix_only
 from tokenglass.engine.remote.command_line import CommandLine
 
 
@@ -55,6 +56,7 @@ def plain_environment(monkeypatch):
         ("serve --tags test -v --port {port} # -x", "serve --port {port} # -x"),
     ],
 )
+@posix_only("a POSIX shell")
 def test_only_the_servers_own_options_go(command, bare):
     line = CommandLine(command)
     assert line.without(line.removable) == bare
@@ -79,6 +81,7 @@ def test_what_names_the_model_guards_the_server_or_is_not_plainly_its_own_stays(
     assert CommandLine(command).removable == []
 
 
+@posix_only("a POSIX shell")
 def test_an_inherited_variable_is_unset_and_so_is_one_that_the_command_hides(monkeypatch):
     monkeypatch.setattr(os, "environ", {"GGML_A": "1", "GGML_B": "1", "LLAMA_API_KEY": "k", "EDITOR": "vi"})
     line = CommandLine("GGML_B=2 serve --port {port}")

@@ -84,12 +84,12 @@ def test_cancel_during_a_stall_hangs_up(body, by_signal):
 
         def cancel():
             server.stalled.wait()
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1) if by_signal else endpoint.cancel()
+            signal.raise_signal(signal.SIGINT) if by_signal else endpoint.cancel()
 
-        before = signal.signal(signal.SIGUSR1, lambda *_: endpoint.cancel())
+        before = signal.signal(signal.SIGINT, lambda *_: endpoint.cancel())
         threading.Thread(target=cancel, daemon=True).start()
         reply = endpoint.chat("Hi")
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGINT, before)
         assert reply.finish_reason == "cancelled" and server.hung_up.wait(60)
         body = stream("Again")
         assert endpoint.chat("Hi").text == "Again"

@@ -70,7 +70,7 @@ def test_drafted_tokens_obey_the_grammar(engine):
 
 @pytest.mark.parametrize("grammar", ['root ::= ("yes" | "no") [0-9]{2}', 'start: ("yes" | "no") /[0-9]{2}/'])
 def test_a_grammar_file_in_gbnf_or_lark(grammar, worker, tiny, tmp_path):
-    (tmp_path / "g").write_text("\ufeff" + grammar + "\r\n")
+    (tmp_path / "g").write_bytes(f"\ufeff{grammar}\r\n".encode())
     assert re.fullmatch(r"(yes|no)\d\d", worker.chat("Hi", model=tiny(), grammar=str(tmp_path / "g")).text)
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from support import Process
+from support import Process, posix_only
 from tokenglass.diagnostics.tokens.texts import PROSE
 from tokenglass.engine import Engine, EngineError, InputError, Message, Reply, Request
 from tokenglass.engine.events import Batch, Progress, Token
@@ -166,7 +166,7 @@ def test_abandoning_a_stream_cancels_it(engine):
 def test_a_native_abort_gives_its_reason_and_the_next_request_starts_again(tiny, plant):
     plant("layer=1 batch_over=50 abort")
     with Engine(model=tiny(), threads=1, max_tokens=2, ignore_eos=True) as engine:
-        with pytest.raises(EngineError, match=r"SIGABRT.*GGML_ASSERT\(planted\) failed"):
+        with pytest.raises(EngineError, match=r"(SIGABRT|abort).*GGML_ASSERT\(planted\) failed"):
             engine.chat("x" * 100)
         assert len(engine.chat("hi").tokens) == 2
 
@@ -180,6 +180,7 @@ def test_the_worker_ends_when_its_parent_is_killed(tiny):
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
+@posix_only("a file that can be replaced while it is mapped")
 def test_a_replaced_model_file_is_loaded_anew(tiny, tmp_path):
     with Engine(model=str(shutil.copyfile(tiny(), tmp_path / "m.gguf")), threads=1) as engine:
         assert engine.load().architecture == "llama"

@@ -1,5 +1,6 @@
 """Offload to real devices: RPC servers on loopback."""
 
+import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -16,8 +17,9 @@ from tokenglass.engine import Engine, EngineError, InputError, Message, Request,
 from tokenglass.engine.events import Token
 from tokenglass.engine.job import JobModule
 from tokenglass.engine.native import hardware
-from tokenglass.engine.system import builds
+from tokenglass.engine.system import builds, gpus
 from tokenglass.engine.worker import fit, offload
+from tokenglass.engine.worker.companions import Companions
 from tokenglass.engine.worker.handles import inspection
 from tokenglass.engine.worker.host import Host
 
@@ -82,11 +84,11 @@ def fits(host, settings, free):
     small = [replace(hardware.offload_devices(settings)[0], free=free)]
     layers = offload.fitting_layers(header, small, settings)
     needs = [offload.estimate(header, small, count, settings).memory[1].total for count in (layers, layers + 1)]
-    return layers, needs, fit.what_fits(header, small, settings.changed(gpu_layers="all"))
+    return layers, needs, fit.what_fits(header, small, settings.changed(gpu_layers="all"), Companions())
 
 
 def test_auto_stops_where_the_device_is_full(starter, endpoints, monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.path.parents[2]) + ":" + str(request.path.parent))
+    monkeypatch.setenv("PYTHONPATH", f"{request.path.parents[2]}{os.pathsep}{request.path.parent}")
     with Engine() as engine:
         layers, needs, advice = engine.call(
             JobModule("test_offload").fits, Settings(model=str(starter), rpc=endpoints[0]), 2**27
@@ -156,11 +158,11 @@ def test_a_gpu_that_the_build_cannot_use_gets_the_command(tmp_path, monkeypatch)
         (tmp_path / name).mkdir()
         (tmp_path / name / "class").write_text(kind)
         (tmp_path / name / "vendor").write_text(f"{vendor}\n")
-    present = builds.gpus_present(tmp_path)
+    present = gpus.gpus_present(tmp_path)
     assert (present.get("AMD"), present.get("Intel")) == ("ROCm", None)
     monkeypatch.setattr(builds, "gpus_present", lambda: {"AMD": "ROCm"})
     (line,) = builds.advice(["CPU", "RPC"], ["cpu"])
-    assert 'CMAKE_ARGS="-DGGML_RPC=ON -DGGML_HIP=ON"' in line
+    assert "cmake.define.GGML_RPC=ON --config-settings cmake.define.GGML_HIP=ON" in line
     assert line.endswith("llama-cpp-python==0.3.38")
     assert builds.advice(["CPU", "RPC", "ROCm"], ["cpu", "gpu"]) == []
     assert "no RPC backend" in builds.advice(["CPU", "ROCm"], ["cpu", "gpu"])[0]

@@ -183,3 +183,31 @@ def test_a_server_gets_the_image_as_data_in_its_place(tiny_eyes, pictures):
     image, text = server.requests[-1][1]["messages"][0]["content"]
     assert (read_image(image["image_url"]["url"]).digest, text["text"]) == (asked.images[0].digest, "What is it?")
     assert traces.load(reply.trace).request.messages == [asked] and reply.image_tokens is None
+
+
+@pytest.fixture
+def photograph(tmp_path):
+    return [seeing.asking(seeing.noise(tmp_path / "photograph.png", size=(1000, 700)))]
+
+
+def test_a_photograph_that_is_larger_than_the_usual_micro_batch_enters_at_the_defaults(tiny_eyes, photograph):
+    with Engine(**tiny_eyes("gemma4uv"), **GREEDY) as engine:
+        assert engine.chat("hi").loaded.ubatch == 512
+        reply = record(engine, Recording(request=Request(photograph, engine.settings)))
+        (batch,) = (batch for batch in reply.batches if batch.image)
+        assert (len(batch.tokens), reply.loaded.ubatch, reply.notices) == (1120, 1280, [])
+        assert engine.chat([*photograph, Message("assistant", "Noise."), Message("user", "And?")]).cached_tokens > 1120
+        assert first(engine.chat(photograph, ubatch=2048)) == pytest.approx(first(reply), abs=0.02)
+        assert engine.chat(photograph, batch=2048).loaded.ubatch == 1280
+        with pytest.raises(InputError, match="use -ub 1120 -b 1120"):
+            engine.chat(photograph, batch=1024)
+    with Engine() as engine:
+        assert replay(engine, traces.load(reply.trace), {}).first_difference is None
+
+
+def test_a_projector_with_small_or_causal_tiles_leaves_the_cache_as_it_is(tiny_eyes, photograph):
+    with Engine(**tiny_eyes("gemma3"), **GREEDY) as engine:
+        earlier = [Message("user", "x" * 100)]
+        engine.chat(earlier)
+        reply = engine.chat([*earlier, Message("assistant", "Yes."), *photograph])
+    assert (reply.loaded.ubatch, reply.cached_tokens > 100) == (512, True)

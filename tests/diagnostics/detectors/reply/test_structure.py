@@ -205,7 +205,7 @@ def test_replies_shaped_like_public_reports(shared_data, tmp_path):
 
 def test_scan_takes_the_request(tmp_path):
     file = tmp_path / "request.json"
-    file.write_text("\ufeff" + json.dumps({"messages": [], "tools": TOOLS}))
+    file.write_text("\ufeff" + json.dumps({"messages": [], "tools": TOOLS}), encoding="utf-8")
     result = cli("scan", "-", "--request", file, "--json", stdin=CALL)
     assert (result.returncode, [each["kind"] for each in result.json["findings"]]) == (1, ["tool_call_leak"])
     file.write_text(json.dumps({"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}))

@@ -36,7 +36,7 @@ def compare(lab, tiny, tmp_path):
 
     def run(source, original_source=CHATML, messages=(), **settings):
         (tmp_path / "config.json").write_text(json.dumps({"hidden_size": WIDTH}))
-        (tmp_path / "chat_template.jinja").write_text(original_source)
+        (tmp_path / "chat_template.jinja").write_bytes(original_source.encode())
         special_tokens = {"bos_token": "<|bos|>", "eos_token": "<|im_end|>"}
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(special_tokens))
         model = tiny(template=source)

@@ -275,7 +275,7 @@ def test_the_file_at_hand_corrects_the_log(explained, tiny, tiny_eyes, tmp_path)
     )
     assert (miscounted.cause, miscounted.fix) == (
         "model_file",
-        f"tokenglass fix {tmp_path}/few.gguf -o ./few-fixed.gguf",
+        f"tokenglass fix {tmp_path / 'few.gguf'} -o ./few-fixed.gguf",
     )
 
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "few.gguf").read_bytes()[:100_000])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import cli, damage
+from support import cli, damage, posix_only
 from support.server import Response, ollama, scripted, stream
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
@@ -108,6 +108,7 @@ def test_a_stray_word_is_not_ruled_out_as_a_flag(serve):
     assert (found.cause, found.ruled_out, "goes after -m" in found.summary) == ("flag", [], True)
 
 
+@posix_only("ulimit")
 def test_a_limit_on_the_address_space_counts(starter):
     import resource
 
@@ -134,6 +135,10 @@ def test_another_command_quotes_the_cause_and_keeps_the_log(serve):
 
 def test_a_command_that_is_no_server_is_not_a_bug():
     assert why_launch("no-such-server --port {port}").verdict == "setup"
+
+
+@posix_only("a POSIX shell")
+def test_a_command_that_ends_or_stays_silent_is_explained():
     assert "background" in why_launch("true {port} &").advice
     assert why_launch("echo strange {port}; exit 3").likeliest_lines[0].startswith("strange")
     assert why_launch("echo 'model loaded' {port}; sleep 60", timeout=0.3).cause == "port"

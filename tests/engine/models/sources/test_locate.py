@@ -1,7 +1,9 @@
 import errno
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -37,7 +39,8 @@ def test_choosing_a_quantisation(names, quant, chosen):
 
 def test_local_files(write_gguf, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert write_gguf("a:b.gguf") == resolve("a:b.gguf")
+    if os.name != "nt":  # where no name has a colon
+        assert write_gguf("a:b.gguf") == resolve("a:b.gguf")
     write_gguf("home/split.gguf", split_max_tensors=1)
     assert resolve("~/split-00002-of-00002.gguf") == tmp_path / "home/split-00001-of-00002.gguf"
 
@@ -154,4 +157,4 @@ def test_the_cache_is_where_huggingface_hub_puts_it(count, monkeypatch):
     for index, name in enumerate(["XDG_CACHE_HOME", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "HF_HUB_CACHE"]):
         monkeypatch.setenv(name, f"~/{name}") if index < count else monkeypatch.delenv(name, raising=False)
     code = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(hub_cache.root())
+    assert Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip()) == hub_cache.root()

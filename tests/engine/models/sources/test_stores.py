@@ -56,3 +56,39 @@ def test_broken_entries_are_left_out(write_gguf, add_ollama, tmp_path):
     add_ollama("host/library/no-json/latest", "b")[0].write_text("{")
     add_ollama("host/library/no-layers/latest", "c")[0].write_text('{"layers": null}')
     assert [model.path for model in installed()] == [good]
+
+
+def test_ollamas_second_layout_is_read_and_holds_over_the_first(tmp_path, write_gguf, add_ollama):
+    store = tmp_path / "ollama_models"
+
+    def manifest(digit, runner):
+        write_gguf(f"ollama_models/blobs/sha256-{digit * 64}")
+        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digit * 64}"}
+        return {"runner": runner, "layers": [layer]}
+
+    def reference(digit, runner, content=None):
+        if content:
+            (store / "blobs" / f"sha256-{digit * 64}").write_text(json.dumps(content))
+        return {"runner": runner, "digest": f"sha256:{digit * 64}"}
+
+    def tag(name, content):
+        file = store / "manifests-v2" / name
+        file.parent.mkdir(parents=True)
+        file.write_text(json.dumps(content))
+
+    add_ollama("registry.ollama.ai/library/both/latest", "1")
+    add_ollama("registry.ollama.ai/library/old/latest", "2")
+    tag("ollama.com/library/both/latest", manifest("3", "llamacpp"))
+    tag("localhost%3A5000/me/own/v1", manifest("4", "ggml"))
+    runners = [reference("a", "ggml", manifest("5", "ggml")), reference("b", "llamacpp", manifest("6", "llamacpp"))]
+    tag("ollama.com/library/listed/latest", {"manifests": [reference("c", "mlx"), *runners]})
+    tag("ollama.com/me/half-pulled/latest", {"manifests": [reference("d", "llamacpp"), manifest("7", "ggml")]})
+    tag("ollama.com/library/only-mlx/latest", {"manifests": [reference("c", "mlx")]})
+    assert {model.name: model.path.name[-1] for model in installed()} == {
+        "both:latest": "3",
+        "old:latest": "2",
+        "localhost:5000/me/own:v1": "4",
+        "listed:latest": "6",
+        "me/half-pulled:latest": "7",
+    }
+    assert resolve("listed").name.endswith("6")
