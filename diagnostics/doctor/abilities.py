@@ -4,6 +4,7 @@ They run in the worker, where a template that never ends can be timed out.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tokenglass.configs import Settings
 from tokenglass.engine import structured
@@ -14,7 +15,9 @@ from tokenglass.engine.text.parser import parse
 from tokenglass.engine.text.prompt import Prompter
 from tokenglass.engine.text.reply_markers import derive_framing
 from tokenglass.engine.text.tool_conventions import tooling
-from tokenglass.engine.worker.lab import Lab, Vocab
+
+if TYPE_CHECKING:  # a server's template is read also where llama.cpp does not load
+    from tokenglass.engine.worker.lab import Lab, Vocab
 
 _WAYS_TO_READ_CALLS = (".tool_calls", "'tool_calls'", '"tool_calls"')  # in a template's source
 _CALL_MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call>", "<|tool_call_start|>")
@@ -34,7 +37,7 @@ class Abilities:
     sign_of_tools: str | None = None  # what suggests that the model has learnt tools, whatever this template does
 
 
-def of_source(lab: Lab, source: str) -> Abilities:
+def of_source(lab: "Lab", source: str) -> Abilities:
     """The abilities of the template with this source."""
     template = conventions(source)
     tools = tooling(template)
@@ -52,7 +55,7 @@ def of_source(lab: Lab, source: str) -> Abilities:
     )
 
 
-def of_model(lab: Lab, settings: Settings) -> Abilities:
+def of_model(lab: "Lab", settings: Settings) -> Abilities:
     """The abilities of the template that a local model runs with, and any sign that the model has learnt tools."""
     with lab.vocabulary(settings) as vocab:
         metadata = lab.header(settings).metadata
@@ -68,7 +71,7 @@ def of_model(lab: Lab, settings: Settings) -> Abilities:
     return abilities
 
 
-def _call_token(vocab: Vocab) -> str | None:
+def _call_token(vocab: "Vocab") -> str | None:
     """A marker of tool calls that is a single token in this vocabulary."""
     for marker in _CALL_MARKERS:
         if len(vocab.encode(marker, parse_special=True)) == 1:
@@ -76,7 +79,7 @@ def _call_token(vocab: Vocab) -> str | None:
     return None
 
 
-def holds_call(lab: Lab, source: str, settings: Settings, text: str) -> bool:
+def holds_call(lab: "Lab", source: str, settings: Settings, text: str) -> bool:
     """Whether a text holds a whole call in the format of the template with this source."""
     template = conventions(source)
     framing = tooling(template).framing(derive_framing(template), structured.offered(settings))

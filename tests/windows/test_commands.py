@@ -47,7 +47,7 @@ def test_run_sees_an_image_and_why_explains_the_reply(tiny_eyes, folder):
     reply = cli("run", "-m", model, "-t", 1, "-n", 4, "--image", picture, "--json", stdin=TEXT).json
     assert reply["usage"]["image_tokens"] == 80
     assert bytes(token for token in reply["prompt_ids"] if 0 <= token < 256).count("埼玉県".encode()) == 1
-    assert "computation" in [ruling["cause"] for ruling in cli("why", "--json").json["ruled_out"]]
+    assert "computation" in cli("why", "--json").json["ruled_out"]
 
 
 def test_doctor_names_a_planted_fault(model, plant, folder):

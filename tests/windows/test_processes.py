@@ -22,9 +22,9 @@ JOBS = JobModule("windows_jobs")
 
 
 def descendants(process, word):
-    """The Python processes under `process` that were started with this word."""
+    """The processes under `process` that were started with this word."""
     children = psutil.Process(process.pid).children(recursive=True)
-    return [child for child in children if word in " ".join(child.cmdline()) and "python" in child.name()]
+    return [child for child in children if word in " ".join(child.cmdline())]
 
 
 def assert_all_end(processes):
