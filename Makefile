@@ -1,5 +1,5 @@
-PYTHON ?= python3
 BIN := .venv/bin
+PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 # The first install looks for a GPU. To choose: make run BACKEND=cuda (or rocm, vulkan, cpu, auto, or CMake's flags)
 BACKEND ?=
 INSTALL = $(PYTHON) scripts/install $(if $(BACKEND),--backend="$(BACKEND)")
@@ -35,7 +35,8 @@ zoo-setup:
 # A check of a GPU backend. Preparing fetches all that it needs, so that the build and the check need no network.
 GPU := build/gpu
 gpu: gpu-prepare
-	@PIP_NO_INDEX=1 PIP_FIND_LINKS="$(CURDIR)/$(GPU)/packages" $(INSTALL) --venv $(GPU)/venv --extras test --no-fallback
+	@PIP_NO_INDEX=1 PIP_FIND_LINKS="$(CURDIR)/$(GPU)/packages" $(PYTHON) scripts/install \
+		--backend="$(or $(BACKEND),auto)" --no-fallback --venv $(GPU)/venv --extras test
 	@$(GPU)/venv/bin/python scripts/gpu.py $(ARGS)
 
 gpu-prepare: $(GPU)/packages/fetched

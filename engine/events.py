@@ -260,6 +260,7 @@ class Prompt:
     images: list[PromptImage] = field(default_factory=list)  # in `ids`, their rows are negative: see tiles.py
     projector: str | None = None  # the path of the projector's file
     projector_fingerprint: str | None = None
+    projector_device: str | None = None  # such as CPU or CUDA0
     exchange: Exchange | None = None  # the request itself, if it went to a server
     loaded: int = 0  # how many of the cached tokens came from a saved conversation's disk cache
 

@@ -15,6 +15,7 @@ import pytest
 from pairs import interleaved, temporary_home
 
 from tokenglass.engine import Engine, EngineError, Settings
+from tokenglass.engine.worker.handles import jobs
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
@@ -44,7 +45,7 @@ class Outcomes:
 
 def speed(model, our_server, bare_server):
     """Decoding with everything recorded, as a share of a bare llama_decode loop on the same tokens."""
-    from bare_loop import BareLoop
+    from bare_loop import BareLoop  # which loads llama.cpp, and so must wait for a worker to show that it loads
 
     from tokenglass.engine.native import hardware
 
@@ -64,13 +65,12 @@ def speed(model, our_server, bare_server):
     return f"{ratio:.2f} of {statistics.median(theirs for _, theirs in pairs):,.0f} tokens/s"
 
 
-def devices_in_use(server):
-    """Asked in a worker: an RPC server takes one client at a time, and a broken driver may crash its caller."""
-    from tokenglass.engine.worker.handles import jobs
-
-    with Engine() as engine:
-        devices = engine.call(jobs.devices, server)["devices"]
-    return [device for device in devices if (device["backend"] == "RPC" if server else "gpu" in device["kind"])]
+def devices_in_use(model, server):
+    """Those that a model goes to by default. A worker is asked, since an RPC server takes one client at a time."""
+    with Engine(model=model, rpc=server) as engine:
+        offered = engine.call(jobs.devices, server)["devices"]
+        used = {memory.device for memory in engine.load().memory[1:]}
+    return [device for device in offered if device["name"] in used]
 
 
 def main():
@@ -80,7 +80,8 @@ def main():
     with ExitStack() as stack:
         stack.enter_context(temporary_home())
         servers = [stack.enter_context(rpc.server())[0] if options.loopback else None for _ in range(2)]
-        devices = devices_in_use(servers[0])
+        model = small.write(Path(os.environ["TOKENGLASS_HOME"], "small.gguf"))
+        devices = devices_in_use(model, servers[0])
         if not devices:
             sys.exit("This build finds no GPU: see `tokenglass devices`. ARGS=--loopback checks RPC instead.")
         if options.loopback:
@@ -88,7 +89,7 @@ def main():
         outcomes = Outcomes()
         status = pytest.main([str(TESTS / "gpu"), "--timeout", "300", *for_pytest], plugins=[outcomes])
         try:
-            timing = speed(small.write(Path(os.environ["TOKENGLASS_HOME"], "small.gguf")), *servers)
+            timing = speed(model, *servers)
         except EngineError as error:
             print(f"It could not be timed: {error}")
             timing = "failed"

@@ -21,7 +21,7 @@ _KEYS = {
     "Offload": "requested layers total placement note",
     "Memory": "device weights cache compute",
     "Prompt": """request seed text ids cached miss dropped prefix prefix_ids thinking history probabilities boundaries
-        framing images projector projector_fingerprint exchange loaded""",
+        framing images projector projector_fingerprint exchange loaded projector_device""",
     "Exchange": "path body streamed chunks tapped",
     "PromptImage": "digest name size seen tiles tokens causal",
     "Projected": "image tile positions norms non_finite fingerprint encode_ms ms",

@@ -56,6 +56,8 @@ def _with_obtained_values(settings: Settings, loaded: Loaded, prompt: Prompt) ->
         settings = settings.changed(context=furthest_position)
     if loaded.offload and settings.gpu_layers == "auto":
         settings = settings.changed(gpu_layers=loaded.offload.layers)
+        if prompt.projector_device == "CPU" and len(loaded.memory) > 1:  # devices were in use, and had no room for it
+            settings = settings.changed(mmproj_offload=False)
     return settings
 
 

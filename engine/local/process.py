@@ -171,7 +171,9 @@ class Worker:
         if status > 0 and "Traceback (most recent call last):" in stderr:
             return InternalError(f"the worker ended with {messages[-1]}")
         ending = children.ending(status)
-        if children.was_killed(status):
-            return EngineError(f"the engine died ({ending}): it was killed from outside, perhaps for lack of memory")
         last_words = "; ".join(messages[-_STDERR_LINES_QUOTED:]) or "no message"
+        if sys.platform == "win32" and not children.crashed(status):  # a killer may choose any status
+            return EngineError(f"the engine died ({ending}), by itself or killed from outside: {last_words}")
+        if ending in ("SIGKILL", "SIGTERM"):
+            return EngineError(f"the engine died ({ending}): it was killed from outside, perhaps for lack of memory")
         return Crashed(f"the engine died ({ending}): {last_words}")

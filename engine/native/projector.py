@@ -101,7 +101,7 @@ class Projector:
         if not self._pointer:
             raise failure(f"use {path} as this model's projector", log)
         reserved = [buffer.size for buffer in logged_buffers(log, model.devices) if buffer.purpose == "compute"]
-        self.compute_bytes = max(reserved, default=0)  # it reserves again if flash attention is tried and given up
+        self.compute_bytes = sum(reserved)
         self.width: int = llama.llama_model_n_embd_inp(model.pointer)
         if not self._mtmd.mtmd_support_vision(self._pointer):
             self.close()

@@ -19,7 +19,6 @@ _WINDOWS_CRASHES = {
 }
 _WINDOWS_FIRST_EXCEPTION = 0x80000000
 _WINDOWS_CONSOLE_CLOSED = 0xC000013A
-_KILLING_SIGNALS = ("SIGKILL", "SIGTERM")
 
 
 def start_python(arguments: list[str], environment: dict[str, str], **options: Any) -> "subprocess.Popen[Any]":
@@ -56,13 +55,6 @@ def crashed(status: int) -> bool:
     if sys.platform == "win32":
         return status in _WINDOWS_CRASHES or (status >= _WINDOWS_FIRST_EXCEPTION and status != _WINDOWS_CONSOLE_CLOSED)
     return status in (-signal.SIGILL, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE, -signal.SIGBUS)
-
-
-def was_killed(status: int) -> bool:
-    """Whether something outside ended a child. On Windows the killer picks the status, so all but a crash count."""
-    if sys.platform == "win32":
-        return not crashed(status)
-    return ending(status) in _KILLING_SIGNALS
 
 
 def is_native_crash(error: OSError) -> bool:

@@ -78,28 +78,29 @@ def plan(
     companions = Companions()
     if not devices:
         return companions
-
-    def place(role: str, needs: Memory, *, is_wanted: bool) -> None:
-        companions.memory[role] = replace(needs, device=_HOST)
-        if not is_wanted:
-            return
-        room = companions.room_left(devices)
-        device = _roomiest(room)
-        on_device = Companions({role: replace(needs, device=device.name)})
-        takes_a_fair_share = settings.gpu_layers == "auto" and needs.total <= _LARGEST_SHARE * usable(device.free)
-        if takes_a_fair_share or _layers_fit(header, on_device.room_left(room), settings):
-            companions.memory |= on_device.memory
-        else:
-            companions.left_on_cpu.append(role)
-
     if projector:
-        needs = Memory(_HOST, weights=projector.weights, compute=projector.compute)
-        place(PROJECTOR, needs, is_wanted=settings.mmproj_offload)
+        companions.memory[PROJECTOR] = Memory(_HOST, weights=projector.weights, compute=projector.compute)
+        # A given -ngl fixes its place: `why` tries one setting at a time, and the projector must not move with it.
+        if settings.mmproj_offload:
+            _offload(companions, PROJECTOR, header, devices, settings, always=settings.gpu_layers != "auto")
     if draft:
-        place(
-            DRAFT_MODEL, _draft_needs(draft, header, _roomiest(devices), settings), is_wanted=settings.gpu_layers != 0
-        )
+        companions.memory[DRAFT_MODEL] = _draft_needs(draft, header, _roomiest(devices), settings)
+        if settings.gpu_layers != 0:
+            _offload(companions, DRAFT_MODEL, header, devices, settings, always=False)
     return companions
+
+
+def _offload(
+    companions: Companions, role: str, header: Header, devices: list[Device], settings: Settings, *, always: bool
+) -> None:
+    """Move a companion from the CPU to a device, or else note that it was left."""
+    memory = companions.memory[role]
+    device = _roomiest(companions.room_left(devices))
+    memory.device = device.name
+    takes_a_fair_share = settings.gpu_layers == "auto" and memory.total <= _LARGEST_SHARE * usable(device.free)
+    if not (always or takes_a_fair_share or _layers_fit(header, companions.room_left(devices), settings)):
+        memory.device = _HOST
+        companions.left_on_cpu.append(role)
 
 
 def _roomiest(devices: list[Device]) -> Device:
@@ -119,4 +120,4 @@ def _draft_needs(draft: Header, target: Header, device: Device, settings: Settin
     _cpu, needs = offload.estimate(
         draft, [device], offload.layer_count(draft), draft_settings(settings, context)
     ).memory
-    return needs
+    return replace(needs, device=_HOST)

@@ -167,6 +167,7 @@ class _Generation:
             prompt.images = vision.images_in(ids)
             prompt.projector = str(vision.header.path)
             prompt.projector_fingerprint = vision.header.fingerprint
+            prompt.projector_device = vision.device.name if vision.device else "CPU"
         framing = self.slot.prompter.framing(self.settings)
         prompt.framing = _with_call_salt(framing, seed + len(ids) - len(prepared.prefix_ids))
         return prompt

@@ -49,6 +49,8 @@ class Slot:
         self.sequence = Sequence(model, settings, lab.cancelled, watch=watch_level, vision=lab.vision_loader(settings))
         self.prompter = Prompter(model.vocab, model.header.metadata, self.sequence.image_ids)
         self.model_drafter = ModelDrafter(self.sequence, draft_model, settings) if draft_model else None
+        if lab.projector_device:  # before the context can grow into its room
+            self.sequence.vision()
         draft_sequence = self.model_drafter.sequence if self.model_drafter else None
         self.growth = Growth(self.sequence, settings, draft_sequence)
         self.saved_state = SavedState(self.sequence, self._state_key, self.make_room)

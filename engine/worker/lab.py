@@ -1,7 +1,7 @@
 """What a job is given: one model and one context at a time, opened as it asks for them. See `Backend.call`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.table import Table
 from tokenglass.engine.native.vocab import Vocab
 from tokenglass.engine.worker import companions, fit, offload
-from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR, Companions
+from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR, Companions, ProjectorNeeds
 from tokenglass.engine.worker.known_projectors import KnownProjectors
 from tokenglass.engine.worker.model import Model, open_table
 from tokenglass.engine.worker.model_draft import require_same_vocabulary
@@ -160,19 +160,28 @@ class Lab:
             _offload_key(devices, settings),
         )
         companions_key = self._companions_key_for(settings, devices)
-        if self._model and key == self._model_key and companions_key != self._companions_key:
+        has_other_companions = companions_key != self._companions_key
+        if self._model and key == self._model_key and has_other_companions:
             self._make_room_for_companions(self._model, settings)
-        if self._model is None or key != self._model_key:
+        must_load = self._model is None or key != self._model_key
+        if must_load:
             self.close()
-            self._devices = hardware.refreshed(devices)  # what was just closed has freed some memory
-            self._place_companions(settings)
-            room = self._companions.room_left(self._devices)
-            layers = offload.wanted_layers(header, room, settings)
-            with self._allocating(settings):
-                self._model = Model(header, room, layers, tensor_split, self._report_loading, settings)
+            self._load_model(header, devices, tensor_split, settings)
             self._model_key = key
-        self._companions_key = companions_key
+        if must_load or has_other_companions:
+            self._companions_key = companions_key
+            for role in self._companions.left_on_cpu:
+                self.emit(Notice(f"The {role} runs on the CPU: no device has room for it beside the model."))
+        assert self._model
         return self._model
+
+    def _load_model(self, header: Header, devices: list[Device], tensor_split: str | None, settings: Settings) -> None:
+        self._devices = hardware.refreshed(devices)  # what was just closed has freed some memory
+        self._companions = self.plan_companions(settings, self._devices)
+        room = self._companions.room_left(self._devices)
+        layers = offload.wanted_layers(header, room, settings)
+        with self._allocating(settings):
+            self._model = Model(header, room, layers, tensor_split, self._report_loading, settings)
 
     def emptied_devices(self, settings: Settings) -> list[Device]:
         """Close all that is open, and give the devices with the memory that is then free for the model's layers."""
@@ -191,34 +200,40 @@ class Lab:
 
     def plan_companions(self, settings: Settings, devices: list[Device]) -> Companions:
         """Where they would go on these devices, and what they would take."""
-        projector = self._projectors.needs(settings) if self._plans_projector(settings, devices) else None
-        with suppress(InputError):  # a draft model that does not load says so when it is opened
-            return companions.plan(self.header(settings), devices, settings, self._draft_header(settings), projector)
-        return companions.plan(self.header(settings), devices, settings, None, projector)
+        if not devices:
+            return Companions()
+        header = self.header(settings)
+        projector = self._projector_to_plan(settings)
+        try:
+            return companions.plan(header, devices, settings, self._draft_header(settings), projector)
+        except InputError:  # a draft model that does not load says so when it is opened
+            return companions.plan(header, devices, settings, None, projector)
 
-    def _plans_projector(self, settings: Settings, devices: list[Device]) -> bool:
+    def _projector_to_plan(self, settings: Settings) -> ProjectorNeeds | None:
         """A chat in text keeps all its layers on the devices, unless --mmproj says that images are to come."""
-        return settings.model in self._models_with_images or bool(settings.mmproj and devices)
+        images_may_come = settings.mmproj or settings.model in self._models_with_images
+        return self._projectors.needs(settings) if images_may_come else None
 
     def _companions_key_for(self, settings: Settings, devices: list[Device]) -> object:
         if not devices:
             return None
-        projector = self._projectors.needs(settings) if self._plans_projector(settings, devices) else None
-        return projector, settings.mmproj_offload, settings.model_draft
-
-    def _place_companions(self, settings: Settings) -> None:
-        self._companions = self.plan_companions(settings, self._devices) if self._devices else Companions()
-        for role in self._companions.left_on_cpu:
-            self.emit(Notice(f"The {role} runs on the CPU: no device has room for it beside the model."))
+        return self._projector_to_plan(settings), settings.mmproj_offload, settings.model_draft
 
     def _make_room_for_companions(self, model: Model, settings: Settings) -> None:
-        """Plan for other companions. Under -ngl auto, close the model unless it fits whole beside them."""
-        self._place_companions(settings)
+        """Plan for other companions, and close the model if its layers would now go elsewhere."""
+        self._companions = self.plan_companions(settings, self._devices)
         if settings.gpu_layers != "auto":
             return
-        whole = offload.estimate(model.header, model.devices, len(model.placement), settings)
-        if "CPU" in model.placement or not offload.holds(self._companions.room_left(self._devices), whole):
+        room = self._companions.room_left(self._devices)
+        layers = offload.obtained(model, settings).layers
+        as_loaded = offload.estimate(model.header, model.devices, layers, settings)
+        if not offload.holds(room, as_loaded) or offload.wanted_layers(model.header, room, settings) != layers:
             self.close()
+
+    @property
+    def projector_device(self) -> Device | None:
+        """Where the open model's projector is planned to go, if that is not the CPU."""
+        return self._companions.device_for(PROJECTOR, self._devices)
 
     def _draft_header(self, settings: Settings) -> Header | None:
         return self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
@@ -243,14 +258,13 @@ class Lab:
 
     def expect_images(self, settings: Settings) -> None:
         """Plan this model for images from now on. If it has no projector, the first image says so."""
-        with suppress(InputError):
+        try:
             self.projector(settings)
-            takes_new_room = bool(self._model and self._model.devices) and not self._plans_projector(
-                settings, self._devices
-            )
-            self._models_with_images.add(settings.model)
-            if takes_new_room:
-                self.close_context()
+        except InputError:
+            return
+        self._models_with_images.add(settings.model)
+        if self._model and self._companions_key != self._companions_key_for(settings, self._devices):
+            self.close_context()  # so that the next one is planned anew
 
     def _with_micro_batch_for_images(self, settings: Settings) -> Settings:
         """Where a tile must enter in one micro-batch, make that large enough, unless -ub or -b sets a limit."""
@@ -279,7 +293,7 @@ class Lab:
         assert self._model
         path = self.projector(settings)
         file_stamp = stamp([path])
-        device = self._companions.device_for(PROJECTOR, self._devices)
+        device = self.projector_device
         key = (file_stamp, device, values_of(settings, (*VISION_SETTINGS, *THREADS, "flash_attn")))
         if self._vision is None or key != self._vision_key:
             self._close_vision()

@@ -100,6 +100,7 @@ class Vision:
         if not header.is_projector:
             raise WrongProjector(f"{header.path} is not a projector; a whole model goes to -m")
         self.header = header
+        self.device = device
         self._images = images
         self._projector = Projector(header.path, model, settings, device, warm_up=device is not None)
         # All that the rows depend on, beside the image. Its repr goes into the names of files in the disk cache.

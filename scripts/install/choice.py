@@ -115,7 +115,8 @@ def _rocm() -> Build | None:
     if not hipconfig:
         return None
     environment = {"HIPCXX": f"{_output(hipconfig, '-l')}/clang", "HIP_PATH": _output(hipconfig, "-R")}
-    return Build("ROCm", [_turn_on("ROCm")], environment, _output(hipconfig, "--version"))
+    architectures = _output(str(Path(hipconfig).with_name("rocm_agent_enumerator")))
+    return Build("ROCm", [_turn_on("ROCm")], environment, f"{_output(hipconfig, '--version')} for {architectures}")
 
 
 def _vulkan() -> Build | None:

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,6 +14,8 @@ from pathlib import Path
 import wheels
 from choice import AUTO, BUILD_RECORD, GPU_LIBRARY, NEEDS, Build, Choice, choose, plain_build
 from wheels import ROOT, BuildFailed
+
+_LOADERS_PREFIX = re.compile(r".*Failed to load shared library '.*?': ")  # before the system's own reason
 
 
 class InstallFailed(Exception):
@@ -25,7 +27,6 @@ class Record:
     """What earlier runs did. `tokenglass devices` shows the failures."""
 
     asked: str = AUTO
-    flags: list[str] | None = None  # of the build that is installed
     failures: dict[str, str] = field(default_factory=dict)  # the message for each build that failed, by its name
     project: str = ""  # a digest of what pip was last given
 
@@ -37,19 +38,16 @@ def say(message: str) -> None:
 class Environment:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        paths = sysconfig.get_paths("venv", {"base": str(folder), "platbase": str(folder)})
-        self.python = Path(paths["scripts"]) / ("python.exe" if os.name == "nt" else "python")
-        self._packages = Path(paths["platlib"])
+        self.python = folder / "Scripts" / "python.exe" if os.name == "nt" else folder / "bin" / "python"
+        if not self.python.with_stem("pip").exists():
+            self._create()
+        self._packages = next(folder.glob("Lib/site-packages" if os.name == "nt" else "lib/python*/site-packages"))
         self._record_file = folder / BUILD_RECORD
         self.record = Record()
-        if not (self._packages / "pip").is_dir():
-            self._create()
         with suppress(FileNotFoundError):
             self.record = Record(**json.loads(self._record_file.read_bytes()))
 
     def _create(self) -> None:
-        if self.python.exists() and not self._packages.exists():
-            raise InstallFailed(f"{self.folder} was made by another version of Python: use that one, or delete it.")
         if subprocess.run([sys.executable, "-m", "venv", self.folder]).returncode:
             raise InstallFailed(f"Python could not make a virtual environment in {self.folder}.")
 
@@ -63,37 +61,35 @@ class Environment:
             self._save_record()
 
     def install_llama_cpp(self, asked_now: str | None, *, fallback: bool = True) -> None:
-        """Install the best build that works, unless the one that is there will do."""
+        """Install the best build that works. Unless a backend is asked for now, one that is there may do."""
         if asked_now:
             self.record.asked = asked_now
             self.record.failures = {}  # to ask is to try again
-        elif self._has_gpu_backend():
-            return
         choice = choose(self.record.asked)
+        untried = [build for build in choice.builds if build.name not in self.record.failures]
+        could_be_better = bool(untried) and not self._has_gpu_backend()
+        if asked_now or could_be_better or not self._libraries():
+            self._install_best(choice, untried, fallback=fallback)
+            self._save_record()
+
+    def _install_best(self, choice: Choice, builds: list[Build], *, fallback: bool) -> None:
         if choice.lacking and not choice.builds and not fallback:
             raise InstallFailed(_lacking_message(choice))
-        untried = [build for build in choice.builds if build.name not in self.record.failures]
-        if not asked_now and not untried and self._libraries():
-            return
         if choice.lacking:
             say(_lacking_message(choice))
-        if not any(self._try(build, choice, fallback=fallback) for build in untried):
-            self._fall_back(gpu_was_wanted=bool(choice.lacking or choice.builds))
-        self._save_record()
-
-    def _try(self, build: Build, choice: Choice, *, fallback: bool) -> bool:
-        try:
-            self._install(build, f"the {choice.maker} GPU, with {build.name}" if choice.maker else build.name)
-            if fallback:  # without it, the build may be meant for another machine, as in a container's image
-                self._require_loading(build)
-        except BuildFailed as failure:
-            message = self._failure_message(build, failure)
-            if not fallback:
-                raise InstallFailed(message) from None
-            say(message)
-            self.record.failures[build.name] = message
-            return False
-        return True
+        for build in builds:
+            target = f"the {choice.maker} GPU, with {build.name}" if choice.maker else build.name
+            try:
+                # Without a fallback the build may be meant for another machine, as in a container's image.
+                self._install(build, target, must_load=fallback)
+                return
+            except BuildFailed as failure:
+                message = self._failure_message(build, failure)
+                if not fallback:
+                    raise InstallFailed(message) from None
+                say(message)
+                self.record.failures[build.name] = message
+        self._fall_back(gpu_was_wanted=bool(choice.lacking or choice.builds))
 
     def _fall_back(self, *, gpu_was_wanted: bool) -> None:
         """Install the plain build. Where a GPU was wanted, a build that is already there is kept instead."""
@@ -105,44 +101,43 @@ class Environment:
             say(f"Press Enter to build for {build.name} meanwhile, or Ctrl+C to see to that first.")
             sys.stdin.readline()
         try:
-            self._install(build, build.name)
-            self._require_loading(build)
+            self._install(build, build.name, must_load=True)
         except BuildFailed as failure:
             raise InstallFailed(
                 f"llama.cpp could not be built: {failure}\nThe whole output is in {self._log(build)}.\n"
                 "It needs a C++ compiler. docs/install.md has prebuilt wheels, which need none."
             ) from None
 
-    def _install(self, build: Build, target: str) -> None:
+    def _install(self, build: Build, target: str, *, must_load: bool) -> None:
         """Raises BuildFailed, and then leaves the earlier build as it was."""
-        flags = wheels.cmake_flags(build)
-        if flags == self.record.flags and self._libraries():
-            return
         cache = wheels.cache_folder(self.python, build)
         wheel = next(cache.glob("*.whl"), None) if cache else None
+        if wheel and self._is_installed(wheel):
+            return
         if wheel:
             say(f"Installing llama.cpp for {target}, as it was compiled before.")
         else:
             say(f"Compiling llama.cpp for {target}. That takes some minutes.")
             wheel = wheels.compile_wheel(self.python, build, cache or self.folder / "wheel", self._log(build))
+        if must_load:
+            self._require_loading(wheel, self._log(build))
+        self._pip("install", "--force-reinstall", "--no-deps", str(wheel))
+        self.record.project = ""  # installing that again brings whatever this version needs
 
-        self._uninstall_llama_cpp()
-        self._pip("install", str(wheel))
-        self.record.flags = flags
-
-    def _require_loading(self, build: Build) -> None:
-        """Remove a build that does not load, and raise BuildFailed."""
-        loading = subprocess.run([self.python, "-P", "-c", "import llama_cpp.mtmd_cpp"], capture_output=True)
+    def _require_loading(self, wheel: Path, log: Path) -> None:
+        """Load a wheel's libraries from a folder of their own. Raises BuildFailed."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._pip("install", "--no-compile", "--no-warn-conflicts", "--target", folder, str(wheel))
+            loading = subprocess.run([self.python, "-c", "import llama_cpp.mtmd_cpp"], cwd=folder, capture_output=True)
         if loading.returncode:
-            self._uninstall_llama_cpp()
-            self._log(build).write_bytes(loading.stderr)
+            log.write_bytes(loading.stderr)
             last_lines = loading.stderr.decode(errors="replace").splitlines() or ["it crashed"]
-            raise BuildFailed(f"it does not load: {last_lines[-1]}")
+            raise BuildFailed(f"it does not load: {_LOADERS_PREFIX.sub('', last_lines[-1])}")
 
-    def _uninstall_llama_cpp(self) -> None:
-        self.record.flags = None
-        if (self._packages / "llama_cpp").exists():
-            self._pip("uninstall", "--yes", wheels.PACKAGE)
+    def _is_installed(self, wheel: Path) -> bool:
+        """pip notes the file that it installed a package from."""
+        notes = self._packages.glob("llama_cpp_python-*/direct_url.json")
+        return any(json.loads(note.read_bytes())["url"] == wheel.as_uri() for note in notes)
 
     def _failure_message(self, build: Build, failure: BuildFailed) -> str:
         lines = [f"The build for {build.name} failed: {failure}", f"The whole output is in {self._log(build)}."]
@@ -177,5 +172,7 @@ def _lacking_message(choice: Choice) -> str:
     needs = "\n".join(f"  {backend} needs {NEEDS[backend]}." for backend in choice.lacking)
     if not choice.maker:
         return f"Its compiler was not found.\n{needs}"
-    outcome = "would be faster with" if choice.builds else "cannot be used without"
-    return f"The {choice.maker} GPU {outcome} a toolchain that was not found. Install it, and run this again.\n{needs}"
+    if choice.builds:
+        lead = f"The {choice.maker} GPU may be faster with a toolchain that was not found."
+        return f"{lead}\n{needs}\nWith it, run: python scripts/install --backend {choice.lacking[0].lower()}"
+    return f"The {choice.maker} GPU needs a toolchain that was not found. Install one, and run this again.\n{needs}"

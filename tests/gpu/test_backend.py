@@ -1,5 +1,7 @@
 """A test's name, without `test_`, is the word for it in the row that scripts/gpu.py prints."""
 
+import math
+
 import pytest
 
 from support import seeing, small
@@ -23,9 +25,9 @@ def ask(engine, messages, listener=lambda event: None, conversation=None, **valu
 
 
 def agree(reply, other):
-    """Whether the best log-probabilities of the first token do. Which token has each may differ where two are close."""
-    pairs = zip(reply.tokens[0].top[:3], other.tokens[0].top[:3], strict=True)
-    return all(abs(one.logprob - another.logprob) < ROUNDING for one, another in pairs)
+    """Whether each of the likeliest first tokens of one reply is as likely in the other."""
+    logprobs = {alternative.id: alternative.logprob for alternative in other.tokens[0].top}
+    return all(abs(best.logprob - logprobs.get(best.id, -math.inf)) < ROUNDING for best in reply.tokens[0].top[:2])
 
 
 @pytest.mark.parametrize("layers", ["auto", 4])
@@ -94,10 +96,9 @@ def test_resuming(on_device, tiny, architecture):
 def test_images(on_device, tiny_eyes, tmp_path):
     question = [seeing.asking(seeing.noise(tmp_path / "noise.png"))]
     with on_device(**tiny_eyes()) as engine:
-        (projector,) = engine.call(inspection.inspect, engine.settings)["memory"]["companions"]
         reply = ask(engine, question)
         on_cpu = ask(engine, question, device="none")
-    assert projector["device"] != "CPU"
+    assert reply.prompt.projector_device != "CPU"
     assert agree(reply, on_cpu)
 
 

@@ -164,6 +164,7 @@ def test_a_missing_toolchain_is_named_first_and_used_once_it_is_there(machine, i
     machine("NVIDIA", nvidia_smi="8.6", nvcc="13.0")
     said, compiled, installed = install()
     assert ("for the NVIDIA GPU, with CUDA" in said, compiled, installed) == (True, ["cuda"], "cuda")
+    assert install("cuda") == ("", [], "cuda")
     assert install("cpu")[1:] == ([], "cpu")  # from the cache
     assert install() == ("", [], "cpu")  # the choice is remembered
 

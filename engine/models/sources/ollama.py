@@ -98,7 +98,8 @@ def _runnable(store: Path, manifest: dict[str, Any]) -> dict[str, Any]:
             if entry.get("runner") != runner:
                 continue
             child: dict[str, Any] = entry if entry.get("layers") else read_json_or_empty(_blob(store, entry["digest"]))
-            if child:
+            weights = [layer for layer in child.get("layers", ()) if layer["mediaType"] == f"{_MEDIA_TYPE_PREFIX}model"]
+            if weights and _blob(store, weights[-1]["digest"]).is_file():
                 return child
     return manifest
 

@@ -8,8 +8,9 @@ import pytest
 from support import cli, seeing, small
 from support.rpc import server
 from tokenglass.configs import MIB
+from tokenglass.diagnostics.traces.replay import _with_obtained_values
 from tokenglass.engine import Message, Request, Settings
-from tokenglass.engine.events import Loaded, Notice
+from tokenglass.engine.events import Loaded, Notice, Prompt
 from tokenglass.engine.native import hardware
 from tokenglass.engine.native.buffers import logged_buffers
 from tokenglass.engine.native.hardware import Device
@@ -93,11 +94,21 @@ def test_with_room_for_both_the_first_image_loads_no_model_again(host, events, s
 
 def test_a_projector_that_would_take_most_of_the_device_stays_on_the_cpu(host, events, limit, seer, tmp_path):
     limit(60 * MIB)
-    _, log = answer(host, events, seer, seeing.asking(seeing.noise(tmp_path / "noise.png")))
-    assert projector_bytes(host, log, seer) == 0
+    answer(host, events, seer, Message("user", "hi"))
+    model = host.model(seer)
+    loaded, log = answer(host, events, seer, seeing.asking(seeing.noise(tmp_path / "noise.png")))
+    assert (projector_bytes(host, log, seer), host.model(seer)) == (0, model)
+    prompt = [event for event in events if isinstance(event, Prompt)][-1]
+    assert not _with_obtained_values(seer, loaded, prompt).mmproj_offload  # so it stays there in a replay
     assert [event.text for event in events if isinstance(event, Notice) and "projector" in event.text] == [
         "The projector runs on the CPU: no device has room for it beside the model."
     ]
+
+
+def test_a_projector_that_is_named_takes_its_room_before_the_context_can_grow(host, events, seer, tmp_path):
+    settings = seer.changed(mmproj=str(tmp_path / "mmproj-small.gguf"))
+    _, log = answer(host, events, settings, Message("user", "hi"))
+    assert projector_bytes(host, log, settings)
 
 
 @pytest.mark.parametrize("device_count", [1, 2])

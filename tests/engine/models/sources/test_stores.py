@@ -82,7 +82,11 @@ def test_ollamas_second_layout_is_read_and_holds_over_the_first(tmp_path, write_
     tag("localhost%3A5000/me/own/v1", manifest("4", "ggml"))
     runners = [reference("a", "ggml", manifest("5", "ggml")), reference("b", "llamacpp", manifest("6", "llamacpp"))]
     tag("ollama.com/library/listed/latest", {"manifests": [reference("c", "mlx"), *runners]})
-    tag("ollama.com/me/half-pulled/latest", {"manifests": [reference("d", "llamacpp"), manifest("7", "ggml")]})
+    tag(
+        "ollama.com/me/half-pulled/latest",
+        {"manifests": [reference("d", "llamacpp"), manifest("8", "llamacpp"), manifest("7", "ggml")]},
+    )
+    (store / "blobs" / f"sha256-{'8' * 64}").unlink()
     tag("ollama.com/library/only-mlx/latest", {"manifests": [reference("c", "mlx")]})
     assert {model.name: model.path.name[-1] for model in installed()} == {
         "both:latest": "3",
