@@ -67,16 +67,17 @@ def measure_load(seconds: float) -> Load:
     time.sleep(seconds)
     cpus = meter.read()
     used = {process: total - before.get(process, total) for process, total in _cpu_seconds_by_process().items()}
-    (_, name), most = max(used.items(), key=lambda item: item[1])
+    (_, name), most = max(used.items(), key=lambda item: item[1], default=((0, ""), 0.0))
     return Load(cpus, name if most > _TOLERATED_SHARE * seconds else None)
 
 
 def _cpu_seconds_by_process() -> dict[tuple[int, str], float]:
     """By each one's id and name."""
     seconds = {}
-    for process in psutil.process_iter(["name", "cpu_times"]):
-        times = process.info["cpu_times"]
-        seconds[process.pid, process.info["name"] or ""] = times.user + times.system if times else 0
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):  # it has ended, or is not ours to ask about
+            times = process.cpu_times()
+            seconds[process.pid, process.name()] = times.user + times.system
     return seconds
 
 

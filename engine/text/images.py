@@ -101,7 +101,9 @@ def read_image(place: str | Path, folder: Path | None = Path()) -> Image:
     if scheme.startswith(("http:", "https:", "ftp:")) or folder is None:
         raise InputError(f"a web address is never fetched; save {one_line(address, _NAME_WIDTH)} and give the file")
     if scheme.startswith("file:"):
-        address = unquote(urlsplit(address).path)
+        from urllib.request import url2pathname  # which is slow to import
+
+        address = url2pathname(urlsplit(address).path)
     path = folder / os.path.expanduser(address)
     return from_bytes(read_bytes(path, BYTES_LIMIT), path.name)
 

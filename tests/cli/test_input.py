@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support import TOKENGLASS, Process, cli
+from support import TOKENGLASS, Process, cli, posix_only
 from support import tiny as generated
 from support.server import scripted, stream
 from tokenglass.diagnostics import traces
@@ -28,6 +28,7 @@ def test_what_is_piped_goes_before_the_prompt(server, tmp_path):
     assert cli(*run, "-f", file, stdin="Question").returncode == 0 and server.asked() == "FILE\n\nQuestion"
 
 
+@posix_only("/dev/stdin")
 def test_a_redirected_file_that_a_flag_reads_does_not_count_twice(server, tmp_path):
     messages = [{"role": "user", "content": "Hi"}]
     file = tmp_path / "messages.json"

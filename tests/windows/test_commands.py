@@ -17,7 +17,7 @@ from support.rpc import free_port
 from support.server import serve, stream
 from support.user import User
 from tokenglass.configs import shell
-from tokenglass.engine import Engine, Settings
+from tokenglass.engine import Engine, Settings, read_image
 from tokenglass.tui.app import Tokenglass
 from tokenglass.tui.paths import complete_path, split_paths
 from tokenglass.tui.session import Session
@@ -56,6 +56,10 @@ def test_doctor_names_a_planted_fault(model, plant, folder):
     plant("layer=2 batch_over=40")
     assert cli(*checks, "--report", folder / "報告.md").returncode == 1
     assert "length.boundaries" in (folder / "報告.md").read_text(encoding="utf-8")
+
+
+def test_an_image_is_read_from_a_file_url(folder):
+    assert read_image(seeing.noise(folder / "絵.png").as_uri()).name == "絵.png"
 
 
 def test_embed_writes_its_vectors(model, folder):

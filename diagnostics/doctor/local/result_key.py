@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def make(
     lab: Lab, check: Check, settings: Settings, quick: bool, tokenizer_json: str | None, original: str | None
 ) -> str | None:
     """The key of a check's result. None if something that the result depends on cannot be read."""
+    if sys.platform == "win32":  # a write through a mapping, as GGUF's editors make, need change no time of a file
+        return None
     try:
         parts = [check.id, quick, _software(lab), _model(lab, settings), _settings(lab, check, settings)]
         if tokenizer_json:

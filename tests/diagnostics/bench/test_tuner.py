@@ -6,7 +6,7 @@ import pytest
 
 from support import cli, rpc
 from support.server import llama_server
-from tokenglass.configs import InputError
+from tokenglass.configs import InputError, shell
 from tokenglass.diagnostics.bench.tuner import flags, knobs, search
 from tokenglass.diagnostics.bench.tuner.handles import jobs
 from tokenglass.diagnostics.bench.tuner.search import Search
@@ -148,5 +148,5 @@ def test_flags_are_spelt_for_both_programs():
     start = Settings(threads=1, batch=512, ubatch=512, cpu_moe=True, model_draft="a b.gguf")
     values = flags.worth_giving(start.changed(batch=1024, ubatch=1024, draft="off", cpu_moe=False), start)
     values.pop("threads", None)
-    assert flags.spelt(values) == "-b 1024 -ub 1024 --no-cpu-moe --draft off -md 'a b.gguf'"
-    assert flags.for_server(values) == "-ub 1024 -md 'a b.gguf' --spec-type draft-simple"
+    assert flags.spelt(values) == f"-b 1024 -ub 1024 --no-cpu-moe --draft off -md {shell.quote('a b.gguf')}"
+    assert flags.for_server(values) == f"-ub 1024 -md {shell.quote('a b.gguf')} --spec-type draft-simple"

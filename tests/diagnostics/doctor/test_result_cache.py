@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support import damage
+from support import damage, posix_only
 from support import tiny as generated
 from tokenglass.configs import paths
 from tokenglass.diagnostics.doctor import result_cache
@@ -18,6 +18,8 @@ from tokenglass.engine.models.gguf.header import read_header
 from tokenglass.engine.models.progress import silent
 from tokenglass.engine.models.sources.original import fetch
 from tokenglass.engine.models.sources.stores import STARTER
+
+pytestmark = posix_only("files whose times show every write")
 
 PRIVATE = "my-private-words"
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import posix_only
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.traces import embedding as embedding_trace
 from tokenglass.engine import InputError, Settings
@@ -16,6 +17,7 @@ def write(listener=print, **values):
     return embedding_trace.write(Settings(**values), ["a\x1b[2J", "b"], REPORT, listener)
 
 
+@posix_only("POSIX permissions")
 def test_a_trace_is_private_and_describes_the_run():
     path = write()
     assert traces.stored() == [path] and path.stat().st_mode & 0o777 == 0o600 and traces.kind(path) == "embedding"

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from support import posix_only
 from tokenglass.engine import InputError
 from tokenglass.engine.embedding import Embedder, Options
 from tokenglass.engine.events import Notice, Progress
@@ -122,6 +123,7 @@ def test_cls_pooling_is_refused_on_a_causal_model(using, starter):
         using(Options("cls"), model=str(starter)).embed("text")
 
 
+@posix_only("a file that can be replaced while it is mapped")
 def test_a_replaced_model_file_gives_its_own_vectors(tiny, tmp_path):
     with Embedder(model=str(shutil.copyfile(tiny(), tmp_path / "m.gguf")), threads=1) as embedder:
         before = embedder.embed("a text")

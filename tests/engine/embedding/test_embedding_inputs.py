@@ -3,6 +3,7 @@ import os
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import posix_only
 from tokenglass.engine.embedding.inputs import gather
 
 
@@ -16,6 +17,7 @@ def test_json_lines_as_people_save_them(tmp_path):
     assert inputs[2].error == f"{file} line 4 is not valid JSON" and "line 5 is neither" in inputs[3].error
 
 
+@posix_only("symbolic links and named pipes")
 def test_folders_are_sorted_and_cannot_hang_or_loop(tmp_path):
     for name in ("b.txt", "a/deep.txt", ".git/config"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

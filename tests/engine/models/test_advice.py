@@ -180,4 +180,4 @@ def test_an_advised_context_does_not_stop_an_encoder(minilm, pull):
 def test_a_checkpoint_is_quantised_by_the_library(checkpoint, home):
     found = cli("inspect", "-m", f"{checkpoint.save()}:q4_k_m", "--json").json
     assert found["quantisation"] == "Q4_K_M"
-    assert sorted(file.suffix for file in (home / "models").iterdir()) == ["", ".gguf", ".json"]  # and the lock
+    assert sorted(file.suffix for file in (home / "models").iterdir() if file.name != ".lock") == [".gguf", ".json"]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from support import posix_only
 from tokenglass.configs import paths
 from tokenglass.engine.native import amx, buffer_trial
 
@@ -49,6 +50,7 @@ def test_a_sound_build_keeps_it_and_is_tried_only_once(monkeypatch):
         ("import signal; signal.raise_signal(signal.SIGTERM)", []),
     ],
 )
+@posix_only("POSIX signals")
 def test_a_trial_that_does_not_pass_withdraws_it(monkeypatch, code, kept):
     trial_runs(monkeypatch, code)
     assert amx.withdraw_unless_sound()

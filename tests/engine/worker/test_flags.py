@@ -184,6 +184,7 @@ def test_diff_shows_what_a_sampler_does_to_the_distribution(tiny):
     assert "260 tokens for A and 1 for B" in shown
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are they given back")
 def test_the_originals_of_repacked_weights_do_not_stay_resident(tiny, tmp_path):
     code = "import sys; from tokenglass.engine.native.quantise import quantise; quantise(*sys.argv[1:], 2)"  # Q4_0
     path = tmp_path / "q4.gguf"

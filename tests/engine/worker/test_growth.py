@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from support import cli, seeing
+from support import cli, posix_only, seeing
 from tokenglass.configs import MIB
 from tokenglass.diagnostics import traces
 from tokenglass.diagnostics.recorder import record
@@ -152,6 +152,7 @@ def test_a_resumed_reply_replays_though_its_cache_was_made_in_a_larger_context(t
 
 
 @pytest.mark.slow
+@posix_only("/dev/stdin")
 def test_the_lens_and_diff_take_as_long_a_text(tiny):
     common = "-m", tiny(context=TRAINED), "-t", 1, "--json"
     assert len(cli("lens", *common, text(4200)).json["prompt_ids"]) == 4200 + MARKUP

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from support import cli, damage
+from support import cli, damage, posix_only
 from support.faults import FAULTS
 from tokenglass.diagnostics.doctor.runner import examine
 from tokenglass.engine import Engine, InputError
@@ -73,6 +73,7 @@ def test_the_file_alone_shows_a_fault(name, worker, planted):
     assert (result.id, result.status, result.reference) == (FAULTS[name].alone, "fail", "the file alone")
 
 
+@posix_only("symbolic links")
 def test_a_checksum_is_that_of_the_store(worker, tiny, tmp_path):
     (tmp_path / "blobs").mkdir()
     path = damage.copy(tiny(), tmp_path)
@@ -100,6 +101,7 @@ def test_a_tensor_that_the_original_lacks(worker, starter, tmp_path):
     ] * 2
 
 
+@posix_only("symbolic links")
 def test_an_original_that_cannot_be_compared_gives_no_verdict(worker, starter, tmp_path):
     for file in fetch(STARTER, silent).iterdir():
         (tmp_path / file.name).symlink_to(file)
