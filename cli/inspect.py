@@ -28,7 +28,9 @@ def command(
     if file and "model" in flags.values:
         raise InputError("give the model once: as an argument, or with -m")
     settings = flags.load().changed({"model": file} if file else {})
-    flags.note_unused(*LOCAL, but=(*REQUESTS, *VISION_SETTINGS, *THREADS, "lora"))
+    for_requests = [name for name in REQUESTS if name != "model_draft"]
+    for_images = () if settings.mmproj else VISION_SETTINGS
+    flags.note_unused(*LOCAL, but=(*for_requests, *for_images, *THREADS, "lora"))
     with Engine() as engine, Status() as status:
         model = engine.call(inspection.inspect, settings, listener=status)
         model["tensors"] = engine.call(contents.tensors, settings, exact, listener=status)

@@ -34,7 +34,7 @@ class ProjectorNeeds(NamedTuple):
 
 @dataclass
 class Companions:
-    """By role, what each one takes on the device where it goes. Only where devices are in use are there any."""
+    """By role, what each one takes on the device where it goes."""
 
     memory: dict[str, Memory] = field(default_factory=dict)
     left_on_cpu: list[str] = field(default_factory=list)  # the roles for which there was no room
@@ -76,17 +76,17 @@ def plan(
 ) -> Companions:
     """Put each companion whole on the device with the most room, if it can be spared. Otherwise it stays on the CPU."""
     companions = Companions()
-    if not devices:
-        return companions
+    offloads_projector = settings.mmproj_offload and bool(devices)
     if projector:
         companions.memory[PROJECTOR] = Memory(_HOST, weights=projector.weights, compute=projector.compute)
+    if projector and offloads_projector:
         # A given -ngl fixes its place: `why` tries one setting at a time, and the projector must not move with it.
-        if settings.mmproj_offload:
-            _offload(companions, PROJECTOR, header, devices, settings, always=settings.gpu_layers != "auto")
-    if draft:
-        companions.memory[DRAFT_MODEL] = _draft_needs(draft, header, _roomiest(devices), settings)
-        if settings.gpu_layers != 0:
-            _offload(companions, DRAFT_MODEL, header, devices, settings, always=False)
+        _offload(companions, PROJECTOR, header, devices, settings, always=settings.gpu_layers != "auto")
+    if draft and devices and settings.gpu_layers != 0:
+        companions.memory[DRAFT_MODEL] = _draft_needs(draft, header, [_roomiest(devices)], settings)
+        _offload(companions, DRAFT_MODEL, header, devices, settings, always=False)
+    if draft and not companions.device_for(DRAFT_MODEL, devices):
+        companions.memory[DRAFT_MODEL] = _draft_needs(draft, header, [], settings)
     return companions
 
 
@@ -114,10 +114,8 @@ def _layers_fit(header: Header, devices: list[Device], settings: Settings) -> bo
     return all(device.free for device in devices) and offload.fits(header, devices, layers, settings)
 
 
-def _draft_needs(draft: Header, target: Header, device: Device, settings: Settings) -> Memory:
-    """What a draft model takes on one device, with a context as large as its target's."""
+def _draft_needs(draft: Header, target: Header, devices: list[Device], settings: Settings) -> Memory:
+    """What a draft model takes on one device, or on the CPU if none is given, with a context like its target's."""
     context = context_size(target.get("context_length"), settings)
-    _cpu, needs = offload.estimate(
-        draft, [device], offload.layer_count(draft), draft_settings(settings, context)
-    ).memory
-    return replace(needs, device=_HOST)
+    estimate = offload.estimate(draft, devices, offload.layer_count(draft), draft_settings(settings, context))
+    return replace(estimate.memory[-1], device=_HOST)  # until it is offloaded

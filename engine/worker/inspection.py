@@ -9,6 +9,7 @@ from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.native import hardware
 from tokenglass.engine.shortage import Shortage
 from tokenglass.engine.worker import fit, offload
+from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR
 from tokenglass.engine.worker.contents import json_value
 from tokenglass.engine.worker.lab import Lab
 
@@ -76,6 +77,9 @@ def _memory_and_offload(lab: Lab, header: Header, settings: Settings) -> dict[st
         room = companions.room_left(devices)
         layers = offload.wanted_layers(header, room, settings)
         estimate = offload.estimate(header, room, layers, settings)
+        for role, file in ((PROJECTOR, settings.mmproj), (DRAFT_MODEL, settings.model_draft)):
+            if file and role not in companions.memory:
+                raise InputError(f"{file} does not load as this model's {role}")
     except InputError as error:
         return {
             "memory": None,

@@ -177,7 +177,7 @@ class Lab:
 
     def _load_model(self, header: Header, devices: list[Device], tensor_split: str | None, settings: Settings) -> None:
         self._devices = hardware.refreshed(devices)  # what was just closed has freed some memory
-        self._companions = self.plan_companions(settings, self._devices)
+        self._companions = self.plan_companions(settings, self._devices) if devices else Companions()
         room = self._companions.room_left(self._devices)
         layers = offload.wanted_layers(header, room, settings)
         with self._allocating(settings):
@@ -200,8 +200,6 @@ class Lab:
 
     def plan_companions(self, settings: Settings, devices: list[Device]) -> Companions:
         """Where they would go on these devices, and what they would take."""
-        if not devices:
-            return Companions()
         header = self.header(settings)
         projector = self._projector_to_plan(settings)
         try:
@@ -236,7 +234,10 @@ class Lab:
         return self._companions.device_for(PROJECTOR, self._devices)
 
     def _draft_header(self, settings: Settings) -> Header | None:
-        return self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
+        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
+        if header and header.is_projector:
+            raise InputError(f"-md takes a model, and {header.path.name} is a projector, which goes to --mmproj")
+        return header
 
     def draft_model(self, settings: Settings) -> Model | None:
         """The model of -md, beside the open one."""

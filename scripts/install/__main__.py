@@ -28,9 +28,13 @@ def backend(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/install", description=__doc__)
-    parser.add_argument("--backend", type=backend, help=f"{', '.join(NAMES)}, or CMake's flags; it is remembered")
     parser.add_argument(
-        "--no-fallback", action="store_true", help="stop if it fails, and keep it even if it does not load"
+        "--backend", type=backend, help=f"{', '.join(NAMES)}, or CMake's flags as --backend=-D...; it is remembered"
+    )
+    parser.add_argument(
+        "--no-fallback",
+        action="store_true",
+        help="try no other backend, and install this one even if it does not load on this machine",
     )
     parser.add_argument("--extras", default="", help="the project's extras, such as dev,original")
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv", help="the environment's folder (default: .venv)")

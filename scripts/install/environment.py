@@ -59,6 +59,7 @@ class Environment:
             self._pip("install", "--editable", wanted)
             self.record.project = digest
             self._save_record()
+            say(f"Installed. The command is {self.python.with_stem('tokenglass')}")
 
     def install_llama_cpp(self, asked_now: str | None, *, fallback: bool = True) -> None:
         """Install the best build that works. Unless a backend is asked for now, one that is there may do."""
@@ -95,7 +96,8 @@ class Environment:
         """Install the plain build. Where a GPU was wanted, a build that is already there is kept instead."""
         build = plain_build()
         if gpu_was_wanted and self._libraries():
-            say("The build that was installed before stays.")
+            kind = "a GPU" if self._has_gpu_backend() else "the CPU"
+            say(f"The build that was installed before stays. It is for {kind}.")
             return
         if gpu_was_wanted and sys.stdin.isatty():
             say(f"Press Enter to build for {build.name} meanwhile, or Ctrl+C to see to that first.")
@@ -169,9 +171,9 @@ class Environment:
 
 
 def _lacking_message(choice: Choice) -> str:
-    needs = "\n".join(f"  {backend} needs {NEEDS[backend]}." for backend in choice.lacking)
+    needs = "\n".join(f"  For {backend}: {NEEDS[backend]}." for backend in choice.lacking)
     if not choice.maker:
-        return f"Its compiler was not found.\n{needs}"
+        return f"The toolchain for {choice.lacking[0]} was not found. Install it, and run this again.\n{needs}"
     if choice.builds:
         lead = f"The {choice.maker} GPU may be faster with a toolchain that was not found."
         return f"{lead}\n{needs}\nWith it, run: python scripts/install --backend {choice.lacking[0].lower()}"

@@ -157,7 +157,7 @@ def install(machine, tmp_path, monkeypatch, capfd):
 def test_a_missing_toolchain_is_named_first_and_used_once_it_is_there(machine, install):
     machine("NVIDIA", nvidia_smi="8.6")
     said, compiled, installed = install()
-    assert said.index("CUDA needs NVIDIA's driver and the whole CUDA Toolkit") < said.index("Compiling")
+    assert said.index("For CUDA: NVIDIA's driver and the whole CUDA Toolkit") < said.index("Compiling")
     assert (compiled, installed) == (["cpu"], "cpu")
     assert install() == ("", [], "cpu")
 

@@ -141,6 +141,18 @@ def test_inspect_counts_both(tiny_eyes, endpoints):
     )
 
 
+def test_inspect_counts_them_on_the_cpu_too_and_names_one_that_does_not_load(tiny_eyes):
+    eyes = tiny_eyes()
+    flags = "inspect", "-m", eyes["model"], "--json"
+    both = cli(*flags, "--mmproj", eyes["mmproj"], "-md", eyes["model"], "--device", "none")
+    projector, draft = both.json["memory"]["companions"]
+    assert (projector["device"], draft["weights"]) == ("CPU", both.json["memory"]["weights"])
+    assert "no effect" not in both.stderr
+    for wrong in (["--mmproj", eyes["model"]], ["-md", eyes["mmproj"]]):
+        report = cli(*flags, *wrong).json
+        assert (report["fits"], "does not load as this model's" in report["note"]) == (None, True)
+
+
 def test_a_gpu_that_two_backends_offer_is_used_once(monkeypatch):
     def used(*offered):
         devices = [Device(name, "", name.rstrip("012"), kind, 1, 1, bus_id=bus_id) for name, kind, bus_id in offered]
