@@ -106,7 +106,14 @@ def _cuda() -> Build | None:
     if capabilities:  # each architecture takes as long again
         architectures = ";".join(f"{major}{minor}-real" for major, minor in capabilities)
         flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={architectures}")
-    return Build("CUDA", flags, {"CUDACXX": nvcc}, _output(nvcc, "--version"))
+    return Build("CUDA", flags, {"CUDACXX": nvcc} | _finding_libraries_of(nvcc), _output(nvcc, "--version"))
+
+
+def _finding_libraries_of(nvcc: str) -> dict[str, str]:
+    """A toolkit's libraries are often not where the system looks, so the build is told to remember their folder."""
+    toolkit = Path(nvcc).resolve().parents[1]
+    folders = [library.parent for library in toolkit.glob("lib*/libcublas.so")]
+    return {"LDFLAGS": shlex.quote(f"-Wl,-rpath,{folders[0]}")} if folders else {}
 
 
 def _rocm() -> Build | None:

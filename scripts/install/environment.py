@@ -44,7 +44,7 @@ class Environment:
         self._packages = next(folder.glob("Lib/site-packages" if os.name == "nt" else "lib/python*/site-packages"))
         self._record_file = folder / BUILD_RECORD
         self.record = Record()
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, ValueError, TypeError):  # without it, only a choice of backend is lost
             self.record = Record(**json.loads(self._record_file.read_bytes()))
 
     def _create(self) -> None:

@@ -99,6 +99,14 @@ def test_cuda_is_compiled_only_for_the_gpus_that_are_there(machine):
     assert choice.choose("auto").builds[0].flags == ["-DGGML_CUDA=ON"]
 
 
+def test_a_cuda_build_remembers_where_its_toolkits_libraries_are(machine, tmp_path):
+    machine("NVIDIA", nvidia_smi="8.6", nvcc="13.0")
+    assert "LDFLAGS" not in choice.choose("auto").builds[0].environment
+    (tmp_path / "lib64").mkdir()
+    (tmp_path / "lib64" / "libcublas.so").touch()
+    assert choice.choose("auto").builds[0].environment["LDFLAGS"] == f"-Wl,-rpath,{tmp_path}/lib64"
+
+
 def test_the_users_own_flags_hold(machine, monkeypatch):
     machine("NVIDIA", nvidia_smi="8.6", nvcc="13.0")
     assert [build.flags for build in choice.choose("-DGGML_HIP=ON -DA='b c'").builds] == [["-DGGML_HIP=ON", "-DA=b c"]]
