@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support import cli, full_disk
+from support import cli, full_disk, posix_only
 from tokenglass.cli import embed
 from tokenglass.cli.options import Flags
 from tokenglass.engine.embedding import Embedder
@@ -32,6 +32,7 @@ def test_bad_inputs_are_named_and_the_rest_keep_their_indexes(model, tmp_path):
     assert result.json["trace"].endswith(".jsonl")
 
 
+@posix_only("control characters in a name")
 def test_the_summary_keeps_names_as_text(model, tmp_path, home):
     file = tmp_path / "\x1b[2J[red]"
     file.write_text("hello")

@@ -89,7 +89,7 @@ NAMED = [{"name": "tool_use", "template": "unused"}, {"name": "default", "templa
 def test_a_template_is_taken_out_of_a_tokenizer_config(tiny, tmp_path, config):
     padding = " " * (2 << 20)
     file = tmp_path / "tokenizer_config.json"
-    file.write_text("\ufeff" + json.dumps(config | {"more": padding}))
+    file.write_text("\ufeff" + json.dumps(config | {"more": padding}), encoding="utf-8")
     run = "run", "-m", tiny(), "-t", 1, "-n", 1, "--chat-template-file", file, "Hi"
     if "chat_template" not in config:
         assert "has no default chat_template" in cli(*run).stderr

@@ -19,7 +19,7 @@ def call(id, arguments=ARGUMENTS):
 def test_a_local_call_is_saved_answered_and_exported(templates, tmp_path):
     model = model_for(templates["Qwen-Qwen2.5-7B-Instruct"], tmp_path / "m.gguf")
     tools = tmp_path / "tools.json"
-    tools.write_text('\ufeff[{"name": "ping"}]\r\n')
+    tools.write_bytes('\ufeff[{"name": "ping"}]\r\n'.encode())
     first = cli("run", "-m", model, "--tools", tools, "--tool-choice", "ping", "--save", "--json", "Go").json
     (made,) = first["tool_calls"]
     assert (made["function"], first["content"], first["finish_reason"]) == (

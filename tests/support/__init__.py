@@ -16,6 +16,10 @@ def posix_only(needed):
     return pytest.mark.skipif(os.name == "nt", reason=f"it needs {needed}")
 
 
+# The llama.cpp of `make windows` has no OpenMP, and its own threads spin for minutes when they outnumber the cores.
+needs_openmp = posix_only("threads that sleep")
+
+
 class Process(subprocess.Popen):
     """A process that is killed when the test fails, where Popen would wait for it."""
 

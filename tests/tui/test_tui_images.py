@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from textual import events
 
@@ -38,7 +40,7 @@ async def test_a_pasted_path_becomes_an_image_and_a_refusal_keeps_the_message(ch
         user.engine.call = lambda *_, **__: None
         composer = user.chat.composer
         composer.put("See ")
-        composer.post_message(events.Paste(str(path).replace(" ", "\\ ")))
+        composer.post_message(events.Paste(f'"{path}"' if os.name == "nt" else str(path).replace(" ", "\\ ")))
         await user.until(lambda: composer.text == "See ⟦image 1: a b.png, 60×40⟧ ")
         typed = composer.text + "now"
         await user.say(typed, InputError("it has no projector"))

@@ -27,7 +27,7 @@ def test_files_are_compared_with_the_reference_as_llama_perplexity_does(tiny, tm
     assert same["kl"] < 1e-4 < 0.01 < other["kl"] < other["kl_p99"] and other["kl_error"] < other["kl"]
     assert (same["same_top_token"], same["kl_tokens"], same["bits_per_weight"] // 1) == (1, 4 * 31, 32)
     assert set(same["memory_bytes"]) == {"weights", "cache", "compute"}
-    page = formats.as_markdown(rows)
+    page = formats.as_markdown(rows).replace("\\\\", "/")  # Markdown escapes Windows's backslash
     assert all(
         word in page for word in ("KL vs tiny llama", "other/model.gguf", "by file size", "- Hardware:", "- Build:")
     )

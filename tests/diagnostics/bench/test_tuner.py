@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from support import cli, rpc
+from support import cli, needs_openmp, rpc
 from support.server import llama_server
 from tokenglass.configs import InputError, shell
 from tokenglass.diagnostics.bench.tuner import flags, knobs, search
@@ -42,6 +42,7 @@ def outcomes(result):
     return {attempt.flags: attempt.outcome for attempt in result.trials}
 
 
+@needs_openmp
 def test_a_bad_start_is_mended_saved_and_used(tiny):
     result = cli("tune", "-m", tiny(), "-t", 24, "-ub", 1, "-p", 128, "--budget", 30, "--save", "--json").json
     assert result["settings"]["threads"] < 24

@@ -1,7 +1,5 @@
 """Resuming, exporting and searching."""
 
-import os
-
 import pytest
 from markdown_it import MarkdownIt
 
@@ -51,4 +49,4 @@ def test_search_has_a_snippet_and_the_branch_that_matched():
     assert again.head == hidden.id
     for refused in (Store().search, lambda text: Store().rename(chat.id, text)):
         with pytest.raises(InputError, match="not valid UTF-8"):
-            refused(os.fsdecode(b"caf\xe9"))
+            refused(b"caf\xe9".decode(errors="surrogateescape"))

@@ -40,7 +40,7 @@ def dying_when_cancelled(lab):
 
 @pytest.fixture
 def engine(tiny, monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.path.parent))
+    monkeypatch.setenv("PYTHONPATH", f"{request.path.parent}{os.pathsep}{request.path.parents[2]}")
     with Engine(model=tiny(), threads=1, context=100_000, ignore_eos=True) as opened:
         yield opened
 

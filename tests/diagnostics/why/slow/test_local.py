@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import cli, rpc
+from support import cli, needs_openmp, rpc
 from support.slow import decided
 from tokenglass.configs import per_model
 from tokenglass.diagnostics.bench import scenario
@@ -77,7 +77,8 @@ def test_a_healthy_reply_is_at_its_limit_with_every_figure(idle, engine, tiny):
     recording.done.prefill_ms = 0
     explanation = explain_slow(engine, recording)
     assert (explanation.verdict, explanation.cause) == ("healthy", "limit"), explanation.summary
-    assert set(explanation.ruled_out) == set(causes.CAUSES)
+    unmeasured = {"memory"} if sys.platform == "win32" else set()
+    assert set(explanation.ruled_out) == set(causes.CAUSES) - unmeasured
     ceiling = explanation.speed.ceiling
     assert ceiling.limit_per_second == ceiling.bandwidth / (ceiling.weight_bytes + ceiling.cache_bytes)
     assert explanation.speed.profile.by_operation
@@ -107,6 +108,7 @@ def test_a_reply_without_times_is_refused(engine):
         explain_slow(engine, recording)
 
 
+@needs_openmp
 def test_too_many_threads(idle, engine, tiny):
     ruling = rule("threads", engine, fresh_reply(engine, tiny(), threads=12 * len(allowed_cpus())))
     assert isinstance(ruling, Blamed)
