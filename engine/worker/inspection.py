@@ -77,18 +77,11 @@ def _memory_and_offload(lab: Lab, header: Header, settings: Settings) -> dict[st
         room = companions.room_left(devices)
         layers = offload.wanted_layers(header, room, settings)
         estimate = offload.estimate(header, room, layers, settings)
-        for role, file in ((PROJECTOR, settings.mmproj), (DRAFT_MODEL, settings.model_draft)):
-            if file and role not in companions.memory:
-                raise InputError(f"{file} does not load as this model's {role}")
     except InputError as error:
-        return {
-            "memory": None,
-            "offload": None,
-            "fits": None,
-            "shortage": None,
-            "would_fit": [],
-            "note": f"No memory estimate: {error}.",
-        }
+        return _no_estimate(str(error))
+    for role, file in ((PROJECTOR, settings.mmproj), (DRAFT_MODEL, settings.model_draft)):
+        if file and role not in companions.memory:
+            return _no_estimate(f"{file} does not load as this model's {role}", estimate.offload.note)
     planner = fit.Planner(header, devices, layers, settings, companions)
     needs = companions.added_to(estimate.memory)
     layers_by_device = estimate.offload.spans()
@@ -114,3 +107,8 @@ def _memory_and_offload(lab: Lab, header: Header, settings: Settings) -> dict[st
         "would_fit": shortage.remedies if shortage else [],
         "note": estimate.offload.note,
     }
+
+
+def _no_estimate(reason: str, offload_note: str | None = None) -> dict[str, Any]:
+    note = f"No memory estimate: {reason}. {offload_note or ''}".rstrip()
+    return {"memory": None, "offload": None, "fits": None, "shortage": None, "would_fit": [], "note": note}

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from support import cli
+from support.rpc import free_port
 from support.server import serve, stream
 from support.tiny import CHATML
 from tokenglass.engine.native import library
@@ -107,7 +108,7 @@ def test_a_late_cpu_backend_is_loaded_from_beside_the_library(late, tiny):
     machine = cli("devices", "--json").json
     assert machine["backends"] == ["CPU"]
     assert "GGML_RPC=ON" in machine["advice"][0]
-    for command in (["rpc-serve"], ["run", "-m", tiny(), "--rpc", "127.0.0.1:1", "hi"]):
+    for command in (["rpc-serve", "--port", free_port()], ["run", "-m", tiny(), "--rpc", "127.0.0.1:1", "hi"]):
         refused = cli(*command)
         assert (refused.returncode, "has no RPC backend" in refused.stderr) == (2, True)
 
