@@ -70,10 +70,10 @@ def write_bytes(path: Path, data: bytes | memoryview, *, make_folder: bool = Fal
             target.parent.mkdir(parents=True, exist_ok=True)
         replace_file(target, data)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {why_not_written(path, error)}") from None
+        raise InputError(f"cannot write {path}: {_why_not_written(path, error)}") from None
 
 
-def why_not_written(path: Path, error: OSError) -> str | None:
+def _why_not_written(path: Path, error: OSError) -> str | None:
     """Windows replaces no file that is open, and calls that a lack of permission."""
     if sys.platform == "win32" and isinstance(error, PermissionError) and os.access(path, os.W_OK):
         return "it is open in another program, or its folder is protected"

@@ -73,10 +73,10 @@ def offload_devices(settings: Settings, in_use: Sequence[Device] = ()) -> list[D
     if settings.device:
         return _select_by_name(settings.device, remote + local)
     gpus = _of_kind(local, "gpu") or _of_kind(local, "integrated gpu")
-    return remote + each_once(gpus)
+    return remote + _each_once(gpus)
 
 
-def each_once(devices: list[Device]) -> list[Device]:
+def _each_once(devices: list[Device]) -> list[Device]:
     """The devices without those that an earlier backend also offers, as CUDA and Vulkan both offer an NVIDIA GPU.
 
     An integrated GPU may have no bus id, so only the first backend's are taken, as llama.cpp does.
@@ -117,7 +117,7 @@ def devices_to_lend(names: str | None) -> list[Device]:
     local = local_devices()
     if names:
         return _select_by_name(names, local)
-    return each_once(_of_kind(local, "gpu", "integrated gpu")) or _of_kind(local, "cpu")
+    return _each_once(_of_kind(local, "gpu", "integrated gpu")) or _of_kind(local, "cpu")
 
 
 def serve(endpoint: str, devices: list[Device], threads: int) -> None:

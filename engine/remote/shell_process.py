@@ -55,7 +55,6 @@ class ShellProcess:
 
     def __init__(self, line: str, log: IO[bytes]) -> None:
         self._group = _Group(line, log)
-        self.pid = self._group.shell.pid
         self.poll = self._group.shell.poll
 
     def stop(self) -> None:

@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,6 +14,8 @@ def interruptibly(blocking_call: Callable[[], T]) -> T:
     """Make the call, and let Python's signal handlers run meanwhile. If one raises, the call is abandoned."""
     if sys.platform != "win32" or threading.current_thread() is not threading.main_thread():
         return blocking_call()
+    from concurrent.futures import Future, wait  # not above, where every start of the worker would wait for it
+
     future: Future[T] = Future()
 
     def call() -> None:

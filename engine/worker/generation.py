@@ -25,7 +25,7 @@ from tokenglass.engine.worker.ngram_draft import NgramDrafter
 from tokenglass.engine.worker.reasoning_budget import ReasoningBudget
 from tokenglass.engine.worker.sequence import PrefillPlan
 from tokenglass.engine.worker.tool_calls import ToolCalls
-from tokenglass.engine.worker.vision import has_image
+from tokenglass.engine.worker.vision import has_image, needs_projector
 from tokenglass.engine.worker.watch import LaterBatches
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class _Generation:
 
     def begin(self) -> tuple[PrefillPlan, int]:
         """Build the prompt, keep what the cache shares with it, and announce it. Returns its plan, and the seed."""
-        if self.request.images or has_image(self.request.prompt_ids or []):
+        if needs_projector(self.request):
             self.sequence.vision()
             self.began = time.perf_counter()  # loading the projector is no part of the time to first token
         self.slot.resume(self.request, self.disk_cache)

@@ -23,7 +23,7 @@ from tokenglass.engine.worker.model_draft import ModelDrafter
 from tokenglass.engine.worker.saved_state import SavedState
 from tokenglass.engine.worker.sequence import PrefillPlan, Sequence
 from tokenglass.engine.worker.unmet_settings import unmet_settings
-from tokenglass.engine.worker.vision import has_image
+from tokenglass.engine.worker.vision import needs_projector
 
 # A change to one of these needs a new slot, as does one that needs the model loaded again.
 _SLOT_SETTINGS = named("Offload", *SIZING, *VISION_SETTINGS, *THREADS, "watch", "checkpoints", "model_draft")
@@ -187,7 +187,7 @@ class Host(Lab):
 
     def slot_for(self, request: Request) -> Slot:
         """A slot with the request's settings, and with room for its images."""
-        if request.images or has_image(request.prompt_ids or []):
+        if needs_projector(request):
             self.expect_images(request.settings)
         return self.slot(request.settings)
 

@@ -18,6 +18,7 @@ from tokenglass.engine.native import lib
 from tokenglass.engine.native.arrays import Floats
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.projector import ImageLayout, MtmdChunk, Projector, TileLayout
+from tokenglass.engine.request import Request
 from tokenglass.engine.system.disk_cache import DiskCache
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.worker.model import Model
@@ -49,6 +50,11 @@ class ImageRows(NamedTuple):
 
 def has_image(ids: list[int]) -> bool:
     return min(ids, default=0) < 0
+
+
+def needs_projector(request: Request) -> bool:
+    """Whether a request has images, in its messages or among its prompt's ids."""
+    return bool(request.images) or has_image(request.prompt_ids or [])
 
 
 class _RecentValues(Generic[T]):

@@ -50,7 +50,7 @@ def manifests(only_store: Path | None = None) -> dict[str, Manifest]:
     """The models whose weights are on disk, by name: in the usual stores, unless one is given."""
     by_name = {}
     for store in [only_store] if only_store else _stores():
-        for file in [file for folder in _MANIFEST_FOLDERS for file in store.glob(f"{folder}/*/*/*/*")]:
+        for file in _manifest_files(store):
             manifest = Manifest(_listed_name(file), _layers(store, file))
             if "model" in manifest.layers and os.path.isfile(manifest.weights):
                 by_name[manifest.name] = manifest
@@ -73,6 +73,11 @@ def _stores() -> list[Path]:
     return [folder for folder in folders if os.path.isdir(folder)]
 
 
+def _manifest_files(store: Path) -> Iterator[Path]:
+    for folder in _MANIFEST_FOLDERS:
+        yield from store.glob(f"{folder}/*/*/*/*")
+
+
 def _listed_name(manifest_file: Path) -> str:
     """A model's name as `ollama list` shows it: without the host and the namespace where they are the defaults."""
     host, namespace, model, tag = manifest_file.parts[-4:]
@@ -81,13 +86,17 @@ def _listed_name(manifest_file: Path) -> str:
 
 def _layers(store: Path, manifest_file: Path) -> dict[str, list[Path]]:
     """The blobs that a manifest names, by kind; none if it is damaged."""
-    blobs: dict[str, list[Path]] = {}
     try:
-        for layer in _runnable(store, read_json_or_empty(manifest_file))["layers"]:
-            kind = layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX)
-            blobs.setdefault(kind, []).append(_blob(store, layer["digest"]))
+        return _blobs_by_kind(store, _runnable(store, read_json_or_empty(manifest_file)))
     except (InputError, OSError, LookupError, TypeError, AttributeError):
         return {}
+
+
+def _blobs_by_kind(store: Path, manifest: dict[str, Any]) -> dict[str, list[Path]]:
+    blobs: dict[str, list[Path]] = {}
+    for layer in manifest.get("layers", ()):
+        kind = layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX)
+        blobs.setdefault(kind, []).append(_blob(store, layer["digest"]))
     return blobs
 
 
@@ -98,8 +107,8 @@ def _runnable(store: Path, manifest: dict[str, Any]) -> dict[str, Any]:
             if entry.get("runner") != runner:
                 continue
             child: dict[str, Any] = entry if entry.get("layers") else read_json_or_empty(_blob(store, entry["digest"]))
-            weights = [layer for layer in child.get("layers", ()) if layer["mediaType"] == f"{_MEDIA_TYPE_PREFIX}model"]
-            if weights and _blob(store, weights[-1]["digest"]).is_file():
+            weights = _blobs_by_kind(store, child).get("model")
+            if weights and weights[-1].is_file():
                 return child
     return manifest
 
