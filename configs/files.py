@@ -40,17 +40,21 @@ def _read_up_to(path: Path | None, size: int) -> bytes:
 
 def read_text(path: Path | None, limit: int = 16 * MIB, newline: str | None = None) -> str:
     """The UTF-8 text of a file, or of stdin for None, without a byte-order mark. `newline` is as for `open`."""
-    data = read_bytes(path, limit)
+    return decode_text(read_bytes(path, limit), str(path or "stdin"), newline)
+
+
+def decode_text(data: bytes, name: str, newline: str | None = None) -> str:
+    """The same for bytes that are already read. `name` names them in the error."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline=newline).read()
     except UnicodeDecodeError as error:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             cause = "is UTF-16, as PowerShell's > saves it, and not UTF-8; save it with `Out-File -Encoding utf8`"
-        elif not path and sys.platform == "win32":
+        elif name == "stdin" and sys.platform == "win32":
             cause = f"is not UTF-8 text (byte {error.start}); `chcp 65001` makes cmd send that"
         else:
             cause = f"is not UTF-8 text (byte {error.start}); if it is text, save it as UTF-8"
-        raise InputError(f"{path or 'stdin'} {cause}") from None
+        raise InputError(f"{name} {cause}") from None
 
 
 def write_text(path: Path, text: str, *, make_folder: bool = False) -> None:

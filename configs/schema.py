@@ -292,7 +292,7 @@ class Settings(_WithOrigins):
         help="Variables for the chat template, as a JSON object.")
     tools: str | None = setting(
         default=None, group="Prompt", flags="--tools", form=documents.tools,
-        help="Tools to offer: a JSON file with OpenAI's array, or that JSON itself. None of them is run.")
+        help="Tools to offer: a JSON file with OpenAI's array, or that JSON itself. You give their results.")
     tool_choice: str = setting(
         default="auto", group="Prompt", flags="--tool-choice",
         help="auto lets the model choose; none hides the tools; required, or a tool's name, forces a call.")

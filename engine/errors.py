@@ -2,12 +2,46 @@
 
 import traceback
 from pathlib import Path
+from typing import Literal
 
 from tokenglass.configs.errors import EngineError, InputError
+
+ContextBound = Literal["setting", "memory", "training"]
+_MORE_ROOM: dict[ContextBound, str] = {
+    "setting": "raise the context (-c)",
+    "memory": "free some memory, since the context can grow no further in what is left",
+    "training": "use a model that was trained on a longer context",
+}
 
 
 class ContextFull(InputError):
     """The tokens do not fit in the context."""
+
+
+class PromptTooLong(ContextFull):
+    """The latest turn leaves no room for a reply. `bound` is what keeps the context from being larger."""
+
+    def __init__(self, needed: int, image_rows: int, context: int, bound: ContextBound) -> None:
+        super().__init__(needed, image_rows, context, bound)
+        self.needed = needed
+        self.image_rows = image_rows
+        self.context = context
+        self.bound = bound
+
+    def __str__(self) -> str:
+        size = f"{self.needed} tokens"
+        remedy = "shorten it"
+        if self.image_rows:
+            size += f", {self.image_rows} of them for images,"
+            remedy = "lower --image-max-tokens"
+        return (
+            f"the prompt needs {size} and the context holds {self.context}, which leaves none for a reply: "
+            f"{remedy} or {_MORE_ROOM[self.bound]}"
+        )
+
+
+class NoTemplate(InputError):
+    """A chat was asked of a model that has no chat template."""
 
 
 class CannotLoad(InputError):

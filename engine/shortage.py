@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenglass.configs import size
+from tokenglass.engine.events import Offload
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,14 @@ class Shortage:
         if self.remedies:
             return f"{' or '.join(remedy.flags for remedy in self.remedies)} would fit"
         return f"its weights alone take {size(self.weights)} there, so try a smaller model or quantisation"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a model is for, and llama.cpp's estimate for it. A file that is no model by itself has none."""
+
+    kind: str
+    fits: bool | None = None
+    needed: int | None = None  # bytes, over all devices
+    context: int | None = None  # that the estimate is for
+    offload: Offload | None = None  # if there is a device

@@ -46,11 +46,15 @@ def _swept_settings(row: RowData) -> list[str]:
     return [f"{setting}={value}" for setting, value in row["swept"].items()]
 
 
-def terminal(rows: list[RowData], width: int) -> list[RenderableType]:
+def terminal(rows: list[RowData], width: int, table_width: int) -> list[RenderableType]:
     """Draw the table. With --kl-base, a plot of KL follows it; otherwise a sweep gets a bar chart of each test."""
     rows = table.with_labels(rows)
     headings, cells = table.headings_and_cells(rows)
-    parts: list[RenderableType] = [charts.grid(headings, cells), Text(table.footnote(rows), "dim")]
+    name_columns = sum(1 for heading in headings if heading == "test" or heading in rows[0]["swept"])
+    parts: list[RenderableType] = []
+    for grid in charts.grids(headings, cells, table_width, name_columns):
+        parts += [grid, Text()]
+    parts[-1] = Text(table.footnote(rows), "dim")
     if table.kl_base_groups(rows):
         plot = _kl_plot(rows, width)
         if plot is not None:

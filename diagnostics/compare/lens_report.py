@@ -56,7 +56,7 @@ def _prompt_ids(lab: Lab, request: Request) -> list[int]:
     with lab.sequence(settings) as sequence:
         prompter = Prompter(sequence.vocab, sequence.model.header.metadata, sequence.image_ids)
         growth = Growth(sequence, lab.advised(settings))
-        rendered = prompter.fit(request.with_system(), settings, growth.limit, more_room=growth.remedy)
+        rendered = prompter.fit(request.with_system(), settings, growth.limit, bound=growth.bound)
     notices_from_loading = prompter.idle_settings(settings)
     for notice in prompter.idle_settings(settings, request.messages):
         if notice not in notices_from_loading:

@@ -5,10 +5,13 @@ import string
 from collections.abc import Callable, Iterable, Sequence
 
 from rich import box
+from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
 from tokenglass.configs import one_line
+
+_COLUMN_GAP = 2  # of a table
 
 # A chart of columns. Sizes count characters.
 _EIGHTHS = 8
@@ -42,6 +45,40 @@ def grid(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         table.add_row(*map(_cell, row))
     return table
+
+
+def grids(heads: Sequence[str], rows: Sequence[Sequence[str]], width: int, name_columns: int) -> list[Table]:
+    """A table, in as many parts as it takes to break no word. Each part repeats the first `name_columns`."""
+    least_widths = [_longest_word(column) for column in zip(heads, *rows, strict=True)]
+    names = list(range(name_columns))
+    parts = [list(names)]
+    for index in range(name_columns, len(heads)):
+        part_width = sum(least_widths[column] + _COLUMN_GAP for column in (*parts[-1], index))
+        if part_width > width and parts[-1] != names:
+            parts.append(list(names))
+        parts[-1].append(index)
+
+    tables = []
+    for part in parts:
+        table = grid([heads[index] for index in part], [[row[index] for index in part] for row in rows])
+        natural_widths = [max(cell_len(cells[index]) for cells in (heads, *rows)) for index in part]
+        widths = _shared_out(width - _COLUMN_GAP * len(part), [least_widths[index] for index in part], natural_widths)
+        for column, column_width in zip(table.columns, widths, strict=True):
+            column.width = column_width
+        tables.append(table)
+    return tables
+
+
+def _longest_word(texts: Iterable[str]) -> int:
+    return max((cell_len(word) for text in texts for word in text.split()), default=1)
+
+
+def _shared_out(room: int, least: list[int], wanted: list[int]) -> list[int]:
+    """Widths from the `least` up to the `wanted`, within `room`. Those that lack little get it first."""
+    widths = list(least)
+    for index in sorted(range(len(widths)), key=lambda index: wanted[index] - least[index]):
+        widths[index] += max(0, min(wanted[index] - least[index], room - sum(widths)))
+    return widths
 
 
 def _cell(value: object) -> Text:

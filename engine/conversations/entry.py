@@ -12,12 +12,14 @@ from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import adapted, named
 from tokenglass.engine.events import ENDED, Token
 from tokenglass.engine.reply import Reply
+from tokenglass.engine.text.attachments import Attachment
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.images import Image
 from tokenglass.engine.text.message import calls_in, parts_in
 from tokenglass.engine.text.parser import Part, spell
 
 _FINDING_KEYS = ("kind", "start", "end", "message", "cause", "advice")
+_NOT_CHOSEN = (Origin.DEFAULT, Origin.COMPARED_REPLY)
 
 
 @dataclass(eq=False)
@@ -49,6 +51,12 @@ class Entry:
         return [part for part in self.given if isinstance(part, Image)]
 
     @property
+    def files(self) -> list[Attachment]:
+        """The files in a user's message, each as the content has it."""
+        places = self.details.get("files", [])
+        return [Attachment(place["name"], self.content[place["start"] : place["end"]]) for place in places]
+
+    @property
     def is_cut_short(self) -> bool:
         """Whether this is a reply that the model did not end by itself."""
         return self.role == "assistant" and bool(self.details) and self.details.get("finish_reason") not in ENDED
@@ -67,7 +75,8 @@ class Entry:
 
         advice = reply.loaded.advice if reply.loaded else {}
         advised = [name for name, (_, origin) in advice.items() if settings.origin(name) == origin]
-        chosen = [name for name in named("Sampling") if name in settings.origins and name not in advised]
+        given = [name for name in named("Sampling") if not settings.comes_from(name, *_NOT_CHOSEN)]
+        chosen = [name for name in given if name not in advised]
         self.details = {
             **self.details,
             **reply.figures(),

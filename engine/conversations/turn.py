@@ -1,7 +1,7 @@
 """One turn of a conversation, for the chat and for `run`: what is sent, and the entry that the reply fills."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tokenglass.configs import InputError, Settings
@@ -10,6 +10,7 @@ from tokenglass.engine.conversations.reply_start import Start
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.reply import Reply
 from tokenglass.engine.request import Request
+from tokenglass.engine.text.attachments import Attachment, places_in
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.message import Message
 from tokenglass.engine.text.parser import ToolResult
@@ -40,8 +41,15 @@ class Turn:
     """
 
     def __init__(
-        self, tree: Conversation, parent: str | None, settings: Settings, asked: list[Message], start: Start | None
+        self,
+        tree: Conversation,
+        parent: str | None,
+        settings: Settings,
+        asked: list[Message],
+        start: Start | None,
+        attachments: Sequence[Attachment] = (),
     ) -> None:
+        """Each message that holds one of the `attachments` keeps a record of where."""
         self.conversation = tree
         self._earlier_head = tree.head
         self._start = start or Start()
@@ -50,6 +58,9 @@ class Turn:
         self._asked_entries = tree.pending(parent, asked)
         tree.use(settings)
         for entry in self._asked_entries:
+            files = places_in(entry.content, attachments)
+            if files:
+                entry.details["files"] = files
             tree.add(entry)
             parent = entry.id
         self.request = Request(

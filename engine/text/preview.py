@@ -25,3 +25,33 @@ class Preview:
     @property
     def text(self) -> str:
         return "".join(span.text for span in self.spans)
+
+
+@dataclass
+class MessageUse:
+    """The tokens of one message of a prompt."""
+
+    text: int  # without its files
+    files: list[int]
+    images: list[int]
+
+    @property
+    def total(self) -> int:
+        return self.text + sum(self.files) + sum(self.images)
+
+
+@dataclass
+class ContextUse:
+    """What fills the context, in tokens."""
+
+    total: int
+    capacity: int
+    system: int
+    tools: int
+    messages: list[MessageUse]  # after the system prompt and the dropped ones
+    dropped: int
+
+    @property
+    def template(self) -> int:
+        """What the chat template adds: its markers, and any system prompt of its own."""
+        return max(0, self.total - self.system - self.tools - sum(message.total for message in self.messages))

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine import structured
-from tokenglass.engine.errors import ContextFull
+from tokenglass.engine.errors import ContextBound, NoTemplate, PromptTooLong
 from tokenglass.engine.markers import PLAIN, Framing
 from tokenglass.engine.text import template
 from tokenglass.engine.text.conventions import conventions
@@ -68,7 +68,7 @@ class Prompter:
         if settings.template:
             return read_template(Path(settings.template).expanduser(), with_tools=bool(structured.offered(settings)))
         if not self._model_template or not isinstance(self._model_template, str):
-            raise InputError("the model has no chat template: use --raw, or give one with --chat-template-file")
+            raise NoTemplate("the model has no chat template: use --raw, or give one with --chat-template-file")
         return self._model_template
 
     def _source_or_empty(self, settings: Settings) -> str:
@@ -192,11 +192,11 @@ class Prompter:
         settings: Settings,
         context: int,
         taken: int = 0,
-        more_room: str = "raise the context (-c)",
+        bound: ContextBound = "setting",
     ) -> Rendered:
         """Make the prompt, without as many of the oldest turns as it takes for `taken` more tokens and a reply to fit.
 
-        If the last turn does not fit by itself, this raises ContextFull, with `more_room` as its advice.
+        If the last turn does not fit by itself, this raises PromptTooLong, which passes `bound` on.
         """
         system_count = count_system_messages(messages)
 
@@ -213,7 +213,8 @@ class Prompter:
             reply_room = min(reply_room, settings.max_tokens)
         cut = self._turn_dropper.choose_cut(messages, tokens_from, room=context - reply_room, context=context)
         if tokens_from(cut) >= context:
-            raise _context_full(build_from(cut), tokens_from(cut), context, more_room)
+            image_rows = sum(1 for token in build_from(cut).ids if token < 0)
+            raise PromptTooLong(tokens_from(cut), image_rows, context, bound)
         return build_from(cut)
 
     def answer_prefix(self, question: str, settings: Settings) -> list[int]:
@@ -338,18 +339,3 @@ def _raw_notices(settings: Settings) -> list[str]:
     if settings.tools:
         notices.append("--tools has no effect with --raw.")
     return notices
-
-
-def _context_full(rendered: Rendered, needed: int, context: int, more_room: str) -> ContextFull:
-    """The error for a prompt that leaves no room for a reply."""
-    image_rows = sum(1 for token in rendered.ids if token < 0)
-    if image_rows:
-        size = f"{needed} tokens, {image_rows} of them for images,"
-        remedy = "lower --image-max-tokens"
-    else:
-        size = f"{needed} tokens"
-        remedy = "shorten it"
-    return ContextFull(
-        f"the prompt needs {size} and the context holds {context}, which leaves none for a reply: "
-        f"{remedy} or {more_room}"
-    )

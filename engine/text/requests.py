@@ -31,20 +31,26 @@ def read_messages_file(path: Path, note: Callable[[str], object]) -> tuple[list[
 
     `note` is told of whatever in the file has no effect.
     """
-    document = read_json(path, "one list of messages")
+    return messages_in(read_json(path, "one list of messages"), str(path), path.parent, note)
+
+
+def messages_in(
+    document: Any, place: str, folder: Path, note: Callable[[str], object]
+) -> tuple[list[Message], dict[str, Any]]:
+    """The same for JSON that is already parsed. `place` names it in a message, and its images lie in `folder`."""
     records = document
     values: dict[str, Any] = {}
     if isinstance(document, dict):
         records = document.get("messages")
         values = asked_for(document)
         if "messages" in document:
-            _note_unused_fields(path, document, note, has_settings=bool(values))
+            _note_unused_fields(place, document, note, has_settings=bool(values))
     if not isinstance(records, list) or not records:
-        raise InputError(f"{path} must hold a list of messages, each with a role and content")
-    messages = [_read_message(path, number, record) for number, record in enumerate(records, 1)]
+        raise InputError(f"{place} must hold a list of messages, each with a role and content")
+    messages = [_read_message(place, folder, number, record) for number, record in enumerate(records, 1)]
     unseen = _fields_left_in(records)
     if unseen:
-        note(f"The model does not see these fields of the messages in {path}: {', '.join(unseen)}.")
+        note(f"The model does not see these fields of the messages in {place}: {', '.join(unseen)}.")
     return messages, values
 
 
@@ -99,7 +105,7 @@ def _answer_schema(request: dict[str, Any]) -> Any:
 
 
 def _note_unused_fields(
-    path: Path, request: dict[str, Any], note: Callable[[str], object], *, has_settings: bool
+    place: str, request: dict[str, Any], note: Callable[[str], object], *, has_settings: bool
 ) -> None:
     if has_settings:
         used_fields = ["messages", *_STRUCTURE_FIELDS]
@@ -109,20 +115,20 @@ def _note_unused_fields(
         used = "messages"
     unused = [field for field in request if field not in used_fields]
     if unused:
-        note(f"Only the {used} in {path} are used, not its {', '.join(unused)}.")
+        note(f"Only the {used} in {place} are used, not its {', '.join(unused)}.")
 
 
-def _read_message(path: Path, number: int, record: Any) -> Message:
+def _read_message(place: str, folder: Path, number: int, record: Any) -> Message:
     """One message of a file. Any fault in it becomes an InputError that says which message it is."""
     try:
-        message = from_openai(record, path.parent)
+        message = from_openai(record, folder)
         _require_storable(message)
     except (KeyError, TypeError):
-        raise InputError(f"{path}: message {number} needs a role and text content") from None
+        raise InputError(f"{place}: message {number} needs a role and text content") from None
     except UnicodeEncodeError:
-        raise InputError(f"{path}: message {number} is not valid UTF-8 text") from None
+        raise InputError(f"{place}: message {number} is not valid UTF-8 text") from None
     except InputError as error:
-        raise InputError(f"{path}: message {number}: {error}") from None
+        raise InputError(f"{place}: message {number}: {error}") from None
     return message
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import cached_property
 
 from tokenglass.configs import Settings
+from tokenglass.engine.errors import ContextBound
 from tokenglass.engine.native import hardware
 from tokenglass.engine.native.context import CONTEXT_PADDING
 from tokenglass.engine.system.machine import free_memory, usable
@@ -42,13 +43,13 @@ class Growth:
             self.limit = self._affordable(self._longest)
 
     @property
-    def remedy(self) -> str:
-        """What would give a prompt more room."""
+    def bound(self) -> ContextBound:
+        """What keeps the limit from being higher."""
         if self._settings.context is None and self.limit < self._longest:
-            return "free some memory, since the context can grow no further in what is left"
+            return "memory"
         if 0 < self._sequence.model.trained_context <= self.limit:
-            return "use a model that was trained on a longer context"
-        return "raise the context (-c)"
+            return "training"
+        return "setting"
 
     def make_room(self, tokens: int) -> bool:
         """Grow until the context holds this many tokens. False if it cannot."""

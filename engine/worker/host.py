@@ -115,7 +115,7 @@ class Slot:
         prefix_ids = self._prefix_ids(request)
         if request.prompt_ids is None:
             rendered = self.prompter.fit(
-                request.with_system(), request.settings, self.growth.limit, len(prefix_ids), self.growth.remedy
+                request.with_system(), request.settings, self.growth.limit, len(prefix_ids), self.growth.bound
             )
             ids = rendered.ids + prefix_ids
             if reuse and not request.settings.raw:

@@ -1,5 +1,6 @@
 """The job that tells what a model file is, and how much memory it would need."""
 
+from dataclasses import replace
 from typing import Any
 
 from tokenglass.configs import InputError, Settings
@@ -7,11 +8,15 @@ from tokenglass.engine.models.gguf.cursor import Array
 from tokenglass.engine.models.gguf.header import Header
 from tokenglass.engine.models.sources.model_names import known_name
 from tokenglass.engine.native import hardware
-from tokenglass.engine.shortage import Shortage
+from tokenglass.engine.native.hardware import Device
+from tokenglass.engine.shortage import Fit, Shortage
+from tokenglass.engine.system.machine import free_memory
 from tokenglass.engine.worker import fit, offload
 from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR
 from tokenglass.engine.worker.contents import json_value
 from tokenglass.engine.worker.lab import Lab
+
+_HOST = "CPU"
 
 
 def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
@@ -44,6 +49,35 @@ def inspect(lab: Lab, settings: Settings) -> dict[str, Any]:
     }
 
 
+def fit_in_place_of(lab: Lab, settings: Settings, held: dict[str, int]) -> Fit:
+    """What a model is for, and whether it would fit once another had let go of the bytes `held` on each device."""
+    header = lab.header(settings)
+    if header.kind in ("projector", "adapter") or settings.rpc:  # an RPC server has one client, and that is the other
+        return Fit(header.kind)
+    settings = lab.advised(settings)
+    devices = _devices_after_release(settings, held)
+    companions, room, layers = lab.planner.place(settings, devices)
+    estimate = offload.estimate(header, room, layers, settings)
+    free = fit.Planner(header, devices, layers, settings, companions).free
+    free[_HOST] += held.get(_HOST, 0)
+    needs = companions.added_to(estimate.memory)
+    fits = all(needed <= free[device] for device, needed in needs.items())
+    return Fit(header.kind, fits, sum(needs.values()), estimate.context, estimate.offload if devices else None)
+
+
+def free_in_place_of(lab: Lab, settings: Settings, held: dict[str, int]) -> int | None:
+    """The bytes that the CPU and the devices would then have free together."""
+    if settings.rpc:
+        return None
+    return free_memory() + held.get(_HOST, 0) + sum(device.free for device in _devices_after_release(settings, held))
+
+
+def _devices_after_release(settings: Settings, held: dict[str, int]) -> list[Device]:
+    return [
+        replace(device, free=device.free + held.get(device.name, 0)) for device in hardware.offload_devices(settings)
+    ]
+
+
 def shortage_on_cpu(lab: Lab, settings: Settings, context: int) -> Shortage | None:
     """What the model lacks on this machine's CPU with a context of any size, and what would fit."""
     planner = fit.Planner(lab.header(settings), [], 0, settings)
@@ -73,9 +107,7 @@ def _memory_and_offload(lab: Lab, header: Header, settings: Settings) -> dict[st
     """The estimate of what loading would take, or a note on why there is none."""
     devices = hardware.offload_devices(settings)
     try:
-        companions = lab.plan_companions(settings, devices)
-        room = companions.room_left(devices)
-        layers = offload.wanted_layers(header, room, settings)
+        companions, room, layers = lab.planner.place(settings, devices)
         estimate = offload.estimate(header, room, layers, settings)
     except InputError as error:
         return _no_estimate(str(error))

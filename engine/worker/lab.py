@@ -16,15 +16,16 @@ from tokenglass.engine.models.gguf.header import Header, Tensor, read_header
 from tokenglass.engine.models.sources import ollama
 from tokenglass.engine.models.sources.locate import resolve
 from tokenglass.engine.native import hardware
-from tokenglass.engine.native.context import DEFAULT_BATCH, DEFAULT_CONTEXT
+from tokenglass.engine.native.context import DEFAULT_CONTEXT
 from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.native.table import Table
 from tokenglass.engine.native.vocab import Vocab
-from tokenglass.engine.worker import companions, fit, offload
-from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR, Companions, ProjectorNeeds
+from tokenglass.engine.worker import fit, offload
+from tokenglass.engine.worker.companions import DRAFT_MODEL, PROJECTOR, Companions
 from tokenglass.engine.worker.known_projectors import KnownProjectors
 from tokenglass.engine.worker.model import Model, open_table
 from tokenglass.engine.worker.model_draft import require_same_vocabulary
+from tokenglass.engine.worker.placement import Placement, PlacementPlanner
 from tokenglass.engine.worker.sequence import Sequence
 from tokenglass.engine.worker.stamp import stamp
 from tokenglass.engine.worker.vision import ImageStore, Vision
@@ -59,7 +60,7 @@ class Lab:
         self._headers: dict[object, tuple[Header, object]] = {}  # each with the stamp that its files had
         self._advice: dict[object, Recommended] = {}
         self._projectors = KnownProjectors(self.header, self.progress, emit)
-        self._models_with_images: set[str | None] = set()
+        self.planner = PlacementPlanner(self.header, self._projectors)
 
         # What is open. A key holds all that would make a difference to it.
         self._model: Model | None = None
@@ -109,7 +110,7 @@ class Lab:
         """The settings with the model's own defaults. Whatever opens a model or a context applies them."""
         if settings.model_defaults:
             settings = settings.advised(self.advice(settings).values)
-        return self._with_micro_batch_for_images(settings)
+        return self.planner.with_micro_batch_for_images(settings)
 
     def sized_for(self, settings: Settings, tokens: int) -> Settings:
         """The settings with a context that holds this many tokens, up to the trained length, unless -c is given."""
@@ -159,7 +160,7 @@ class Lab:
             tensor_split,
             _offload_key(devices, settings),
         )
-        companions_key = self._companions_key_for(settings, devices)
+        companions_key = self.planner.companions_key(settings, devices)
         has_other_companions = companions_key != self._companions_key
         if self._model and key == self._model_key and has_other_companions:
             self._make_room_for_companions(self._model, settings)
@@ -177,9 +178,8 @@ class Lab:
 
     def _load_model(self, header: Header, devices: list[Device], tensor_split: str | None, settings: Settings) -> None:
         self._devices = hardware.refreshed(devices)  # what was just closed has freed some memory
-        self._companions = self.plan_companions(settings, self._devices) if devices else Companions()
-        room = self._companions.room_left(self._devices)
-        layers = offload.wanted_layers(header, room, settings)
+        on_cpu_alone = Placement(Companions(), room=[], layers=0)  # which needs no projector measured
+        self._companions, room, layers = self.planner.place(settings, self._devices) if devices else on_cpu_alone
         with self._allocating(settings):
             self._model = Model(header, room, layers, tensor_split, self._report_loading, settings)
 
@@ -189,7 +189,7 @@ class Lab:
         devices = hardware.offload_devices(settings, self._model.devices if self._model else [])
         self.close()
         devices = hardware.refreshed(devices)
-        return self.plan_companions(settings, devices).room_left(devices)
+        return self.planner.place_companions(settings, devices).room_left(devices)
 
     def _report_loading(self, share: float) -> bool:
         """Emit how much of the model is loaded, and say whether to go on."""
@@ -198,28 +198,9 @@ class Lab:
 
     # The draft model and the projector
 
-    def plan_companions(self, settings: Settings, devices: list[Device]) -> Companions:
-        """Where they would go on these devices, and what they would take."""
-        header = self.header(settings)
-        projector = self._projector_to_plan(settings)
-        try:
-            return companions.plan(header, devices, settings, self._draft_header(settings), projector)
-        except InputError:  # a draft model that does not load says so when it is opened
-            return companions.plan(header, devices, settings, None, projector)
-
-    def _projector_to_plan(self, settings: Settings) -> ProjectorNeeds | None:
-        """A chat in text keeps all its layers on the devices, unless --mmproj says that images are to come."""
-        images_may_come = settings.mmproj or settings.model in self._models_with_images
-        return self._projectors.needs(settings) if images_may_come else None
-
-    def _companions_key_for(self, settings: Settings, devices: list[Device]) -> object:
-        if not devices:
-            return None
-        return self._projector_to_plan(settings), settings.mmproj_offload, settings.model_draft
-
     def _make_room_for_companions(self, model: Model, settings: Settings) -> None:
         """Plan for other companions, and close the model if its layers would now go elsewhere."""
-        self._companions = self.plan_companions(settings, self._devices)
+        self._companions = self.planner.place_companions(settings, self._devices)
         if settings.gpu_layers != "auto":
             return
         room = self._companions.room_left(self._devices)
@@ -233,15 +214,9 @@ class Lab:
         """Where the open model's projector is planned to go, if that is not the CPU."""
         return self._companions.device_for(PROJECTOR, self._devices)
 
-    def _draft_header(self, settings: Settings) -> Header | None:
-        header = self.header(Settings(model=settings.model_draft)) if settings.model_draft else None
-        if header and header.is_projector:
-            raise InputError(f"-md takes a model, and {header.path.name} is a projector, which goes to --mmproj")
-        return header
-
     def draft_model(self, settings: Settings) -> Model | None:
         """The model of -md, beside the open one."""
-        header = self._draft_header(settings)
+        header = self.planner.draft_header(settings)
         device = self._companions.device_for(DRAFT_MODEL, self._devices)
         devices = [device] if device else []
         if self._draft_model and (self._draft_model.header is not header or self._draft_model.devices != devices):
@@ -263,18 +238,9 @@ class Lab:
             self.projector(settings)
         except InputError:
             return
-        self._models_with_images.add(settings.model)
-        if self._model and self._companions_key != self._companions_key_for(settings, self._devices):
+        self.planner.expect_images(settings)
+        if self._model and self._companions_key != self.planner.companions_key(settings, self._devices):
             self.close_context()  # so that the next one is planned anew
-
-    def _with_micro_batch_for_images(self, settings: Settings) -> Settings:
-        """Where a tile must enter in one micro-batch, make that large enough, unless -ub or -b sets a limit."""
-        if settings.ubatch or settings.model not in self._models_with_images:
-            return settings
-        needs = self._projectors.needs(settings)
-        if not needs or needs.micro_batch <= DEFAULT_BATCH:
-            return settings
-        return settings.changed(ubatch=min(needs.micro_batch, settings.batch or needs.micro_batch))
 
     def projector(self, settings: Settings) -> Path:
         """Find, download or convert the model's projector. Raises Unsupported if it has none."""

@@ -8,11 +8,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenglass.engine.errors import DamagedFile, Unsupported
 from tokenglass.engine.models.gguf.cursor import UINT32, UINT64, Cursor, open_cursor
 from tokenglass.engine.models.gguf.formats import FILE_TYPES, TENSOR_TYPES, UNKNOWN_TYPE
+
+Kind = Literal["chat", "base", "embedder", "projector", "adapter"]
 
 MAGIC = b"GGUF"
 SPLIT_SUFFIX = re.compile(r"-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf$")
@@ -109,6 +111,17 @@ class Header:
     def is_causal(self) -> bool:
         """Whether a token sees only those before it, as in a model that generates."""
         return bool(self.get("attention.causal", "bert" not in self.architecture))
+
+    @property
+    def kind(self) -> Kind:
+        """What the file is for. A base model is known only by having no chat template."""
+        if self.is_projector:
+            return "projector"
+        if self.is_adapter:
+            return "adapter"
+        if not self.is_causal or self.get("pooling_type"):
+            return "embedder"
+        return "chat" if self.metadata.get("tokenizer.chat_template") else "base"
 
     @property
     def parameters(self) -> int:

@@ -111,6 +111,11 @@ def kept_tokenizer(target: Path) -> Path:
     return target.with_suffix(".tokenizer.json")
 
 
+def files_of(target: Path) -> list[Path]:
+    """A conversion's GGUF, and what is kept beside it."""
+    return [file for file in (target, _record_file(target), kept_tokenizer(target)) if file.exists()]
+
+
 def _record_file(target: Path) -> Path:
     return target.with_suffix(".json")
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.utils import logging
@@ -14,8 +14,8 @@ from tokenglass.configs import InputError
 from tokenglass.engine.errors import NoSuchModel
 from tokenglass.engine.models import checkpoint
 from tokenglass.engine.models.gguf.header import part_names
-from tokenglass.engine.models.progress import ReportProgress
-from tokenglass.engine.models.sources import converted, hub_cache, quants
+from tokenglass.engine.models.progress import ReportProgress, silent
+from tokenglass.engine.models.sources import converted, downloads, hub_cache, quants
 
 _LISTING_TIMEOUT_SECONDS = 20
 # What llama.cpp's converter may read besides the weights.
@@ -27,6 +27,14 @@ _AUXILIARY_FILE = re.compile(
     re.VERBOSE,
 )
 _TRAINING_LOG = re.compile(r"^trainer_state\.json|_results\.json")
+_CHECKPOINT_WEIGHTS = re.compile(r"model[^/]*\.safetensors")
+_OFFERED_CONVERSIONS = ("Q4_K_M", "Q5_K_M", "Q6_K", "F16")  # of `converted.QUANTS`, beside the default
+
+
+class Offer(NamedTuple):
+    spec: str  # what to give to -m
+    size: int | None  # of the download; a mirror of the hub may not tell it
+    converts: bool  # the download is a checkpoint, which is converted here
 
 
 def fetch(repo: str, quant: str | None, progress: ReportProgress) -> Path:
@@ -74,12 +82,43 @@ def snapshot(repo: str, progress: ReportProgress, needs_weights: Callable[[Path]
     return folder
 
 
+def offers(repo: str) -> list[Offer]:
+    """What can be had of a repository: the one that its name alone gives, and then the others from small to large."""
+    sizes = _file_sizes(repo, silent, with_sizes=True)
+    names = list(sizes)
+    default = quants.choose(names, None)
+    if default:
+        models = sorted(quants.models_among(names), key=lambda name: (name != default, quants.bits_per_weight(name)))
+        return [_gguf_offer(repo, name, sizes) for name in models]
+    if "config.json" not in names or not _weights_or_index(names):
+        raise InputError(f"{repo} has no GGUF or safetensors model")
+    weights = [name for name in names if _CHECKPOINT_WEIGHTS.fullmatch(name)]
+    specs = [repo, *(f"{repo}:{quant}" for quant in _OFFERED_CONVERSIONS)]
+    return [Offer(spec, _total(sizes, weights), converts=True) for spec in specs]
+
+
+def _gguf_offer(repo: str, name: str, sizes: dict[str, int | None]) -> Offer:
+    label = quants.label(name)
+    if quants.choose(list(sizes), label) != name:  # another file has the same quantisation
+        label = quants.stem(name)
+    return Offer(f"{repo}:{label}", _total(sizes, part_names(name)), converts=False)
+
+
+def _total(sizes: dict[str, int | None], names: list[str]) -> int | None:
+    known = [sizes[name] or 0 for name in names]
+    return sum(known) if known and all(known) else None
+
+
 def _list_files(repo: str, progress: ReportProgress) -> list[str]:
+    return list(_file_sizes(repo, progress, with_sizes=False))
+
+
+def _file_sizes(repo: str, progress: ReportProgress, *, with_sizes: bool) -> dict[str, int | None]:
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # retry warnings would be drawn over the TUI
     progress(f"Looking up {repo}", 0, 0)
     with _explained_errors(repo):
-        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
-    return [file.rfilename for file in info.siblings or []]
+        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS, files_metadata=with_sizes)
+    return {file.rfilename: file.size for file in info.siblings or []}
 
 
 def _weights_or_index(names: list[str]) -> str | None:
@@ -123,8 +162,12 @@ def _download_auxiliary_files(repo: str, names: list[str], progress: ReportProgr
 def _download(repo: str, name: str, progress: ReportProgress) -> Path:
     """One file of a repository, downloaded unless the cache has it."""
     bar_class = _reporting_bar_class(f"Downloading {name}", progress)
+    cached_before = [snapshot / name for snapshot in hub_cache.snapshots(repo) if (snapshot / name).exists()]
     with _explained_errors(repo):
-        return Path(hf_hub_download(repo, name, cache_dir=hub_cache.root(), tqdm_class=bar_class))
+        file = Path(hf_hub_download(repo, name, cache_dir=hub_cache.root(), tqdm_class=bar_class))
+    if file not in cached_before:
+        downloads.remember(repo, file)
+    return file
 
 
 def _reporting_bar_class(label: str, progress: ReportProgress) -> type[tqdm]:

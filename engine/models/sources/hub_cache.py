@@ -24,9 +24,18 @@ def repos() -> list[str]:
     return sorted(folder.name.removeprefix(_FOLDER_PREFIX).replace("--", "/") for folder in folders)
 
 
+def folder_of(repo: str) -> Path:
+    return root() / (_FOLDER_PREFIX + repo.replace("/", "--"))
+
+
+def repo_of(file: Path) -> str | None:
+    """The repository that a file in the cache belongs to."""
+    return next((repo for repo in repos() if file.is_relative_to(folder_of(repo))), None)
+
+
 def snapshots(repo: str) -> list[Path]:
     """The cached revisions of a repository, main first."""
-    folder = root() / (_FOLDER_PREFIX + repo.replace("/", "--"))
+    folder = folder_of(repo)
     try:
         main_commit = (folder / "refs" / "main").read_text(errors="replace").strip()
     except OSError:

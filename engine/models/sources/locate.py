@@ -23,7 +23,7 @@ def resolve(spec: str, progress: ReportProgress | None = None) -> Path:
     if not spec.strip():
         raise InputError("the model name is empty")
     progress = progress or silent
-    name, quant = _name_and_quant(spec)
+    name, quant = name_and_quant(spec)
     path = _absolute(name)
     try:
         if os.path.isfile(path / "config.json"):
@@ -51,7 +51,7 @@ def resolve(spec: str, progress: ReportProgress | None = None) -> Path:
 
 def tokenizer_json(spec: str) -> Path | None:
     """The tokenizer.json on disk that belongs to a folder or a repository. Nothing is downloaded."""
-    name, _ = _name_and_quant(spec)
+    name, _ = name_and_quant(spec)
     if REPO.fullmatch(name) and not os.path.exists(name):
         complete = hub_cache.cached_checkpoint(name)
         folders = [complete] if complete else hub_cache.snapshots(name)
@@ -69,7 +69,7 @@ def _absolute(name: str) -> Path:
     return Path(os.path.expanduser(name)).absolute()
 
 
-def _name_and_quant(spec: str) -> tuple[str, str | None]:
+def name_and_quant(spec: str) -> tuple[str, str | None]:
     """Split NAME:QUANT, unless a file or folder has that whole name."""
     match = _WITH_QUANT.fullmatch(spec)
     if not match or os.path.exists(_absolute(spec)):

@@ -95,12 +95,14 @@ def choose(names: Collection[str], quant: str | None) -> str | None:
 def _distance_from_default(name: str) -> tuple[float, int]:
     """A file's sort key: how far it is from the default in bits per weight, and then its rank in `_PREFERRED`."""
     quant = label(name)
-    distance = abs(_bits_per_weight(quant) - _BITS_PER_WEIGHT[_DEFAULT_QUANT])
+    distance = abs(bits_per_weight(name) - _BITS_PER_WEIGHT[_DEFAULT_QUANT])
     rank = _PREFERRED.index(quant) if quant in _PREFERRED else len(_PREFERRED)
     return distance, rank
 
 
-def _bits_per_weight(quant: str) -> float:
+def bits_per_weight(name: str) -> float:
+    """About how many bits a weight has in a file of this name."""
+    quant = label(name)
     if quant in _BITS_PER_WEIGHT:
         return _BITS_PER_WEIGHT[quant]
     number = re.search(r"\d+", quant)

@@ -77,6 +77,12 @@ def installed(folders: Iterable[str] = ()) -> list[LocalModel]:
     return list(models.values())
 
 
+def suggested(models: Iterable[LocalModel]) -> list[Suggestion]:
+    """The suggestions of which none of these models is a quantisation."""
+    repositories = {model.spec.partition(":")[0] for model in models}
+    return [suggestion for suggestion in SUGGESTED if suggestion.spec not in repositories]
+
+
 def at(path: Path, store: str) -> LocalModel:
     """The model in this file. Its size is 0 if the file is no model."""
     return LocalModel(name=quants.stem(path.name), spec=str(path), path=path, size=_model_size(path), store=store)

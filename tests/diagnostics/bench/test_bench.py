@@ -42,7 +42,7 @@ def test_a_sweep_has_a_row_for_each_test_with_every_sample(tiny):
         assert (row["kl"] > 1e-3) == (row["swept"]["cache_type_k"] == "q4_0")
     assert len(list(csv.DictReader(io.StringIO(formats.as_csv(rows))))) == 8
     assert formats.as_markdown(rows).startswith("| cache_type_k | test | tokens | t/s |")
-    assert len(formats.terminal(rows, 80)) == 2 + 2 * 4  # a chart for each test
+    assert len(formats.terminal(rows, 80, 400)) == 2 + 2 * 4  # a chart for each test
 
 
 def test_percentiles_need_enough_samples():

@@ -73,7 +73,8 @@ def hub(monkeypatch):
         def do_GET(self):
             """Answers as the Hub does, with a file or else the repository's listing."""
             state.requests.append(self.path)
-            listing = {"id": "owner/repo", "sha": COMMIT, "siblings": [{"rfilename": name} for name in state.files]}
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in state.files.items()]
+            listing = {"id": "owner/repo", "sha": COMMIT, "siblings": siblings}
             body = state.files.get(self.path.partition("/resolve/main/")[2], json.dumps(listing).encode())
             status, code = state.error or (200, "")
             self.send_response(status)

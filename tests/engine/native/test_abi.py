@@ -161,6 +161,16 @@ def test_the_structs_that_are_filled_for_llama_cpp():
     )
 
 
+def test_the_struct_that_a_device_fills():
+    def declared_fields(struct):
+        return re.findall(r"(\w+);", re.search(rf"struct {struct} {{(.*?)}}", headers(), re.DOTALL)[1])
+
+    fields = dict(ggml.DeviceProperties._fields_)
+    fix = "give DeviceProperties in engine/native/ggml.py the fields that ggml-backend.h declares"
+    assert list(fields) == declared_fields("ggml_backend_dev_props"), fix
+    assert fields["caps"]._length_ == len(declared_fields("ggml_backend_dev_caps")), fix
+
+
 def test_the_cpp_symbol_for_the_scheduler_detaches_the_graphs_callback(lab, tiny, monkeypatch):
     fix = "find llama_context::get_sched in `nm -D` of libllama, and name it in engine/native/context.py"
     assert context._get_scheduler, f"a paused graph still calls Python for each node: {fix}"
