@@ -12,7 +12,7 @@ import typer
 from tokenglass.cli import exit_status
 from tokenglass.cli.launch import Launches, launching
 from tokenglass.cli.options import Flags, Json, with_settings
-from tokenglass.cli.output import Status, chart_width, print_json, say, show
+from tokenglass.cli.output import Status, chart_width, page_width, print_json, say, show
 from tokenglass.configs import EngineError, InputError, loader, one_line, read_text
 from tokenglass.diagnostics.bench import baseline as baselines
 from tokenglass.diagnostics.bench import formats, plan
@@ -253,7 +253,7 @@ def _print(rows: list[RowData], output: str, require_expected: bool) -> None:
     elif output == "junit":
         print(formats.as_junit(rows, require_expected), end="")
     elif output == "table":
-        show(*formats.terminal(rows, chart_width()))
+        show(*formats.terminal(rows, chart_width(), page_width()))
     elif output == "csv":
         print(formats.as_csv(rows), end="")
     else:

@@ -9,6 +9,7 @@ import typer
 
 from tokenglass.cli.options import EVERYTHING, Continue, Resume, conversation_to_resume, with_settings
 from tokenglass.cli.output import say
+from tokenglass.cli.tool_options import AllowedTools, MaxResult, MaxRounds, McpFiles, ToolTimeout, started, toolbox_for
 from tokenglass.configs import InputError, Settings
 from tokenglass.engine import connect
 from tokenglass.engine.conversations.store import Store
@@ -20,6 +21,11 @@ def command(
     last: Continue = False,
     resume: Resume = None,
     starter: Annotated[bool, typer.Option("--starter", help="With no last model, use the tiny starter.")] = False,
+    mcp: McpFiles = None,
+    allowed_tools: AllowedTools = None,
+    max_rounds: MaxRounds = None,
+    tool_timeout: ToolTimeout = None,
+    max_result: MaxResult = None,
 ) -> None:
     """Without -m, the last model opens, or else a picker. F1 lists the keys."""
     gc.disable()  # the app turns it on again after the first frame
@@ -29,6 +35,8 @@ def command(
     conversation = Store().load(name) if name else None
     if conversation and settings.system is None and conversation.system is not None:
         settings = settings.changed(system=conversation.system)
+    notices: list[str] = []
+    toolbox = toolbox_for(mcp, allowed_tools, max_rounds, tool_timeout, max_result, notices.append)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise InputError("the chat needs a terminal; `tokenglass run` reads and writes pipes")
 
@@ -36,13 +44,16 @@ def command(
     from tokenglass.tui.session import Session
     from tokenglass.tui.signals import outlive_terminal
 
-    session = Session(settings, connect, conversation)
-    app = Tokenglass(session, starter)
-    outlive_terminal()
-    try:
-        app.run()
-    finally:
-        unsaved = session.close()
+    with started(toolbox, notices.append):
+        session = Session(settings, connect, conversation, toolbox)
+        for notice in notices:
+            session.add_note(notice)
+        app = Tokenglass(session, starter)
+        outlive_terminal()
+        try:
+            app.run()
+        finally:
+            unsaved = session.close()
     for lost in unsaved:
         say(f"Not saved, because {session.store.problem}:\n\n{lost.as_markdown()}")
     if session.conversation.entries and not unsaved:

@@ -10,14 +10,15 @@ from typing import Any
 import typer
 
 from tokenglass.cli import exit_status
-from tokenglass.cli.repeated_flags import RepeatAwareCommand
+from tokenglass.cli.default_command import DefaultingGroup
+from tokenglass.cli.help import Command
 
 # Each is a module here with a `command` function or an `app`. Only the one in use is imported.
 COMMANDS = {
     "chat": "Chat in the terminal. This is the default command.",
-    "run": "Answer one prompt on stdout.",
+    "run": "Answer a prompt, or a file of prompts, on stdout.",
     "conversations": "List, search, export, rename and delete saved conversations.",
-    "models": "List the models on this machine, and some to download.",
+    "models": "List, download and remove models.",
     "embed": "Embed documents of any length.",
     "why": "Explain a recorded reply or its speed, a log, or a server that will not start.",
     "tap": "Record what your own client and server say to each other.",
@@ -39,7 +40,7 @@ _STATUS_IS_VERDICT = ("doctor", "why", "scan", "bench", "fix")
 
 def build(*loaded: str) -> typer.Typer:
     """Make the application, with these commands imported and the others only listed."""
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(cls=DefaultingGroup, pretty_exceptions_enable=False)
     app.info.context_settings = {"help_option_names": ["-h", "--help"]}
 
     @app.callback()
@@ -60,12 +61,12 @@ def _add_command(app: typer.Typer, name: str, summary: str) -> None:
     if hasattr(module, "app"):
         for subcommand in module.app.registered_commands:
             subcommand.callback = _surviving_closed_pipe(subcommand.callback, name)
-            subcommand.cls = RepeatAwareCommand
+            subcommand.cls = Command
         app.add_typer(module.app, name=name, help=summary)
     else:
         description = f"{summary}\n\n{module.command.__doc__ or ''}"
         command = _surviving_closed_pipe(module.command, name)
-        app.command(name, cls=RepeatAwareCommand, help=description)(command)
+        app.command(name, cls=Command, help=description)(command)
 
 
 def _surviving_closed_pipe(command: Any, name: str) -> Any:

@@ -17,7 +17,7 @@ from tokenglass.cli.options import (
     with_settings,
 )
 from tokenglass.cli.output import Status, print_json, say, show
-from tokenglass.cli.prompt import Files, Images, Messages, PromptArgument, read_conversation
+from tokenglass.cli.prompt import Files, Images, Messages, PromptArguments, read_conversation
 from tokenglass.configs import InputError, one_line
 from tokenglass.diagnostics.compare.handles import lens_report
 from tokenglass.diagnostics.compare.prediction import Guess
@@ -31,7 +31,7 @@ _SECOND = "A second configuration to stand beside this one, as flags: '-ctk q4_0
 @with_settings(*EVERYTHING)
 def command(
     flags: Flags,
-    prompt: PromptArgument = None,
+    prompt: PromptArguments = None,
     files: Files = None,
     messages: Messages = None,
     images: Images = None,
@@ -48,7 +48,9 @@ def command(
     if original and b:
         raise InputError("give --original or --b, not both")
     flags.note_unused(*LOCAL, "Prompt", but=(*REQUESTS, "json_schema", "grammar"))
-    history, settings = read_conversation(settings, prompt, files, messages, images, lambda text: say(f"note: {text}"))
+    history, settings, _ = read_conversation(
+        settings, prompt, files, messages, images, lambda text: say(f"note: {text}")
+    )
     request = Request(history, settings)
     if original and request.images:
         raise InputError("--original runs the text model alone, so it takes no image")

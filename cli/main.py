@@ -9,7 +9,7 @@ import sys
 
 from tokenglass.cli import exit_status
 
-_ROOT_FLAGS = ("-h", "--help", "--version")
+_ROOT_FLAGS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 _interrupted = False
 
 
@@ -44,8 +44,6 @@ def _on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
 
 def _dispatch(arguments: list[str]) -> None:
     """Run the command that the arguments name, or the chat if they name none."""
-    if not arguments or (arguments[0].startswith("-") and arguments[0] not in _ROOT_FLAGS):
-        arguments = ["chat", *arguments]
     _prepare_streams()
     if _needs_worker_at_once(arguments):
         from tokenglass.engine.local.process import start_early
@@ -53,8 +51,22 @@ def _dispatch(arguments: list[str]) -> None:
         start_early()
     from tokenglass.cli.commands import build
 
-    app = build(arguments[0])
+    app = build(_command_name(_words_to_complete() or arguments))
     app(arguments, prog_name="tokenglass")
+
+
+def _command_name(words: list[str]) -> str:
+    if not words or (words[0].startswith("-") and words[0] not in _ROOT_FLAGS):
+        return "chat"
+    return words[0]
+
+
+def _words_to_complete() -> list[str]:
+    """The arguments that are being typed, if a shell asks how they could go on. Typer's scripts set these variables."""
+    if "_TOKENGLASS_COMPLETE" not in os.environ:
+        return []
+    line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
+    return line.split()[1:]
 
 
 def _prepare_streams() -> None:
@@ -79,7 +91,8 @@ def _prepare_streams() -> None:
 
 def _needs_worker_at_once(arguments: list[str]) -> bool:
     """Whether the worker should import llama.cpp while this process imports Typer."""
-    return arguments[0] in ("inspect", "run") and {"--help", "-h", "--url"}.isdisjoint(arguments)
+    is_quick_command = _command_name(arguments) in ("inspect", "run")
+    return is_quick_command and {"--help", "--help-all", "-h", "--url"}.isdisjoint(arguments)
 
 
 def _report(error: Exception) -> int:

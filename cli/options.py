@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenglass.cli import completion
 from tokenglass.cli.output import say
 from tokenglass.configs import SPECS, InputError, Settings, loader
 from tokenglass.configs.flags import parse_side
@@ -150,8 +151,9 @@ def _parameters(command: CommandFunction, specs: list[Spec]) -> list[Parameter]:
         if parameter.name not in ("settings", "flags")
     ]
     parameters += [_setting_parameter(spec) for spec in specs]
-    parameters.append(_optional("preset", list[str], typer.Option(None, help=_PRESET_HELP)))
-    parameters.append(_optional("config", list[Path], typer.Option(None, help=_CONFIG_HELP)))
+    preset = typer.Option(None, help=_PRESET_HELP, metavar="NAME", autocompletion=completion.presets)
+    parameters.append(_optional("preset", list[str], preset))
+    parameters.append(_optional("config", list[Path], typer.Option(None, help=_CONFIG_HELP, metavar="FILE")))
     return parameters
 
 
@@ -167,7 +169,13 @@ def _setting_parameter(spec: Spec) -> Parameter:
         annotation = bool
         flags = (f"{flags[0]}/--no-{flags[0].removeprefix('--')}", *flags[1:])
     option = typer.Option(
-        None, *flags, help=_help(spec), metavar=_metavar(spec), rich_help_panel=spec.group, show_default=False
+        None,
+        *flags,
+        help=_help(spec),
+        metavar=_metavar(spec),
+        rich_help_panel=spec.group,
+        show_default=False,
+        autocompletion=completion.for_setting(spec),
     )
     return _optional(spec.name, annotation, option)
 

@@ -38,12 +38,15 @@ def chart_width() -> int:
     return min(_WIDEST_CHART, shutil.get_terminal_size().columns)
 
 
+def page_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+
+
 def show(*renderables: "RenderableType") -> None:
     """Print with rich. Markup is off; outside text must still pass through `visible` or `one_line`."""
     from rich.console import Console
 
-    width = None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    console = Console(markup=False, emoji=False, highlight=False, width=page_width())
     with console.capture() as captured:  # rich's own printing exits with 1 on a closed pipe, and pads every line
         for renderable in renderables:
             console.print(renderable)

@@ -5,8 +5,9 @@ import stat
 import sys
 import threading
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -14,13 +15,18 @@ from tokenglass.cli.output import say
 from tokenglass.configs import InputError, Settings, read_text
 from tokenglass.configs.origins import Origin
 from tokenglass.engine import Image, Message, Text, read_image
-from tokenglass.engine.text.attachments import named_block
+from tokenglass.engine.text.attachments import Attachment, read_attachments
 from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.text.requests import read_messages_file
 
-PromptArgument = Annotated[str | None, typer.Argument(help="The message. Whatever is piped to stdin goes before it.")]
-Files = Annotated[list[Path] | None, typer.Option("-f", "--file", help="A file to put before the prompt. Repeatable.")]
-Messages = Annotated[Path | None, typer.Option(help="An OpenAI-style messages file to continue.")]
+PromptArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="PROMPT", help="The message. Whatever is piped to stdin goes before it.")
+]
+Files = Annotated[
+    list[str] | None,
+    typer.Option("-f", "--file", metavar="PATH", help="A text file, PDF, folder or glob to send first. Repeatable."),
+]
+Messages = Annotated[Path | None, typer.Option(metavar="FILE", help="An OpenAI-style messages file to continue.")]
 Images = Annotated[list[str] | None, typer.Option("--image", metavar="FILE", help="An image to show. Repeatable.")]
 _QUIET_WAIT = 1.0  # seconds that a pipe may stay open before the user is told of the wait
 _END_OF_INPUT = "Ctrl+Z and Enter" if sys.platform == "win32" else "Ctrl+D"
@@ -46,36 +52,58 @@ def _read_stdin() -> str:
         reminder.cancel()
 
 
-def _file_texts(files: list[Path]) -> list[str]:
-    """The text of each file. One is given as it is; several get their names, to tell them apart."""
-    texts = [_read_stdin() if str(file) == "-" else read_text(file, PROMPT_LIMIT) for file in files]
-    if len(files) == 1:
-        return texts
-    names = [file.name for file in files]
-    if len(set(names)) < len(names):
-        names = [str(file) for file in files]
-    return [named_block(name, text) for name, text in zip(names, texts, strict=True)]
+class Prompted(NamedTuple):
+    messages: list[Message]
+    settings: Settings  # with any tools and schema that the messages file adds
+    attachments: list[Attachment]  # as the last message holds them
+
+
+def _prompt_and_files(arguments: list[str], files: list[str]) -> tuple[str | None, list[str]]:
+    """The prompt, and the files with those that a shell made of `-f *.txt`.
+
+    One argument is always the prompt, so that no text which a script passes on can make it read a file.
+    """
+    if not arguments:
+        return None, files
+    texts = [argument for argument in arguments if not (files and os.path.exists(argument))]
+    if len(texts) > 1:
+        raise InputError(f"there are {len(texts)} prompts; put the prompt in quotes")
+    prompt = texts[0] if texts else arguments[-1]
+    more_files = list(arguments)
+    more_files.remove(prompt)
+    return prompt, files + more_files
+
+
+def _attachments(sources: list[str], note: Callable[[str], object]) -> list[Attachment]:
+    """One file is given as it is; several get their names, to tell them apart."""
+    attachments = []
+    for is_stdin, run_of_sources in groupby(sources, key=lambda source: source == "-"):
+        if is_stdin:
+            attachments.append(Attachment("-", _read_stdin()))
+        else:
+            attachments += read_attachments(list(run_of_sources), note)
+    return attachments if len(attachments) == 1 else [attachment.as_block() for attachment in attachments]
 
 
 def read_conversation(
     settings: Settings,
-    prompt: str | None,
-    files: list[Path] | None,
+    arguments: list[str] | None,
+    files: list[str] | None,
     messages: Path | None,
     images: list[str] | None,
     note: Callable[[str], object],
     answering_calls: bool = False,
-) -> tuple[list[Message], Settings]:
-    """Gather the messages to send, and the settings with any tools and schema that the messages file adds.
-
-    A turn that is `answering_calls` of tools needs no prompt, and leaves stdin alone.
-    """
+) -> Prompted:
+    """Gather the messages to send. A turn that is `answering_calls` needs no prompt, and leaves stdin alone."""
     history: list[Message] = []
     if messages:
-        history, settings = _history_and_settings(messages, settings, note)
-    if files and prompt and os.path.isfile(prompt):  # as from -f *.txt
-        note(f"The prompt is only the name {prompt}. To send several files, give -f before each.")
-    texts = _file_texts(files or [])
+        history, requested = read_messages_file(messages, note)
+        settings = with_requested(settings, requested, history, str(messages), note)
+    prompt, files = _prompt_and_files(arguments or [], files or [])
+    if files and prompt and os.path.isfile(prompt):
+        note(f"The prompt is only the name {prompt}. To send that file too, add a prompt, or give -f before each.")
+    attachments = _attachments(files, note)
+    texts = [attachment.text for attachment in attachments]
     attached = [read_image(path) for path in images or ()]
 
     history_awaits_reply = bool(history) and history[-1].role != "assistant" and not attached
@@ -89,31 +117,32 @@ def read_conversation(
     if prompt is not None and prompt != "-":
         texts.append(prompt)
     if texts:
-        history.append(_user_message(texts, attached, raw=settings.raw))
+        history.append(user_message(texts, attached, raw=settings.raw))
+    note_images(history, note)
+    return Prompted(history, settings, attachments)
 
-    for message in history:
+
+def note_images(messages: list[Message], note: Callable[[str], object]) -> None:
+    for message in messages:
         for image in message.images:
             if image.notice:
                 note(image.notice)
-    return history, settings
 
 
-def _history_and_settings(
-    path: Path, settings: Settings, note: Callable[[str], object]
-) -> tuple[list[Message], Settings]:
-    """Read a request's messages. Its tools and schema count only where the settings give none."""
-    history, requested = read_messages_file(path, note)
+def with_requested(
+    settings: Settings, requested: dict[str, Any], history: list[Message], place: str, note: Callable[[str], object]
+) -> Settings:
+    """The settings with a request's tools and schema, which count only where the settings give none."""
     overruled = [name for name in requested if name in settings.origins]
     if overruled:
-        note(f"The settings replace the {', '.join(overruled)} in {path}.")
+        note(f"The settings replace the {', '.join(overruled)} in {place}.")
     kept = {name: value for name, value in requested.items() if name not in overruled}
-    settings = settings.taking(kept, Origin.MESSAGES_FILE)
     if settings.system and history and history[0].role == "system":
-        note(f"The system setting replaces the system message in {path}.")
-    return history, settings
+        note(f"The system setting replaces the system message in {place}.")
+    return settings.taking(kept, Origin.MESSAGES_FILE)
 
 
-def _user_message(texts: list[str], images: list[Image], raw: bool) -> Message:
+def user_message(texts: list[str], images: list[Image], raw: bool) -> Message:
     """One message of the images and then the texts, a blank line apart. A raw prompt keeps all its whitespace."""
     if raw:
         text = "\n\n".join(texts)

@@ -2,161 +2,141 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tokenglass.cli import exit_status
+from tokenglass.cli.answer import Answer, Answerer
+from tokenglass.cli.last_model import remember_model, with_last_model
 from tokenglass.cli.options import EVERYTHING, Continue, Flags, Json, Resume, conversation_to_resume, with_settings
-from tokenglass.cli.output import Status, first_interrupt, print_json, say
-from tokenglass.cli.prompt import Files, Images, Messages, PromptArgument, read_conversation
-from tokenglass.cli.saved_reply import SavedReply
-from tokenglass.configs import EngineError, InputError, visible
-from tokenglass.diagnostics.recorder import record
-from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine import Request, connect
+from tokenglass.cli.output import first_interrupt, print_json, say
+from tokenglass.cli.prompt import Files, Images, Messages, PromptArguments, read_conversation
+from tokenglass.cli.saved_reply import continuing
+from tokenglass.cli.tool_options import AllowedTools, MaxResult, MaxRounds, McpFiles, ToolTimeout, started, toolbox_for
+from tokenglass.configs import InputError, Settings, visible
+from tokenglass.engine import connect
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.conversations.turn import tool_results
-from tokenglass.engine.events import Done, Event, Log, Notice, Token
+from tokenglass.engine.tools.toolbox import Toolbox
+
+BatchFile = Annotated[
+    Path | None,
+    typer.Option("--batch", metavar="FILE", help="Answer each line of a JSON Lines file in one load; - is stdin."),
+]
 
 
 @with_settings(*EVERYTHING)
 def command(
     flags: Flags,
-    prompt: PromptArgument = None,
+    prompt: PromptArguments = None,
     files: Files = None,
-    messages: Messages = None,
     images: Images = None,
+    as_json: Json = False,
+    batch_file: BatchFile = None,
+    messages: Messages = None,
     save: Annotated[bool, typer.Option("--save", help="Save this as a new conversation.")] = False,
     last: Continue = False,
     resume: Resume = None,
-    result: Annotated[list[str] | None, typer.Option(help="The result of the next open tool call. Repeatable.")] = None,
-    as_json: Json = False,
+    result: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="The result of the next open tool call. Repeatable.")
+    ] = None,
+    mcp: McpFiles = None,
+    allowed_tools: AllowedTools = None,
+    max_rounds: MaxRounds = None,
+    tool_timeout: ToolTimeout = None,
+    max_result: MaxResult = None,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print llama.cpp's log and the figures.")] = False,
 ) -> None:
-    """The reply streams to stdout. Findings go to stderr and do not change the exit status."""
+    """Without -m, the last model answers. Findings go to stderr and do not change the exit status."""
     settings = flags.load()
     conversation_name = conversation_to_resume(last, resume)
     saves = save or conversation_name is not None
     flags.note_unused(*EVERYTHING, but=() if saves else ["resume_limit_mb"], server=bool(settings.url))
+    toolbox = toolbox_for(mcp, allowed_tools, max_rounds, tool_timeout, max_result, _note)
+    if batch_file:
+        if prompt or files or images or messages or saves or result:
+            raise InputError("--batch takes every prompt from its file, and saves no conversation")
+        _run_batch(batch_file, with_last_model(settings), toolbox, as_json=as_json, verbose=verbose)
+        return
+
     notices: list[str] = []
-    history, settings = read_conversation(
-        settings, prompt, files, messages, images, notices.append, answering_calls=bool(result)
-    )
+    prompted = read_conversation(settings, prompt, files, messages, images, notices.append, bool(result))
+    conversation = Store().load(conversation_name) if conversation_name else None
     if result:
-        if prompt or files or images or (messages and conversation_name):
+        if prompt or files or images or (messages and conversation):
             raise InputError("--result answers the calls that end --continue, --resume or --messages, with no prompt")
-        with_open_calls = Store().load(conversation_name) if conversation_name else Conversation.of(history)
-        history += tool_results(with_open_calls, result)
+        prompted.messages.extend(tool_results(conversation or Conversation.of(prompted.messages), result))
+    if saves:
+        conversation = conversation or Conversation()
+        prompted = continuing(conversation, prompted)
+    prompted = prompted._replace(settings=with_last_model(prompted.settings))
 
-    saved_reply = SavedReply(conversation_name, history, settings) if saves else None
-    recording = saved_reply.recording if saved_reply else Recording(request=Request(history, settings))
-    run = _Run(recording, saved_reply, as_json, verbose)
-    run.generate(notices)
-    run.conclude()
-
-
-class _Run:
-    """One reply on its way to stdout. Whatever stops it, it still gets its end in the trace and the conversation."""
-
-    def __init__(self, recording: Recording, saved_reply: SavedReply | None, as_json: bool, verbose: bool) -> None:
-        self._recording = recording
-        self._saved_reply = saved_reply
-        self._as_json = as_json
-        self._verbose = verbose
-        self._status = Status()
-        self._signals: list[int] = []
-        self._output_error: OSError | None = None
-        self._engine_error: EngineError | None = None
-        self._conversation_id: str | None = None
-
-    def generate(self, notices: list[str]) -> None:
-        """Stream the reply, after the notices that reading the input gave."""
-        request = self._recording.request
-        with (
-            connect(request.settings) as backend,
-            self._status,
-            first_interrupt(request.cancellation.cancel, backend.kill) as self._signals,
-        ):
-            for notice in map(Notice, notices):
-                self._recording.add(notice)
-                self._status(notice)
-            try:
-                record(backend, self._recording, self._listen)
-            except EngineError as error:
-                self._engine_error = error
-            finally:  # also after a second Ctrl+C
-                if self._saved_reply and self._recording.prompt:
-                    self._conversation_id = self._saved_reply.finish()
-
-    def _listen(self, event: Event) -> None:
-        if isinstance(event, Token | Done) and not self._as_json:
-            self._print_text(event.text)
-        elif isinstance(event, Log) and self._verbose:
-            self._status.clear()
-            say(event.text)
-        else:
-            self._status(event)
-        if self._saved_reply:
-            self._saved_reply.listen(event)
-
-    def _print_text(self, text: str) -> None:
-        self._status.clear()
-        try:
-            print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
-        except OSError as error:
-            self._output_error = self._output_error or error
-            self._recording.request.cancellation.cancel()
-
-    def conclude(self) -> None:
-        """Print what follows the reply, then raise whatever stopped it."""
-        if self._output_error:
-            if self._conversation_id:
-                say(f"note: the output was closed; the reply so far is saved in {self._conversation_id}")
-        elif self._recording.prompt or not self._engine_error:
-            self._print_outcome()
-        if self._signals:
-            raise typer.Exit(exit_status.after_signal(self._signals[0]))
-        error = self._output_error or self._engine_error
-        if error:
-            raise error
-
-    def _print_outcome(self) -> None:
-        """Print the JSON report, or else the tool calls, notes and findings."""
-        recording = self._recording
-        if self._as_json:
-            print_json({**recording.report(), "conversation": self._conversation_id})
-            return
-        has_only_calls = recording.calls and not recording.text
-        if not recording.text.endswith("\n") and not has_only_calls:
-            print(flush=True)
-        for call in recording.calls:
-            if call.text:
-                say(f"tool call: {call.name}({call.arguments})")
-            else:  # a server's call is no part of the text
-                print(visible(json.dumps(call.as_openai(), ensure_ascii=False)))
-        if self._conversation_id:
-            say(f"saved in conversation {self._conversation_id}")
-        ending = _unusual_ending(recording)
-        if ending:
-            say(f"note: {ending}")
-        for sentence in recording.unchecked:
-            say(f"note: {sentence}")
-        for finding in recording.findings:
-            say(f"{finding.kind} at {finding.start}-{finding.end}: {finding.message} {finding.cause} {finding.advice}")
-        if self._verbose:
-            from tokenglass.diagnostics.traces.report import summary
-
-            say(summary(recording))
+    # A pipe is to get only the answer, and until a reply ends, nobody knows whether it is that or a call.
+    streams = not as_json and (not toolbox or sys.stdout.isatty())
+    with _answerer(prompted.settings, toolbox, streams=streams, verbose=verbose) as answerer:
+        answer = answerer.answer(prompted, notices, conversation)
+        if answer.recording.prompt:
+            remember_model(prompted.settings)
+        if answer.recording.prompt or not answer.error:
+            _print_answer(answer, answerer, as_json=as_json, was_streamed=streams)
+    if answer.error:
+        raise answer.error
 
 
-def _unusual_ending(recording: Recording) -> str | None:
-    """Why the reply ended, if neither the model nor the user's limit ended it."""
-    if recording.finish_reason == "loop":
-        return "the reply was stopped because it was looping; --no-stop-loops lets it run"
-    if recording.finish_reason != "context":
-        return None
-    ending = "the reply ended because the context is full"
-    has_fixed_size = recording.remote or recording.request.settings.context
-    return f"{ending}; raise -c" if has_fixed_size else ending
+def _note(text: str) -> None:
+    say(f"note: {text}")
+
+
+def _run_batch(path: Path, settings: Settings, toolbox: Toolbox | None, *, as_json: bool, verbose: bool) -> None:
+    from tokenglass.cli.batch import Batch
+
+    with _answerer(settings, toolbox, streams=False, verbose=verbose) as answerer:
+        batch = Batch(path, settings, answerer, as_json=as_json)
+        batch.run()
+    if batch.answered:
+        remember_model(settings)
+    raise typer.Exit(batch.exit_status)
+
+
+@contextmanager
+def _answerer(settings: Settings, toolbox: Toolbox | None, *, streams: bool, verbose: bool) -> Iterator[Answerer]:
+    """An answerer that a signal or a closed pipe stops. Once the block has printed what there is, that is raised."""
+    with started(toolbox, _note), connect(settings) as backend:
+        answerer = Answerer(backend, toolbox, streams=streams, verbose=verbose)
+        with answerer.status, first_interrupt(answerer.cancellation.cancel, backend.kill) as signals:
+            yield answerer
+    if signals:
+        raise typer.Exit(exit_status.after_signal(signals[0]))
+    if answerer.output_error:
+        raise answerer.output_error
+
+
+def _print_answer(answer: Answer, answerer: Answerer, *, as_json: bool, was_streamed: bool) -> None:
+    """Print the JSON report, or else what follows the reply: its tool calls, notes and findings."""
+    recording = answer.recording
+    answerer.status.clear()
+    if answerer.output_error:
+        if answer.conversation_id:
+            _note(f"the output was closed; the reply so far is saved in {answer.conversation_id}")
+        return
+    if as_json:
+        print_json(answer.report())
+        return
+    if not was_streamed:
+        answerer.print_text(recording.text)
+    has_only_calls = recording.calls and not recording.text
+    if not recording.text.endswith("\n") and not has_only_calls:
+        answerer.print_text("\n")
+    for call in recording.calls:
+        if call.text:
+            say(f"tool call: {call.name}({call.arguments})")
+        else:  # a server's call is no part of the text
+            print(visible(json.dumps(call.as_openai(), ensure_ascii=False)))
+    if answer.conversation_id:
+        say(f"saved in conversation {answer.conversation_id}")
+    answerer.say_findings(recording)

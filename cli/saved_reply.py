@@ -1,9 +1,10 @@
 """Keeping the reply of `tokenglass run` in a conversation."""
 
 from tokenglass.cli.output import say
+from tokenglass.cli.prompt import Prompted
 from tokenglass.configs.schema import DEFAULT
 from tokenglass.diagnostics.recording import Recording
-from tokenglass.engine import Message, Settings
+from tokenglass.engine import Settings
 from tokenglass.engine.conversations.store import Store, StoreError
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.conversations.turn import Turn
@@ -11,21 +12,20 @@ from tokenglass.engine.events import Event, Prompt, Token
 
 
 class SavedReply:
-    """A reply that is written to its conversation as it arrives.
+    """Writes each reply to its conversation as it arrives.
 
     Nothing is written until the prompt has been accepted. A fault in the database costs only the saving.
     """
 
-    def __init__(self, name: str | None, messages: list[Message], settings: Settings) -> None:
-        conversation = Store().load(name) if name else Conversation()
-        if messages and messages[0].role == "system":
-            conversation.system = messages[0].content
-            messages = messages[1:]
-        settings = _resumed_settings(conversation, settings)
-        _mention_dropped_settings(conversation, settings)
-        self._turn = Turn(conversation, conversation.head, settings, messages, None)
+    def __init__(self, conversation: Conversation, prompted: Prompted) -> None:
+        self._turn = Turn(
+            conversation, conversation.head, prompted.settings, prompted.messages, None, prompted.attachments
+        )
         self._database_failed = False
         self.recording = Recording(request=self._turn.request)
+
+    def retract(self) -> None:
+        self._turn.retract()
 
     def listen(self, event: Event) -> None:
         """Save the reply so far, whenever that is due."""
@@ -47,6 +47,17 @@ class SavedReply:
         except StoreError as error:
             return error
         return None
+
+
+def continuing(conversation: Conversation, prompted: Prompted) -> Prompted:
+    """The messages and settings with which a conversation goes on. A leading system message becomes its own."""
+    messages = prompted.messages
+    if messages and messages[0].role == "system":
+        conversation.system = messages[0].content
+        messages = messages[1:]
+    settings = _resumed_settings(conversation, prompted.settings)
+    _mention_dropped_settings(conversation, settings)
+    return Prompted(messages, settings, prompted.attachments)
 
 
 def _resumed_settings(conversation: Conversation, settings: Settings) -> Settings:

@@ -83,7 +83,9 @@ def command_sections(name, command):
         for subname, subcommand in command.commands.items():
             yield from command_sections(f"{name} {subname}", subcommand)
         return
-    settings = {parameter.name for parameter in command.params if getattr(parameter, "rich_help_panel", None)}
+    settings = {
+        parameter.name for parameter in command.params if getattr(parameter, "rich_help_panel", None) in groups()
+    }
     described_elsewhere = {*settings, "preset", "config"}
     arguments = [parameter for parameter in command.params if parameter.name not in described_elsewhere]
     yield f"### {name}"

@@ -44,10 +44,14 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_every_command_takes_the_flags_that_it_is_shown_with(page):
     root = typer.main.get_command(build(*COMMANDS))
     for words in commands_in(page):
+        if words[:1] in (["--install-completion"], ["--show-completion"]):
+            assert words[0] in {flag for parameter in root.params for flag in parameter.opts}
+            continue
         words = words if words and not words[0].startswith("-") else ["chat", *words]
         command = root.commands[words[0]]
         if hasattr(command, "commands"):
-            command = command.commands[words[1]]
+            has_subcommand = words[1:] and not words[1].startswith("-")
+            command = command.commands[words[1] if has_subcommand else "list"]
         accepted = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
         shown = {word for word in words if re.fullmatch(r"--?[a-z][a-z-]*", word)}
-        assert shown <= accepted, words
+        assert shown <= accepted | {"--help", "--help-all"}, words

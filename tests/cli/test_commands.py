@@ -258,7 +258,13 @@ def test_every_command_builds_and_help_imports_nothing_heavy():
 
 def test_every_flag_that_a_message_names_exists():
     accepted = set(re.findall(r"--[a-z-]+", (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")))
-    accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {"--help", "--version"}
+    accepted |= {f"--no-{flag[2:]}" for flag in accepted} | {
+        "--help",
+        "--help-all",
+        "--version",
+        "--install-completion",
+        "--show-completion",
+    }
     accepted |= {
         "--jinja",
         "--reasoning-format",

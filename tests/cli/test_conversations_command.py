@@ -44,7 +44,7 @@ def test_a_reply_that_is_cut_off_is_saved_as_far_as_it_was_printed(tiny, how, st
     assert (reply.details["finish_reason"], len(Store().tokens(reply)) > 50) == ("cancelled", True)
 
 
-@pytest.mark.parametrize("ending", [CUT, STALL], ids=["failed", "cancelled"])
+@pytest.mark.parametrize("ending", [CUT, pytest.param(STALL, marks=posix_only("signals"))], ids=["failed", "cancelled"])
 @pytest.mark.slow
 def test_a_reply_that_never_began_is_neither_saved_nor_sent(ending):
     replies = iter([[chunk(role="assistant"), ending], stream("Fine")])

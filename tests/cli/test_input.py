@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support import TOKENGLASS, Process, cli, posix_only
+from support import TOKENGLASS, Process, cli, pdf, posix_only
 from support import tiny as generated
 from support.server import scripted, stream
 from tokenglass.diagnostics import traces
@@ -117,3 +117,18 @@ def test_a_conversation_comes_back_with_its_context_and_what_the_model_needs(tin
     assert cli(*common, "--continue", "-c", 6144, "More").json["kv"]["capacity"] == 6144
     other = cli(*common, "--continue", "-m", tiny(), "More").json
     assert not other["settings"].keys() & values.keys()
+
+
+def test_a_shells_glob_gives_files_and_a_lone_argument_is_never_one(server, tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text(name.upper())
+    cli("run", "--url", server.url, "Why?", "-f", "a", "b", "c", cwd=tmp_path)
+    assert server.asked() == "a:\n```\nA\n```\n\nb:\n```\nB\n```\n\nc:\n```\nC\n```\n\nWhy?"
+    cli("run", "--url", server.url, "-f", "a", "b", cwd=tmp_path)
+    assert server.asked() == "A\n\nb"
+    assert "put the prompt in quotes" in cli("run", "--url", server.url, "Two", "words").stderr
+
+
+def test_the_cost_of_files_is_told(tiny, tmp_path):
+    result = cli("run", "-m", tiny(), "-n", 1, "--json", "-f", pdf.write(tmp_path / "a.pdf", "Some text"), "Why?")
+    assert f"takes {result.json['usage']['prompt_tokens']} tokens with its file" in result.stderr

@@ -56,7 +56,7 @@ def test_the_cases_cover_every_setting_and_every_command_that_takes_settings():
     root = typer.main.get_command(build(*COMMANDS)).commands
     every = root | {f"{name} {n}": c for name, each in root.items() for n, c in getattr(each, "commands", {}).items()}
     takers = {name for name, command in every.items() if any(each.name == "config" for each in command.params)}
-    assert takers == {*CASES, "chat", "tap", "models", "fix"}  # the chat serves the requests that `run` does
+    assert takers == {*CASES, "chat", "tap", "models list", "fix"}  # the chat serves the requests that `run` does
     assert {*UNUSUAL, "model", "url", "template", "lora", "model_draft"} == {*SPECS}
 
 

@@ -9,6 +9,7 @@ import typer
 
 from support.server import scripted, stream
 from tokenglass.cli.commands import COMMANDS, build
+from tokenglass.cli.default_command import DefaultingGroup
 from tokenglass.configs import loader
 from tokenglass.engine import Engine, EngineError, InputError, Message, Request, Settings, connect
 from tokenglass.engine.events import Batch, Done, Loaded, Prompt, Token
@@ -32,7 +33,10 @@ def test_every_flag_is_still_accepted(release):
         command = root
         for name in path.split("/")[1:]:
             command = command.commands[name]
-        assert flags <= {flag for each in command.params for flag in each.opts + each.secondary_opts}, path
+        parameters = list(command.params)
+        if isinstance(command, DefaultingGroup):
+            parameters += next(iter(command.commands.values())).params
+        assert flags <= {flag for each in parameters for flag in each.opts + each.secondary_opts}, path
 
 
 @pytest.mark.parametrize(
