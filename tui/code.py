@@ -8,6 +8,7 @@ from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, St
 from pygments.util import ClassNotFound
 from rich.style import Style
 
+from tokenglass.tui.growing_text import GrowingText
 from tokenglass.tui.lines import BLANK, Fragment, Line, fit, line, spread, styled, wrap
 from tokenglass.tui.theme import ColourScheme
 
@@ -36,14 +37,20 @@ def code_lines(code: str, language: str, width: int, colours: ColourScheme, grow
     code = code.removesuffix("\n")
     header = spread(BLANK, line((f"{language} ", colours.muted)), width)
     rows = [styled(header, colours.surface)]
-    pieces = code.split("\n") if growing else [code]
-    for piece in pieces:
-        rows += _shaded_rows(piece, language, width, colours)
+    if growing:
+        rows += _growing_block(language, width, colours).rows(code)
+    else:
+        rows += _shaded_rows(code, language, width, colours)
     rows.append(styled(fit(BLANK, width), colours.surface))
     return rows
 
 
-@lru_cache(1024)
+@lru_cache(4)
+def _growing_block(language: str, width: int, colours: ColourScheme) -> GrowingText:
+    return GrowingText(lambda source_line: _shaded_rows(source_line, language, width, colours))
+
+
+@lru_cache(256)
 def _shaded_rows(code: str, language: str, width: int, colours: ColourScheme) -> list[Line]:
     rows = []
     for fragments in _highlight(code, language, colours):

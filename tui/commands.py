@@ -8,7 +8,7 @@ from itertools import chain
 from tokenglass.configs import SPECS, InputError
 from tokenglass.configs.schema import find
 from tokenglass.configs.spec import Spec
-from tokenglass.tui.actions import conversations, images, inspection, messages, models, settings, view
+from tokenglass.tui.actions import compare, conversations, files, images, inspection, messages, models, settings, view
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
 from tokenglass.tui.setting_values import choices_for
@@ -68,10 +68,13 @@ _GROUPS = {
         SlashCommand("edit", "Change your message, as a new version", messages.edit, message_key="e"),
         SlashCommand("prev", "Show the previous version of a message", messages.previous_version, message_key="left,h"),
         SlashCommand("next", "Show the next version of a message", messages.next_version, message_key="right,l"),
+        SlashCommand(
+            "compare [MODEL] [FLAGS]", "Answer again with these, side by side", compare.compare, message_key="v"
+        ),
         SlashCommand("copy", "Copy the message", messages.copy, message_key="y"),
         SlashCommand("code [N]", "Copy a code block of the reply", messages.copy_code, message_key="Y"),
         SlashCommand(
-            "file PATH", "Attach a text file to your message", messages.attach_file, suggest=messages.suggest_files
+            "file PATHS", "Attach text files, PDFs, a folder or a glob", files.attach_named, suggest=files.suggest_files
         ),
         SlashCommand(
             "image PATH",
@@ -90,6 +93,7 @@ _GROUPS = {
             key="ctrl+t",
             message_key="t",
         ),
+        SlashCommand("stats", "Plot the turns, and show what fills the context", inspection.show_stats, key="f8"),
         SlashCommand("prompt", "Show the exact prompt", inspection.show_prompt, message_key="p"),
         SlashCommand("why [--original SOURCE]", "Explain the reply", inspection.explain, key="f5", message_key="w"),
         SlashCommand("slow", "Explain the reply's speed", inspection.explain_speed, key="f7", message_key="s"),
@@ -110,6 +114,7 @@ _GROUPS = {
     ),
     "Model and settings": (
         SlashCommand("model [MODEL]", "Switch model", models.choose_model, key="ctrl+l"),
+        SlashCommand("sampling", "Step the samplers, and see what they do", inspection.adjust_sampling, key="ctrl+s"),
         SlashCommand("set NAME VALUE", "Change a setting", settings.change, suggest=settings.suggest_assignments),
         SlashCommand("show [NAME]", "Show the model and the settings", settings.show, suggest=settings.suggest_names),
         SlashCommand("settings", "Open the settings form", settings.open_form, key="f4"),
@@ -118,7 +123,7 @@ _GROUPS = {
             "tools [FILE|off]",
             "List the tools, or offer those in a file",
             settings.offer_tools,
-            suggest=messages.suggest_files,
+            suggest=files.suggest_files,
         ),
         SlashCommand("preset NAME", "Use a preset", settings.use_preset, suggest=settings.suggest_presets),
         SlashCommand("reload", "Start the engine again", models.reload),

@@ -29,11 +29,14 @@ def probability_of(logprob: float | None) -> float | None:
     return None if logprob is None else math.exp(min(0, logprob))
 
 
-def sparkline(values: Sequence[float]) -> str:
+def sparkline(values: Sequence[float | None]) -> str:
     """One block for each value, as tall as its share of the largest."""
-    peak = max(values, default=0) or 1
+    peak = max(filter(None, values), default=1)
     levels = len(_SPARKLINE_BLOCKS)
-    return "".join(_SPARKLINE_BLOCKS[min(levels - 1, int(levels * value / peak))] for value in values)
+    blocks = ""
+    for value in values:
+        blocks += ABSENT if value is None else _SPARKLINE_BLOCKS[min(levels - 1, int(levels * value / peak))]
+    return blocks
 
 
 def hex_bytes(digits: str) -> str:

@@ -129,10 +129,11 @@ def _block_rows(node: SyntaxTreeNode, width: int, colours: ColourScheme, growing
 
 def _nested_rows(parent: SyntaxTreeNode, width: int, colours: ColourScheme, growing: bool) -> list[Line]:
     rows: list[Line] = []
-    for block in _blocks_in(parent):
+    blocks = list(_blocks_in(parent))
+    for block in blocks:
         if rows and block.type != "list_item":
             rows.append(BLANK)
-        rows += _block_rows(block, width, colours, growing)
+        rows += _block_rows(block, width, colours, growing and block is blocks[-1])
     return rows
 
 

@@ -1,19 +1,35 @@
 """How one message looks in the transcript."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.style import Style
 
+from tokenglass.configs import one_line
 from tokenglass.engine import Image
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.conversations.versions import distinguishing_settings
 from tokenglass.engine.events import PromptImage
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.literals import to_json
 from tokenglass.engine.text.parser import Part, split
 from tokenglass.tui.formatting import counted, duration, sentence
-from tokenglass.tui.lines import BLANK, Fragment, Line, hanging_indent, line, prefixed, side_by_side, width_of, wrap
+from tokenglass.tui.growing_text import GrowingText
+from tokenglass.tui.lines import (
+    BLANK,
+    Fragment,
+    Line,
+    fit,
+    hanging_indent,
+    line,
+    prefixed,
+    side_by_side,
+    width_of,
+    wrap,
+)
+from tokenglass.tui.setting_values import format_value
 from tokenglass.tui.theme import ColourScheme
 from tokenglass.tui.thumbnail import thumbnail
 from tokenglass.tui.underlines import Span, marked_parts, underlined
@@ -32,6 +48,7 @@ _MIN_THUMBNAIL_WIDTH = 4
 _FOLDED_THUMBNAIL = (32, 6)  # columns and rows
 _UNFOLDED_THUMBNAIL = (80, 20)
 
+_LONGEST_VALUE = 24  # characters of a setting, in a heading
 _UNDERLINE = Style(underline=True)
 
 _ROLE_NAMES = {"user": "You", "tool": "Tool result"}
@@ -52,12 +69,13 @@ class DisplayState(NamedTuple):
     live: bool = False  # it is still being written
     version: int = 1  # its place among the versions that regenerating or editing made
     version_count: int = 1
+    version_label: str = ""  # the settings that set it apart from those
     seen_images: tuple[
         dict[str, Any], ...
     ] = ()  # how the model took its images: the fields of a `PromptImage` for each
 
 
-class _Highlight(NamedTuple):
+class Highlight(NamedTuple):
     """Characters of a text that have a style of their own."""
 
     start: int
@@ -74,6 +92,8 @@ class MessageLines:
         self._colours = colours
         self._guess_style = colours.warn + _UNDERLINE
         self._markdown: MarkdownRenderer | None = None
+        self._plain_lines = GrowingText(partial(wrap, width))
+        self._reasoning_lines = GrowingText(lambda paragraph: self._with_gutter(self._muted_paragraphs([paragraph])))
         self._rows: list[Line] = []
         self._rows_made_from: object = None
 
@@ -107,7 +127,10 @@ class MessageLines:
         heading = line((author, style))
         if state.version_count > 1:
             heading += line((f"  ‹ {state.version}/{state.version_count} ›", colours.muted))
-        return heading
+            heading += line((f" {state.version_label}", colours.muted))
+        if "tool" in entry.details:
+            heading += _outcome_label(entry.details["tool"], colours)
+        return fit(heading, self._width) if width_of(heading) > self._width else heading
 
     def _image(self, image: Image, state: DisplayState) -> list[Line]:
         """A thumbnail, if there is room for one, and beside it the image's name, size and cost."""
@@ -157,17 +180,17 @@ class MessageLines:
             advice = f"{sentence(details['error'])} Ctrl+R tries again."
             yield from note_lines(advice, self._width, self._colours, error=True)
         if details and not state.live:
-            yield from wrap(self._width, *_footer(details, self._colours))
+            yield from wrap(self._width, *footer(details, self._colours))
 
     def _raw_reply(self, findings: list[dict[str, Any]], guess_spans: list[Span]) -> Iterator[Line]:
         """The text as the model wrote it, with the span of each finding and each guess marked."""
         entry = self._entry
         opener_length = len(entry.details.get("opener", ""))  # the template wrote it, so spans do not count it
         highlights = [
-            _Highlight(finding["start"] + opener_length, finding["end"] + opener_length, self._colours.fault)
+            Highlight(finding["start"] + opener_length, finding["end"] + opener_length, self._colours.fault)
             for finding in findings
         ]
-        highlights += [_Highlight(start, end, self._guess_style) for start, end in guess_spans]
+        highlights += [Highlight(start, end, self._guess_style) for start, end in guess_spans]
         yield from self._plain_text(entry.content, highlights)
         for call in entry.calls:
             if not call.text:  # it came apart from the text, as an endpoint's does
@@ -200,9 +223,9 @@ class MessageLines:
         words = counted(len(text.split()), "word")
         yield line((f"{arrow} {title}", colours.keyword), (f" · {words}", colours.muted))
         if unfolded:
-            yield from self._with_gutter(self._muted_paragraphs(text.split("\n")))
+            yield from self._reasoning_lines.rows(text)
         elif streaming:
-            last_paragraphs = text.split("\n")[-_STREAMING_ROWS:]
+            last_paragraphs = text.rsplit("\n", _STREAMING_ROWS)[-_STREAMING_ROWS:]
             yield from self._with_gutter(self._muted_paragraphs(last_paragraphs)[-_STREAMING_ROWS:])
         yield BLANK
 
@@ -266,22 +289,39 @@ class MessageLines:
             rows += wrap(self._width - 2, ("guessed  ", colours.warn), (" · ".join(guesses), colours.muted))
         return hanging_indent(line(("◆ ", style)), rows)
 
-    def _plain_text(self, text: str, highlights: Sequence[_Highlight] = ()) -> list[Line]:
-        """Text with its `highlights`. Each line is wrapped apart, so `wrap` finds it cached."""
+    def _plain_text(self, text: str, highlights: Sequence[Highlight] = ()) -> list[Line]:
         if not text:
             return []
-        rows: list[Line] = []
-        offset = 0
-        for source_line in text.split("\n"):
-            if highlights:
-                rows += wrap(self._width, *_highlighted(source_line, offset, highlights))
-            else:
-                rows += wrap(self._width, source_line)
-            offset += len(source_line) + 1
-        return rows
+        return highlighted_rows(text, highlights, self._width) if highlights else self._plain_lines.rows(text)
 
 
-def _highlighted(source_line: str, offset: int, highlights: Sequence[_Highlight]) -> list[Fragment]:
+def highlighted_rows(text: str, highlights: Sequence[Highlight], width: int) -> list[Line]:
+    """Text with its `highlights`. Each line is wrapped apart, so `wrap` finds it cached."""
+    rows: list[Line] = []
+    offset = 0
+    for source_line in text.split("\n"):
+        rows += wrap(width, *_highlighted(source_line, offset, highlights))
+        offset += len(source_line) + 1
+    return rows
+
+
+def version_label(entry: Entry, versions: Sequence[Entry]) -> str:
+    """The settings that set a reply apart from its other versions."""
+    settings = distinguishing_settings(entry, versions)
+    return " · ".join(f"{name} {one_line(format_value(value), _LONGEST_VALUE)}" for name, value in settings.items())
+
+
+def _outcome_label(outcome: dict[str, Any], colours: ColourScheme) -> Line:
+    """The tool that a result came from, and how its call went."""
+    label = line((f"  {outcome['name']}", colours.muted))
+    if outcome["ms"] is None:
+        return label + line((" · not run", colours.warn))
+    return label + line(
+        (f" · {duration(outcome['ms'])}", colours.muted), (" · failed" if outcome["failed"] else "", colours.bad)
+    )
+
+
+def _highlighted(source_line: str, offset: int, highlights: Sequence[Highlight]) -> list[Fragment]:
     """A line that starts at `offset` in its text, cut wherever a highlight begins or ends. Of two, the first shows."""
     length = len(source_line)
     cuts = {0, length}
@@ -337,7 +377,7 @@ def _image_facts(image: Image, state: DisplayState) -> list[str]:
     return facts
 
 
-def _footer(details: dict[str, Any], colours: ColourScheme) -> list[Fragment]:
+def footer(details: dict[str, Any], colours: ColourScheme) -> list[Fragment]:
     """The line under a reply: those of its figures that were measured, and why it ended if it is not whole."""
     figures = []
     token_count = details.get("usage", {}).get("completion_tokens")

@@ -16,7 +16,7 @@ def typed_message(composer: Composer) -> Message:
 def awaited_calls(session: Session, composer: Composer) -> list[ToolCall]:
     """The tool calls that wait for a result. The input answers the first of them."""
     editing = composer.editing
-    if session.live_reply or (editing and editing.role != "tool"):
+    if session.live_reply or session.running_call or (editing and editing.role != "tool"):
         return []
     return session.conversation.open_calls(_parent_of_input(session, composer))
 
@@ -36,7 +36,9 @@ def next_request(session: Session, composer: Composer) -> Request:
     parent = _parent_of_input(session, composer)
     message = as_result_if_awaited(typed_message(composer), awaited_calls(session, composer))
     new_entries = conversation.pending(parent, [message])
-    return Request(conversation.messages(parent, *new_entries), session.settings)
+    return Request(
+        conversation.messages(parent, *new_entries), session.request_settings(after_result=message.role == "tool")
+    )
 
 
 def _parent_of_input(session: Session, composer: Composer) -> str | None:

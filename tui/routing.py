@@ -5,11 +5,12 @@ from functools import partial
 from textual.binding import Binding
 
 from tokenglass.tui import commands
-from tokenglass.tui.actions import images, messages
-from tokenglass.tui.paths import dropped_images
+from tokenglass.tui.actions import files, images, messages
+from tokenglass.tui.paths import dropped_images, split_paths
 from tokenglass.tui.screens.chat import ChatScreen
-from tokenglass.tui.widgets.composer import is_command
+from tokenglass.tui.widgets.composer import COMMAND_SYNTAX, is_command
 
+_ATTACHERS = {"file": files.attach, "image": images.attach}
 _PAGE_OVERLAP = 2  # rows that stay in view across PgUp or PgDn
 
 
@@ -67,6 +68,8 @@ class ChatWithCommands(ChatScreen):
         if is_command(text):
             self.attempt(partial(commands.execute, self, text))
             return
+        if self._attach_more():
+            return
         image_paths = dropped_images(text)  # some terminals type a dropped path instead of pasting it
         if image_paths:
             self.attach_images(self.composer.text, image_paths)
@@ -74,6 +77,15 @@ class ChatWithCommands(ChatScreen):
             if text.startswith("//"):
                 text = text[1:]
             self.attempt(partial(messages.submit, self, text))
+
+    def _attach_more(self) -> bool:
+        """Run a /file or an /image that follows the labels of earlier ones, if there is one."""
+        typed = self.composer.after_labels
+        command = COMMAND_SYNTAX.fullmatch(typed)
+        if not command or command["name"] not in _ATTACHERS or not command["argument"]:
+            return False
+        self.attempt(partial(_ATTACHERS[command["name"]], self, typed, split_paths(command["argument"])))
+        return True
 
     def _completion_is_meant(self, text: str) -> bool:
         """Whether Enter takes the highlighted completion. A whole command wins over a list that was left alone."""
@@ -89,6 +101,8 @@ class ChatWithCommands(ChatScreen):
         """Turn off the bindings that do not apply now, so that their keys reach the focused widget."""
         if action == "move_completion":
             return bool(self.completions.options) and self.composer.has_focus
+        if self.sampling.has_focus and (action == "escape" or parameters == ("sampling",)):
+            return False
         if action in ("message_command", "leave_messages"):
             return self.transcript.has_focus
         return True
@@ -123,16 +137,16 @@ class ChatWithCommands(ChatScreen):
         """Close the completions, or else stop the backend, or else go back to the input and the conversation's end."""
         if self.completions.options:
             self.completions.offer([])
-        elif self.session.runner.busy:
-            self.session.runner.stop()
+        elif self.session.busy:
+            self.session.stop()
         else:
             self.abandon_edit()
             self.transcript.follow()
 
     def action_interrupt(self) -> None:
         """Stop the backend, or else copy the selection, or else clear the input into its history. Never quit."""
-        if self.session.runner.busy:
-            self.session.runner.stop()
+        if self.session.busy:
+            self.session.stop()
         elif self.composer.selected_text:
             self.composer.action_copy()
         elif self.composer.text:

@@ -1,10 +1,10 @@
 """The state of a chat, and what can be done to it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, named
@@ -14,16 +14,25 @@ from tokenglass.engine.conversations.reply_start import Start
 from tokenglass.engine.conversations.resumed_settings import without_carried_over
 from tokenglass.engine.conversations.tree import Conversation, absolute_model
 from tokenglass.engine.conversations.turn import Turn
-from tokenglass.engine.errors import CannotLoad, Crashed, LoadRefused, OutOfMemory
+from tokenglass.engine.errors import CannotLoad, Crashed, LoadRefused, OutOfMemory, PromptTooLong
 from tokenglass.engine.events import Event, Grown, Loaded, Notice, Token
+from tokenglass.engine.request import Cancellation
+from tokenglass.engine.text.attachments import Attachment
+from tokenglass.engine.text.calls import ToolCall
+from tokenglass.engine.tools.toolbox import Toolbox
 from tokenglass.tui.background_store import BackgroundStore
 from tokenglass.tui.formatting import sentence
 from tokenglass.tui.runner import Runner
+from tokenglass.tui.too_long import too_long
 
 if TYPE_CHECKING:
     from tokenglass.diagnostics.recording import Recording
 
 _KEPT_NOTES = 100
+_BASE_MODEL = (
+    "This model has no chat template, so it is taken for a base model: it continues your text, and answers no "
+    "questions. Write the start of something. /set template FILE gives it a template."
+)
 
 
 @dataclass(eq=False)
@@ -40,6 +49,12 @@ class CacheUse(NamedTuple):
 
     used: int | None = None
     reused: int | None = None
+    outdated: bool = False  # another job has had the engine since
+
+
+class RunningCall(NamedTuple):
+    call: ToolCall
+    cancellation: Cancellation
 
 
 def _do_nothing() -> None:
@@ -50,7 +65,11 @@ class Session:
     """A conversation with its settings, backend and database. Widgets only read it, when `on_change` tells them to."""
 
     def __init__(
-        self, settings: Settings, connect: Callable[[Settings], Backend], conversation: Conversation | None = None
+        self,
+        settings: Settings,
+        connect: Callable[[Settings], Backend],
+        conversation: Conversation | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         self.on_change: Callable[[], None] = _do_nothing
         self.conversation = conversation or Conversation()
@@ -62,6 +81,9 @@ class Session:
         self.recording: Recording | None = None  # of the latest reply
         self.failed_load: Recording | None = None  # the last load, if it failed
         self.recorded_entry: Entry | None = None  # that reply
+        self.whole_reply: Entry | None = None  # the same, if the model wrote it from its start to its end
+        self.toolbox = toolbox
+        self.running_call: RunningCall | None = None
         self._recorded_job = 0  # the runner's count of started jobs, as of that reply
         self._turn: Turn | None = None
 
@@ -71,12 +93,42 @@ class Session:
         return self._turn.entry if self._turn else None
 
     @property
+    def live_settings(self) -> Settings | None:
+        """The settings of the reply that is being written, which no later change reaches."""
+        return self.effective_settings(self._turn.request.settings) if self._turn else None
+
+    @property
     def cache_use(self) -> CacheUse:
-        """What the latest reply left in the cache. That is unknown once another job has had the engine."""
+        """What the latest reply left in the cache, if the loaded model wrote it."""
         recording = self.recording
-        if not recording or recording.error or self._recorded_job != self.runner.jobs_started:
+        loaded = self.runner.loaded
+        if not recording or recording.error or not (recording.loaded and loaded):
             return CacheUse()
-        return CacheUse(recording.kv_used, recording.cached_tokens)
+        if (recording.loaded.source, recording.loaded.name) != (loaded.source, loaded.name):
+            return CacheUse()
+        return CacheUse(recording.kv_used, recording.cached_tokens, self._recorded_job != self.runner.jobs_started)
+
+    @property
+    def busy(self) -> bool:
+        return self.runner.busy or self.running_call is not None
+
+    def stop(self) -> None:
+        if self.running_call:
+            self.running_call.cancellation.cancel()
+        else:
+            self.runner.stop()
+
+    @property
+    def call_awaiting_yes(self) -> ToolCall | None:
+        """The first open call, if it is to a tool that can be run."""
+        if not self.toolbox or self.live_reply or self.running_call:
+            return None
+        calls = self.conversation.open_calls(self.conversation.head)
+        return calls[0] if calls and calls[0].name in self.toolbox.tools else None
+
+    def request_settings(self, *, after_result: bool = False) -> Settings:
+        """The settings with the tools of --mcp, which stay out of the session's own so that they are never saved."""
+        return self.toolbox.offered_in(self.settings, after_result=after_result) if self.toolbox else self.settings
 
     def effective_settings(self, settings: Settings | None = None) -> Settings:
         """The session's settings, or these, as a reply would have them: with the loaded model's own defaults."""
@@ -98,6 +150,8 @@ class Session:
     def require_idle(self) -> None:
         if self.live_reply:
             raise InputError("a reply is being written; Esc stops it")
+        if self.running_call:
+            raise InputError("a tool is running; Esc stops the wait")
 
     def add_note(self, text: str, *, error: bool = False) -> None:
         """Say something to the user, at the end of the transcript."""
@@ -144,11 +198,22 @@ class Session:
         for event in events:
             if isinstance(event, Notice):
                 self.add_note(event.text)
+        self._suit_base_model(self.runner.loaded)
         self.on_change()
         model = absolute_model(settings)
         if model:
             await self.store.attempt(lambda store: store.remember_model(model))
         return True
+
+    def _suit_base_model(self, loaded: Loaded) -> None:
+        """Turn `raw` on for a model that has no template, and off again for one that has, unless the user set it."""
+        was_raw = self.settings.raw
+        if not self.settings.comes_from("raw", Origin.DEFAULT, Origin.NO_TEMPLATE):
+            return
+        is_base_model = loaded.has_template is False and not self.effective_settings().template
+        self.settings = self.settings.taking({"raw": True if is_base_model else DEFAULT}, Origin.NO_TEMPLATE)
+        if is_base_model and not was_raw:
+            self.add_note(_BASE_MODEL)
 
     def _load_failure(self, error: Exception) -> str:
         message = str(error)
@@ -200,6 +265,7 @@ class Session:
         self.notes = []
         self.recording = None
         self.recorded_entry = None
+        self.whole_reply = None
         if conversation.entries:
             self.settings = self.settings.taking({"system": _system_setting(conversation)}, Origin.SET_COMMAND)
         self._settings_before_resuming = without_carried_over(self.settings, self._settings_before_resuming)
@@ -214,20 +280,29 @@ class Session:
         self.conversation.use(self.settings)
         self.store.save(self.conversation, *changed)
 
-    def add_message(self, parent: str | None, message: Message) -> None:
+    def add_message(self, parent: str | None, message: Message, details: dict[str, Any] | None = None) -> None:
         """Add a message that gets no reply yet."""
-        self.conversation.add(*self.conversation.pending(parent, [message]))
+        entry = self.conversation.add(*self.conversation.pending(parent, [message]))
+        entry.details |= details or {}
         self.save()
         self.on_change()
 
-    async def reply(self, parent: str | None, start: Start | None = None, question: Message | None = None) -> bool:
+    async def reply(
+        self,
+        parent: str | None,
+        start: Start | None = None,
+        question: Message | None = None,
+        attachments: Sequence[Attachment] = (),
+    ) -> bool:
         """Write a reply, after adding `question`. False if it was refused, which leaves the conversation as it was."""
         from tokenglass.diagnostics.recorder import record
         from tokenglass.diagnostics.recording import Recording
 
         self.require_idle()
         new_messages = [question] if question else []
-        turn = Turn(self.conversation, parent, self.settings, new_messages, start)
+        last = question or self.conversation.entries.get(parent or "")
+        settings = self.request_settings(after_result=last is not None and last.role == "tool")
+        turn = Turn(self.conversation, parent, settings, new_messages, start, attachments)
         self._turn = turn
         recording = Recording(request=turn.request)
         self.recording = recording
@@ -255,13 +330,14 @@ class Session:
             was_refused = isinstance(error, InputError) and not recording.prompt
             if was_refused:
                 await self._retract(turn)
-                self.add_note(sentence(error), error=True)
+                self.add_note(too_long(error) if isinstance(error, PromptTooLong) else sentence(error), error=True)
                 return False
         finally:
             if self._turn is turn:
                 self.sync(ended=True)
                 self._turn = None
                 self.on_change()
+        self.whole_reply = turn.entry if start is None and recording.done and recording.done.ended else None
         return True
 
     async def _retract(self, turn: Turn) -> None:

@@ -11,11 +11,11 @@ from tokenglass.configs.spec import Spec
 
 def format_value(value: Any) -> str:
     """A setting's value as it would be typed."""
-    if value is None or value == ():
+    if value in (None, (), []):
         return "unset"
     if isinstance(value, bool):
         return "true" if value else "false"
-    if isinstance(value, tuple) or "\n" in str(value):
+    if isinstance(value, tuple | list) or "\n" in str(value):
         return json.dumps(value, ensure_ascii=False)
     return str(value)
 

@@ -6,6 +6,7 @@ from tokenglass.tui.theme import ColourScheme
 _TIPS = (
     ("/", "commands"),
     ("Ctrl+T", "see a reply's tokens, and what else it nearly said"),
+    ("Ctrl+S", "step the samplers, and see what they do"),
     ("F3", "watch the decode buffers and the embedding path"),
     ("F5", "ask why a reply went wrong"),
     ("Ctrl+O", "earlier conversations"),

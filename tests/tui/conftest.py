@@ -14,10 +14,10 @@ def chat():
     """Opens the app on a scripted engine, for the length of an `async with` block, and gives its User."""
 
     @asynccontextmanager
-    async def opened(size=(80, 24), conversation=None, starter=False, engine=None, **values):
+    async def opened(size=(80, 24), conversation=None, starter=False, engine=None, toolbox=None, **values):
         engine = engine or Scripted()
         settings = Settings(**{"model": "script", **values})
-        session = Session(settings, lambda _: engine, conversation)
+        session = Session(settings, lambda _: engine, conversation, toolbox)
         try:
             async with Tokenglass(session, starter).run_test(size=size, notifications=True) as pilot:
                 user = User(pilot, engine)

@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tokenglass.tui import code
 from tokenglass.tui.lines import width_of
 from tokenglass.tui.markdown import MarkdownRenderer
 from tokenglass.tui.theme import SCHEMES
@@ -40,3 +42,15 @@ def test_nothing_that_the_model_wrote_vanishes():
     text = "<div>List<T></div>\n\n[1]: https://example.org\n\n[site](https://example.com) $2 * 3"
     shown = "\n".join(plain(MarkdownRenderer(60, SCHEMES["dark"]).render(text)))
     assert shown == "<div>List<T></div>\n\n[1]: https://example.org\n\nsite (https://example.com) $2 * 3"
+
+
+@pytest.mark.parametrize("start", ["```python\n", "1. Steps:\n   ```python\n   x\n   ```\n   ```python\n"])
+def test_a_long_block_of_code_costs_a_frame_only_its_new_lines(start, monkeypatch):
+    text = start + "".join(f"   value_{number} = {number}\n" for number in range(2500))
+    renderer = MarkdownRenderer(60, SCHEMES["dark"])
+    renderer.render(text, growing=True)
+    highlighted = []
+    highlight = code._highlight
+    monkeypatch.setattr(code, "_highlight", lambda piece, *rest: highlighted.append(piece) or highlight(piece, *rest))
+    rows = renderer.render(f"{text}   last = 0\n   more", growing=True)
+    assert len("".join(highlighted)) < 100 and "more" in plain(rows)[-2] and len(rows) > 2500

@@ -69,7 +69,9 @@ async def test_a_character_assembles_and_a_finding_is_marked(chat):
     async with chat((160, 48)) as user:
         await user.press("f3")
         await user.say("Go", ["TheĠlatestĠnewsĠisĠgoodĊĊInĠshort", *parts])
-        assert user.screen.count("e5 9f") == 2 and "▲ marker_leak" in user.screen and "✓ own" in user.screen
+        assert (
+            user.screen.count("e5 9f") == 2 and "▲ marker_leak" in user.screen and "✓ matches the file" in user.screen
+        )
         assert any(s.style == user.chat.transcript.colours.fault for row in user.chat.transcript.lines for s in row)
 
 

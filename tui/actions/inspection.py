@@ -3,13 +3,16 @@
 Each page is imported when it is first asked for, to keep start-up short.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from tokenglass.configs import InputError
 from tokenglass.engine.conversations import reply_start
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.events import Token
 from tokenglass.tui.actions.messages import write_new_version
 from tokenglass.tui.next_request import next_request
+from tokenglass.tui.sampling_preview import least_sure_near_end
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
 
@@ -22,10 +25,7 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
 
     session = chat.session
     entry = chat.target_message("assistant")
-    if entry is session.live_reply and session.recording:
-        tokens = list(session.recording.tokens)
-    else:
-        tokens = await session.store.call(lambda store: store.tokens(entry))
+    tokens = await _tokens_of(session, entry)
     if not tokens:
         raise InputError("no tokens were recorded for this reply")
 
@@ -41,6 +41,29 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
     else:
         start = reply_start.start_at_token(entry, tokens, index, alternative, loaded)
         await write_new_version(chat, entry.parent, start)
+
+
+async def _tokens_of(session: Session, entry: Entry) -> list[Token]:
+    if entry is session.live_reply and session.recording:
+        return list(session.recording.tokens)
+    return await session.store.call(lambda store: store.tokens(entry))
+
+
+async def adjust_sampling(chat: ChatScreen, _: str) -> None:
+    """Turn to the samplers, with a token of the reply on which to show what they do."""
+    selected = None
+    with suppress(InputError):  # there is no reply yet
+        entry = chat.target_message("assistant")
+        tokens = await _tokens_of(chat.session, entry)
+        selected = least_sure_near_end(entry, tokens) if tokens else None
+    chat.sampling.open(selected)
+
+
+def show_stats(chat: ChatScreen, _: str) -> None:
+    from tokenglass.tui.screens.stats import StatsPage
+
+    chat.target_message()  # refuses an empty conversation
+    chat.app.push_screen(StatsPage(chat.session))
 
 
 def _add_ended_branch(session: Session, original: Entry, start: reply_start.Start) -> None:

@@ -8,14 +8,12 @@ from textual.app import SuspendNotSupported
 
 from tokenglass.configs import InputError, read_text, shell
 from tokenglass.engine.conversations import reply_start
-from tokenglass.engine.text.attachments import named_block
 from tokenglass.engine.text.message import PROMPT_LIMIT
 from tokenglass.engine.text.parser import split
+from tokenglass.tui.actions import tools
 from tokenglass.tui.formatting import counted
 from tokenglass.tui.next_request import as_result_if_awaited, awaited_calls
-from tokenglass.tui.paths import complete_path, typed_path
 from tokenglass.tui.screens.chat import ChatScreen
-from tokenglass.tui.session import Session
 
 
 def submit(chat: ChatScreen, text: str, *, answer_tool_call: bool = True) -> Awaitable[None]:
@@ -28,6 +26,12 @@ def submit(chat: ChatScreen, text: str, *, answer_tool_call: bool = True) -> Awa
     composer = chat.composer
     editing = composer.editing
     composer.require_whole_labels()
+    call = session.call_awaiting_yes
+    if session.toolbox and call and answer_tool_call and not editing:
+        composer.put("")  # a yes is not kept in the history, where ↑ and Enter would give it unawares
+        chat.transcript.follow()
+        return tools.decide(session, session.toolbox, call, text)
+    typed = composer.text if answer_tool_call else text
     calls = awaited_calls(session, composer) if answer_tool_call else []
     message = as_result_if_awaited(composer.user_message(text), calls)
     session.require_idle()
@@ -39,12 +43,13 @@ def submit(chat: ChatScreen, text: str, *, answer_tool_call: bool = True) -> Awa
         parent = editing.parent if editing else session.conversation.head
         if len(calls) > 1:  # the model replies once every call has its result
             session.add_message(parent, message)
-            return
-        accepted = False
-        if not session.live_reply:  # another reply may have begun since the check above
-            accepted = await session.reply(parent, question=message)
-        if not accepted and not composer.text:
-            chat.focus_input(text, editing)
+            accepted = True
+        else:  # another reply may have begun since the check above
+            accepted = not session.live_reply and await session.reply(parent, None, message, composer.attachments)
+        if accepted:
+            await tools.go_on(session)
+        elif not composer.text:
+            chat.focus_input(typed, editing)
 
     return send()
 
@@ -57,7 +62,8 @@ async def write_new_version(chat: ChatScreen, parent: str | None, start: reply_s
     """Have the model write another reply to `parent`, from nothing or from `start`."""
     chat.session.require_idle()
     chat.transcript.follow()
-    await chat.session.reply(parent, start)
+    if await chat.session.reply(parent, start):
+        await tools.go_on(chat.session)
 
 
 async def regenerate(chat: ChatScreen, _: str) -> None:
@@ -82,6 +88,9 @@ def edit(chat: ChatScreen, _: str) -> None:
     result_is_selected = chat.transcript.selected and chat.target_message().role == "tool"
     entry = chat.target_message("tool" if result_is_selected else "user")
     text = chat.composer.text_for(entry.parts)
+    for file in entry.files:  # as labels again, or a long one would fold the question away too
+        text = text.replace(file.text, chat.composer.fold(file.text, file.name), 1)
+    chat.composer.attachments += entry.files
     chat.focus_input(text, editing=entry)
 
 
@@ -142,20 +151,6 @@ async def copy_code(chat: ChatScreen, number: str) -> None:
 def _copy_to_clipboard(chat: ChatScreen, text: str) -> None:
     chat.app.copy_to_clipboard(text)
     chat.toast(f"Copied {counted(len(text), 'character')}.")
-
-
-def attach_file(chat: ChatScreen, file_name: str) -> None:
-    """Put a label into the input that stands for the text of a file."""
-    path = typed_path(file_name)
-    if os.path.exists(path) and not path.is_file():  # reading a pipe or a terminal would hang the screen
-        raise InputError(f"{path} is not a file")
-    block = named_block(path.name, read_text(path, PROMPT_LIMIT))
-    label = chat.composer.fold(block, path.name)
-    chat.focus_input(f"{label}\n")
-
-
-def suggest_files(typed: str, _: Session) -> list[tuple[str, str]]:
-    return [(path, "") for path in complete_path(typed)]
 
 
 def open_editor(chat: ChatScreen, _: str) -> None:

@@ -1,6 +1,7 @@
 """Choosing the model, and loading it."""
 
 from tokenglass.configs import SPECS, Settings
+from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, MODEL_BOUND
 from tokenglass.tui.paths import is_missing_file
 from tokenglass.tui.screens.chat import ChatScreen
@@ -75,7 +76,7 @@ async def choose_model(chat: ChatScreen, model: str) -> None:
         url = session.settings.url
     else:
         url = None
-        model = await _pick_model(chat)
+        model = await pick_model(chat)
         if not model:
             return
     switched = await _switch_model(session, model, url)
@@ -85,7 +86,7 @@ async def choose_model(chat: ChatScreen, model: str) -> None:
         session.add_note("Ctrl+L chooses another model.")
 
 
-async def _pick_model(chat: ChatScreen) -> str:
+async def pick_model(chat: ChatScreen) -> str:
     """The model that the user picks, as -m would take it. It is empty if they pick none."""
     from tokenglass.tui.screens.models import ModelPicker
 
@@ -97,7 +98,7 @@ async def _pick_model(chat: ChatScreen) -> str:
 async def _switch_model(session: Session, model: str, url: str | None) -> bool:
     """Load another model, without the settings that were chosen for the present one. A base model stays raw."""
     earlier = session.settings
-    unset = _settings_to_unset(earlier, model)
+    unset = settings_to_unset(earlier, model)
     applied = await session.configure(earlier.changed(dict.fromkeys(unset, DEFAULT), model=model, url=url))
     if not applied:
         return False
@@ -112,13 +113,14 @@ async def _switch_model(session: Session, model: str, url: str | None) -> bool:
     return True
 
 
-def _settings_to_unset(settings: Settings, new_model: str) -> list[str]:
+def settings_to_unset(settings: Settings, new_model: str) -> list[str]:
     """The settings that were chosen for the present model. Another quantisation of that model keeps them."""
     from tokenglass.engine.models.sources.model_names import same_but_for_quant
 
     if not settings.model or same_but_for_quant(settings.model, new_model):
         return []
-    return [name for name in MODEL_BOUND if getattr(settings, name) != SPECS[name].default]
+    chosen = [name for name in MODEL_BOUND if not settings.comes_from(name, Origin.NO_TEMPLATE)]
+    return [name for name in chosen if getattr(settings, name) != SPECS[name].default]
 
 
 async def reload(chat: ChatScreen, _: str) -> None:

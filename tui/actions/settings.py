@@ -1,23 +1,21 @@
 """Showing and changing the settings."""
 
-from tokenglass.configs import SPECS, InputError, Settings, loader, one_line, size
+from tokenglass.configs import SPECS, InputError, loader, one_line
 from tokenglass.configs.origins import Origin, preset_label
 from tokenglass.configs.schema import find
-from tokenglass.configs.spec import Group
 from tokenglass.engine import structured
 from tokenglass.engine.events import Loaded
 from tokenglass.tui.paths import typed_path
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
 from tokenglass.tui.setting_values import choices_for, format_value, format_with_origin, origin_note, parse_value
+from tokenglass.tui.settings_summary import settings_summary
 
 _WATCH_LEVELS = {  # in the order in which F6 goes through them
     "off": "Read nothing",
     "embeddings": "The input embeddings",
     "layers": "Also every layer; about 10% slower",
 }
-_SHOWN_GROUPS: tuple[Group, ...] = ("Runtime", "Offload", "Sampling", "Prompt", "Recording")
-_MAX_SHOWN_VALUE = 60  # characters
 _MAX_SUGGESTED_VALUE = 20
 _MAX_TOOL_DESCRIPTION = 80
 
@@ -73,29 +71,15 @@ def suggest_assignments(typed: str, session: Session) -> list[tuple[str, str]]:
 
 
 def show(chat: ChatScreen, name: str) -> None:
-    """Show one setting with its help, or else the model and all the settings."""
+    """Show one setting with its help, or else the model and the values in force."""
     session = chat.session
     settings = session.effective_settings()
     if name:
         spec = find(name)
         value = format_with_origin(settings, spec.name)
         session.add_note(f"{spec.name} = {value}\n{spec.help} Takes {spec.accepts}.")
-        return
-    loaded = session.runner.loaded
-    rows = [_model_summary(loaded), loaded.source] if loaded else []
-    rows += [_group_summary(settings, group) for group in _SHOWN_GROUPS]
-    session.add_note("\n".join(rows))
-
-
-def _model_summary(loaded: Loaded) -> str:
-    file_size = size(loaded.size) if loaded.size else None
-    facts = [loaded.name, loaded.architecture, loaded.quantisation, file_size, loaded.build]
-    return " · ".join(fact for fact in facts if fact)
-
-
-def _group_summary(settings: Settings, group: Group) -> str:
-    assignments = [f"{name}={format_with_origin(settings, name, _MAX_SHOWN_VALUE)}" for name in settings.values(group)]
-    return f"{group}: {'  '.join(assignments)}"
+    else:
+        session.add_note(settings_summary(settings, session.runner.loaded))
 
 
 async def open_form(chat: ChatScreen, _: str) -> None:
@@ -120,16 +104,24 @@ async def offer_tools(chat: ChatScreen, argument: str) -> None:
     session = chat.session
     if argument:
         await _apply(session, {"tools": _tools_setting(argument)})
-    functions = structured.functions(session.settings)
+    functions = structured.functions(session.request_settings())
     if not functions:
-        session.add_note("No tools are offered. /tools FILE offers some.")
+        session.add_note("No tools are offered. /tools FILE offers some, and starting with --mcp FILE runs a server's.")
         return
-    rows = [f"Tools, with the choice {session.settings.tool_choice}. You give each result; none is run."]
+    rows = [f"Tools, with the choice {session.settings.tool_choice}:"]
     for name, function in functions.items():
         parameters = ", ".join(function["parameters"]["properties"])
         description = one_line(str(function["description"]), _MAX_TOOL_DESCRIPTION)
-        rows.append(f"{name}({parameters})  {description}")
+        rows.append(f"{name}({parameters})  [{_who_answers(session, name)}]  {description}")
     session.add_note("\n".join(rows))
+
+
+def _who_answers(session: Session, tool: str) -> str:
+    toolbox = session.toolbox
+    if not toolbox or tool not in toolbox.tools:
+        return "you give its result"
+    server = toolbox.tools[tool].connection.name
+    return f"{server} runs it" if tool in toolbox.allowed else f"{server} runs it, after your yes"
 
 
 def _tools_setting(argument: str) -> str | None:

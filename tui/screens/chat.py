@@ -25,11 +25,11 @@ from tokenglass.tui.widgets.completions import Completions
 from tokenglass.tui.widgets.composer import Composer
 from tokenglass.tui.widgets.diagnostics import DiagnosticsPane
 from tokenglass.tui.widgets.panels import Panels
+from tokenglass.tui.widgets.sampling import SamplingBar
 from tokenglass.tui.widgets.transcript import Transcript
 
 _PANELS_FROM_WIDTH = 110
 _FRAMES_PER_DIAGNOSTICS_REDRAW = 2
-_FRAMES_PER_FIGURES_REDRAW = 5
 _BUDGET_DELAY_SECONDS = 0.25  # the input is counted once the typing has paused for this long
 _TOAST_SECONDS = 3
 
@@ -47,7 +47,8 @@ class ChatScreen(Screen[None]):
         self.composer = Composer(self.submit_input, self.attach_images)
         self.panels = Panels(session)
         self.diagnostics = DiagnosticsPane(session)
-        self.status = StatusBar(session)
+        self.status = StatusBar(session, self.transcript)
+        self.sampling = SamplingBar(session, self.focus_input)
         self.wants_panels: bool | None = None  # None leaves it to the width
         self._frame_count = 0
         self._budget_timer: Timer | None = None
@@ -66,7 +67,9 @@ class ChatScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         yield TitleBar(self.session)
         with Horizontal():
-            yield Vertical(self.transcript, self.diagnostics, self.completions, self.status, self.composer)
+            yield Vertical(
+                self.transcript, self.diagnostics, self.completions, self.status, self.composer, self.sampling
+            )
             yield self.panels
         yield KeyBar(self.session)
 
@@ -105,7 +108,7 @@ class ChatScreen(Screen[None]):
             self._frame_timer.resume()
         else:
             self._frame_timer.pause()
-        self.composer.show_purpose(awaited_calls(session, self.composer))
+        self.composer.show_purpose(awaited_calls(session, self.composer), needs_yes=bool(session.call_awaiting_yes))
         for canvas in self._canvases:
             canvas.redraw()
         budget_inputs = (session.conversation.head, session.settings, session.runner.active_jobs)
@@ -114,17 +117,16 @@ class ChatScreen(Screen[None]):
             self.update_budget_soon()
 
     def _draw_frame(self) -> None:
-        """Show what the backend has done since the last frame: the text at every frame, and the figures less often."""
+        """Show what the backend has done since the last frame: the text and its counts, and the rest less often."""
         self.session.sync()
         self._frame_count += 1
         if not self.is_current:
             return
         self.transcript.redraw()
+        self.status.redraw()
+        self.panels.redraw_counts()
         if self._frame_count % _FRAMES_PER_DIAGNOSTICS_REDRAW == 0:
             self.diagnostics.redraw()
-        if self._frame_count % _FRAMES_PER_FIGURES_REDRAW == 1 or self.session.runner.progress:
-            self.status.redraw()
-            self.panels.redraw()
 
     def update_budget_soon(self) -> None:
         """Count the input's tokens after a short wait, which each further call starts again."""

@@ -1,6 +1,7 @@
 """Small screens over the chat: a question, and a list that typing filters."""
 
 from collections.abc import Awaitable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from rich.text import Text
@@ -40,6 +41,7 @@ class Dialog(ModalScreen[T]):
     BINDINGS = [Binding("escape,ctrl+c", "dismiss", priority=True)]
     AUTO_FOCUS = "Input"
     KEY_HINTS: Sequence[KeyHint] = [("Enter", "accept"), ("Esc", "back")]
+    MORE_KEY_HINTS: Sequence[KeyHint] = ()  # for a second row
     heading = ""
 
     def __init__(self, session: Session) -> None:
@@ -54,10 +56,12 @@ class Dialog(ModalScreen[T]):
         with Vertical() as box:
             box.border_title = Content(one_line(self.heading))
             yield from self.body()
-            yield Drawing(self.session, self._key_rows)
+            for hints in (self.KEY_HINTS, self.MORE_KEY_HINTS):
+                if hints:
+                    yield Drawing(self.session, partial(self._key_rows, hints))
 
-    def _key_rows(self, width: int) -> list[Line]:
-        return [key_hints(self.KEY_HINTS, width - 1, self.colours)]
+    def _key_rows(self, hints: Sequence[KeyHint], width: int) -> list[Line]:
+        return [key_hints(hints, width - 1, self.colours)]
 
 
 class QuestionDialog(Dialog[str]):
@@ -101,7 +105,7 @@ class Picker(Dialog[T]):
         self._option_list = OptionList(markup=False)
         self._option_list.can_focus = False
         self._detail = Drawing(session, self._detail_rows, classes="detail")
-        self._items: Sequence[T] = ()
+        self.items: Sequence[T] = ()
         self._problem = ""  # shown instead of the description
 
     async def find(self, query: str) -> Sequence[T]:
@@ -124,9 +128,9 @@ class Picker(Dialog[T]):
     def current(self) -> T | None:
         """The highlighted item."""
         index = self._option_list.highlighted
-        if index is None or index >= len(self._items):
+        if index is None or index >= len(self.items):
             return None
-        return self._items[index]
+        return self.items[index]
 
     def attempt(self, work: Awaitable[None]) -> None:
         """Do something in the background, and then list the items again. A refusal shows under the list."""
@@ -138,7 +142,7 @@ class Picker(Dialog[T]):
             except InputError as error:
                 self._problem = sentence(error)
             if self.is_current:
-                await self._list_items(keep_highlight=True)
+                await self.list_items(keep_highlight=True)
 
         self.run_worker(work_and_relist())
 
@@ -163,29 +167,29 @@ class Picker(Dialog[T]):
             detail = (self.describe(item), colours.muted)
         return [divider(width, colours), *wrap(width, detail)]
 
-    async def _list_items(self, *, keep_highlight: bool = False) -> None:
+    async def list_items(self, *, keep_highlight: bool = False) -> None:
         """Fill the list with what the field finds, and highlight the first row, or the same row as before."""
         option_list = self._option_list
         highlighted = 0
         if keep_highlight:
             highlighted = option_list.highlighted or 0
         try:
-            self._items = await self.find(self.field.value.strip())
+            self.items = await self.find(self.field.value.strip())
         except InputError as error:
-            self._items = ()
+            self.items = ()
             self._problem = sentence(error)
         width = option_list.size.width - _LIST_MARGINS
-        option_list.set_options([_as_text(line(" ") + self.label(item, width)) for item in self._items])
-        option_list.highlighted = min(highlighted, len(self._items) - 1) if self._items else None
+        option_list.set_options([_as_text(line(" ") + self.label(item, width)) for item in self.items])
+        option_list.highlighted = min(highlighted, len(self.items) - 1) if self.items else None
         self._detail.redraw()
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._list_items, keep_highlight=True)
+        self.call_after_refresh(self.list_items, keep_highlight=True)
 
     async def on_input_changed(self, event: Input.Changed) -> None:
         self._problem = ""
         if event.value == self.field.value:  # otherwise a later change is on its way
-            await self._list_items()
+            await self.list_items()
 
     def action_in_list(self, action: str) -> None:
         """Pass an action on to the list, which gets no keys of its own."""

@@ -30,7 +30,7 @@ _KEYS_WITHOUT_COMMANDS = {
 _TWO_COLUMNS_FROM_WIDTH = 150
 _SECTIONS_IN_LEFT_COLUMN = 4
 _COLUMN_GAP = 4
-_KEYS_WIDTH = 31  # for a command's keys and usage, before its help
+_KEYS_WIDTH = 35  # for a command's keys and usage, before its help
 
 
 class CommandHelp(NamedTuple):

@@ -1,20 +1,22 @@
 """The token inspector: a reply's tokens, the facts of the one under the cursor, and what else it could have been."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from textual.app import ComposeResult
 from textual.binding import Binding
 
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Alternative, Token
+from tokenglass.tui.alternatives import describe_fate, percent
 from tokenglass.tui.formatting import ABSENT, counted, figure, hex_bytes, probability_of, show_spaces
-from tokenglass.tui.lines import Fragment, Line, bar, fit, line, section_title, side_by_side, styled
+from tokenglass.tui.lines import Fragment, KeyHint, Line, bar, fit, line, section_title, side_by_side, styled
+from tokenglass.tui.sampling_preview import SelectedToken
 from tokenglass.tui.screens.page import Drawing, Page
 from tokenglass.tui.session import Session
+from tokenglass.tui.widgets import sampling
 from tokenglass.tui.widgets.token_map import TokenMap
 
 _RANK_KEYS = "1234567890"  # for the likeliest alternative, the second, and so on
-_TRUNCATING_SAMPLERS = ("top_n_sigma", "top_k", "typical", "top_p", "min_p", "xtc")
 
 # The facts get a third of the page's width beyond this.
 _MIN_FACTS_WIDTH = 24
@@ -36,6 +38,7 @@ class InspectorPage(Page[tuple[int, Alternative]]):
         Binding("enter", "branch"),
         Binding("ctrl+t,t", "close"),
         Binding("L", "lens"),
+        Binding("ctrl+s,s", "sampling"),
         *[Binding(key, f"mark({rank})") for rank, key in enumerate(_RANK_KEYS)],
     ]
     KEY_HINTS = [
@@ -57,6 +60,7 @@ class InspectorPage(Page[tuple[int, Alternative]]):
         self._marked_rank: int | None = None  # of the alternative that Enter branches from
         self._token_map = TokenMap(tokens, self.colours, self._cursor_moved)
         self._detail = Drawing(session, self._detail_rows, classes="detail")
+        self._sampling = sampling.SamplingBar(session, self._leave_sampling)
 
     @property
     def _token(self) -> Token:
@@ -75,6 +79,23 @@ class InspectorPage(Page[tuple[int, Alternative]]):
     def body(self) -> ComposeResult:
         yield self._token_map
         yield self._detail
+        yield self._sampling
+
+    def useful_keys(self) -> Sequence[KeyHint]:
+        return self.KEY_HINTS if self._detail.display else list(sampling.KEY_HINTS.items())[:-1]
+
+    def action_sampling(self) -> None:
+        """Show what other sampling would do to the token under the cursor, in the place of its facts."""
+        self._detail.display = False
+        self._sampling.open(SelectedToken(self._entry, self._tokens, self._token_map.cursor))
+        self.redraw()
+
+    def _leave_sampling(self) -> None:
+        self._detail.display = True
+        self._token_map.focus()
+        if self._sampling.selected:
+            self._token_map.move_cursor(self._sampling.selected.index)
+        self.redraw()
 
     def _cursor_moved(self) -> None:
         self._marked_rank = None
@@ -101,9 +122,9 @@ class InspectorPage(Page[tuple[int, Alternative]]):
             "emitted": emitted,
             "waiting": hex_bytes(token.pending),
             "held": show_spaces(token.held),
-            "chance": _percent(probability_of(token.logprob)),
+            "chance": percent(probability_of(token.logprob)),
             "entropy": figure(token.entropy, "{:.2f} nats"),
-            "grammar": "" if token.masked is None else f"cut {_percent(token.masked)}",
+            "grammar": "" if token.masked is None else f"cut {percent(token.masked)}",
             "allowed": "" if token.allowed is None else counted(token.allowed, "token"),
             "latency": self._latency(self._token_map.cursor),
             "origin": _origin(token),
@@ -156,9 +177,9 @@ class InspectorPage(Page[tuple[int, Alternative]]):
         text = line((show_spaces(alternative.text), colours.strong if was_drawn else colours.text))
         meter = bar(bar_width, colours, (probability, colours.muted if was_cut else colours.accent))
         figures = line(
-            f"{_percent(probability):>7}",
-            (f"{_percent(alternative.final):>8}  ", colours.text if alternative.final else colours.muted),
-            (_describe_fate(alternative), colours.warn if alternative.final else colours.muted),
+            f"{percent(probability):>7}",
+            (f"{percent(alternative.final):>8}  ", colours.text if alternative.final else colours.muted),
+            (describe_fate(alternative), colours.warn if alternative.final else colours.muted),
         )
         return marks + fit(text, text_width) + meter + figures
 
@@ -195,12 +216,6 @@ class InspectorPage(Page[tuple[int, Alternative]]):
             self.app.push_screen(LensPage(self.session, self._entry, self._tokens, self._token_map.cursor))
 
 
-def _percent(probability: float | None) -> str:
-    if probability and probability < 0.001:
-        return "<0.1%"
-    return figure(probability, "{:.1%}")
-
-
 def _was_picked(token: Token) -> bool:
     """Whether the user picked it as an alternative. Those are the only tokens with an id but no piece."""
     return token.id is not None and token.piece is None
@@ -217,23 +232,3 @@ def _origin(token: Token) -> str:
     if token.drafted:
         return "drafted"
     return "sampled"
-
-
-def _describe_fate(alternative: Alternative) -> str:
-    """Which stage of sampling removed an alternative, and which stages changed its probability before that."""
-    if not alternative.fate:
-        return ""
-    stages = alternative.fate.split(", ")
-    if stages[-1] == "banned":
-        return "banned"
-    if stages[0] == "grammar":
-        return "cut by grammar"
-    if "top_n_sigma" in stages:  # it keeps what it cuts, at a probability of zero, so later stages mean nothing
-        stages = stages[: stages.index("top_n_sigma") + 1]
-    phrases = []
-    if stages[-1] in _TRUNCATING_SAMPLERS:
-        cutting_stage = stages.pop()
-        phrases.append(f"cut by {cutting_stage}")
-    if stages:
-        phrases.append(f"moved by {' and '.join(stages)}")
-    return ", ".join(phrases)

@@ -88,6 +88,9 @@ class Page(ModalScreen[T]):
         """What follows the heading, on the same row."""
         return BLANK
 
+    def useful_keys(self) -> Sequence[KeyHint]:
+        return self.KEY_HINTS
+
     def compose(self) -> ComposeResult:
         yield Drawing(self.session, self._title_rows, classes="title")
         yield from self.body()
@@ -98,7 +101,7 @@ class Page(ModalScreen[T]):
         return [fit(heading + self.subheading(), width - 1)]
 
     def _key_rows(self, width: int) -> list[Line]:
-        return [key_hints(self.KEY_HINTS, width - 2, self.colours)]
+        return [key_hints(self.useful_keys(), width - 2, self.colours)]
 
     def redraw(self) -> None:
         for widget in self.query("*"):

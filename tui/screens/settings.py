@@ -25,14 +25,10 @@ class SettingsForm(Picker[Spec]):
         Binding("ctrl+l", "save_for_model", priority=True),
         Binding("ctrl+r", "save_preset"),
         Binding("f4", "dismiss"),
+        Binding("ctrl+c", "discard", priority=True),
     ]
-    KEY_HINTS = [
-        ("Enter", "change"),
-        ("Esc", "apply"),
-        ("Ctrl+D", "save"),
-        ("Ctrl+L", "for model"),
-        ("Ctrl+R", "preset"),
-    ]
+    KEY_HINTS = [("Enter", "change"), ("Esc", "apply and close"), ("Ctrl+C", "discard")]
+    MORE_KEY_HINTS = [("Ctrl+D", "save as default"), ("Ctrl+L", "for this model"), ("Ctrl+R", "as a preset")]
     heading = "Settings"
 
     def __init__(self, session: Session) -> None:
@@ -76,6 +72,10 @@ class SettingsForm(Picker[Spec]):
             return
         value = parse_value(spec, text)
         self.changes[spec.name] = DEFAULT if value is DEFAULT else spec.check(value)
+
+    def action_discard(self) -> None:
+        self.changes = {}
+        self.dismiss()
 
     def action_save_default(self) -> None:
         self.attempt(self._save_default())

@@ -5,6 +5,8 @@ import re
 from tokenglass.engine.events import Loaded
 from tokenglass.tui.formatting import counted, duration, figure
 from tokenglass.tui.lines import BLANK, Line, bar, key_hints, line, progress_line, spread, width_of
+from tokenglass.tui.session import Session
+from tokenglass.tui.widgets import sampling
 from tokenglass.tui.widgets.canvas import Canvas
 from tokenglass.tui.widgets.composer import Composer
 from tokenglass.tui.widgets.transcript import Transcript
@@ -18,6 +20,7 @@ _KEYS_WHILE_WRITING = {
     "F1": "help",
     "Ctrl+Q": "quit",
     "Ctrl+R": "regenerate",
+    "F8": "over time",
     "F3": "diagnostics",
     "Ctrl+O": "conversations",
     "Ctrl+P": "commands",
@@ -31,6 +34,7 @@ _KEYS_WHILE_SELECTING = {
     "w": "why",
     "Esc": "back",
     "y": "copy",
+    "v": "compare",
     "c": "continue",
     "p": "prompt",
     "Space": "fold",
@@ -76,7 +80,10 @@ class TitleBar(Canvas):
 class StatusBar(Canvas):
     """What the backend is doing. While the panels are hidden, also their main figures."""
 
-    shows_figures = False
+    def __init__(self, session: Session, transcript: Transcript) -> None:
+        super().__init__(session)
+        self.transcript = transcript
+        self.shows_figures = False
 
     def draw(self, width: int, height: int) -> list[Line]:
         left = line("  ") + self._activity()
@@ -91,30 +98,34 @@ class StatusBar(Canvas):
         colours = self.colours
         if runner.stopping:
             return line(("Stopping", colours.warn), (" · Esc again ends the engine", colours.muted))
+        if self.session.running_call:
+            return line((f"● Running {self.session.running_call.call.name}…", colours.accent))
         progress = runner.progress
         if progress:
             return progress_line(progress, colours, runner.step_timer.time_left(progress))
-        if self.screen.query_one(Transcript).is_scrolled_up:
+        if self.transcript.is_scrolled_up:
             return line(("↓ more below", colours.warn), (" · PgDn", colours.muted))
         recording = self.session.recording
         if self.session.live_reply and recording and recording.tokens:
             unit = "chunk" if recording.remote else "token"
             return line(("● ", colours.accent), (counted(len(recording.tokens), unit), colours.muted))
-        if runner.busy:
-            return line(("● Waiting for the first token" if runner.loaded else "● Starting…", colours.accent))
+        if runner.busy and not runner.loaded:
+            return line(("● Starting…", colours.accent))
+        if self.session.live_reply:
+            return line(("● Waiting for the first token", colours.accent))
         return BLANK
 
     def _cache_figures(self) -> Line:
         """How full the KV cache is, and how far the context can grow."""
         colours = self.colours
         loaded = self.session.runner.loaded
-        used = self.session.cache_use.used
+        used, _, outdated = self.session.cache_use
         if not loaded or not loaded.context or used is None:
             return BLANK
-        meter = bar(_CACHE_BAR_WIDTH, colours, (used / loaded.context, colours.accent))
+        meter = bar(_CACHE_BAR_WIDTH, colours, (used / loaded.context, colours.muted if outdated else colours.accent))
         growth = f"→{loaded.context_limit:,}" if loaded.can_grow else ""
         counts = line(f" {used:,}", (f"/{loaded.context:,}{growth}  ", colours.muted))
-        return line(("KV ", colours.muted)) + meter + counts
+        return line(("KV was " if outdated else "KV ", colours.muted)) + meter + counts
 
     def _speed_figures(self) -> Line:
         """The latest reply's time to its first token and its rate, unless another model wrote it."""
@@ -136,7 +147,9 @@ class KeyBar(Canvas):
     def _useful_keys(self) -> dict[str, str]:
         if self.screen.query_one(Transcript).has_focus:
             return _KEYS_WHILE_SELECTING
-        if self.session.runner.busy:
+        if self.screen.query_one(sampling.SamplingBar).has_focus:
+            return sampling.KEY_HINTS
+        if self.session.busy:
             return _KEYS_WHILE_BUSY
         if self.screen.query_one(Composer).editing:
             return _KEYS_WHILE_EDITING

@@ -12,6 +12,7 @@ from textual.widgets.text_area import Document
 from tokenglass.configs import InputError, one_line, visible
 from tokenglass.engine import Image, Message, Text
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.text.attachments import Attachment
 from tokenglass.engine.text.calls import ToolCall
 from tokenglass.engine.text.parser import Markup, Part, spell
 from tokenglass.tui.formatting import counted
@@ -25,12 +26,14 @@ COMMAND_SYNTAX = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _LABEL = re.compile(r"⟦[^⟦⟧]*⟧")
+_LEADING_LABELS = re.compile(rf"(?:{_LABEL.pattern}\s*)+")
 _LABEL_TAIL_LENGTH = 8  # so many of a label's last characters tell what is left of one whose start was deleted
 _MAX_EDITABLE_CHARACTERS = 4000
 _MAX_EDITABLE_NEWLINES = 40
 _MAX_TOOL_NAME = 40  # characters, in the border
 
 _MESSAGE_PLACEHOLDER = "Write a message, or / for commands"
+_YES_PLACEHOLDER = "y runs it · a always runs this tool · n, or a reason, refuses. Then Enter"
 _RESULT_PLACEHOLDER = "Type or paste what the tool returned; /say writes to the model"
 
 
@@ -56,6 +59,7 @@ class Composer(TextArea):
         self.cursor_blink = False  # a blink is a repaint, and repaints cost decode speed
         self.editing: Entry | None = None  # the message of which this is a new version
         self.sent_texts: list[str] = []  # the input's history, oldest first
+        self.attachments: list[Attachment] = []  # all that labels have stood for
         self._submit = submit
         self._attach_images = attach_images
         self._history_depth = 0  # how many texts back the user has gone
@@ -90,20 +94,23 @@ class Composer(TextArea):
         self._history_depth = 0
         self.editing = None
 
-    def show_purpose(self, awaited_calls: list[ToolCall]) -> None:
+    def show_purpose(self, awaited_calls: list[ToolCall], *, needs_yes: bool) -> None:
         """Say in the border what Enter does, if that is anything but sending a new message."""
         purpose = ""
         if self.editing:
             purpose = "Editing: Enter makes a branch"
         elif awaited_calls:
             first_call, *later_calls = awaited_calls
-            purpose = f"Result of {one_line(first_call.name, _MAX_TOOL_NAME)}"
+            name = one_line(first_call.name, _MAX_TOOL_NAME)
+            purpose = f"Run {name}?" if needs_yes else f"Result of {name}"
             if later_calls:
                 purpose += f" · {len(later_calls)} more"
         if purpose != self._purpose:
             self._purpose = purpose
             self.border_title = Content(purpose) if purpose else None
-            self.placeholder = _RESULT_PLACEHOLDER if awaited_calls else _MESSAGE_PLACEHOLDER
+            self.placeholder = _MESSAGE_PLACEHOLDER
+            if awaited_calls:
+                self.placeholder = _YES_PLACEHOLDER if needs_yes and not self.editing else _RESULT_PLACEHOLDER
 
     # Labels
 
@@ -112,10 +119,16 @@ class Composer(TextArea):
         """The input, with each folded text in the place of its label."""
         return _LABEL.sub(lambda match: self._texts_by_label.get(match[0], match[0]), self.text)
 
-    def fold(self, text: str, name: str) -> str:
+    @property
+    def after_labels(self) -> str:
+        """What follows the labels that the input starts with. It is empty if that starts with none."""
+        labels = _LEADING_LABELS.match(self.text)
+        return self.text[labels.end() :] if labels else ""
+
+    def fold(self, text: str, name: str, tokens: int | None = None) -> str:
         """Keep a text until it is sent, and return a short label that stands for it."""
         number = len(self._texts_by_label) + 1
-        length = counted(len(text.splitlines()), "line")
+        length = counted(tokens, "token") if tokens else counted(len(text.splitlines()), "line")
         label = f"⟦{number}: {_without_label_brackets(one_line(name))}, {length}⟧"
         self._texts_by_label[label] = text
         return label

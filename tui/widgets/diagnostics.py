@@ -7,6 +7,8 @@ the model for each micro-batch, checked against the tokens that were submitted.
 
 from collections.abc import Callable, Iterator, Sequence
 
+from rich.style import Style
+
 from tokenglass.engine.events import Batch, InputReading, Loaded, Token
 from tokenglass.tui.formatting import ABSENT, figure, hex_bytes, probability_of, show_spaces
 from tokenglass.tui.lines import BLANK, Fragment, Line, fit, line, prefixed, section_title, side_by_side, table_row
@@ -20,6 +22,10 @@ _MARGINS = 3  # two cells on the left, and one on the right
 _COLUMN_GAP = 3
 _BATCHES_SEARCHED_FOR_TILES = 200
 _HASH_DIGITS = 8
+_HEAD_ROWS = 3  # of a table: its title, what it shows, and its columns
+_MAGNITUDE_FROM_WIDTH = 56
+_CHECKSUM_FROM_WIDTH = 65
+_ITALIC = Style(italic=True)
 
 
 class DiagnosticsPane(Canvas):
@@ -60,6 +66,9 @@ class DiagnosticsPane(Canvas):
         muted = self.colours.muted
         return table_row(widths, *[(name, muted) for name in names])
 
+    def _explanation(self, text: str, width: int) -> Line:
+        return fit(line((text, self.colours.muted + _ITALIC)), width)
+
     # Decode buffers
 
     def _decode_buffers(self, width: int, height: int, note: str) -> Iterator[Line]:
@@ -68,9 +77,10 @@ class DiagnosticsPane(Canvas):
         widths = _buffer_column_widths(width)
         raw_name = "chunk" if reply and reply.remote else "bytes"
         yield section_title("Decode buffers", width, self.colours, note)
+        yield self._explanation("Part of a character waits; part of a stop string is held.", width)
         yield self._column_names(widths, "id", "piece", raw_name, "waiting", "held", "emitted", "p")
         if reply:
-            row_count = max(1, height - 2)
+            row_count = max(1, height - _HEAD_ROWS)
             for token in reply.tokens[-row_count:]:
                 yield self._token_row(token, widths)
 
@@ -97,10 +107,11 @@ class DiagnosticsPane(Canvas):
         if loaded and loaded.remote:
             yield line(("Unavailable: an endpoint does not expose its graph.", self.colours.muted))
             return
-        widths = (7, 9, 10, 6, _HASH_DIGITS, max(4, width - 46))  # the last column takes the rest
-        yield self._column_names(widths, "phase", "positions", "read", "norm", "hash", "input")
+        widths = _path_column_widths(width)
+        yield self._explanation("The vectors that entered the model, read back each step.", width)
+        yield self._column_names(widths, "phase", "positions", "size", "magnitude", "checksum", "check")
 
-        row_count = max(1, height - 2)
+        row_count = max(1, height - _HEAD_ROWS)
         batches = self._listed_batches()
         pinned = _pinned_batches(batches, max_tiles=row_count // 3)
         pinned_ids = {id(batch) for batch in pinned}
@@ -149,20 +160,20 @@ class DiagnosticsPane(Canvas):
             shape = f"({shape})"
         norm: Fragment = ("NaN", colours.bad) if reading.norm is None else f"{reading.norm:.4g}"
         if reading.fault or reading.matches is False:
-            verdict = ("✗ stale", colours.bad)
+            verdict = ("✗ not these tokens", colours.bad)
         elif not reading.matches:
-            verdict = ("unchecked", colours.muted)
+            verdict = ("cannot be checked", colours.muted)
         elif batch.image:
-            verdict = ("✓ as made", colours.good)
+            verdict = ("✓ matches the tile", colours.good)
         else:
-            verdict = ("✓ own", colours.good)
+            verdict = ("✓ matches the file", colours.good)
         return [shape, norm, (reading.fingerprint[:_HASH_DIGITS], colours.muted), verdict]
 
     def _layers_row(self, norms: list[float | None]) -> Line:
         finite_norms = [norm for norm in norms if norm is not None]
         if len(finite_norms) < len(norms):
             return line((f"  {len(norms)} layers, not finite", self.colours.bad))
-        return line((f"  {len(norms)} layers, largest norm {max(finite_norms):.4g}", self.colours.muted))
+        return line((f"  {len(norms)} layers, largest magnitude {max(finite_norms):.4g}", self.colours.muted))
 
     # Findings and the log
 
@@ -203,6 +214,13 @@ def _buffer_column_widths(width: int) -> tuple[int, ...]:
         return 0, 7, 8, 8, 4, width - 32, 0
     extra = max(0, width - _ALL_BUFFER_COLUMNS_FROM_WIDTH - 1) // 3  # piece, bytes and emitted share what is spare
     return 6, 9 + extra, 11 + extra, 8, 5, 10 + extra, 4
+
+
+def _path_column_widths(width: int) -> tuple[int, ...]:
+    """The widths of phase, positions, size, magnitude, checksum and check, which takes the rest."""
+    widths = (7, 9, 9, 9 if width >= _MAGNITUDE_FROM_WIDTH else 0, _HASH_DIGITS if width >= _CHECKSUM_FROM_WIDTH else 0)
+    taken = sum(column + 1 for column in widths if column)
+    return *widths, max(4, width - taken)
 
 
 def _watch_level(loaded: Loaded | None) -> str:

@@ -2,32 +2,28 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
-from tokenglass.configs import SPECS, size
+from tokenglass.configs import SPECS, Settings, size
 from tokenglass.engine import Reply
 from tokenglass.engine.events import Loaded, Memory, Token
 from tokenglass.tui.formatting import ABSENT, duration, figure, sparkline
 from tokenglass.tui.lines import BLANK, Fragment, Line, bar, line, prefixed, section_title, spread, wrap
+from tokenglass.tui.process_meter import ProcessMeter, ProcessUse
 from tokenglass.tui.ranges import clamp
 from tokenglass.tui.session import Session
 from tokenglass.tui.setting_values import format_value
+from tokenglass.tui.turn_figures import turn_figures
 from tokenglass.tui.widgets.canvas import Canvas
-
-if TYPE_CHECKING:
-    import psutil
-
-    from tokenglass.engine.system.load import LoadMeter
+from tokenglass.tui.widgets.sampling import KNOBS
 
 _MEASURE_EVERY_SECONDS = 1
 _GAPS_FROM_HEIGHT = 28  # a blank row above each panel
 _DETAILS_FROM_HEIGHT = 38  # a row for each figure of the process, of a device's memory, and of sampling
 _MARGIN = 2  # cells on each side
 
-_ALWAYS_SHOWN_SAMPLERS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")
-_SHORT_NAMES = {"temperature": "temp", "repeat_penalty": "repeat"}
+_IN_THE_SAMPLING_BAR = [knob.setting for knob in KNOBS]
+_TURN_LABEL_WIDTH = 12
 _MAX_SAMPLER_VALUE = 16  # characters
 _MIN_SLICE_MS = 200  # the time that one block of the sparkline stands for
 
@@ -37,12 +33,12 @@ class Panels(Canvas):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._worker: psutil.Process | None = None
-        self._cpu_percent: float | None = None
-        self._resident_bytes: int | None = None
-        self._load_meter: LoadMeter | None = None
-        self._other_load: float | None = None  # in CPUs
-        self._is_crowded = False  # that leaves too few for the model's threads
+        self._meter = ProcessMeter()
+        self._use = ProcessUse()
+        self._slow_rows: list[list[Line]] | None = (
+            None  # of the panels below the cache's, while only counts are redrawn
+        )
+        self._keeps_slow_rows = False
         self._device_memory: dict[str, tuple[int, int]] = {}  # free and total bytes
         self._rows_scrolled = 0
         # `draw` sets these for the panels.
@@ -58,43 +54,16 @@ class Panels(Canvas):
         runner = self.session.runner
         if not (self.display and self.screen.is_current and runner.backend):
             return
-        self._measure_worker()
-        if runner.busy:  # the chat screen redraws the panels meanwhile
-            return
+        self._use = self._meter.read(runner.backend.pid, runner.loaded.threads if runner.loaded else None)
         self.redraw()
-        if runner.loaded and runner.loaded.offload and runner.loaded.offload.layers:
+        if not runner.busy and runner.loaded and runner.loaded.offload and runner.loaded.offload.layers:
             self._device_memory = await runner.ask(lambda engine: engine.device_memory()) or {}
 
-    def _measure_worker(self) -> None:
-        """Read the worker's and other programs' use of the CPU since the last call, and the worker's memory."""
-        import psutil
-
-        from tokenglass.engine.system.load import LoadMeter, free_cpus
-        from tokenglass.engine.system.machine import usable_cores
-
-        self._other_load = None
-        self._is_crowded = False
-        self._cpu_percent = None
-        self._resident_bytes = None
-        engine = self.session.runner.engine
-        pid = engine.pid if engine else None
-        if not pid:
-            return
-        with suppress(psutil.Error):
-            if self._worker and self._load_meter and self._worker.pid == pid:
-                cpu_percent = self._worker.cpu_percent()
-                self._other_load = self._load_meter.read()
-                loaded = self.session.runner.loaded
-                if loaded and loaded.threads:
-                    wanted_cpus = min(loaded.threads, usable_cores())  # spare threads are not others' doing
-                    self._is_crowded = free_cpus(self._other_load) < wanted_cpus
-            else:
-                self._worker = psutil.Process(pid)
-                self._worker.cpu_percent()  # the first call only starts the clock
-                self._load_meter = LoadMeter([psutil.Process(), self._worker])
-                cpu_percent = None
-            self._resident_bytes = self._worker.memory_info().rss
-            self._cpu_percent = cpu_percent
+    def redraw_counts(self) -> None:
+        """Redraw only the cache's panel. A repaint takes time from the decoder, and the others can wait a second."""
+        self._keeps_slow_rows = True
+        self.redraw()
+        self._keeps_slow_rows = False
 
     def on_mouse_scroll_up(self) -> None:
         self._rows_scrolled -= 1
@@ -114,13 +83,16 @@ class Panels(Canvas):
         self._detailed = height >= _DETAILS_FROM_HEIGHT
         self._absent = "unavailable" if loaded.remote else ABSENT
 
-        panels = [
-            self._cache_panel(reply, loaded),
-            self._speed_panel(reply, loaded),
-            self._process_panel(loaded),
-            self._offload_panel(loaded),
-            self._sampling_panel(reply),
-        ]
+        if self._slow_rows is None or not self._keeps_slow_rows:
+            slow_panels = [
+                self._speed_panel(reply, loaded),
+                self._turns_panel(),
+                self._process_panel(loaded),
+                self._offload_panel(loaded),
+                self._sampling_panel(reply),
+            ]
+            self._slow_rows = [list(panel) for panel in slow_panels]
+        panels = [list(self._cache_panel(reply, loaded)), *filter(None, self._slow_rows)]
         rows: list[Line] = []
         for panel in panels:
             if height >= _GAPS_FROM_HEIGHT:
@@ -142,14 +114,14 @@ class Panels(Canvas):
         """How much of the context is used, how much of that was reused, and what the cache takes in memory."""
         colours = self.colours
         capacity = loaded.context
-        used, reused = self.session.cache_use
+        used, reused, outdated = self.session.cache_use
         fullness = ""
         remaining = None
         if capacity and used is not None:
             fullness = f"{used / capacity:.0%}"
             remaining = capacity - used
 
-        yield self._panel_title("KV cache", fullness)
+        yield self._panel_title("KV cache", "at the last reply" if outdated else fullness)
         used_text = figure(used)
         if capacity:
             yield self._cache_bar(used or 0, reused or 0, capacity)
@@ -200,14 +172,24 @@ class Panels(Canvas):
             return f"{accepted}/{drafted} {accepted / drafted:.0%}"
         return "off" if self.session.settings.draft == "off" else ABSENT
 
+    def _turns_panel(self) -> Iterator[Line]:
+        """A block for each of the latest replies, once there are some to compare and there is room."""
+        figures = turn_figures(self.session.conversation.path)[_TURN_LABEL_WIDTH - self._row_width :]
+        if len(figures) < 2 or not self._detailed:
+            return
+        yield self._panel_title("Over time", "F8")
+        first_tokens, speeds, used, _ = zip(*figures, strict=True)
+        for label, values in {"first token": first_tokens, "speed": speeds, "cache": used}.items():
+            yield line((label.ljust(_TURN_LABEL_WIDTH), self.colours.muted), (sparkline(values), self.colours.accent))
+
     def _process_panel(self, loaded: Loaded) -> Iterator[Line]:
         """The worker's CPU and memory, which go into the title when rows are scarce."""
-        cpu = figure(self._cpu_percent, "{:.0f}%")
-        memory = size(self._resident_bytes) if self._resident_bytes else ABSENT
+        cpu = figure(self._use.cpu_percent, "{:.0f}%")
+        memory = size(self._use.resident_bytes) if self._use.resident_bytes else ABSENT
         if not self._detailed:
-            summary = f"CPU {cpu} {memory}" if self._resident_bytes else self._absent
+            summary = f"CPU {cpu} {memory}" if self._use.resident_bytes else self._absent
             yield self._panel_title("Process", summary)
-            if self._is_crowded:
+            if self._use.is_crowded:
                 yield self._other_load_row()
             return
         yield self._panel_title("Process")
@@ -218,8 +200,8 @@ class Panels(Canvas):
 
     def _other_load_row(self) -> Line:
         """Like the worker's own, where 100% is one CPU."""
-        load = ABSENT if self._other_load is None else f"{self._other_load:.0%}"
-        if self._is_crowded:
+        load = ABSENT if self._use.other_load is None else f"{self._use.other_load:.0%}"
+        if self._use.is_crowded:
             return spread(line(("other programs", self.colours.warn)), line((load, self.colours.warn)), self._row_width)
         return self._row("other programs", load)
 
@@ -250,24 +232,26 @@ class Panels(Canvas):
             yield self._row("  free", f"{size(free)} of {size(total)}")
 
     def _sampling_panel(self, reply: Reply) -> Iterator[Line]:
-        """The sampling settings: a row for each, or all run together when rows are scarce."""
-        yield self._panel_title("Sampling", "F4")
-        values = self._sampling_values(reply)
+        """The settings that the sampling bar lacks: a row for each, or all run together when rows are scarce."""
+        values = self._sampling_values(self.session.effective_settings(), reply)
+        in_reply = self.session.live_settings
+        is_pending = in_reply is not None and self._sampling_values(in_reply, reply) != values
+        yield self._panel_title("Sampling", "pending" if is_pending else "F4")
         if self._detailed:
             for name, value in values.items():
                 yield self._row(name, value[:_MAX_SAMPLER_VALUE])
             return
         fragments: list[Fragment] = []
         for name, value in values.items():
-            fragments.append((f"{_SHORT_NAMES.get(name, name)}=", self.colours.muted))
+            fragments.append((f"{name}=", self.colours.muted))
             fragments.append(f"{value} ")
         yield from wrap(self._row_width, *fragments)
 
-    def _sampling_values(self, reply: Reply) -> dict[str, str]:
-        """The main samplers, any other that is not at its default, and the seed: as set, or else as last drawn."""
+    def _sampling_values(self, settings: Settings, reply: Reply) -> dict[str, str]:
+        """Min-p, any other that is not at its default, and the seed: as set, or else as last drawn."""
         values = {}
-        for name, value in self.session.effective_settings().values("Sampling").items():
-            if name in _ALWAYS_SHOWN_SAMPLERS or value != SPECS[name].default:
+        for name, value in settings.values("Sampling").items():
+            if name == "min_p" or (value != SPECS[name].default and name not in _IN_THE_SAMPLING_BAR):
                 values[name] = format_value(value) if isinstance(value, tuple) else str(value)
         if "seed" not in values:
             last_seed = reply.prompt.seed if reply.prompt else None

@@ -60,7 +60,7 @@ class TokenMap(ScrollView):
         width = max(_MIN_WIDTH, self.size.width - 2)
         self._flow_tokens(width)
         self.virtual_size = Size(width, len(self._rows))
-        self._move_cursor(self.cursor)
+        self.move_cursor(self.cursor)
 
     def _flow_tokens(self, width: int) -> None:
         """Lay the tokens out in rows. A row ends at a newline, or before a piece that would not fit."""
@@ -95,7 +95,7 @@ class TokenMap(ScrollView):
             style += _CURSOR_STYLE
         return style
 
-    def _move_cursor(self, token_index: int) -> None:
+    def move_cursor(self, token_index: int) -> None:
         self.cursor = clamp(token_index, 0, len(self._tokens) - 1)
         if self._token_starts:
             row = self._token_starts[self.cursor].y
@@ -108,16 +108,16 @@ class TokenMap(ScrollView):
         pieces = self._rows[clamp(row, 0, len(self._rows) - 1)]
         if pieces:
             pieces_begun = bisect_right(pieces, column, key=lambda piece: piece.column)
-            self._move_cursor(pieces[max(0, pieces_begun - 1)].token_index)
+            self.move_cursor(pieces[max(0, pieces_begun - 1)].token_index)
 
     def action_move_tokens(self, step: int) -> None:
-        self._move_cursor(self.cursor + step)
+        self.move_cursor(self.cursor + step)
 
     def action_first_token(self) -> None:
-        self._move_cursor(0)
+        self.move_cursor(0)
 
     def action_last_token(self) -> None:
-        self._move_cursor(len(self._tokens) - 1)
+        self.move_cursor(len(self._tokens) - 1)
 
     def action_move_rows(self, step: int) -> None:
         """Move up or down. Where that lands on the same token, which spans rows, move to its neighbour."""
@@ -134,10 +134,10 @@ class TokenMap(ScrollView):
         while 0 <= index < len(self._tokens):
             probability = probability_of(self._tokens[index].logprob)
             if probability is not None and probability < _UNSURE_BELOW:
-                self._move_cursor(index)
+                self.move_cursor(index)
                 return
             index += direction
-        self._move_cursor(self.cursor)  # brings it back into view
+        self.move_cursor(self.cursor)  # brings it back into view
 
     def on_click(self, event: events.Click) -> None:
         self._move_cursor_near(event.y + self.scroll_offset.y, event.x)

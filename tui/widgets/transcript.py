@@ -9,7 +9,7 @@ from textual.binding import Binding
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.formatting import counted
 from tokenglass.tui.lines import BLANK, Line, line
-from tokenglass.tui.message_lines import DisplayState, MessageLines, note_lines
+from tokenglass.tui.message_lines import DisplayState, MessageLines, note_lines, version_label
 from tokenglass.tui.ranges import clamp
 from tokenglass.tui.session import Note, Session
 from tokenglass.tui.welcome import welcome
@@ -54,6 +54,7 @@ class Transcript(Canvas, can_focus=True):
         # `_read_conversation` keeps these up to date.
         self._blocks: list[Block] = []
         self._seen_images: dict[str, dict[str, Any]] = {}  # by digest: how the model took each image
+        self._awaiting_yes: Entry | None = None  # the user must see all of a call that they are asked about
         self._dropped_count = 0  # the oldest messages, which no longer fit the context
         self._first_in_context: Entry | None = None  # the message after those, if there are any
 
@@ -92,6 +93,9 @@ class Transcript(Canvas, can_focus=True):
         for entry in path:
             for seen in entry.details.get("images", ()):
                 self._seen_images[seen["digest"]] = seen
+        self._awaiting_yes = None
+        if self.session.call_awaiting_yes:
+            self._awaiting_yes = next(entry for entry in reversed(path) if entry.calls)
         self._find_context_start(path)
         if self._held_top:
             top_block, _ = self._held_top
@@ -131,10 +135,11 @@ class Transcript(Canvas, can_focus=True):
         seen = self._seen_images
         return DisplayState(
             raw=self.raw,
-            unfolded=entry.id in self.unfolded_ids,
+            unfolded=entry.id in self.unfolded_ids or entry is self._awaiting_yes,
             live=entry is self.session.live_reply,
             version=versions.index(entry) + 1,
             version_count=len(versions),
+            version_label=version_label(entry, versions),
             seen_images=tuple(seen[image.digest] for image in entry.images if image.digest in seen),
         )
 
