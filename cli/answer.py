@@ -2,13 +2,14 @@
 
 import json
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenglass.cli.output import Status, say
+from tokenglass.cli.output import Status, first_interrupt, say
 from tokenglass.cli.prompt import Prompted
-from tokenglass.cli.saved_reply import SavedReply
-from tokenglass.configs import EngineError, one_line, visible
+from tokenglass.cli.saved_reply import SavedReply, save_result
+from tokenglass.configs import EngineError, InputError, one_line, visible
 from tokenglass.configs.origins import Origin
 from tokenglass.diagnostics.recorder import record
 from tokenglass.diagnostics.recording import Recording
@@ -31,7 +32,7 @@ class Answer:
     recording: Recording
     rounds: list[dict[str, Any]] = field(default_factory=list)
     conversation_id: str | None = None
-    error: EngineError | None = None
+    error: EngineError | InputError | None = None
 
     def report(self) -> dict[str, Any]:
         """What `run --json` prints."""
@@ -44,6 +45,7 @@ class Answerer:
     def __init__(self, backend: Backend, toolbox: Toolbox | None, *, streams: bool, verbose: bool) -> None:
         self.cancellation = Cancellation()
         self.status = Status()
+        self.signals: list[int] = []
         self.output_error: OSError | None = None
         self._backend = backend
         self._toolbox = toolbox
@@ -51,39 +53,44 @@ class Answerer:
         self._verbose = verbose
 
     def answer(self, prompted: Prompted, notices: list[str], conversation: Conversation | None = None) -> Answer:
-        """Reply until the model calls no tool that may run. `notices` are what reading the input gave."""
-        try:
-            answer = self._reply(prompted, notices, conversation)
-        except NoTemplate:
-            if "raw" in prompted.settings.origins:
-                raise
-            prompted = prompted._replace(settings=prompted.settings.taking({"raw": True}, Origin.NO_TEMPLATE))
-            answer = self._reply(prompted, [*notices, _BASE_MODEL], conversation)
+        """Reply until the model calls no tool that may run. `notices` are what reading the input gave.
 
-        while True:
-            outcomes = self._run_calls(answer, prompted)
-            if not outcomes:
-                return answer
-            recording = answer.recording
-            rounds = [*answer.rounds, _round_report(recording, outcomes)]
-            earlier = [] if conversation else [*recording.request.messages, Message("assistant", recording.parts)]
-            results = [outcome.message for outcome in outcomes]
-            answer = self._reply(Prompted(earlier + results, prompted.settings, []), [], conversation)
-            answer.rounds = rounds
+        Raises InputError if the prompt is refused, which leaves the conversation as it was.
+        """
+        with first_interrupt(self.cancellation.cancel, self._backend.kill) as self.signals:
+            try:
+                answer = self._reply(prompted, notices, conversation, [])
+            except NoTemplate:
+                if "raw" in prompted.settings.origins:
+                    raise
+                prompted = prompted._replace(settings=prompted.settings.taking({"raw": True}, Origin.NO_TEMPLATE))
+                answer = self._reply(prompted, [*notices, _BASE_MODEL], conversation, [])
 
-    def _reply(self, prompted: Prompted, notices: list[str], conversation: Conversation | None) -> Answer:
-        """Record one reply. Raises InputError if it is refused, which leaves the conversation as it was."""
+            while True:
+                outcomes = self._run_calls(answer, prompted, conversation)
+                if outcomes:
+                    answer.rounds.append(_round_report(answer.recording, outcomes))
+                if not outcomes or self.cancellation.cancelled:
+                    return answer
+                messages = [] if conversation else _with_results(answer.recording, outcomes)
+                conversation_id = answer.conversation_id
+                answer = self._reply(Prompted(messages, prompted.settings, []), [], conversation, answer.rounds)
+                answer.conversation_id = answer.conversation_id or conversation_id
+
+    def _reply(
+        self, prompted: Prompted, notices: list[str], conversation: Conversation | None, rounds: list[dict[str, Any]]
+    ) -> Answer:
+        """Record one reply. Once tools have run, a refusal is part of the answer, which must still tell of them."""
         if self._toolbox:
-            after_result = prompted.messages[-1].role == "tool"
-            prompted = prompted._replace(
-                settings=self._toolbox.offered_in(prompted.settings, after_result=after_result)
-            )
+            after_result = bool(rounds) or prompted.messages[-1].role == "tool"
+            settings = self._toolbox.offered_in(prompted.settings, after_result=after_result)
+            prompted = prompted._replace(settings=settings)
         saved_reply = SavedReply(conversation, prompted) if conversation else None
         recording = Recording(request=Request(prompted.messages, prompted.settings))
         if saved_reply:
             recording = saved_reply.recording
         recording.request = replace(recording.request, cancellation=self.cancellation)
-        answer = Answer(recording)
+        answer = Answer(recording, rounds)
 
         def listen(event: Event) -> None:
             self._show(event, file_count=len(prompted.attachments))
@@ -95,8 +102,11 @@ class Answerer:
             self.status(notice)
         try:
             record(self._backend, recording, listen)
-        except EngineError as error:
+        except (EngineError, InputError) as error:
+            if isinstance(error, InputError) and not rounds:
+                raise
             answer.error = error
+            recording.error = str(error)
         finally:  # also after a second Ctrl+C
             if saved_reply and recording.prompt:
                 answer.conversation_id = saved_reply.finish()
@@ -127,8 +137,8 @@ class Answerer:
         self.status.clear()
         say(message)
 
-    def _run_calls(self, answer: Answer, prompted: Prompted) -> list[Outcome]:
-        """Run all of a reply's calls, or none. The reply ends the answer if there are no outcomes."""
+    def _run_calls(self, answer: Answer, prompted: Prompted, conversation: Conversation | None) -> list[Outcome]:
+        """Run a reply's calls in order, or none if one of them may not run."""
         toolbox = self._toolbox
         recording = answer.recording
         calls = [call for call in recording.calls if call.closed]
@@ -143,10 +153,14 @@ class Answerer:
             self.status(Notice(refusal))
             return []
         self.say_findings(recording)
-        try:
-            return [self._run_call(toolbox, call) for call in calls]
-        except Interrupted:
-            return []
+        outcomes = []
+        with suppress(Interrupted):
+            for call in calls:
+                self.cancellation.check()
+                outcomes.append(self._run_call(toolbox, call))
+                if conversation:
+                    save_result(conversation, outcomes[-1])
+        return outcomes
 
     def _run_call(self, toolbox: Toolbox, call: ToolCall) -> Outcome:
         self._say(f"tool call: {call.name}({one_line(call.arguments)})")
@@ -181,6 +195,11 @@ def _why_not_run(toolbox: Toolbox, calls: list[ToolCall], answer: Answer, prompt
                 return f"The last calls were not run: --allow-tool {name} would allow that tool."
             return f"The last calls were not run: no server has {name}, so its result comes from --result."
     return None
+
+
+def _with_results(recording: Recording, outcomes: list[Outcome]) -> list[Message]:
+    results = [outcome.message for outcome in outcomes]
+    return [*recording.request.messages, Message("assistant", recording.parts), *results]
 
 
 def _round_report(recording: Recording, outcomes: list[Outcome]) -> dict[str, Any]:

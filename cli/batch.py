@@ -67,9 +67,11 @@ class Batch:
             return Prompted([user_message([value], [], raw=self._settings.raw)], self._settings, [])
         if not isinstance(value, dict) or "messages" not in value:
             raise InputError('it is neither a string nor an object with "messages"')
-        messages, requested = messages_in(value, "the line", self._path.parent, notices.append)
+        messages, requested = messages_in(value, "its request", self._path.parent, notices.append)
         note_images(messages, notices.append)
-        return Prompted(messages, with_requested(self._settings, requested, messages, "the line", notices.append), [])
+        return Prompted(
+            messages, with_requested(self._settings, requested, messages, "its request", notices.append), []
+        )
 
     def _conclude(self, labels: dict[str, Any], answer: Answer) -> None:
         recording = answer.recording
@@ -77,19 +79,23 @@ class Batch:
         self.answered = self.answered or recording.prompt is not None
         if answer.error and not self._has_loaded:
             raise answer.error
+        report = labels | answer.report()
         if answer.error:
-            self._fail(labels | answer.report(), answer.error, exit_status.ENGINE_FAILED)
+            is_bad_input = isinstance(answer.error, InputError)
+            self._fail(report, answer.error, exit_status.BAD_INPUT if is_bad_input else exit_status.ENGINE_FAILED)
         elif self._as_json:
-            self._print(labels | answer.report())
+            self._print(report)
         else:
-            self._print(split(recording.parts).answer)
+            is_answered = not recording.calls and not self._answerer.cancellation.cancelled
+            self._print(split(recording.parts).answer if is_answered else None)
             for call in recording.calls:
-                say(f"line {labels['line']}: tool call: {call.name}({call.arguments})")
+                say(f"line {labels['line']}: it ends with a call that was not run: {call.name}({call.arguments})")
             self._answerer.say_findings(recording, prefix=f"line {labels['line']}: ")
 
     def _fail(self, report: dict[str, Any], error: Exception, status: int) -> None:
         self.exit_status = max(self.exit_status, status)
-        self._print(report | {"error": str(error)} if self._as_json else None)
+        report["error"] = str(error)
+        self._print(report if self._as_json else None)
         say(f"line {report['line']}: {one_line(str(error))}")
 
     def _print(self, value: Any) -> None:

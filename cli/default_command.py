@@ -13,3 +13,11 @@ class DefaultingGroup(TyperGroup):
         if starts_with_other_flag or is_bare:
             args = [next(iter(self.commands)), *args]
         return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        completions = super().shell_complete(ctx, incomplete)
+        if incomplete.startswith("-"):
+            name, command = next(iter(self.commands.items()))
+            default_context = command.make_context(name, [], parent=ctx, resilient_parsing=True)
+            completions += command.shell_complete(default_context, incomplete)
+        return completions

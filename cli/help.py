@@ -51,7 +51,7 @@ class Command(RepeatAwareCommand):
         own = [parameter for parameter in self.params if not _group(parameter)]
         grouped = [parameter for parameter in self.params if _group(parameter)]
         if self._describes_all or len(grouped) <= _FEW_SETTINGS:
-            _describe(ctx, formatter, "Arguments", own)
+            _describe(ctx, formatter, "Arguments and options", own)
             for group, parameters in _by_group(grouped).items():
                 _describe(ctx, formatter, group, parameters)
             return
@@ -59,7 +59,7 @@ class Command(RepeatAwareCommand):
         common = [by_name[name] for name in _COMMON_SETTINGS if name in by_name]
         positional = [parameter for parameter in own if parameter.param_type_name == "argument"]
         models = [parameter for parameter in common if _group(parameter) == "Model"]
-        _describe(ctx, formatter, "Arguments", list(dict.fromkeys([*positional, *models, *own])))
+        _describe(ctx, formatter, "Arguments and options", list(dict.fromkeys([*positional, *models, *own])))
         _describe(ctx, formatter, "Common settings", [parameter for parameter in common if parameter not in models])
         _name(formatter, [parameter for parameter in grouped if parameter not in common])
 
@@ -77,10 +77,17 @@ def _by_group(parameters: list[Any]) -> dict[str, list[Any]]:
 
 
 def _describe(ctx: Any, formatter: Any, title: str, parameters: list[Any]) -> None:
-    rows = [parameter.get_help_record(ctx) for parameter in parameters if not parameter.hidden]
+    rows = [_row(ctx, parameter) for parameter in parameters if not parameter.hidden]
     if rows:
         with formatter.section(title):
             formatter.write_dl(rows, col_max=_WIDEST_FLAGS)
+
+
+def _row(ctx: Any, parameter: Any) -> tuple[str, str]:
+    spelling, meaning = parameter.get_help_record(ctx)
+    if parameter.param_type_name == "argument":  # without its Python type
+        spelling = parameter.metavar or parameter.name.upper()
+    return spelling, meaning
 
 
 def _name(formatter: Any, parameters: list[Any]) -> None:

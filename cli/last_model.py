@@ -1,6 +1,7 @@
 """The model that the chat or `run` opened last."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from tokenglass.cli.output import say
 from tokenglass.configs import Settings
@@ -25,3 +26,19 @@ def remember_model(settings: Settings) -> None:
     with suppress(StoreError):  # the reply is out, and a script must not fail for this
         if model and model != Store().last_model():
             Store().remember_model(model)
+
+
+@contextmanager
+def forgetting_last_model_if_gone() -> Iterator[None]:
+    """If the block removes the last model, keep the next start from downloading it again unasked."""
+    from tokenglass.engine.models.sources.removal import is_installed
+
+    store = Store()
+    model = None
+    with suppress(StoreError):
+        model = store.last_model() if store.path.exists() else None
+    was_installed = model is not None and is_installed(model)
+    yield
+    if model and was_installed and not is_installed(model):
+        with suppress(StoreError):
+            store.forget_last_model()

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from tokenglass.cli import completion
 from tokenglass.cli.default_command import DefaultingGroup
+from tokenglass.cli.last_model import forgetting_last_model_if_gone
 from tokenglass.cli.options import Json, with_settings
 from tokenglass.cli.output import Status, print_json, say, show
 from tokenglass.configs import InputError, Settings, one_line, size
@@ -102,7 +103,8 @@ def remove(
 ) -> None:
     """Remove a model that Tokenglass converted or downloaded, and print each removed file's path."""
     for model in models:
-        removed = removal.remove(model)
+        with forgetting_last_model_if_gone():
+            removed = removal.remove(model)
         for file in removed.files:
             print(one_line(str(file)), flush=True)
         say(f"Removed {one_line(model)}, which frees {size(removed.freed)}.")

@@ -65,9 +65,11 @@ def _prompt_and_files(arguments: list[str], files: list[str]) -> tuple[str | Non
     """
     if not arguments:
         return None, files
-    texts = [argument for argument in arguments if not (files and os.path.exists(argument))]
+    texts = [argument for argument in arguments if not (files and os.path.isfile(argument))]
     if len(texts) > 1:
-        raise InputError(f"there are {len(texts)} prompts; put the prompt in quotes")
+        raise InputError(
+            f"there are {len(texts)} prompts; put the prompt in quotes, -m before a model and -f before a folder"
+        )
     prompt = texts[0] if texts else arguments[-1]
     more_files = list(arguments)
     more_files.remove(prompt)

@@ -13,7 +13,7 @@ from tokenglass.cli import exit_status
 from tokenglass.cli.answer import Answer, Answerer
 from tokenglass.cli.last_model import remember_model, with_last_model
 from tokenglass.cli.options import EVERYTHING, Continue, Flags, Json, Resume, conversation_to_resume, with_settings
-from tokenglass.cli.output import first_interrupt, print_json, say
+from tokenglass.cli.output import print_json, say
 from tokenglass.cli.prompt import Files, Images, Messages, PromptArguments, read_conversation
 from tokenglass.cli.saved_reply import continuing
 from tokenglass.cli.tool_options import AllowedTools, MaxResult, MaxRounds, McpFiles, ToolTimeout, started, toolbox_for
@@ -82,7 +82,7 @@ def command(
         answer = answerer.answer(prompted, notices, conversation)
         if answer.recording.prompt:
             remember_model(prompted.settings)
-        if answer.recording.prompt or not answer.error:
+        if answer.recording.prompt or answer.rounds or not answer.error:
             _print_answer(answer, answerer, as_json=as_json, was_streamed=streams)
     if answer.error:
         raise answer.error
@@ -108,10 +108,10 @@ def _answerer(settings: Settings, toolbox: Toolbox | None, *, streams: bool, ver
     """An answerer that a signal or a closed pipe stops. Once the block has printed what there is, that is raised."""
     with started(toolbox, _note), connect(settings) as backend:
         answerer = Answerer(backend, toolbox, streams=streams, verbose=verbose)
-        with answerer.status, first_interrupt(answerer.cancellation.cancel, backend.kill) as signals:
+        with answerer.status:
             yield answerer
-    if signals:
-        raise typer.Exit(exit_status.after_signal(signals[0]))
+    if answerer.signals:
+        raise typer.Exit(exit_status.after_signal(answerer.signals[0]))
     if answerer.output_error:
         raise answerer.output_error
 

@@ -1,5 +1,7 @@
 """Keeping the reply of `tokenglass run` in a conversation."""
 
+from contextlib import suppress
+
 from tokenglass.cli.output import say
 from tokenglass.cli.prompt import Prompted
 from tokenglass.configs.schema import DEFAULT
@@ -9,6 +11,7 @@ from tokenglass.engine.conversations.store import Store, StoreError
 from tokenglass.engine.conversations.tree import Conversation
 from tokenglass.engine.conversations.turn import Turn
 from tokenglass.engine.events import Event, Prompt, Token
+from tokenglass.engine.tools.toolbox import Outcome
 
 
 class SavedReply:
@@ -47,6 +50,14 @@ class SavedReply:
         except StoreError as error:
             return error
         return None
+
+
+def save_result(conversation: Conversation, outcome: Outcome) -> None:
+    """Save a call's result at once, so that whatever happens next, the call is not offered again."""
+    entry = conversation.add(*conversation.pending(conversation.head, [outcome.message]))
+    entry.details["tool"] = outcome.figures()
+    with suppress(StoreError):  # the next reply's save writes it too, and tells of a failure
+        Store().save(conversation)
 
 
 def continuing(conversation: Conversation, prompted: Prompted) -> Prompted:

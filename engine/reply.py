@@ -248,6 +248,7 @@ class Reply:
                 "image_tokens": self.image_tokens,
             },
             "images": [asdict(image) for image in self.prompt.images] if self.prompt else [],
+            "projector_device": self.prompt.projector_device if self.prompt else None,
             "image_ms": self.image_ms,
             "encode_ms": self.encode_ms,
             "ttft_ms": self.ttft_ms,

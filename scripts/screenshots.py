@@ -30,7 +30,8 @@ from tokenglass.tui.app import Tokenglass
 from tokenglass.tui.session import Session
 from tokenglass.tui.tap import TapApp
 
-IMAGES = Path(__file__).parents[1] / "docs" / "images"
+ROOT = Path(__file__).parents[1]
+IMAGES = ROOT / "docs" / "images"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CELL_WIDTH = 12.2  # pixels, in Rich's SVG
 TEXT_ELEMENT = re.compile(
@@ -69,7 +70,7 @@ def save(app, name):
 
 
 async def shoot_chat(session):
-    """Saves the chat, the token inspector, the logit lens and the diagnostics."""
+    """Saves the chat, its plots, the samplers, a comparison, the token inspector, the lens and the diagnostics."""
     app = Tokenglass(session)
     async with app.run_test(size=(128, 40)) as pilot:
 
@@ -101,7 +102,33 @@ async def shoot_chat(session):
         await until(lambda: not getattr(app.screen, "job_running", True))
         save(app, "lens")
 
-        await pilot.press("escape", "escape", "ctrl+n", "f3")
+        await pilot.press("escape", "escape")
+        await pilot.resize_terminal(136, 32)
+        await say(f"/file {ROOT / 'docs' / 'tune.md'}")
+        await until(lambda: "tokens" in app.chat.composer.text)
+        await say(f"{app.chat.composer.text}Sum this up in one sentence.")
+        await say("Name three rivers.")
+        await pilot.press("f8")
+        await pilot.pause(1)
+        save(app, "stats")
+
+        await pilot.press("escape", "ctrl+n")
+        await pilot.resize_terminal(100, 30)
+        session.settings = session.settings.changed(max_tokens=90)
+        await say("Describe the sea in two sentences.")
+        await pilot.press("ctrl+s", "up", "up", "up", "up", "up", "right", "down", "down", "down", "down")
+        await until(lambda: not session.busy)
+        save(app, "sampling")
+
+        await pilot.press("delete", "left", "delete", "escape")
+        await pilot.resize_terminal(110, 22)
+        await say("/compare --temp 1.2")
+        await until(lambda: not session.busy)
+        save(app, "compare")
+
+        await pilot.press("escape")
+        await until(lambda: app.screen is app.chat)
+        await pilot.press("ctrl+n", "f3")
         await pilot.resize_terminal(128, 38)
         app.chat.wants_panels = False
         session.settings = session.settings.changed(raw=True, temperature=0)

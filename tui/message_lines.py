@@ -356,6 +356,13 @@ def _guess_spans(entry: Entry) -> list[Span]:
     return spans
 
 
+def awaiting_yes_lines(call: ToolCall, width: int, colours: ColourScheme) -> list[Line]:
+    """A call exactly as its server would get it."""
+    arguments = call.arguments if call.values is None else to_json(call.values)
+    rows = wrap(width - 2, ("Waits for your yes: ", colours.warn), (call.name, colours.strong), f" {arguments}")
+    return hanging_indent(line(("? ", colours.warn)), rows)
+
+
 def note_lines(text: str, width: int, colours: ColourScheme, *, error: bool = False) -> list[Line]:
     """A remark of Tokenglass's own, behind a dot, or behind a cross if it is an error."""
     style = colours.bad if error else colours.muted

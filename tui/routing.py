@@ -92,6 +92,9 @@ class ChatWithCommands(ChatScreen):
         completions = self.completions
         if not completions.options:
             return False
+        names_a_folder_to_attach = text.startswith("/file ") and completions.current.text == f"{text}/"
+        if names_a_folder_to_attach and not completions.moved:
+            return False
         return completions.moved or len(completions.options) == 1 or not commands.find_command(text)
 
     def attach_images(self, text: str, paths: list[str]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tokenglass.configs.schema import named
 from tokenglass.engine import Backend, InputError, Listener, Reply, Request
-from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.conversations.entry import Entry, as_stored
 from tokenglass.engine.conversations.reply_start import unrecorded
 from tokenglass.engine.events import Alternative, Token
 from tokenglass.tui.session import Session
@@ -28,7 +28,10 @@ class SelectedToken:
         return self.tokens[self.index]
 
 
-def least_sure_near_end(entry: Entry, tokens: list[Token]) -> SelectedToken:
+async def least_sure_near_end(session: Session, entry: Entry) -> SelectedToken | None:
+    tokens = await session.tokens_of(entry)
+    if not tokens:
+        return None
     candidates = range(len(tokens))[-_LAST_TOKENS:]
     return SelectedToken(entry, tokens, max(candidates, key=lambda index: tokens[index].entropy or 0))
 
@@ -39,7 +42,7 @@ async def alternatives_now(session: Session, selected: SelectedToken) -> list[Al
     settings = session.request_settings()
     in_force = session.effective_settings(settings)
     written_with = entry.details.get("settings", {})
-    if all(_is_same(getattr(in_force, name), written_with.get(name)) for name in _SHAPING):
+    if all(as_stored(getattr(in_force, name)) == as_stored(written_with.get(name)) for name in _SHAPING):
         return selected.token.top
 
     loaded = session.runner.loaded
@@ -49,9 +52,10 @@ async def alternatives_now(session: Session, selected: SelectedToken) -> list[Al
         raise InputError("only a loaded local model can draw the token again")
     if loaded.fingerprint != entry.details.get("fingerprint") or unrecorded(entry, selected.tokens):
         raise InputError("the loaded model did not write all of this reply, so it cannot draw the token again")
+    prompt_settings = {name: written_with[name] for name in named("Prompt") if name in written_with}
     request = Request(
         session.conversation.messages(entry.parent),
-        settings.changed(max_tokens=1, resume_limit_mb=0),  # the cache on disk is to keep the whole conversation
+        settings.changed(prompt_settings, max_tokens=1, resume_limit_mb=0),  # the cache on disk is to stay whole
         prefix_ids=[token.id for token in selected.tokens[: selected.index] if token.id is not None],
         conversation=session.conversation.id,
     )
@@ -67,7 +71,3 @@ async def alternatives_now(session: Session, selected: SelectedToken) -> list[Al
     if not reply.tokens:
         raise InputError("the token was not drawn again")
     return reply.tokens[0].top
-
-
-def _is_same(value: object, stored: object) -> bool:
-    return stored == (list(value) if isinstance(value, tuple) and isinstance(stored, list) else value)

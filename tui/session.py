@@ -127,7 +127,7 @@ class Session:
         return calls[0] if calls and calls[0].name in self.toolbox.tools else None
 
     def request_settings(self, *, after_result: bool = False) -> Settings:
-        """The settings with the tools of --mcp, which stay out of the session's own so that they are never saved."""
+        """The settings with the tools of --mcp, which stay out of the session's own, and so out of its presets."""
         return self.toolbox.offered_in(self.settings, after_result=after_result) if self.toolbox else self.settings
 
     def effective_settings(self, settings: Settings | None = None) -> Settings:
@@ -146,6 +146,12 @@ class Session:
         if not trace or not Path(trace).exists():
             raise InputError("this reply has no trace: tracing was off, or newer traces have taken its room")
         return traces.load(Path(trace))
+
+    async def tokens_of(self, entry: Entry) -> list[Token]:
+        """A reply's tokens so far. Raises InputError."""
+        if entry is self.live_reply and self.recording:
+            return list(self.recording.tokens)
+        return await self.store.call(lambda store: store.tokens(entry))
 
     def require_idle(self) -> None:
         if self.live_reply:

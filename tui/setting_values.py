@@ -24,6 +24,8 @@ def origin_note(settings: Settings, name: str) -> str:
     """Where a value comes from, to follow it in brackets. It is empty for a built-in default or one given directly."""
     if settings.comes_from(name, Origin.DEFAULT, Origin.GIVEN):
         return ""
+    if settings.comes_from(name, Origin.SET_COMMAND):  # also by a form or a key
+        return " (set here)"
     return f" ({settings.origin(name)})"
 
 

@@ -91,6 +91,11 @@ class Entry:
         }
 
 
+def as_stored(value: Any) -> Any:
+    """A setting's value as the database gives it back: JSON has no tuples."""
+    return list(value) if isinstance(value, tuple) else value
+
+
 def _finding_record(finding: object) -> dict[str, Any]:
     return {key: getattr(finding, key) for key in _FINDING_KEYS}
 

@@ -248,6 +248,10 @@ class Store:
         with self._transaction() as db:
             db.execute("REPLACE INTO state VALUES ('model', ?), (?, ?)", (model, f"used {model}", time.time()))
 
+    def forget_last_model(self) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM state WHERE key = 'model'")
+
     def last_model(self) -> str | None:
         with self._transaction() as db:
             models = _column(db, "SELECT value FROM state WHERE key = 'model'")

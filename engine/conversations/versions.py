@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tokenglass.configs.schema import named
-from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.conversations.entry import Entry, as_stored
 from tokenglass.engine.conversations.reply_start import unrecorded
 from tokenglass.engine.events import Token
 from tokenglass.engine.text.prefix import common_prefix_length
@@ -30,7 +30,7 @@ def distinguishing_settings(entry: Entry, versions: Sequence[Entry]) -> dict[str
         return {}
     differing = {}
     for name in _COMPARED:
-        values = [_as_stored(details["settings"][name]) for details in recorded if name in details["settings"]]
+        values = [as_stored(details["settings"][name]) for details in recorded if name in details["settings"]]
         if name in own and any(value != values[0] for value in values):
             differing[name] = own[name]
     models = {details.get("label") for details in recorded}
@@ -38,10 +38,6 @@ def distinguishing_settings(entry: Entry, versions: Sequence[Entry]) -> dict[str
     if not differing and len(models) == 1 and len(seeds) > 1 and entry.details.get("seed") is not None:
         return {"seed": entry.details["seed"]}
     return differing
-
-
-def _as_stored(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
 
 
 def partings(entries: Sequence[Entry], tokens: Sequence[list[Token]]) -> tuple[Parting, Parting] | None:

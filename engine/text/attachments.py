@@ -2,12 +2,14 @@
 
 import glob
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenglass.configs import MIB, InputError, read_text
 from tokenglass.engine.text.fences import code_block
+from tokenglass.engine.text.images import SUFFIXES as IMAGE_SUFFIXES
 from tokenglass.engine.text.message import PROMPT_LIMIT
 
 if TYPE_CHECKING:
@@ -46,10 +48,10 @@ def read_attachments(sources: Sequence[str], note: Note) -> list[Attachment]:
                 size += len(text.encode())
             if size > PROMPT_LIMIT:
                 raise InputError(f"with {path}, the files are over a message's limit of {PROMPT_LIMIT // MIB} MiB")
-    names = {attachment.name for _, attachment in files.values()}
-    if len(names) < len(files):
-        return [Attachment(str(path), attachment.text) for path, attachment in files.values()]
-    return [attachment for _, attachment in files.values()]
+    name_counts = Counter(attachment.name for _, attachment in files.values())
+    shared = [path for path, attachment in files.values() if name_counts[attachment.name] > 1]
+    longer_names = _distinct_names(shared)
+    return [Attachment(_as_text(longer_names.get(path, name)), text) for path, (name, text) in files.values()]
 
 
 def places_in(content: str, attachments: Iterable[Attachment]) -> list[dict[str, Any]]:
@@ -66,6 +68,21 @@ def places_in(content: str, attachments: Iterable[Attachment]) -> list[dict[str,
 def _short_name(path: Path, source: str) -> str:
     """A file's name, and its place in the folder that it came with. The model need not know where that lies."""
     return path.relative_to(source).as_posix() if os.path.isdir(source) else path.name
+
+
+def _distinct_names(paths: list[Path]) -> dict[Path, str]:
+    """Names with as few of their folders as tell these files apart."""
+    depth = 1
+    while True:
+        depth += 1
+        names = {path: Path(*Path(os.path.abspath(path)).parts[-depth:]).as_posix() for path in paths}
+        if len(set(names.values())) == len(names):
+            return names
+
+
+def _as_text(name: str) -> str:
+    """A file's name may hold any bytes."""
+    return name.encode(errors="replace").decode()
 
 
 def _read_source(source: str, note: Note) -> Iterator[tuple[Path, str]]:
@@ -111,6 +128,8 @@ def _read_file(path: Path, note: Note) -> str:
         from tokenglass.engine.text.pdf import read_pdf
 
         return read_pdf(path, note)
+    if path.name.lower().endswith(IMAGE_SUFFIXES):
+        raise InputError(f"{path} is an image, which /image or --image shows to a model")
     return read_text(path, PROMPT_LIMIT)
 
 

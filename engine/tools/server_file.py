@@ -59,6 +59,10 @@ def _entry(record: Any) -> ServerEntry:
         raise InputError(f"has a wrong {place}: {fault['msg']}") from None
     if bool(entry.command) == bool(entry.url):
         raise InputError('needs either a "command" or a "url"')
+    for name, value in entry.headers.items():
+        entry.headers[name] = value.strip()
+        if not (value.isascii() and value.strip().isprintable()):  # httpx would refuse it, and quote it
+            raise InputError(f"has a character in its header {name} that no header can hold")
     return entry
 
 

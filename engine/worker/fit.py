@@ -11,7 +11,7 @@ from tokenglass.engine.native.hardware import Device
 from tokenglass.engine.shortage import Remedy, Shortage
 from tokenglass.engine.system.machine import free_memory, free_swap, usable
 from tokenglass.engine.worker import offload
-from tokenglass.engine.worker.companions import Companions
+from tokenglass.engine.worker.companions import PROJECTOR, Companions
 from tokenglass.engine.worker.offload import LONGEST_ESTIMATE
 
 Needs = dict[str, int]  # bytes, by device
@@ -110,6 +110,8 @@ class Planner:
                 return
 
     def _smaller_batch(self) -> Iterator[dict[str, Any]]:
+        if PROJECTOR in self._companions.memory:  # an image may need the larger one
+            return
         if (self._settings.ubatch or 0) > _USUAL_MICRO_BATCH and self._fits(ubatch=_USUAL_MICRO_BATCH):
             yield {"ubatch": _USUAL_MICRO_BATCH}
 

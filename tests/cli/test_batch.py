@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import pytest
 
-from support import TOKENGLASS, cli
+from support import TOKENGLASS, Process, cli, posix_only
 from support.server import CUT, chunk, scripted, stream
 from tokenglass.diagnostics import traces
 
@@ -74,9 +75,28 @@ def test_help_leads_with_an_example_and_names_every_flag():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("mod", "models"), ("run --top-", "--top-k"), ("-c 9 --flash-attn o", "off"), ("models r", "rm")],
+    [
+        ("mod", "models"),
+        ("--tem", "--temp"),
+        ("run --top-", "--top-k"),
+        ("-c 9 --flash-attn o", "off"),
+        ("models r", "rm"),
+    ],
 )
 def test_a_shell_completes_commands_flags_and_values(typed, offered):
     words = f"tokenglass {typed}"
     variables = {"_TOKENGLASS_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
     assert offered in cli(env=os.environ | variables).stdout.split()
+
+
+@posix_only("signals")
+@pytest.mark.slow
+def test_a_batch_that_waits_for_a_line_ends_on_a_signal():
+    with scripted(stream("One")) as server:
+        command = [TOKENGLASS, "run", "--url", server.url, "--batch", "-"]
+        with Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            process.stdin.write(b'"a"\n')
+            process.stdin.flush()
+            assert process.stdout.readline() == b'"One"\n'
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130

@@ -6,7 +6,7 @@ import pytest
 
 from support import cli
 from support.mcp_files import calls_made, server_file
-from support.server import DONE, chunk, scripted, stream
+from support.server import DONE, Response, chunk, scripted, stream
 from support.templates import model_for
 from tokenglass.diagnostics import traces
 from tokenglass.engine.conversations.store import Store
@@ -69,3 +69,13 @@ def test_wrong_flags_are_refused(tmp_path):
     assert misspelt.returncode == 2 and "names ad, and the tools are: add," in misspelt.stderr
     (tmp_path / "all.json").write_text('{"mcp": "mcp.json"}')
     assert "unknown setting 'mcp'" in cli("run", "--config", tmp_path / "all.json", "Hi").stderr
+
+
+@pytest.mark.slow
+def test_a_result_is_kept_when_the_next_round_is_refused(tmp_path):
+    flags = ("--mcp", server_file(tmp_path), "--allow-tool", "add", "--save", "--json")
+    with playing(calling("add", a=2, b=3), Response({"error": "too long"}, status=400)) as server:
+        result = cli("run", "--url", server.url, *flags, "Sum")
+    assert result.returncode and result.json["rounds"][0]["results"][0]["content"] == "5"
+    assert "too long" in result.json["error"]
+    assert Store().load(result.json["conversation"]).path[-1].content == "5"

@@ -137,3 +137,13 @@ def test_tools_are_counted_and_reasoning_only_while_the_template_keeps_it(tiny, 
         with_tools = engine.call(context_use.measure, Request(messages, engine.settings.changed(tools=TOOLS)), [[]] * 3)
     assert [message.total for message in plain.messages] == [2, 3, 2] and plain.tools == 0
     assert with_tools.tools == with_tools.total - plain.total > len("get_weather")
+
+
+async def test_the_preview_waits_for_a_first_token_and_typing_goes_to_the_input(chat):
+    async with chat() as user:
+        await user.say("Go", [PAUSE, "One two"])
+        await user.press("ctrl+s")
+        await user.finish()
+        await user.sees("token 1 of 3")
+        await user.press(*"so what")
+        assert user.chat.composer.text == "so what"

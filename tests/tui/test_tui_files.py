@@ -22,10 +22,12 @@ async def test_several_files_show_their_cost_and_a_bad_one_leaves_the_command(ch
         await user.say("/file a.pdf absent.txt")
         await user.sees("Cannot read absent.txt")
         assert user.chat.composer.text == "/file a.pdf absent.txt"
+        await user.say("/file src")
+        await user.sees("⟦1: 6 files")
         await user.say("/file a.pdf src/0*")
         await user.sees("a.pdf, 6 tokens")
         await user.say(f"{user.chat.composer.text}/file src")
-        await user.sees("6 files, 39 tokens")
+        await user.sees("⟦4: 6 files, 39 tokens")
         assert "5.py (9 tokens)" in user.screen and user.contents == []
         await user.say(f"{user.chat.composer.text}Why?")
         assert user.contents[0].startswith("a.pdf:\n```\none two three\n```\n") and "5.py:" in user.contents[0]

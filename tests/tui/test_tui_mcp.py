@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from support.mcp_files import calls_made, server_file
+from support.scripted import PAUSE
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.events import Done, Prompt
 from tokenglass.engine.markers import Framing
@@ -43,6 +44,7 @@ async def test_a_call_waits_for_a_yes_and_anything_else_refuses_it(chat, toolbox
     async with chat(toolbox=toolbox) as user:
         await user.say("Sum", calling(adding(1), adding(2), adding(3)))
         await user.sees("Run add? · 2 more")
+        assert '? Waits for your yes: add {"a": 1, "b": 1}' in user.screen
         assert calls_made(toolbox.folder) == [] and '"add"' in user.engine.requests[0].settings.tools
         await user.say("n")
         await user.say("yes, but not that")
@@ -52,7 +54,7 @@ async def test_a_call_waits_for_a_yes_and_anything_else_refuses_it(chat, toolbox
         assert results[0] == "The user did not allow this call." and results[1].endswith("yes, but not that")
         assert results[2] == "4" and calls_made(toolbox.folder) == ["add 3 1"]
         assert "add · not run" in user.screen and user.session.settings.tools is None
-        assert user.chat.composer.sent_texts == ["Sum"]
+        assert user.chat.composer.sent_texts == ["Sum", "yes, but not that"]
 
 
 async def test_an_allowed_tool_runs_unasked_up_to_the_limit_of_rounds(chat, toolbox):
@@ -86,3 +88,15 @@ async def test_all_of_a_call_is_shown_before_the_yes_and_escape_ends_the_wait(ch
         await user.press("escape")
         await user.sees("Stopped waiting for hang")
         assert len(user.contents) == 2 and user.session.call_awaiting_yes
+
+
+async def test_what_was_typed_before_the_question_is_no_answer_to_it(chat, toolbox):
+    async with chat(toolbox=toolbox) as user:
+        prompt, *rest = calling(adding(1))
+        await user.say("Sum", [prompt, PAUSE, *rest])
+        await user.press("a")
+        await user.finish()
+        await user.press("enter")
+        assert "Run add?" in user.screen and not toolbox.allowed
+        await user.say("n")
+        await user.until(lambda: user.chat.composer.text == "a")

@@ -9,6 +9,7 @@ from tokenglass.configs.schema import DEFAULT, find
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.tui.actions.models import pick_model, settings_to_unset
 from tokenglass.tui.screens.chat import ChatScreen
+from tokenglass.tui.setting_values import format_value
 
 
 async def compare(chat: ChatScreen, argument: str) -> None:
@@ -49,16 +50,14 @@ async def _compare_with_new(chat: ChatScreen, first: Entry, changes: dict[str, A
     """The chat goes on with the settings of the reply that is kept."""
     session = chat.session
     earlier = session.settings
-    chat.transcript.follow()
-    if not await session.configure(_other_settings(earlier, changes, first)):
-        return
-    kept = await _show(chat, first, None)
+    kept = await _show(chat, first, _other_settings(earlier, changes, first))
     if kept is first:
         await session.configure(earlier)
     else:
         if session.settings.comes_from("seed", Origin.COMPARED_REPLY):
             session.settings = session.settings.changed(seed=DEFAULT)
-        session.add_note(f"The chat goes on with this reply's {', '.join(changes)}.")
+        values = ", ".join(f"{name} {format_value(getattr(session.settings, name))}" for name in changes)
+        session.add_note(f"The chat goes on with {values}.")
     session.save()
 
 
@@ -75,10 +74,11 @@ def _other_settings(settings: Settings, changes: dict[str, Any], first: Entry) -
     return settings
 
 
-async def _show(chat: ChatScreen, first: Entry, second: Entry | None) -> Entry:
+async def _show(chat: ChatScreen, first: Entry, second: Entry | Settings) -> Entry:
     """Open the page, and then turn to the reply that the user keeps, which is returned."""
     from tokenglass.tui.screens.compare import ComparePage
 
+    chat.transcript.follow()
     conversation = chat.session.conversation
     earlier_head = conversation.head
     kept = await chat.app.push_screen_wait(ComparePage(chat.session, first, second)) or first

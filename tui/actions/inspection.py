@@ -3,16 +3,13 @@
 Each page is imported when it is first asked for, to keep start-up short.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 
 from tokenglass.configs import InputError
 from tokenglass.engine.conversations import reply_start
 from tokenglass.engine.conversations.entry import Entry
-from tokenglass.engine.events import Token
 from tokenglass.tui.actions.messages import write_new_version
 from tokenglass.tui.next_request import next_request
-from tokenglass.tui.sampling_preview import least_sure_near_end
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
 
@@ -25,7 +22,7 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
 
     session = chat.session
     entry = chat.target_message("assistant")
-    tokens = await _tokens_of(session, entry)
+    tokens = await session.tokens_of(entry)
     if not tokens:
         raise InputError("no tokens were recorded for this reply")
 
@@ -43,20 +40,9 @@ async def inspect_tokens(chat: ChatScreen, _: str) -> None:
         await write_new_version(chat, entry.parent, start)
 
 
-async def _tokens_of(session: Session, entry: Entry) -> list[Token]:
-    if entry is session.live_reply and session.recording:
-        return list(session.recording.tokens)
-    return await session.store.call(lambda store: store.tokens(entry))
-
-
-async def adjust_sampling(chat: ChatScreen, _: str) -> None:
-    """Turn to the samplers, with a token of the reply on which to show what they do."""
-    selected = None
-    with suppress(InputError):  # there is no reply yet
-        entry = chat.target_message("assistant")
-        tokens = await _tokens_of(chat.session, entry)
-        selected = least_sure_near_end(entry, tokens) if tokens else None
-    chat.sampling.open(selected)
+def adjust_sampling(chat: ChatScreen, _: str) -> None:
+    has_reply = any(entry.role == "assistant" for entry in chat.session.conversation.path)
+    chat.sampling.open(chat.target_message("assistant") if has_reply else None)
 
 
 def show_stats(chat: ChatScreen, _: str) -> None:

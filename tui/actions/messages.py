@@ -28,7 +28,11 @@ def submit(chat: ChatScreen, text: str, *, answer_tool_call: bool = True) -> Awa
     composer.require_whole_labels()
     call = session.call_awaiting_yes
     if session.toolbox and call and answer_tool_call and not editing:
-        composer.put("")  # a yes is not kept in the history, where ↑ and Enter would give it unawares
+        if composer.user_message(text).images:
+            raise InputError("the answer to a call is text: /say sends an image to the model")
+        if tools.is_reason(text):  # a yes is not kept in the history, where ↑ and Enter would give it unawares
+            composer.accept()
+        composer.put("")
         chat.transcript.follow()
         return tools.decide(session, session.toolbox, call, text)
     typed = composer.text if answer_tool_call else text

@@ -3,6 +3,7 @@
 from tokenglass.configs import SPECS, Settings
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, MODEL_BOUND
+from tokenglass.engine.conversations.entry import as_stored
 from tokenglass.tui.paths import is_missing_file
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
@@ -56,8 +57,7 @@ def _mention_earlier_settings(session: Session) -> None:
     earlier = path[-1].details.get("settings", {}) if path else {}
     differences = []
     for name, value in session.effective_settings().values("Runtime", "Sampling").items():
-        as_stored = list(value) if isinstance(value, tuple) else value  # JSON has no tuples
-        if name in earlier and earlier[name] != as_stored:
+        if name in earlier and earlier[name] != as_stored(value):
             differences.append(f"{name} {earlier[name]}")
     if differences:
         session.add_note(f"The last reply here used other settings: {', '.join(differences)}. /set changes them.")

@@ -13,6 +13,10 @@ _ALWAYS = ("a", "always")
 _NO = ("n", "no")
 
 
+def is_reason(answer: str) -> bool:
+    return answer.strip().lower() not in (*_YES, *_ALWAYS, *_NO)
+
+
 async def decide(session: Session, toolbox: Toolbox, call: ToolCall, answer: str) -> None:
     """Act on the user's answer to a call. Anything but a yes refuses it, and other words than a no go to the model."""
     word = answer.strip().lower()
@@ -22,7 +26,7 @@ async def decide(session: Session, toolbox: Toolbox, call: ToolCall, answer: str
         if not await _run(session, toolbox, call):
             return
     else:
-        reason = "" if word in _NO else f" They say: {answer}"
+        reason = f" They say: {answer}" if is_reason(answer) else ""
         _add_result(session, Outcome(call, f"The user did not allow this call.{reason}", failed=True))
     await go_on(session)
 
@@ -33,10 +37,12 @@ async def go_on(session: Session) -> None:
     conversation = session.conversation
     while toolbox and session.conversation is conversation and not session.live_reply:
         calls = conversation.open_calls(conversation.head)
-        if calls:
-            went_on = _may_run_unasked(session, toolbox, calls[0]) and await _run(session, toolbox, calls[0])
+        if calls and _may_run_unasked(session, toolbox, calls[0]):
+            went_on = await _run(session, toolbox, calls[0])
+        elif not calls and conversation.path[-1].role == "tool":
+            went_on = await session.reply(conversation.head)
         else:
-            went_on = conversation.path[-1].role == "tool" and await session.reply(conversation.head)
+            return
         if not went_on:
             return
 

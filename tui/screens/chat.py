@@ -48,7 +48,7 @@ class ChatScreen(Screen[None]):
         self.panels = Panels(session)
         self.diagnostics = DiagnosticsPane(session)
         self.status = StatusBar(session, self.transcript)
-        self.sampling = SamplingBar(session, self.focus_input)
+        self.sampling = SamplingBar(session, self._type_into_input)
         self.wants_panels: bool | None = None  # None leaves it to the width
         self._frame_count = 0
         self._budget_timer: Timer | None = None
@@ -194,6 +194,10 @@ class ChatScreen(Screen[None]):
         self.transcript.selected = None
         self.composer.focus()
         self.redraw()
+
+    def _type_into_input(self, text: str) -> None:
+        self.composer.insert(text, maintain_selection_offset=False)
+        self.focus_input()
 
     def abandon_edit(self) -> None:
         """Turn to the input, and empty it if it holds a new version of a message. Any other text stays."""

@@ -6,6 +6,7 @@ from functools import partial
 from rich.style import Style
 from textual.binding import Binding
 
+from tokenglass.engine import Settings
 from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.conversations.versions import Parting, partings
@@ -24,32 +25,36 @@ _CHOSEN_STYLE = Style(reverse=True)
 
 
 class ComparePage(Page[Entry]):
-    """Dismissed with the reply that the user keeps. Without a `second`, the session writes one here."""
+    """Dismissed with the reply that the user keeps.
+
+    If `second` is settings, the session takes them and writes that reply here, where nothing else can come between.
+    """
 
     BINDINGS = [
         Binding("left,h", "choose(0)", priority=True),
         Binding("right,l", "choose(1)", priority=True),
         Binding("enter", "keep"),
     ]
-    KEY_HINTS = [("←→", "choose"), ("Enter", "go on with it"), ("↑↓", "scroll"), ("Esc", "stop, or back")]
+    KEY_HINTS = [("←→", "choose"), ("Enter", "keep it"), ("↑↓", "scroll"), ("Esc", "stop, or back")]
     heading = "Compare"
 
-    def __init__(self, session: Session, first: Entry, second: Entry | None) -> None:
+    def __init__(self, session: Session, first: Entry, second: Entry | Settings) -> None:
         super().__init__(session)
-        self._entries = [first, second] if second else [first]
+        self._second = second
+        self._entries = [first, second] if isinstance(second, Entry) else [first]
         self._tokens: list[list[Token]] = []
         self._partings: tuple[Parting, Parting] | None = None
         self._chosen = 0
-        self._is_writing = second is None
+        self._is_writing = isinstance(second, Settings)
 
     def on_mount(self) -> None:
         self.run_worker(self._complete())
 
     async def _complete(self) -> None:
         session = self.session
-        if self._is_writing:
+        if isinstance(self._second, Settings):
             timer = self.set_interval(FRAME_SECONDS, self.redraw)
-            was_taken = await session.reply(self._entries[0].parent)
+            was_taken = await session.configure(self._second) and await session.reply(self._entries[0].parent)
             timer.stop()
             if not was_taken or not session.recorded_entry:  # a note in the chat says why
                 self.dismiss()
@@ -78,8 +83,9 @@ class ComparePage(Page[Entry]):
         column_width = (width - _COLUMN_GAP) // 2
         rows: list[Line] = []
         for section in (self._heading_rows, self._figure_rows, self._text_rows):
-            columns = [list(section(side, entries, column_width)) for side in range(len(entries))]
-            rows += side_by_side(columns[0], columns[1] if columns[1:] else [], column_width + _COLUMN_GAP)
+            left = list(section(0, entries, column_width))
+            right = list(section(1, entries, column_width)) if len(entries) > 1 else []
+            rows += side_by_side(left, right, column_width + _COLUMN_GAP)
         return rows
 
     def _heading_rows(self, side: int, entries: list[Entry], width: int) -> Iterator[Line]:

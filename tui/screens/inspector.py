@@ -87,10 +87,10 @@ class InspectorPage(Page[tuple[int, Alternative]]):
     def action_sampling(self) -> None:
         """Show what other sampling would do to the token under the cursor, in the place of its facts."""
         self._detail.display = False
-        self._sampling.open(SelectedToken(self._entry, self._tokens, self._token_map.cursor))
+        self._sampling.open(self._entry, SelectedToken(self._entry, self._tokens, self._token_map.cursor))
         self.redraw()
 
-    def _leave_sampling(self) -> None:
+    def _leave_sampling(self, _typed: str) -> None:
         self._detail.display = True
         self._token_map.focus()
         if self._sampling.selected:

@@ -17,7 +17,7 @@ from tokenglass.engine.models.sources.locate import REPO
 from tokenglass.engine.shortage import Fit
 from tokenglass.engine.worker.handles import inspection
 from tokenglass.tui.formatting import sentence
-from tokenglass.tui.lines import Fragment, Line, line, spread
+from tokenglass.tui.lines import Fragment, Line, line, spread, width_of
 from tokenglass.tui.model_options import ModelOption, known_options, path_options, repository_options
 from tokenglass.tui.runner import Runner
 from tokenglass.tui.screens.dialogs import Picker
@@ -164,7 +164,8 @@ class ModelPicker(Picker[ModelOption]):
             self._fit_cell(option),
             (f"{option.source:<12}", colours.warn if option.needs_download else colours.muted),
         )
-        return spread(line((marker, colours.accent), option.name), facts, width)
+        name = _cut_in_the_middle(option.name, width - width_of(facts) - len(marker) - 1)
+        return spread(line((marker, colours.accent), name), facts, width)
 
     def _fit_cell(self, option: ModelOption) -> Fragment:
         colours = self.colours
@@ -206,6 +207,14 @@ class ModelPicker(Picker[ModelOption]):
     def _type(self, text: str) -> None:
         self.field.value = text
         self.field.cursor_position = len(text)
+
+
+def _cut_in_the_middle(name: str, length: int) -> str:
+    """A name's end has its quantisation."""
+    if len(name) <= length:
+        return name
+    end_length = max(1, length // 3)
+    return f"{name[: max(0, length - end_length - 1)]}…{name[-end_length:]}"
 
 
 def _is_repository(name: str) -> bool:

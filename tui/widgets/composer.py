@@ -67,6 +67,7 @@ class Composer(TextArea):
         self._texts_by_label: dict[str, str] = {}
         self._images_by_label: dict[str, Image] = {}
         self._purpose = ""
+        self._draft: str | None = None
 
     # The text
 
@@ -96,6 +97,8 @@ class Composer(TextArea):
 
     def show_purpose(self, awaited_calls: list[ToolCall], *, needs_yes: bool) -> None:
         """Say in the border what Enter does, if that is anything but sending a new message."""
+        needs_yes = needs_yes and not self.editing
+        self._keep_draft_aside(needs_yes)
         purpose = ""
         if self.editing:
             purpose = "Editing: Enter makes a branch"
@@ -110,7 +113,17 @@ class Composer(TextArea):
             self.border_title = Content(purpose) if purpose else None
             self.placeholder = _MESSAGE_PLACEHOLDER
             if awaited_calls:
-                self.placeholder = _YES_PLACEHOLDER if needs_yes and not self.editing else _RESULT_PLACEHOLDER
+                self.placeholder = _YES_PLACEHOLDER if needs_yes else _RESULT_PLACEHOLDER
+
+    def _keep_draft_aside(self, needs_yes: bool) -> None:
+        """What was typed before a call asked for a yes is no answer to it. It comes back after the answer."""
+        if needs_yes and self._draft is None:
+            self._draft = self.text
+            self.text = ""
+        elif not needs_yes and self._draft is not None and not self.editing:
+            self.text = self._draft + self.text
+            self.move_cursor(self.document.end)
+            self._draft = None
 
     # Labels
 

@@ -5,18 +5,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rich.style import Style
+from textual import events
 from textual.binding import Binding
 
 from tokenglass.configs import EngineError, InputError, Settings
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT
 from tokenglass.engine import Interrupted
+from tokenglass.engine.conversations.entry import Entry
 from tokenglass.engine.events import Alternative
 from tokenglass.tui.alternatives import describe_fate, percent
 from tokenglass.tui.formatting import ABSENT, probability_of, sentence, show_spaces
 from tokenglass.tui.lines import BLANK, Line, bar, fit, line, prefixed, section_title, spread, width_of, wrap
 from tokenglass.tui.ranges import clamp
-from tokenglass.tui.sampling_preview import SelectedToken, alternatives_now
+from tokenglass.tui.sampling_preview import SelectedToken, alternatives_now, least_sure_near_end
 from tokenglass.tui.session import Session
 from tokenglass.tui.widgets.canvas import Canvas
 
@@ -37,6 +39,7 @@ KEY_HINTS = {"←→": "sampler", "↑↓": "step", "Del": "default", "[ ]": "to
 
 _SELECTED = Style(reverse=True)
 _MARGINS = 4
+_HEAD_ROWS = 3
 _CONTEXT_TOKENS = 8  # shown before the selected one
 _TEXT_WIDTH = 16
 _BAR_WIDTH = 12
@@ -55,10 +58,11 @@ class SamplingBar(Canvas, can_focus=True):
     ]
     FOCUS_ON_CLICK = False
 
-    def __init__(self, session: Session, leave: Callable[[], None]) -> None:
-        """`leave` gives the focus back."""
+    def __init__(self, session: Session, leave: Callable[[str], None]) -> None:
+        """`leave` gives the focus back, with the character that was typed here, if one was."""
         super().__init__(session)
         self.selected: SelectedToken | None = None
+        self._reply: Entry | None = None
         self._leave = leave
         self._knob_index = 0
         self._alternatives: list[Alternative] = []
@@ -66,14 +70,21 @@ class SamplingBar(Canvas, can_focus=True):
         self._previewed: object = None  # what the two above were made from
         self._is_previewing = False
 
-    def open(self, selected: SelectedToken | None) -> None:
+    def open(self, reply: Entry | None, selected: SelectedToken | None = None) -> None:
+        """Take the focus. Unless a token of the reply is `selected`, one is chosen once it has some."""
+        self._reply = reply
         self.selected = selected
         self._alternatives = []
         self._previewed = None
         self.focus()
 
     def action_leave(self) -> None:
-        self._leave()
+        self._leave("")
+
+    def on_key(self, event: events.Key) -> None:
+        if event.is_printable and event.character and event.character not in "[]":
+            event.stop()
+            self._leave(event.character)
 
     def action_choose(self, step: int) -> None:
         self._knob_index = (self._knob_index + step) % len(KNOBS)
@@ -118,6 +129,8 @@ class SamplingBar(Canvas, can_focus=True):
         inputs = self._preview_inputs()
         self._problem = ""
         try:
+            if self._reply and not self.selected:
+                self.selected = await least_sure_near_end(self.session, self._reply)
             self._alternatives = await alternatives_now(self.session, self.selected) if self.selected else []
         except (InputError, EngineError) as error:
             self._problem = sentence(error)
@@ -134,7 +147,7 @@ class SamplingBar(Canvas, can_focus=True):
         if not self.has_focus or height == 1:
             return [knobs]
         self._preview_if_outdated()
-        preview = prefixed(line("  "), self._preview_rows(width - _MARGINS))[: height - 1]
+        preview = prefixed(line("  "), self._preview_rows(width - _MARGINS, height - 1))[: height - 1]
         return [*preview, *[BLANK] * (height - 1 - len(preview)), knobs]
 
     def _knobs_row(self, width: int) -> Line:
@@ -157,7 +170,7 @@ class SamplingBar(Canvas, can_focus=True):
             remark = line(("" if self.has_focus else "Ctrl+S adjusts  ", colours.muted))
         return spread(row, remark, width) if width_of(row + remark) < width else row + remark
 
-    def _preview_rows(self, width: int) -> Iterator[Line]:
+    def _preview_rows(self, width: int, height: int) -> Iterator[Line]:
         colours = self.colours
         selected = self.selected
         if not selected or not selected.token.top:
@@ -173,7 +186,11 @@ class SamplingBar(Canvas, can_focus=True):
             return
         yield line((f"{'':<{_TEXT_WIDTH + 2}}{'model':>7}{'was':>8}{'now':>8}", colours.muted))
         is_current = self._previewed == self._preview_inputs()
-        for alternative in self._alternatives:
+        shown = self._alternatives[: max(1, height - _HEAD_ROWS)]
+        drawn = [alternative for alternative in self._alternatives if alternative.id == selected.token.id]
+        if selected.token.id is not None and drawn and drawn[0] not in shown:
+            shown[-1] = drawn[0]
+        for alternative in shown:
             yield self._alternative_row(alternative, selected, is_current=is_current)
 
     def _alternative_row(self, alternative: Alternative, selected: SelectedToken, *, is_current: bool) -> Line:

@@ -7,15 +7,16 @@ from textual import events
 from textual.binding import Binding
 
 from tokenglass.engine.conversations.entry import Entry
+from tokenglass.engine.text.calls import ToolCall
 from tokenglass.tui.formatting import counted
 from tokenglass.tui.lines import BLANK, Line, line
-from tokenglass.tui.message_lines import DisplayState, MessageLines, note_lines, version_label
+from tokenglass.tui.message_lines import DisplayState, MessageLines, awaiting_yes_lines, note_lines, version_label
 from tokenglass.tui.ranges import clamp
 from tokenglass.tui.session import Note, Session
 from tokenglass.tui.welcome import welcome
 from tokenglass.tui.widgets.canvas import Canvas
 
-Block = Entry | Note
+Block = Entry | Note | ToolCall
 BlockRow = tuple[Block, int]  # a block, and one of its rows
 
 _INDENT = line("  ")
@@ -54,7 +55,6 @@ class Transcript(Canvas, can_focus=True):
         # `_read_conversation` keeps these up to date.
         self._blocks: list[Block] = []
         self._seen_images: dict[str, dict[str, Any]] = {}  # by digest: how the model took each image
-        self._awaiting_yes: Entry | None = None  # the user must see all of a call that they are asked about
         self._dropped_count = 0  # the oldest messages, which no longer fit the context
         self._first_in_context: Entry | None = None  # the message after those, if there are any
 
@@ -89,13 +89,13 @@ class Transcript(Canvas, can_focus=True):
         """List the blocks anew, and let go of a scroll position or a selection that is no longer among them."""
         path = self.session.conversation.path
         self._blocks = _interleave(path, self.session.notes)
+        call = self.session.call_awaiting_yes
+        if call:  # last and whole, so that a yes is never given to a call that is folded or has scrolled away
+            self._blocks.append(call)
         self._seen_images = {}
         for entry in path:
             for seen in entry.details.get("images", ()):
                 self._seen_images[seen["digest"]] = seen
-        self._awaiting_yes = None
-        if self.session.call_awaiting_yes:
-            self._awaiting_yes = next(entry for entry in reversed(path) if entry.calls)
         self._find_context_start(path)
         if self._held_top:
             top_block, _ = self._held_top
@@ -123,6 +123,8 @@ class Transcript(Canvas, can_focus=True):
         colours = self.colours
         if isinstance(block, Note):
             return [BLANK, *note_lines(block.text, width, colours, error=block.error)]
+        if isinstance(block, ToolCall):
+            return [BLANK, *awaiting_yes_lines(block, width, colours)]
         rows = self._message_lines(block, width, colours).rows(self._display_state(block))
         if block is self._first_in_context:
             label = f" ↑ {counted(self._dropped_count, 'message')} outside the context "
@@ -135,7 +137,7 @@ class Transcript(Canvas, can_focus=True):
         seen = self._seen_images
         return DisplayState(
             raw=self.raw,
-            unfolded=entry.id in self.unfolded_ids or entry is self._awaiting_yes,
+            unfolded=entry.id in self.unfolded_ids,
             live=entry is self.session.live_reply,
             version=versions.index(entry) + 1,
             version_count=len(versions),

@@ -7,7 +7,7 @@ that differs in either was downloaded again by something else, and is no longer 
 import json
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,25 +32,26 @@ def ours(repo: str) -> list[Path]:
     return sorted(file for file in files if record.get(file.relative_to(snapshots).as_posix()) == _stamp(file))
 
 
-def remove(repo: str, files: Iterable[Path]) -> int:
-    """Remove these files, and each blob that no other file links to. Returns the bytes freed. Raises OSError."""
+def remove(repo: str, files: Collection[Path]) -> int:
+    """Remove these files, and the data that nothing else links to. Returns the bytes freed. Raises OSError."""
+    from huggingface_hub import scan_cache_dir
+
+    cache = scan_cache_dir(hub_cache.root())
     folder = hub_cache.folder_of(repo)
-    freed = 0
-    for file in files:
-        blob = file.resolve()
-        if not file.is_symlink():  # on Windows, the cache may hold the files themselves
-            freed += file.stat().st_size
-        file.unlink()
-        is_still_linked = any(other.resolve() == blob for other in _snapshots(repo).rglob("*"))
-        if blob.parent == (folder / "blobs").resolve() and not is_still_linked:
-            freed += blob.stat().st_size
-            blob.unlink()
+    wanted = {folder.resolve() / file.relative_to(folder) for file in files}
+    revisions = [revision for cached_repo in cache.repos for revision in cached_repo.revisions]
+    cached_files = [file for revision in revisions for file in revision.files if file.file_path in wanted]
+    if len(cached_files) < len(wanted):
+        raise InputError(f"huggingface_hub finds {folder} damaged, so nothing in it is removed")
+    deletion = cache.delete_files(*cached_files)
+    deletion.execute()
+
     holds_nothing = not any(path.is_file() for part in ("blobs", "snapshots") for path in (folder / part).rglob("*"))
-    if holds_nothing and folder.exists():
+    if holds_nothing:
         shutil.rmtree(folder)
     if not ours(repo):
         _record_file(repo).unlink(missing_ok=True)
-    return freed
+    return deletion.expected_freed_size
 
 
 def _snapshots(repo: str) -> Path:

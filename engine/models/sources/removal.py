@@ -39,6 +39,13 @@ def remove(spec: str) -> Removed:
     return removed
 
 
+def is_installed(spec: str) -> bool:
+    try:
+        return _installed_model(spec) is not None
+    except InputError:  # it has several
+        return True
+
+
 def _installed_model(spec: str) -> LocalModel | None:
     """The model that is listed under this name or has this file, or else the only one of this source."""
     models = stores.installed()

@@ -85,7 +85,8 @@ def suggested(models: Iterable[LocalModel]) -> list[Suggestion]:
 
 def at(path: Path, store: str) -> LocalModel:
     """The model in this file. Its size is 0 if the file is no model."""
-    return LocalModel(name=quants.stem(path.name), spec=str(path), path=path, size=_model_size(path), store=store)
+    _, _, name = quants.stem(path.name).rpartition("--")  # a conversion's file has its owner before the name
+    return LocalModel(name=name, spec=str(path), path=path, size=_model_size(path), store=store)
 
 
 def beside(path: Path) -> list[LocalModel]:

@@ -18,7 +18,7 @@ def project(tmp_path, monkeypatch):
         "src/.env": b"SECRET",
         "src/a.py": b"\xef\xbb\xbfa\r\n",
         "src/id.key": b"SECRET",
-        "src/logo.png": b"\x89PNG\xff",
+        "src/logo.bin": b"\x89PNG\xff",
         "src/deep/.gitignore": b"!public.key",
         "src/deep/b.py": b"b",
         "src/deep/public.key": b"public",
@@ -39,7 +39,7 @@ def read(*sources):
 def test_a_folder_gives_its_texts_without_what_is_hidden_or_ignored(project):
     files, notes = read(project / "src")
     assert files == {"a.py": "a\n", "deep/b.py": "b", "deep/public.key": "public"}
-    assert len(notes) == 1 and "logo.png is not UTF-8" in notes[0]
+    assert len(notes) == 1 and "logo.bin is not UTF-8" in notes[0]
     assert read("build") == ({"out.txt": "out"}, []) and read("src/id.key")[0] == {"id.key": "SECRET"}
 
 
@@ -57,7 +57,7 @@ def test_a_glob_gives_each_file_once_and_a_name_that_exists_is_no_glob(project):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("*.rs", "no file matches"), ("src/*.png", "can be sent: .*not UTF-8"), ("src/logo.png", "not UTF-8")],
+    [("*.rs", "no file matches"), ("src/*.bin", "can be sent: .*not UTF-8"), ("src/logo.bin", "not UTF-8")],
 )
 def test_nothing_to_send_is_refused(project, source, message):
     with pytest.raises(InputError, match=message):
@@ -87,3 +87,8 @@ def test_a_scanned_locked_or_damaged_pdf_says_so(tmp_path):
     for name, message in {"scan": "probably a scan", "locked": "needs a password", "cut": "damaged"}.items():
         with pytest.raises(InputError, match=message):
             read(tmp_path / f"{name}.pdf")
+
+
+def test_files_of_one_name_are_told_apart_without_their_whole_path(project):
+    (project / "src/deep/a.py").write_text("deep")
+    assert list(read(f"{project}/src/**/*.py")[0]) == ["src/a.py", "deep/a.py", "b.py"]

@@ -106,6 +106,7 @@ def test_a_server_that_does_not_start_says_why(record, message, tmp_path):
         ("[]", "mcpServers"),
         ('{"mcpServers": {"a": {"command": "x", "disabled": true}}}', "no server that is enabled"),
         ('{"mcpServers": {"a": {}}}', 'server a needs either a "command" or a "url"'),
+        ('{"mcpServers": {"a": {"url": "u", "headers": {"Key": "a\\nb"}}}}', "header Key that no header can hold$"),
         ('{"mcpServers": {"a": 3}}', "server a has a wrong entry"),
         ('{"mcpServers": {"a": {"command": "x", "args": "-y"}}}', "server a has a wrong args"),
         ('{"mcpServers": {"a": {"url": "${NO_SUCH_VARIABLE}"}}}', "NO_SUCH_VARIABLE, which is not set"),

@@ -1,7 +1,10 @@
 import pytest
 from huggingface_hub import hf_hub_download
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
+from support import cli, posix_only
 from tokenglass.configs import paths
+from tokenglass.engine.conversations.store import Store
 from tokenglass.engine.models.sources import hub_cache, stores
 from tokenglass.engine.models.sources.hub import offers
 from tokenglass.engine.models.sources.locate import resolve
@@ -76,3 +79,19 @@ def test_a_suggestion_that_is_here_is_not_offered(quantisations):
     assert stores.suggested(stores.installed()) == stores.SUGGESTED
     resolve(stores.STARTER)
     assert stores.suggested(stores.installed()) == stores.SUGGESTED[1:]
+
+
+@posix_only("links")
+def test_a_download_in_the_caches_shared_store_is_freed(quantisations):
+    blob = resolve("owner/repo").resolve()
+    store = {"xet_hash": "a" * 64, "cache_dir": hub_cache.root(), "expected_size": quantisations}
+    assert publish_blob_to_shared_store(blob_path=str(blob), **store)
+    data = blob.resolve()
+    assert remove("owner/repo").freed == quantisations and not data.exists() and hub_cache.repos() == []
+
+
+def test_the_commands_print_paths_and_a_removed_model_is_not_the_last(checkpoint):
+    path = cli("models", "pull", checkpoint.save()).stdout.strip()
+    assert path in cli("models").stdout
+    Store().remember_model(str(checkpoint.folder))
+    assert path in cli("models", "rm", checkpoint.folder).stdout.splitlines() and Store().last_model() is None
