@@ -77,7 +77,7 @@ def local_process(url: str) -> ServerProcess | None:
     if not is_local(url):
         return None
     port = urlsplit(url).port
-    with suppress(psutil.Error):
+    with suppress(psutil.Error, RuntimeError):  # the second is psutil's on a Windows that does not list its sockets
         for connection in psutil.net_connections("tcp"):
             listens = connection.status == psutil.CONN_LISTEN and connection.laddr and connection.laddr.port == port
             if listens and connection.pid:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from support.scripted import Scripted
+from support.scripted import PAUSE, Scripted
 from tokenglass.configs import loader, paths, per_model
 from tokenglass.diagnostics import traces
 from tokenglass.engine.conversations.store import Store
@@ -80,3 +80,20 @@ async def test_the_form_saves_what_was_chosen_for_this_model(chat):
     assert per_model.read(per_model.file_of("0123456789abcdef"))["threads"] == 3
     assert engine.loaded.advice["threads"] == (3, "saved for this model")
     assert not paths.settings_file().exists()
+
+
+async def test_a_message_sent_during_the_first_load_is_no_earlier_reply(chat):
+    engine = Scripted()
+    engine.loaded.advice = {"temperature": (0.3, "GGUF")}
+
+    def slow_load(*_):
+        engine._wait(hanging=False)
+        return engine.loaded
+
+    engine.load = slow_load
+    async with chat(engine=engine) as user:
+        await user.say("Hi", ["Hello", PAUSE])
+        await user.until(lambda: user.session.live_reply.details.get("settings"))
+        engine.release()
+        await user.sees("Hello")
+        assert user.session.notes == []

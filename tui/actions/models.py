@@ -3,7 +3,7 @@
 from tokenglass.configs import SPECS, Settings
 from tokenglass.configs.origins import Origin
 from tokenglass.configs.schema import DEFAULT, MODEL_BOUND
-from tokenglass.engine.conversations.entry import as_stored
+from tokenglass.engine.conversations.entry import Entry, as_stored
 from tokenglass.tui.paths import is_missing_file
 from tokenglass.tui.screens.chat import ChatScreen
 from tokenglass.tui.session import Session
@@ -29,10 +29,11 @@ async def load_first_model(chat: ChatScreen, *, use_starter: bool) -> None:
             await choose_model(chat, "")
             return
         session.settings = session.settings.changed(model=model)
+    resumed_path = session.conversation.path  # the user may send a message while the model loads
     load_worked = await session.load()
     if load_worked:
         _warn_if_tiny(session)
-        _mention_earlier_settings(session)
+        _mention_earlier_settings(session, resumed_path)
     else:
         offer = "F5 finds out why, " if session.failed_load else ""
         session.add_note(f"{offer}/reload tries again, and Ctrl+L chooses another model.")
@@ -48,12 +49,11 @@ async def _remembered_model(session: Session) -> str | None:
     return None
 
 
-def _mention_earlier_settings(session: Session) -> None:
+def _mention_earlier_settings(session: Session, path: list[Entry]) -> None:
     """Name the settings in which a resumed conversation's last reply differs from those in force.
 
     Resuming does not bring back what depends on the machine, and flags that were given now win.
     """
-    path = session.conversation.path
     earlier = path[-1].details.get("settings", {}) if path else {}
     differences = []
     for name, value in session.effective_settings().values("Runtime", "Sampling").items():

@@ -127,6 +127,7 @@ def servers():
 
 
 @pytest.mark.slow
+@posix_only("a table of sockets, which Wine lacks")
 def test_a_launched_server_is_restarted_to_name_the_flag_and_always_stopped():
     with LaunchedServer(FLAGGED, 60) as server:
         assert why(server.url).verdict == "inconclusive"  # without its file or its flags, a loop shows no more
