@@ -52,6 +52,7 @@ class Batch:
             value = _parse(line)
             if isinstance(value, dict):
                 labels |= {key: value.pop(key) for key in _ID_KEYS if key in value}
+                value = value.get("body", value)  # where a line of OpenAI's batch files has its request
             answer = self._answerer.answer(self._prompted(value, notices), notices)
         except CannotLoad as error:
             if not self._has_loaded:

@@ -72,7 +72,7 @@ def save(app, name):
 async def shoot_chat(session):
     """Saves the chat, its plots, the samplers, a comparison, the token inspector, the lens and the diagnostics."""
     app = Tokenglass(session)
-    async with app.run_test(size=(128, 40)) as pilot:
+    async with app.run_test(size=(128, 42)) as pilot:
 
         async def until(condition):
             while not condition():
@@ -131,7 +131,7 @@ async def shoot_chat(session):
         await pilot.press("ctrl+n", "f3")
         await pilot.resize_terminal(128, 38)
         app.chat.wants_panels = False
-        session.settings = session.settings.changed(raw=True, temperature=0)
+        session.settings = session.settings.changed(raw=True, temperature=0, max_tokens=300)
         await say("埼玉県、埼玉県、埼玉県、")
         save(app, "diagnostics")
 

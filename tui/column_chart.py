@@ -10,7 +10,7 @@ Figure = float | None
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"  # by the eighths of a cell that are filled
 _EIGHTHS = 8
-_AXIS_WIDTH = 12
+_AXIS_WIDTH = 14
 _WIDEST_COLUMN = 8  # with the gap after it
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 ABSENT = "–"  # stands for a figure that was not measured
-_SPARKLINE_BLOCKS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_BLOCKS = "▁▂▃▄▅▆▇"  # a full one would touch the row above
 _MAX_HEX_DIGITS = 96
 
 

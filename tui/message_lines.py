@@ -53,12 +53,13 @@ _UNDERLINE = Style(underline=True)
 
 _ROLE_NAMES = {"user": "You", "tool": "Tool result"}
 _ENDINGS = {  # by finish reason; a reply that is whole needs no remark
-    "length": "reached the token limit · /continue",
+    "length": "reached the token limit",
     "context": "the context is full",
     "loop": "stopped: it was looping",
-    "cancelled": "stopped · /continue",
-    None: "interrupted · /continue",
+    "cancelled": "stopped",
+    None: "interrupted",
 }
+_CAN_CONTINUE = ("length", "cancelled", None)
 
 
 class DisplayState(NamedTuple):
@@ -70,9 +71,8 @@ class DisplayState(NamedTuple):
     version: int = 1  # its place among the versions that regenerating or editing made
     version_count: int = 1
     version_label: str = ""  # the settings that set it apart from those
-    seen_images: tuple[
-        dict[str, Any], ...
-    ] = ()  # how the model took its images: the fields of a `PromptImage` for each
+    seen_images: tuple[dict[str, Any], ...] = ()  # how the model took each image: a `PromptImage`'s fields
+    repeats_notices: bool = False  # its notices are those of the reply before it, so they are not spelt out again
 
 
 class Highlight(NamedTuple):
@@ -174,13 +174,23 @@ class MessageLines:
             yield from self._finding(finding)
         if details.get("verdict"):
             yield from self._verdict(details["verdict"])
-        for notice in details.get("notices", []):
-            yield from note_lines(notice, self._width, self._colours)
+        hides_notices = state.repeats_notices and not state.unfolded
+        if not hides_notices:
+            for notice in details.get("notices", []):
+                yield from note_lines(notice, self._width, self._colours)
         if details.get("error"):
             advice = f"{sentence(details['error'])} Ctrl+R tries again."
             yield from note_lines(advice, self._width, self._colours, error=True)
         if details and not state.live:
-            yield from wrap(self._width, *footer(details, self._colours))
+            yield from wrap(self._width, *self._footer(hides_notices=hides_notices))
+
+    def _footer(self, *, hides_notices: bool) -> Iterator[Fragment]:
+        details = self._entry.details
+        yield from footer(details, self._colours)
+        if details.get("finish_reason") in _CAN_CONTINUE and not details.get("error"):
+            yield " · /continue", self._colours.warn
+        if hides_notices:
+            yield " · notes as above", self._colours.muted
 
     def _raw_reply(self, findings: list[dict[str, Any]], guess_spans: list[Span]) -> Iterator[Line]:
         """The text as the model wrote it, with the span of each finding and each guess marked."""

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar, cast
 
 import anyio
 import httpx2
@@ -100,7 +100,7 @@ class Connection:
             if entry.command:
                 command = os.path.expanduser(entry.command)
                 parameters = StdioServerParameters(command=command, args=entry.args, env=entry.env, cwd=entry.cwd)
-                transport = stdio_client(parameters, errlog=self._stderr)
+                transport = stdio_client(parameters, errlog=cast(TextIO, self._stderr))  # on Windows, a wrapper
             elif entry.type == "sse":
                 transport = sse_client(entry.url, entry.headers)
             else:

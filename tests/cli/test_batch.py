@@ -22,7 +22,7 @@ def test_each_line_gets_its_line_in_one_load_and_a_bad_one_costs_only_itself(tin
         b'{"messages": [{"role": "wizard", "content": "a"}]}',
         json.dumps("long " * 900).encode(),
         b"7",
-        b'"Last"',
+        b'{"custom_id": "y", "method": "POST", "body": {"messages": [{"role": "user", "content": "Last"}]}}',
     ]
     (tmp_path / "in.jsonl").write_bytes(b"\r\n".join(lines))
     flags = ["run", "-m", tiny(), "-c", "256", "-n", "3", "--batch", tmp_path / "in.jsonl", "--json"]
@@ -35,7 +35,8 @@ def test_each_line_gets_its_line_in_one_load_and_a_bad_one_costs_only_itself(tin
 
     prompts = [traces.load(traces.find(report["trace"])).prompt for report in reports if not report["error"]]
     assert all(text in prompt.text for text, prompt in zip(("埼玉\u2028県", "Two", "Last"), prompts, strict=True))
-    assert [prompt.request for prompt in prompts] == [1, 2, 3] and reports[2]["id"] == "x"
+    assert [prompt.request for prompt in prompts] == [1, 2, 3]
+    assert (reports[2]["id"], reports[-1]["custom_id"]) == ("x", "y")
 
 
 def test_without_json_a_line_is_the_answer_and_a_servers_failure_costs_one():

@@ -149,6 +149,7 @@ def test_stored_labels_are_still_read():
     labels = ["default", "given", "settings.toml", "preset mine", "--config", "flag", "--messages", "/set"]
     labels += ["the conversation", "the request", "generation_config.json", "the GGUF's general.sampling"]
     labels += ["Ollama's parameters", "Ollama's system layer", "Ollama's adapter layer", "saved for this model"]
+    labels += ["the model has no chat template", "the compared reply", "--mcp"]
     assert {Origin.of(label) for label in labels} == set(Origin)
     assert Origin.of("a later version's") is None
 

@@ -10,7 +10,7 @@ from PIL import Image
 from support.agent import TOOLS
 from support.scripted import PAUSE
 from tokenglass.engine import Engine, Message, Request
-from tokenglass.engine.events import Batch
+from tokenglass.engine.events import Batch, Notice
 from tokenglass.engine.worker.handles import context_use
 from tokenglass.tui.column_chart import column_chart
 from tokenglass.tui.theme import SCHEMES
@@ -97,11 +97,11 @@ async def test_show_gives_the_values_in_force(chat):
 
 
 def test_a_chart_starts_at_zero_and_leaves_a_gap_for_what_was_not_measured():
-    rows = column_chart([100, None, 50], "{:.0f} ms".format, width=18, height=2, colours=SCHEMES["dark"])
+    rows = column_chart([100, None, 50], "{:.0f} ms".format, width=20, height=2, colours=SCHEMES["dark"])
     assert ["".join(segment.text for segment in row).rstrip() for row in rows] == [
-        "    100 ms ┤█",
-        "         0 ┤█ – █",
-        "            1 2 3",
+        "      100 ms ┤█",
+        "           0 ┤█ – █",
+        "              1 2 3",
     ]
 
 
@@ -147,3 +147,13 @@ async def test_the_preview_waits_for_a_first_token_and_typing_goes_to_the_input(
         await user.sees("token 1 of 3")
         await user.press(*"so what")
         assert user.chat.composer.text == "so what"
+
+
+async def test_a_notice_that_every_reply_gets_is_spelt_out_once(chat):
+    async with chat(size=(80, 40)) as user:
+        await user.say("One", [Notice("Not sent: threads."), "First"])
+        await user.say("Two", [Notice("Not sent: threads."), "Second"])
+        await user.sees("notes as above")
+        await user.say("Three", [Notice("Not sent: top_k."), "Third"])
+        await user.sees("Not sent: top_k.")
+        assert (user.screen.count("Not sent: threads."), user.screen.count("notes as above")) == (1, 1)

@@ -108,7 +108,7 @@ class DiagnosticsPane(Canvas):
             yield line(("Unavailable: an endpoint does not expose its graph.", self.colours.muted))
             return
         widths = _path_column_widths(width)
-        yield self._explanation("The vectors that entered the model, read back each step.", width)
+        yield self._explanation("The vectors that entered the model, as read back from it.", width)
         yield self._column_names(widths, "phase", "positions", "size", "magnitude", "checksum", "check")
 
         row_count = max(1, height - _HEAD_ROWS)

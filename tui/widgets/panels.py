@@ -86,10 +86,10 @@ class Panels(Canvas):
         if self._slow_rows is None or not self._keeps_slow_rows:
             slow_panels = [
                 self._speed_panel(reply, loaded),
-                self._turns_panel(),
                 self._process_panel(loaded),
                 self._offload_panel(loaded),
                 self._sampling_panel(reply),
+                self._turns_panel(),
             ]
             self._slow_rows = [list(panel) for panel in slow_panels]
         panels = [list(self._cache_panel(reply, loaded)), *filter(None, self._slow_rows)]

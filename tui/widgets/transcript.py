@@ -1,6 +1,7 @@
 """The conversation on the screen."""
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from textual import events
@@ -55,6 +56,7 @@ class Transcript(Canvas, can_focus=True):
         # `_read_conversation` keeps these up to date.
         self._blocks: list[Block] = []
         self._seen_images: dict[str, dict[str, Any]] = {}  # by digest: how the model took each image
+        self._repeating_notices: set[Entry] = set()
         self._dropped_count = 0  # the oldest messages, which no longer fit the context
         self._first_in_context: Entry | None = None  # the message after those, if there are any
 
@@ -96,6 +98,7 @@ class Transcript(Canvas, can_focus=True):
         for entry in path:
             for seen in entry.details.get("images", ()):
                 self._seen_images[seen["digest"]] = seen
+        self._repeating_notices = _repeating_notices(path)
         self._find_context_start(path)
         if self._held_top:
             top_block, _ = self._held_top
@@ -143,6 +146,7 @@ class Transcript(Canvas, can_focus=True):
             version_count=len(versions),
             version_label=version_label(entry, versions),
             seen_images=tuple(seen[image.digest] for image in entry.images if image.digest in seen),
+            repeats_notices=entry in self._repeating_notices,
         )
 
     # Scrolling. A position is the index of a block, and a row in that block.
@@ -237,6 +241,16 @@ class Transcript(Canvas, can_focus=True):
             self.selected = block
             self.focus()
             self.session.on_change()
+
+
+def _repeating_notices(path: list[Entry]) -> set[Entry]:
+    """The replies that have the same notices as the reply before them."""
+    replies = [entry for entry in path if entry.role == "assistant"]
+    return {
+        reply
+        for earlier, reply in pairwise(replies)
+        if reply.details.get("notices") and reply.details["notices"] == earlier.details.get("notices")
+    }
 
 
 def _interleave(path: list[Entry], notes: list[Note]) -> list[Block]:

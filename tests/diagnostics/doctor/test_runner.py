@@ -34,7 +34,7 @@ def test_a_check_that_meets_one_is_skipped_and_the_status_is_3(tiny, bug):
 
 
 def test_what_depends_on_such_a_check_is_skipped_too(tiny, bug):
-    bug("engine.worker.offload.wanted_layers")
+    bug("engine.worker.lab.Model")
     checks = cli("doctor", "-m", tiny(), "--only", "state.edit", "--json").json["checks"]
     assert [(each["id"], each["status"]) for each in checks] == [("file.loads", "skip"), ("state.edit", "skip")]
 

@@ -158,7 +158,7 @@ def test_without_probabilities_or_a_file_nothing_can_be_told():
 
 
 def test_the_starter_guesses_an_author(engine):
-    recording, local = generated(engine, "Who is the author of Middlemarch?")
+    recording, local = generated(engine, "Middlemarch is a novel by the English author", raw=True)
     guess = examine(recording, ignore, local=local)[0]
     assert recording.text[guess.start : guess.end] == guess.text
     assert guess.probability < 0.2
