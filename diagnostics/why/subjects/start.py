@@ -21,6 +21,7 @@ _SIZING = ("batch", "ubatch", "flash_attn", "cache_type_k", "cache_type_v", "swa
 _WITHOUT_GPU: list[dict[str, Any]] = [{"gpu_layers": 0}, {"gpu_layers": 0, "device": "none"}]
 _WITH_LITTLE_MEMORY: list[dict[str, Any]] = [{"context": 4096}, {"gpu_layers": 0, "context": 4096}]
 _SIGNAL_STATUSES = range(129, 160)  # as a shell gives them
+_SEGFAULT_STATUS = 139
 _RESULTS = {
     Outcome.CLEAN: "it starts",
     Outcome.REPRODUCED: "it fails in the same way",
@@ -38,7 +39,6 @@ class FailedStart:
         self._log = log
         self._model = model
         self._parsed = self._parse(error)
-        self._signature = _signature(self._parsed, error)
 
     def diagnose(self) -> Diagnosis:
         explanation = self._log.explanation
@@ -122,13 +122,22 @@ class FailedStart:
         try:
             self._server.start(command)
         except NeverCameUp as error:
-            is_the_same = _signature(self._parse(error), error) == self._signature
-            outcome = Outcome.REPRODUCED if is_the_same else Outcome.INCONCLUSIVE
+            outcome = Outcome.REPRODUCED if self._is_the_same_failure(error) else Outcome.INCONCLUSIVE
         else:
             self._server.stop()
             outcome = Outcome.CLEAN
         self._log.step(f"Started {label}: {_RESULTS[outcome]}.")
         return outcome
+
+    def _is_the_same_failure(self, error: NeverCameUp) -> bool:
+        """Lines differ in their times and figures, so two failures are compared by the rules that they match."""
+        first, again = self._parsed.failure, self._parse(error).failure
+        if not first or not again:
+            return not first and not again and error.status == self._error.status
+        # llama-server logs on a thread of its own, so a segmentation fault can lose the lines that gave its reason.
+        are_segfaults = error.status == self._error.status == _SEGFAULT_STATUS
+        may_have_lost_its_reason = are_segfaults and "crash" in (first.rule.cause, again.rule.cause)
+        return first.rule.name == again.rule.name or may_have_lost_its_reason
 
     def _blame(self, diagnosis: Diagnosis, culprits: Culprits[Option]) -> None:
         explanation = self._log.explanation
@@ -176,8 +185,3 @@ class FailedStart:
                 diagnosis.setting = next(iter(remedy)) if len(remedy) == 1 else None
                 diagnosis.advice = f"It starts with {flags}. {diagnosis.advice}"
                 return
-
-
-def _signature(parsed: ParsedLog, error: NeverCameUp) -> object:
-    """What two failures share if they are the same one. Lines differ in their times and figures."""
-    return parsed.failure.rule.name if parsed.failure else error.status

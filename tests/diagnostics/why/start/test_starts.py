@@ -68,7 +68,36 @@ def test_two_flags_that_conflict_are_found_among_others(serve):
     found = why_launch(f"{serve} -t 1 -ctv q4_0 --temp 0.5 -fa off")
     assert (found.verdict, found.cause, found.failing_flags) == ("setup", "flag", ["-ctv q4_0", "-fa off"])
     assert found.command == f"{serve} -t 1 --temp 0.5 -fa off"
-    assert "loading model" in Path(found.log).read_text()
+    assert Path(found.log).is_file()
+
+
+def crashing_server(folder, other_ending):
+    """It dies of --a with --b. Only with --chatty does its log give the reason first, and it ends in a segfault."""
+    script = folder / "llama-server"
+    script.write_text(
+        f"""#!/bin/sh
+        case "$*" in
+            *--a*--b*--chatty*) echo 'V cache quantization requires flash_attn'; kill -SEGV $$;;
+            *--a*--b*) {other_ending};;
+        esac
+        exec {FLAGGED.removesuffix(" --port {port}")} "$@"
+        """
+    )
+    script.chmod(0o755)
+    return f"{script} --port {{port}} --a --b --chatty"
+
+
+@posix_only("a POSIX shell")
+@pytest.mark.parametrize(
+    ("other_ending", "failing"),
+    [
+        ("kill -SEGV $$", ["--a", "--b"]),
+        ("kill -ABRT $$", ["--a", "--b", "--chatty"]),
+        ("echo 'cudaMalloc failed: out of memory'; kill -SEGV $$", ["--a", "--b", "--chatty"]),
+    ],
+)
+def test_a_segfault_that_loses_the_end_of_its_log_is_the_same_failure(tmp_path, other_ending, failing):
+    assert why_launch(crashing_server(tmp_path, other_ending)).failing_flags == failing
 
 
 def test_a_switch_that_now_takes_a_value_is_given_one(serve):
@@ -128,9 +157,9 @@ def test_the_verdict_is_printed_with_status_125_and_a_good_start_is_healthy(serv
 
 
 def test_another_command_quotes_the_cause_and_keeps_the_log(serve):
-    result = cli("doctor", "--launch", f"{serve} -ctv q4_0 -fa off")
-    assert (result.returncode, "requires flash_attn" in result.stderr) == (125, True)
-    assert Path(result.stderr.split("its log is ")[1].split(",")[0]).is_file()
+    result = cli("doctor", "--launch", f"{serve} --override-kv llama.block_count=int:9")
+    assert (result.returncode, "missing tensor" in result.stderr) == (125, True)
+    assert "loading model" in Path(result.stderr.split("its log is ")[1].split(",")[0]).read_text()
 
 
 def test_a_command_that_is_no_server_is_not_a_bug():
