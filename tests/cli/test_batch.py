@@ -55,6 +55,13 @@ def test_what_would_cost_every_line_ends_the_batch_at_once(tiny):
     assert "every prompt from its file" in cli("run", "--batch", "-", "Hi").stderr
 
 
+def test_a_server_that_is_not_there_ends_the_batch_at_once():
+    with scripted(stream("One")) as server:
+        url = server.url
+    result = cli("run", "--url", url, "-m", "m", "--batch", "-", stdin='"a"\n"b"\n')
+    assert (result.returncode, result.stdout) == (3, "") and "line 2" not in result.stderr
+
+
 def test_run_takes_the_last_model_and_a_base_model_continues_the_text(tiny):
     assert "no model was given" in cli("run", "Hi").stderr
     base = tiny(template=None)

@@ -48,12 +48,13 @@ async def test_the_preview_is_what_the_real_samplers_give(chat, starter):
     values = {"model": str(starter), "threads": 1, "seed": 1, "max_tokens": 3, "draft": "off"}
     async with chat((100, 40), engine=engine, top_k=3, top_p=1, min_p=0, temperature=1, **values) as user:
         await user.say("Name a colour, such as red.")
-        await user.press("ctrl+t", "s")
+        await user.press("ctrl+t", "end", "s")
         await user.until(lambda: len(column(user, "now")) == 10)
+        of_the_model = column(user, "model")
         assert column(user, "now") == column(user, "was") and column(user, "now")[2] != "0.0%"
         await user.press("right", "down")
         await user.until(lambda: column(user, "now")[2] == "0.0%")
-        first, second = (float(figure.strip("%")) for figure in column(user, "model")[:2])
+        first, second = (float(figure.strip("%")) for figure in of_the_model[:2])
         assert float(column(user, "now")[0].strip("%")) == pytest.approx(100 * first / (first + second), abs=0.5)
         assert "cut by top_k" in user.screen and len(user.session.conversation.entries) == 2
 
