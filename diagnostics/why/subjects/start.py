@@ -131,13 +131,17 @@ class FailedStart:
 
     def _is_the_same_failure(self, error: NeverCameUp) -> bool:
         """Lines differ in their times and figures, so two failures are compared by the rules that they match."""
-        first, again = self._parsed.failure, self._parse(error).failure
-        if not first or not again:
-            return not first and not again and error.status == self._error.status
+        first = self._parsed.failure
+        again = self._parse(error).failure
+        if first is None and again is None:
+            return error.status == self._error.status
+        if first is None or again is None:
+            return False
+        if first.rule.name == again.rule.name:
+            return True
         # llama-server logs on a thread of its own, so a segmentation fault can lose the lines that gave its reason.
         are_segfaults = error.status == self._error.status == _SEGFAULT_STATUS
-        may_have_lost_its_reason = are_segfaults and "crash" in (first.rule.cause, again.rule.cause)
-        return first.rule.name == again.rule.name or may_have_lost_its_reason
+        return are_segfaults and "crash" in (first.rule.cause, again.rule.cause)
 
     def _blame(self, diagnosis: Diagnosis, culprits: Culprits[Option]) -> None:
         explanation = self._log.explanation

@@ -113,6 +113,7 @@ def test_a_variable_in_the_users_environment_is_found(serve, monkeypatch):
 def test_an_override_is_blamed_where_the_log_points_to_the_file(serve):
     found = why_launch(f"{serve} --override-kv llama.block_count=int:9")
     assert (found.verdict, found.cause, found.fix, found.command) == ("setup", "flag", None, serve)
+    assert "loading model" in Path(found.log).read_text()
 
 
 def test_flags_are_ruled_out_where_the_file_is_at_fault(serve, tiny, tmp_path):
